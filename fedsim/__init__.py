@@ -1,0 +1,59 @@
+"""Federated learning simulation on Flower, Ray and PyTorch.
+
+The names in `__all__` are the public Python API. They are imported on first use, so that the
+command line starts without PyTorch.
+"""
+
+import os
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fedsim.api import resume, run
+    from fedsim.errors import InputError, RunError
+    from fedsim.federation.cohort import Cohort
+    from fedsim.federation.replies import Replies
+    from fedsim.federation.strategy import Aggregate, Federation, Server, Strategy, Update
+    from fedsim.runs.result import Result
+    from fedsim.training.objective import Pull
+
+__all__ = [
+    "Aggregate",
+    "Cohort",
+    "Federation",
+    "InputError",
+    "Pull",
+    "Replies",
+    "Result",
+    "RunError",
+    "Server",
+    "Strategy",
+    "Update",
+    "resume",
+    "run",
+]
+
+_HOMES = {
+    "fedsim.api": ("resume", "run"),
+    "fedsim.errors": ("InputError", "RunError"),
+    "fedsim.federation.cohort": ("Cohort",),
+    "fedsim.federation.replies": ("Replies",),
+    "fedsim.federation.strategy": ("Aggregate", "Federation", "Server", "Strategy", "Update"),
+    "fedsim.runs.result": ("Result",),
+    "fedsim.training.objective": ("Pull",),
+}
+
+# Flower reads these when it is imported, and calls home unless they are set.
+os.environ.setdefault("FLWR_TELEMETRY_ENABLED", "0")
+os.environ.setdefault("FLWR_DISABLE_UPDATE_CHECK", "1")
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(module), name)
+    raise AttributeError(f"module 'fedsim' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,3 @@
+from fedsim.cli.app import main
+
+main()

@@ -1,0 +1,89 @@
+"""`fedsim list`."""
+
+from pathlib import Path
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from fedsim import user_code
+from fedsim.errors import InputError, suggest
+from fedsim.options import Options
+from fedsim.scenario.bundled import bundled_scenarios, headline
+from fedsim.scenario.reference import description, option_rows
+from fedsim.scenario.sections import FAMILIES, SECTIONS, STRATEGY, Family
+
+
+def show(name: str | None) -> None:
+    console = Console(highlight=False, markup=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 120
+    if name is None:
+        _print_scenarios(console)
+        for family in FAMILIES:
+            _print_family(console, family)
+        console.print(
+            "`fedsim list NAME` shows the options of one of these, or of client or server."
+        )
+    else:
+        _print_one(console, name)
+
+
+def _print_one(console: Console, name: str) -> None:
+    scenarios = bundled_scenarios()
+    choices = {choice: family for family in FAMILIES for choice in family.names()}
+    groups = {**SECTIONS, **{family.title.lower(): family for family in FAMILIES}}
+    if name in choices or user_code.is_reference(name):
+        family = choices.get(name, STRATEGY)
+        resolved = name if name in choices else user_code.anchor(name, Path.cwd())
+        _print_options(console, f'{family.key} = "{name}"', family.resolve(resolved))
+    elif name in scenarios:
+        print(scenarios[name].read_text(encoding="utf-8"), end="")
+    elif name == "scenarios":
+        _print_scenarios(console)
+    elif isinstance(kind := groups.get(name), Family):
+        _print_family(console, kind)
+    elif kind is not None:
+        _print_options(console, f"[{name}]", kind)
+    else:
+        hint = suggest(name, [*choices, *scenarios, *groups, "scenarios"])
+        raise InputError(f"Nothing is called '{name}'. {hint}")
+
+
+def _print_scenarios(console: Console) -> None:
+    lines = [(name, headline(path)) for name, path in bundled_scenarios().items()]
+    _print_pairs(console, "Scenarios (fedsim run NAME)", lines)
+
+
+def _print_family(console: Console, family: Family) -> None:
+    lines = [(name, _first_line(family, name)) for name in family.names()]
+    _print_pairs(console, f"{family.title} ({family.key})", lines)
+
+
+def _first_line(family: Family, name: str) -> str:
+    try:
+        return description(family.resolve(name)).partition("\n")[0]
+    except InputError as error:
+        return str(error)
+
+
+def _print_options(console: Console, heading: str, cls: type[Options]) -> None:
+    console.print(Text(heading, style="bold"), "", description(cls), "", sep="\n")
+    lines = [
+        (
+            f"{row.name} = {row.default}" if row.default else row.name,
+            f"{row.meaning} ({row.values})",
+        )
+        for row in option_rows(cls)
+    ]
+    _print_pairs(console, "Options" if lines else "It has no options.", lines)
+
+
+def _print_pairs(console: Console, heading: str, pairs: list[tuple[str, str]]) -> None:
+    table = Table(box=None, show_header=False, padding=(0, 0, 0, 2))
+    table.add_column(no_wrap=True, style="cyan")
+    for pair in pairs:
+        table.add_row(*map(Text, pair))
+    console.print(Text(heading, style="bold"))
+    console.print(table)
+    console.print()

@@ -1,0 +1,1 @@
+"""Data: from files to scaled tensors, split among clients."""

@@ -1,0 +1,37 @@
+"""Numbering text labels, such as classes and client names."""
+
+import math
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from fedsim.randomness import Integers
+
+
+def fold(text: str) -> str:
+    """`text` without the differences of case, spacing and accents' encoding that typing makes."""
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+
+
+def number_labels(labels: Sequence[str]) -> tuple[Integers, tuple[str, ...]]:
+    """Each label's number, and the distinct labels: numbers by value, then text by alphabet.
+
+    Spellings of one label, such as "Cat" and "cat" or "1" and "1.0", are named by the commonest.
+    """
+    keys = {spelling: _key(spelling) for spelling, _ in Counter(labels).most_common()}
+    names = {key: spelling for spelling, key in reversed(keys.items())}
+    numbers = {key: number for number, key in enumerate(sorted(names))}
+    codes = np.array([numbers[keys[label]] for label in labels], dtype=np.int64)
+    return codes, tuple(names[key] for key in numbers)
+
+
+def _key(label: str) -> tuple[float, str]:
+    if label.isascii() and label.isdigit():
+        return int(label), ""  # exact, however long an identifier is
+    try:
+        value = math.nan if "_" in label else float(label)
+    except ValueError:
+        value = math.nan
+    return (value, "") if math.isfinite(value) else (math.inf, fold(label))

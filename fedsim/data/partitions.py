@@ -1,0 +1,144 @@
+"""The `[partition]` section: which client owns each training sample."""
+
+from abc import abstractmethod
+
+import numpy as np
+from numpy.random import RandomState
+from numpy.typing import NDArray
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+
+from fedsim.data.dataset import Dataset
+from fedsim.errors import InputError
+from fedsim.options import Options
+from fedsim.randomness import Integers, generator
+
+
+class Partition(Options):
+    @property
+    def client_column(self) -> str | None:
+        return None
+
+    @abstractmethod
+    def split(self, data: Dataset, seed: int) -> tuple[Integers, int]:
+        """The owner of each training sample, and the number of clients."""
+
+
+class _Dealt(Partition):
+    clients: PositiveInt = 10
+    """How many clients; at most one for each training sample."""
+
+    def split(self, data: Dataset, seed: int) -> tuple[Integers, int]:
+        self._require(len(data.train), 1, "partition.clients")
+        return self._deal(data, generator(seed, "partition")), self.clients
+
+    @abstractmethod
+    def _deal(self, data: Dataset, random: RandomState) -> Integers: ...
+
+    def _require(self, samples: int, each: int, key: str) -> None:
+        if self.clients * each > samples:
+            also = "" if key == "partition.clients" else f", or {key} to {samples // self.clients}"
+            raise InputError(
+                f"{key}: {self.clients:,} clients with at least {each:,} each need "
+                f"{self.clients * each:,} training samples, and there are {samples:,}. "
+                f"Lower partition.clients to {samples // each:,}{also}."
+            )
+
+
+class Iid(_Dealt):
+    """Equal random shares."""
+
+    def _deal(self, data: Dataset, random: RandomState) -> Integers:
+        return random.permutation(len(data.train)) % self.clients
+
+
+class Shards(_Dealt):
+    """Samples sorted by target and cut into equal shards, a few to each client."""
+
+    shards_per_client: PositiveInt = 2
+    """Roughly the number of classes that a client sees."""
+
+    def _deal(self, data: Dataset, random: RandomState) -> Integers:
+        samples, shards = len(data.train), self.clients * self.shards_per_client
+        self._require(samples, self.shards_per_client, "partition.shards_per_client")
+        by_target = np.argsort(data.train.targets.numpy().reshape(samples, -1)[:, 0], kind="stable")
+        shard_owners = random.permutation(shards) % self.clients
+        owners = np.empty(samples, np.int64)
+        owners[by_target] = shard_owners[np.arange(samples) * shards // samples]
+        return owners
+
+
+class _Skewed(_Dealt):
+    alpha: PositiveFloat = 0.5
+    """The Dirichlet concentration: the smaller, the more the clients differ."""
+    min_samples: NonNegativeInt = 1
+    """The fewest samples that a client may hold."""
+
+    def _counts(self, samples: int, random: RandomState) -> Integers:
+        """`samples` divided among the clients in Dirichlet proportions."""
+        # Gamma(a) = Gamma(a + 1) U^(1/a), in logarithms because a small alpha underflows.
+        logs = np.log(random.gamma(self.alpha + 1, size=self.clients))
+        logs += np.log1p(-random.random_sample(self.clients)) / self.alpha
+        weights: NDArray[np.float64] = np.exp(logs - logs.max()).cumsum()
+        ends: Integers = np.rint(weights / weights[-1] * samples).astype(np.int64)
+        return np.diff(ends, prepend=0)
+
+
+class Dirichlet(_Skewed):
+    """Label skew: each class is divided among the clients in Dirichlet proportions."""
+
+    def _deal(self, data: Dataset, random: RandomState) -> Integers:
+        if not data.spec.classes:
+            raise InputError(
+                'partition.kind: "dirichlet" divides classes, and this is a regression. '
+                'Use "shards" to skew the targets, or "quantity" to skew the sizes.'
+            )
+        self._require(len(data.train), self.min_samples, "partition.min_samples")
+        labels = data.train.targets.numpy()
+        owners = np.empty(len(labels), np.int64)
+        for label in np.unique(labels):
+            members = random.permutation(np.flatnonzero(labels == label))
+            owners[members] = np.repeat(np.arange(self.clients), self._counts(len(members), random))
+        return self._top_up(owners, labels, random)
+
+    def _top_up(self, owners: Integers, labels: Integers, random: RandomState) -> Integers:
+        """Give small clients samples that large ones can spare. Redrawing might never end."""
+        sizes = np.bincount(owners, minlength=self.clients)
+        needs = np.maximum(self.min_samples - sizes, 0)
+        by_owner = np.lexsort((random.random_sample(len(owners)), owners))
+        rank = np.arange(len(owners)) - np.repeat(sizes.cumsum() - sizes, sizes)
+        moved = random.permutation(by_owner[rank >= self.min_samples])[: needs.sum()]
+        # Handed out class by class, so that a topped-up client stays skewed too.
+        moved = moved[np.argsort(labels[moved], kind="stable")]
+        owners[moved] = np.repeat(np.arange(self.clients), needs)
+        return owners
+
+
+class Quantity(_Skewed):
+    """Quantity skew: random samples, in Dirichlet-distributed amounts."""
+
+    def _deal(self, data: Dataset, random: RandomState) -> Integers:
+        self._require(len(data.train), self.min_samples, "partition.min_samples")
+        spare = len(data.train) - self.clients * self.min_samples
+        sizes = self.min_samples + self._counts(spare, random)
+        return random.permutation(np.repeat(np.arange(self.clients), sizes))
+
+
+class Column(Partition):
+    """One client for each value in a column of the data, in sorted order."""
+
+    column: str = "client"
+    """The column that names each row's client. It is not a feature."""
+    clients: PositiveInt | None = None
+    """Not needed: the column decides."""
+
+    @property
+    def client_column(self) -> str:
+        return self.column
+
+    def split(self, data: Dataset, seed: int) -> tuple[Integers, int]:
+        if data.groups is None:
+            raise InputError(
+                'partition.kind: "column" needs a table, or a data function that returns the '
+                'column. For this data use "iid", "shards", "dirichlet" or "quantity".'
+            )
+        return data.groups, int(data.groups.max()) + 1

@@ -1,0 +1,37 @@
+"""The `[data]` section: what every source of data has in common."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+
+from pydantic import Field, PositiveInt
+
+from fedsim.data.samples import Samples
+from fedsim.data.spec import DataSpec
+from fedsim.options import Options
+from fedsim.randomness import Integers
+
+
+@dataclass(frozen=True)
+class RawData:
+    """Data as it was read: not yet held out or scaled."""
+
+    spec: DataSpec
+    train: Samples
+    test: Samples | None = None
+    groups: Integers | None = None
+    """For each training sample, the number of its value in the partition's column."""
+
+
+class DataSource(Options):
+    train_size: PositiveInt | None = None
+    """Train on only the first so many samples."""
+    test_fraction: float = Field(0.2, ge=0, lt=1)
+    """The share held out for testing, where the data has no test set of its own."""
+    validation_fraction: float = Field(0.0, ge=0, lt=1)
+    """The share of the training samples held out for validation."""
+    standardize: bool = True
+    """Scale inputs and regression targets to zero mean and unit variance."""
+
+    @abstractmethod
+    def load(self, seed: int, column: str | None) -> RawData:
+        """Read the data. `column`, if any, names each sample's client and is no feature."""

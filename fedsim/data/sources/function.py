@@ -1,0 +1,136 @@
+"""Data from the user's own function."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, TensorDataset
+
+from fedsim.data.labels import number_labels
+from fedsim.data.samples import Samples
+from fedsim.data.source import DataSource, RawData
+from fedsim.data.spec import DataSpec, Scaling
+from fedsim.errors import InputError, blame_input, suggest
+from fedsim.options import FunctionOptions
+from fedsim.randomness import Integers, seeded
+
+_FORMS = (
+    "Return (inputs, targets) or a torch Dataset of such pairs; two of those, for training and "
+    'testing; or a dict with "train" and "test".'
+)
+
+
+class DataFunction(FunctionOptions, DataSource):
+    """Your function, which takes any further keys of the section as its arguments.
+
+    It returns `(inputs, targets)` or a torch `Dataset`; a pair of those, for training and
+    testing; or a dict with "train", optionally "test", and a column that names each training
+    sample's client. A `Dataset` is read once, so a random transform is drawn once.
+    """
+
+    standardize: bool = False
+    """Scale inputs and regression targets to zero mean and unit variance."""
+    task: Literal["classification", "regression"] | None = None
+    """Left out: classification if the targets are integers."""
+
+    def load(self, seed: int, column: str | None) -> RawData:
+        with seeded(seed, "data function"):
+            result = self.call("data")
+            with blame_input("data.name: reading the function's result failed", _FORMS):
+                splits = [_read(part) for part in _parts(result)]
+        first = splits[0]
+        if any(split.inputs.shape[1:] != first.inputs.shape[1:] for split in splits):
+            raise InputError(
+                "data.name: test inputs differ in shape from training inputs. Match them."
+            )
+        regression = self.task == "regression" or (
+            self.task is None and first.targets.is_floating_point()
+        )
+        splits = [Samples(s.inputs, _targets(s.targets, regression)) for s in splits]
+        outputs = splits[0].targets.shape[1] if regression else _count_classes(splits)
+        names = tuple(map(str, range(outputs)))
+        is_image = first.inputs.dim() == 4 and first.inputs.shape[1] in (1, 3)
+        spec = DataSpec(
+            kind="image" if is_image else "tensor",
+            input_shape=tuple(first.inputs.shape[1:]),
+            classes=() if regression else names,
+            targets=names if regression else (),
+            input_scaling=Scaling(divisor=255 if first.inputs.dtype == torch.uint8 else 1),
+        )
+        test = splits[1] if len(splits) > 1 else None
+        return RawData(spec, splits[0], test, _groups(result, column, len(first)))
+
+
+def _parts(result: Any) -> list[Any]:
+    if isinstance(result, Mapping) and "train" in result:
+        return [result[key] for key in ("train", "test") if result.get(key) is not None]
+    if isinstance(result, Dataset):
+        return [result]
+    if isinstance(result, tuple | list) and len(result) == 4:
+        return [result[:2], result[2:]]
+    if isinstance(result, tuple | list) and len(result) == 2:
+        nested = isinstance(result[0], Dataset | tuple) or (
+            isinstance(result[0], list) and len(result[0]) == 2 and hasattr(result[0][0], "shape")
+        )
+        return [part for part in result if part is not None] if nested else [result]
+    raise InputError(f"data.name: the function returned a {type(result).__name__}. {_FORMS}")
+
+
+def _read(part: Any) -> Samples:
+    if type(part) is TensorDataset:
+        part = part.tensors
+    elif isinstance(part, Dataset):
+        part = [torch.cat(batches) for batches in zip(*DataLoader(part, 512), strict=True)]
+    inputs, targets = (_tensor(values) for values in part)
+    if len(inputs) != len(targets) or not len(inputs):
+        raise InputError(
+            f"data.name: the function returned {len(inputs):,} inputs and {len(targets):,} "
+            f"targets. They must be as many, and not none. {_FORMS}"
+        )
+    for name, values in (("input", inputs), ("target", targets)):
+        if values.is_floating_point() and not values.sum(dtype=torch.float64).isfinite():
+            row = int((~values.isfinite()).reshape(len(values), -1).any(dim=1).nonzero()[0])
+            raise InputError(
+                f"data.name: {name} {row} is not finite. Correct or remove the sample."
+            )
+    inputs = inputs.float() if inputs.dtype == torch.bool else inputs
+    return Samples(inputs[:, None] if inputs.dim() == 1 else inputs, targets)
+
+
+def _tensor(values: Any) -> Tensor:
+    tensor = values.detach().cpu() if isinstance(values, Tensor) else torch.tensor(np.array(values))
+    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+
+
+def _targets(targets: Tensor, regression: bool) -> Tensor:
+    columns = targets.reshape(len(targets), -1)
+    if regression:
+        return columns if columns.is_floating_point() else columns.double()
+    labels = columns[:, 0].long()
+    if columns.shape[1] > 1 or (labels < 0).any() or (labels != columns[:, 0]).any():
+        raise InputError(
+            "data.name: a class label must be one whole number from 0 up. Renumber the classes, "
+            'or set data.task = "regression".'
+        )
+    return labels
+
+
+def _count_classes(splits: list[Samples]) -> int:
+    return max(2, *(int(split.targets.max()) + 1 for split in splits))
+
+
+def _groups(result: Any, column: str | None, samples: int) -> Integers | None:
+    if column is None or not isinstance(result, Mapping):
+        return None
+    if column not in result:
+        hint = suggest(column, map(str, result))
+        raise InputError(f"partition.column: the data function returns no '{column}'. {hint}")
+    values = np.asarray(result[column]).reshape(-1).tolist()
+    if len(values) != samples:
+        raise InputError(
+            f"partition.column: '{column}' has {len(values):,} values for {samples:,} training "
+            "samples. Give one for each."
+        )
+    return number_labels([str(value) for value in values])[0]

@@ -1,0 +1,64 @@
+"""The data specification: all that a server, a device or a saved model must know of the data."""
+
+from typing import Literal
+
+import torch
+from pydantic import BaseModel, ConfigDict
+from torch import Tensor
+
+from fedsim.data.samples import Samples
+
+
+class Scaling(BaseModel):
+    """A model sees (value / divisor - mean) / std.
+
+    `mean` and `std` hold one number, or one for each channel or feature.
+    """
+
+    model_config = ConfigDict(frozen=True)
+
+    divisor: float = 1.0
+    mean: tuple[float, ...] = (0.0,)
+    std: tuple[float, ...] = (1.0,)
+
+    def apply(self, values: Tensor, dtype: torch.dtype) -> Tensor:
+        if self == Scaling():
+            return values.to(dtype)
+        shape = (-1, *[1] * (values.dim() - 2))
+        working = torch.promote_types(values.dtype, dtype)
+        mean, std = (torch.tensor(v, dtype=working).view(shape) for v in (self.mean, self.std))
+        return values.to(working, copy=True).div_(self.divisor).sub_(mean).div_(std).to(dtype)
+
+
+class DataSpec(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    kind: Literal["image", "table", "tensor"]
+    input_shape: tuple[int, ...]
+    classes: tuple[str, ...] = ()
+    """The class of each label; empty for regression."""
+    targets: tuple[str, ...] = ()
+    """The name of each target."""
+    features: tuple[str, ...] = ()
+    """A table's inputs: a column's name, or `column=category`."""
+    categories: dict[str, tuple[str, ...]] = {}
+    """A table's categorical columns, whose indicators follow the numeric features."""
+    fill: tuple[float, ...] = ()
+    """What stands in for an empty cell of each of a table's features."""
+    input_scaling: Scaling = Scaling()
+    target_scaling: Scaling = Scaling()
+
+    @property
+    def outputs(self) -> int:
+        return len(self.classes or self.targets)
+
+    def prepare(self, raw: Samples, dtype: torch.dtype) -> Samples:
+        """Samples as the model sees them. Integer inputs, such as token ids, stay as they are."""
+        inputs, targets = raw.tensors
+        if self.fill:
+            inputs = torch.where(inputs.isnan(), inputs.new_tensor(self.fill), inputs)
+        if inputs.is_floating_point() or inputs.dtype == torch.uint8:
+            inputs = self.input_scaling.apply(inputs, dtype)
+        if not self.classes:
+            targets = self.target_scaling.apply(targets, dtype)
+        return Samples(inputs.contiguous(), targets.contiguous())

@@ -1,0 +1,117 @@
+"""What the server and the nodes say to each other, and how it is put into Flower's records."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fedsim.randomness import Integers
+from fedsim.tensor_groups import flatten, group
+from fedsim.training.layout import Buffers
+
+ROSTER = "query.roster"
+RESTORE = "query.restore"
+SNAPSHOT = "query.snapshot"
+TRAIN = "train"
+EVALUATE = "evaluate"
+
+
+def to_record(values: dict[str, Any]) -> ArrayRecord:
+    arrays = {
+        name: Array(value.detach().cpu().numpy() if isinstance(value, Tensor) else value)
+        for name, value in values.items()
+    }
+    return ArrayRecord(arrays)
+
+
+def from_record(content: RecordDict, name: str) -> dict[str, Tensor]:
+    return {key: torch.from_numpy(a.numpy()) for key, a in content.array_records[name].items()}
+
+
+@dataclass(frozen=True)
+class Broadcast:
+    """The part of a message that every node gets alike, so that a grid can ship it once."""
+
+    parameters: Tensor
+    buffers: Buffers
+    extras: dict[str, Tensor]
+
+    def to_record(self) -> ArrayRecord:
+        model = {"parameters": self.parameters, **self.buffers._asdict()}
+        return to_record(model | flatten(extra=self.extras))
+
+    @classmethod
+    def from_content(cls, content: RecordDict, device: torch.device) -> "Broadcast":
+        values = {k: v.to(device) for k, v in from_record(content, "broadcast").items()}
+        buffers = Buffers(values["floats"], values["integers"])
+        return cls(values["parameters"], buffers, group(values, "extra"))
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """One node's part in a round."""
+
+    round: int
+    accepted_round: int
+    """The last round whose reply the server has accepted; pending state up to it is final."""
+    lr: float
+    clients: Integers
+    epochs: NDArray[np.float64]
+    addressed: dict[str, Tensor]
+
+    def to_content(self, broadcast: ArrayRecord) -> RecordDict:
+        own = {"clients": self.clients, "epochs": self.epochs} | flatten(own=self.addressed)
+        config = ConfigRecord({"round": self.round, "accepted": self.accepted_round, "lr": self.lr})
+        return RecordDict({"broadcast": broadcast, "own": to_record(own), "config": config})
+
+    @classmethod
+    def from_content(cls, content: RecordDict) -> "Assignment":
+        config: Any = content["config"]
+        own = from_record(content, "own")
+        clients, epochs = own["clients"].numpy(), own["epochs"].numpy()
+        return cls(
+            config["round"], config["accepted"], config["lr"], clients, epochs, group(own, "own")
+        )
+
+
+@dataclass(frozen=True)
+class Report:
+    """A node's answer to an assignment."""
+
+    clients: Integers
+    """The clients that trained; the arrays and `logs` have a row for each."""
+    sizes: Integers
+    accepted: NDArray[np.bool_]
+    logs: dict[str, Tensor]
+    means: dict[str, Tensor]
+    """What the accepted clients sent, averaged by their samples."""
+    singles: dict[str, Tensor]
+    """The same for each accepted client, if the strategy needs that."""
+    buffers: Buffers
+    """The mean change of the float buffers, and the largest values of the integer ones."""
+
+    @property
+    def weight(self) -> int:
+        return int(self.sizes[self.accepted].sum())
+
+    def to_content(self) -> RecordDict:
+        roll = {"clients": self.clients, "sizes": self.sizes, "accepted": self.accepted}
+        groups = flatten(log=self.logs, mean=self.means, single=self.singles)
+        return RecordDict({"report": to_record(roll | self.buffers._asdict() | groups)})
+
+    @classmethod
+    def from_content(cls, content: RecordDict) -> "Report":
+        values = from_record(content, "report")
+        return cls(
+            clients=values["clients"].numpy(),
+            sizes=values["sizes"].numpy(),
+            accepted=values["accepted"].numpy(),
+            logs=group(values, "log"),
+            means=group(values, "mean"),
+            singles=group(values, "single"),
+            buffers=Buffers(values["floats"], values["integers"]),
+        )

@@ -1,0 +1,94 @@
+"""A node: hosts any number of clients, with their data and state."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedsim.data.samples import ClientData, Samples
+from fedsim.federation.client_states import ClientStates
+from fedsim.federation.cohort import Cohort
+from fedsim.federation.messages import Assignment, Broadcast, Report
+from fedsim.federation.strategy import Strategy
+from fedsim.federation.tally import Tally
+from fedsim.randomness import borrowed_global_generators
+from fedsim.training.backends.choice import BackendName, build_backend, choose_backend
+from fedsim.training.descent import LocalTraining
+from fedsim.training.model import Model
+from fedsim.training.settings import ClientSettings
+from fedsim.training.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class NodeSetup:
+    """All that a node is built from."""
+
+    model: Model
+    examples: Samples
+    backend: BackendName | Literal["auto"]
+    settings: ClientSettings
+    strategy: Strategy
+    seed: int
+    data: ClientData
+
+
+class Node:
+    def __init__(self, setup: NodeSetup, device: torch.device) -> None:
+        on_gpu = device.type == "cuda"
+        name, reason = choose_backend(setup.backend, setup.model, setup.examples, on_gpu)
+        self.description = f"{name} on {device.type} ({reason})"
+        model = setup.model.copy_to(device)
+        backend = build_backend(name, model, setup.examples.inputs.dim() - 1)
+        self.trainer = Trainer(model, backend, setup.data.to(device), setup.settings, setup.seed)
+        self._strategy = setup.strategy
+        start, _ = setup.model.layout.read(setup.model.module)
+        self.states = ClientStates(setup.strategy.client_state(start))
+
+    def train(self, broadcast: Broadcast, assignment: Assignment) -> Report:
+        self.states.settle(assignment.accepted_round)
+        tally = Tally(broadcast.buffers, self._strategy.single_updates)
+        device, layout = self.trainer.device, self.trainer.model.layout
+        with borrowed_global_generators(device):
+            for rows in self.trainer.chunks(assignment.clients):
+                clients = assignment.clients[rows]
+                training = LocalTraining(
+                    self.trainer,
+                    clients,
+                    assignment.epochs[rows],
+                    broadcast.buffers,
+                    assignment.round,
+                    assignment.lr,
+                )
+                state = {name: v.to(device) for name, v in self.states.gather(clients).items()}
+                # Copies, so that a strategy that works in place cannot affect the next chunk.
+                received = {name: value.clone() for name, value in broadcast.extras.items()}
+                received |= {name: v[rows].to(device) for name, v in assignment.addressed.items()}
+                cohort = Cohort(training, state, received)
+                update = self._strategy.train(cohort, broadcast.parameters.clone())
+                update = replace(update, log=_work_done(training) | update.log)
+                buffers = layout.join_buffers(training.buffers, (len(clients),))
+                good = tally.add(clients, training.sizes, update, buffers)
+                kept = {name: value[good] for name, value in update.keep.items()}
+                self.states.propose(assignment.round, clients[good], kept)
+        return tally.report()
+
+    def score(self, broadcast: Broadcast) -> dict[str, float]:
+        """The model's totals on all the samples that this node holds."""
+        with borrowed_global_generators(self.trainer.device):
+            return self.trainer.model.score(
+                broadcast.parameters, broadcast.buffers, self.trainer.data.samples
+            )
+
+
+def _work_done(training: LocalTraining) -> dict[str, Tensor]:
+    work = training.work
+    counts = {
+        "local_epochs": work.steps / training.steps_per_epoch,
+        "local_steps": work.steps,
+        "gradient_evaluations": work.step_examples + work.full_examples,
+        "criterion_evaluations": work.full_examples,
+    }
+    logs = {name: torch.from_numpy(np.asarray(v, np.float64)) for name, v in counts.items()}
+    return logs | {"local_loss": work.loss_sum.cpu() / logs["local_steps"]}

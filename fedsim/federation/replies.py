@@ -1,0 +1,46 @@
+"""What the cohort sent, as a strategy sees it on the server."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedsim.federation.messages import Report
+
+
+class Replies:
+    """A round's accepted updates. Names are those of `Update.send`."""
+
+    def __init__(self, reports: list[Report], total_samples: int) -> None:
+        self._reports = [report for report in reports if report.accepted.any()]
+        self._total_samples = total_samples
+        clients = np.concatenate([[], *(r.clients[r.accepted] for r in self._reports)])
+        sizes = np.concatenate([[], *(r.sizes[r.accepted] for r in self._reports)])
+        self._order = np.argsort(clients)
+        self.clients = torch.from_numpy(clients[self._order]).long()
+        """The clients whose updates were accepted, ascending."""
+        self.sizes = torch.from_numpy(sizes[self._order]).long()
+        """Their numbers of samples."""
+
+    def __len__(self) -> int:
+        return len(self.clients)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._reports[0].means
+
+    def mean(self, name: str) -> Tensor:
+        """The mean over these clients, weighted by their samples, in float64."""
+        return self._weighted(name) / int(self.sizes.sum())
+
+    def sum(self, name: str) -> Tensor:
+        """The sum over these clients, each times its share of *all* samples, in float64."""
+        return self._weighted(name) / self._total_samples
+
+    def each(self, name: str) -> Tensor:
+        """A row for each of `clients`, in the model's precision. Needs `single_updates`."""
+        if not self._reports[0].singles:
+            raise LookupError("Replies.each needs `single_updates = True` on the strategy's class")
+        return torch.cat([report.singles[name] for report in self._reports])[self._order]
+
+    def _weighted(self, name: str) -> Tensor:
+        parts = [report.means[name].double() * report.weight for report in self._reports]
+        return sum(parts[1:], parts[0])

@@ -1,0 +1,40 @@
+"""A round's line of metrics, from its nodes' reports."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from fedsim.federation.messages import Report
+
+SUMMED = ("local_epochs", "local_steps", "gradient_evaluations", "criterion_evaluations")
+
+
+def summarise(reports: list[Report], log_clients: bool) -> dict[str, Any]:
+    """Work is summed over all who trained; other logs are averaged over those accepted."""
+    reports = [report for report in reports if len(report.clients)]
+    if not reports:
+        return {"cohort": 0} | dict.fromkeys(SUMMED, 0)
+    clients = np.concatenate([report.clients for report in reports])
+    order = np.argsort(clients)
+    accepted = np.concatenate([report.accepted for report in reports])[order]
+    logs = {
+        name: torch.cat([report.logs[name] for report in reports]).numpy()[order]
+        for name in reports[0].logs
+    }
+    row: dict[str, Any] = {"cohort": len(clients)}
+    for name, values in logs.items():
+        if name in SUMMED:
+            row[name] = _whole_if_possible(float(values.sum()))
+        elif len(known := values[accepted & ~np.isnan(values)]):
+            row[name] = float(known.mean())
+    if not accepted.all():
+        row["rejected"] = clients[order][~accepted].tolist()
+    if log_clients:
+        columns = {name: values.tolist() for name, values in logs.items()}
+        row["clients"] = {"id": clients[order].tolist(), **columns}
+    return row
+
+
+def _whole_if_possible(value: float) -> float:
+    return int(value) if value.is_integer() else value

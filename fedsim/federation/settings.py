@@ -1,0 +1,55 @@
+"""The `[server]` section: who takes part in a round, and what is measured."""
+
+from typing import Literal
+
+import numpy as np
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from fedsim.errors import InputError
+from fedsim.options import Options
+from fedsim.randomness import Integers, choose, generator
+
+
+class ServerSettings(Options):
+    """Cohorts and evaluation."""
+
+    clients_per_round: PositiveInt | None = None
+    """The cohort's size; under Poisson sampling, its mean. Left out: all clients."""
+    sampling: Literal["uniform", "poisson"] = "uniform"
+    """A fixed number of clients, or each client by its own toss of a coin."""
+    cohorts: list[list[NonNegativeInt]] | None = Field(None, min_length=1)
+    """Each round's clients, in place of sampling. The list repeats when it runs out."""
+    evaluate_every: NonNegativeInt = 1
+    """Rounds between evaluations. The last round is always evaluated; 0 means only that one."""
+    evaluate_clients: bool = False
+    """Also evaluate on all clients' own samples, pooled. Always done when nothing is held out."""
+    log_clients: bool = False
+    """Add each client's own figures to the metrics, under `clients`."""
+
+    def check(self, population: int) -> None:
+        if (self.clients_per_round or 0) > population:
+            raise InputError(
+                f"server.clients_per_round: {self.clients_per_round:,} is more than the "
+                f"{population:,} clients that there are. Lower it, or leave it out for all."
+            )
+        if self.cohorts and (self.clients_per_round or self.sampling != "uniform"):
+            raise InputError(
+                "server.cohorts: a list of cohorts replaces sampling. Remove it, or remove "
+                "server.clients_per_round and server.sampling."
+            )
+        if unknown := [c for cohort in self.cohorts or [] for c in cohort if c >= population]:
+            raise InputError(
+                f"server.cohorts: there is no client {unknown[0]}. Use 0 to {population - 1}."
+            )
+
+    def cohort(self, seed: int, round: int, population: int) -> Integers:
+        if self.cohorts:
+            return np.unique(np.array(self.cohorts[(round - 1) % len(self.cohorts)], np.int64))
+        count = self.clients_per_round or population
+        if self.sampling == "poisson":
+            # Given its binomial size, a Poisson sample is a uniform one.
+            count = generator(seed, "cohort size", round).binomial(population, count / population)
+        return choose(count, population, seed, "cohort", round)
+
+    def evaluates(self, round: int, rounds: int) -> bool:
+        return round == rounds or (self.evaluate_every > 0 and round % self.evaluate_every == 0)

@@ -1,0 +1,110 @@
+"""The interface between a federated method and the engine."""
+
+from abc import abstractmethod
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import ClassVar
+
+from torch import Tensor
+
+from fedsim.federation.cohort import Cohort
+from fedsim.federation.replies import Replies
+from fedsim.options import Options
+from fedsim.training.layout import Layout
+from fedsim.training.settings import ClientSettings
+
+Tensors = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Federation:
+    """What a strategy may know before round 1."""
+
+    start: Tensor
+    """The initial trainable parameters, `[P]`, in float64."""
+    sizes: Tensor
+    """Every client's number of samples."""
+    settings: ClientSettings
+    seed: int
+    layout: Layout
+
+    @cached_property
+    def total_samples(self) -> int:
+        return int(self.sizes.sum())
+
+
+@dataclass(frozen=True)
+class Server:
+    """The server's side of a round. Its tensors are copies, on the CPU."""
+
+    federation: Federation
+    round: int
+    lr: float
+    clients: Tensor
+    """This round's cohort, ascending."""
+    model: Tensor
+    """The trainable parameters that the round starts from, `[P]`, in float64."""
+    state: Tensors
+
+
+@dataclass(frozen=True)
+class Update:
+    """The result of `Strategy.train`. Every tensor has a leading client axis."""
+
+    send: Tensors
+    """For the server, which reads it from `Replies`."""
+    keep: Tensors = field(default_factory=dict)
+    """The entries of the clients' state that change."""
+    log: Tensors = field(default_factory=dict)
+    """One number a client. The round's metrics get the mean."""
+
+
+@dataclass(frozen=True)
+class Aggregate:
+    """The result of `Strategy.aggregate`."""
+
+    model: Tensor
+    """The new trainable parameters, `[P]`."""
+    keep: Tensors = field(default_factory=dict)
+    """The entries of the server's state that change."""
+    log: dict[str, float | Tensor] = field(default_factory=dict)
+    """Numbers for the round's metrics."""
+
+
+class Strategy(Options):
+    """A federated method: immutable options, and two functions over state that the engine owns.
+
+    Strategies see trainable parameters only. The engine averages float buffers, leaves frozen
+    parameters alone, and rejects a client whose update is not finite.
+    """
+
+    single_updates: ClassVar[bool] = False
+    """Whether `aggregate` needs `Replies.each`. If not, nodes send only their clients' sums."""
+
+    def check(self, federation: Federation) -> dict[str, str]:
+        """Raise `InputError` if the method cannot run here; return lines for the summary."""
+        return {}
+
+    def server_state(self, federation: Federation) -> Tensors:
+        """The server's state before round 1."""
+        return {}
+
+    def client_state(self, start: Tensor) -> Tensors:
+        """One client's state before it first takes part, given the initial parameters."""
+        return {}
+
+    def broadcast(self, server: Server) -> Tensors:
+        """What the whole cohort gets besides the model; it appears in `Cohort.received`."""
+        return {}
+
+    def address(self, server: Server) -> Tensors:
+        """What each client alone gets, a row for each of `server.clients`; likewise."""
+        return {}
+
+    @abstractmethod
+    def train(self, cohort: Cohort, z: Tensor) -> Update:
+        """The clients' side of a round, given the server's model `z` of shape `[P]`."""
+
+    @abstractmethod
+    def aggregate(self, server: Server, replies: Replies) -> Aggregate:
+        """The server's side of a round. Not called in a round without an accepted update."""

@@ -1,0 +1,84 @@
+"""Random numbers as a hash of (seed, purpose, counters).
+
+No generator carries state from one draw to the next, so a draw does not depend on the runtime,
+on the number of workers, on what else was drawn, or on whether the run was resumed.
+"""
+
+import random
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+
+Integers = NDArray[np.int64]
+
+
+def hashed(seed: int, purpose: str, *counters: ArrayLike) -> NDArray[np.uint64]:
+    """64 random bits for each element of the broadcast `counters`; at least one dimension."""
+    bits = _mix(np.array([seed], dtype=np.uint64))
+    for counter in (zlib.crc32(purpose.encode()), *counters):
+        bits = _mix(bits ^ np.asarray(counter).astype(np.uint64))
+    return bits
+
+
+def _mix(bits: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """The SplitMix64 step (Steele, Lea and Flood 2014)."""
+    bits = bits + np.uint64(0x9E3779B97F4A7C15)
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> np.uint64(31))
+
+
+def generator(seed: int, purpose: str, *counters: int) -> np.random.RandomState:
+    """A generator for one job, such as a split. NumPy keeps `RandomState` streams frozen."""
+    return np.random.RandomState(hashed(seed, purpose, *counters).view(np.uint32))
+
+
+def choose(count: int, population: int, seed: int, purpose: str, *counters: int) -> Integers:
+    """`count` distinct numbers below `population`, ascending, in time that follows `count`."""
+    if 4 * count > population:
+        keys = hashed(seed, purpose, *counters, np.arange(population))
+        return np.sort(np.argsort(keys)[:count])
+    draws = 2 * count
+    while True:
+        drawn = hashed(seed, purpose, *counters, np.arange(draws)) % np.uint64(population)
+        distinct, first_seen = np.unique(drawn, return_index=True)
+        if len(distinct) >= count:
+            return np.sort(distinct[np.argsort(first_seen)[:count]]).astype(np.int64)
+        draws *= 2
+
+
+def seed_global_generators(seed: int, device: torch.device) -> None:
+    """Seed the generators that a user's code draws from without being handed one."""
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            torch.cuda.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+
+
+@contextmanager
+def borrowed_global_generators(device: torch.device) -> Iterator[None]:
+    """Put the global generators back afterwards, so that the caller's own draws are unaffected."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+@contextmanager
+def seeded(
+    seed: int, purpose: str, *counters: int, device: torch.device | None = None
+) -> Iterator[None]:
+    """Run a user's code with the global generators seeded for this purpose."""
+    device = device or torch.device("cpu")
+    with borrowed_global_generators(device):
+        seed_global_generators(int(hashed(seed, purpose, *counters)[0]), device)
+        yield

@@ -1,0 +1,1 @@
+"""Pictures and tables, made from a run folder alone."""

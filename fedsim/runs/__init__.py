@@ -1,0 +1,1 @@
+"""Runs: the loop from scenario to run folder, and the folder itself."""

@@ -1,0 +1,69 @@
+"""The start-up summary and the progress of a run, on standard error."""
+
+from typing import Any, Self
+
+from rich.console import Console
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    TextColumn,
+    TimeRemainingColumn,
+)
+
+_SHOWN = ("loss", "accuracy", "rmse")
+
+
+def aligned(lines: dict[str, str]) -> str:
+    width = max(map(len, lines))
+    return "\n".join(f"{label:<{width}}  {text}" for label, text in lines.items())
+
+
+def headline_metrics(row: dict[str, Any]) -> dict[str, str]:
+    """The loss and accuracy on the best data that the row was evaluated on."""
+    split = next((s for s in ("test", "validation", "train") if f"{s}_loss" in row), "local")
+    values = {f"{split} {name}": row.get(f"{split}_{name}") for name in _SHOWN}
+    return {label: f"{value:#.4g}" for label, value in values.items() if value is not None}
+
+
+class Display:
+    """A live bar in a terminal or notebook, and a plain line a round elsewhere."""
+
+    def __init__(self, rounds: int, quiet: bool) -> None:
+        self._rounds = rounds
+        self._console = Console(stderr=True, quiet=quiet, soft_wrap=True)
+        self._bar: Progress | None = None
+        self._evaluated = ""
+        if not quiet and (self._console.is_interactive or self._console.is_jupyter):
+            self._bar = Progress(
+                TextColumn("round"),
+                MofNCompleteColumn(),
+                BarColumn(bar_width=20),
+                TimeRemainingColumn(elapsed_when_finished=True),
+                TextColumn("{task.description}", markup=False),
+                console=self._console,
+                redirect_stdout=False,
+            )
+            self._task = self._bar.add_task("", total=rounds)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar is not None and self._bar.live.is_started:
+            self._bar.stop()
+
+    def begin(self, overview: dict[str, str]) -> None:
+        self._console.out(aligned(overview), highlight=False)
+        if self._bar is not None:
+            self._bar.start()
+
+    def advance(self, row: dict[str, Any]) -> None:
+        text = "  ".join(f"{label} {value}" for label, value in headline_metrics(row).items())
+        if self._bar is None:
+            line = f"round {row['round']}/{self._rounds}  {text}  {row['seconds']:.3f} s"
+            self._console.out(line, highlight=False)
+            return
+        if not text.startswith("local"):
+            self._evaluated = text
+        self._bar.update(self._task, completed=row["round"], description=self._evaluated or text)

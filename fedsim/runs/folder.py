@@ -1,0 +1,166 @@
+"""The run folder: its files, and who may write to it."""
+
+import json
+import math
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+from filelock import FileLock, Timeout
+
+from fedsim.atomic import PARTIAL_SUFFIX, write_atomically
+from fedsim.errors import InputError
+from fedsim.text_files import read_text
+
+FORMAT = 1
+_LOCK = ".lock"
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def new(cls, out: Path | None, scenario_name: str) -> "RunFolder":
+        """A folder that holds nothing yet. It is not created until it is locked."""
+        if out is None:
+            stem = f"runs/{scenario_name}-{time.strftime('%Y%m%d-%H%M%S')}"
+            names = (Path(stem if n == 1 else f"{stem}-{n}") for n in count(1))
+            out = next(path for path in names if not path.exists())
+        folder = cls(out)
+        folder.require_empty()
+        return folder
+
+    @classmethod
+    def existing(cls, path: Path) -> "RunFolder":
+        folder = cls(path)
+        if not folder.manifest.is_file():
+            raise InputError(
+                f"{path} is not a run folder: it has no run.json. Name the folder that "
+                "`fedsim run` printed."
+            )
+        version = folder.read_json(folder.manifest).get("format")
+        if version != FORMAT:
+            raise InputError(
+                f"{path} has format {version}, and this fedsim reads {FORMAT}. Upgrade fedsim."
+            )
+        return folder
+
+    @property
+    def manifest(self) -> Path:
+        return self.path / "run.json"
+
+    @property
+    def scenario(self) -> Path:
+        return self.path / "scenario.toml"
+
+    @property
+    def start(self) -> Path:
+        return self.path / "start.safetensors"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.path / "checkpoint.safetensors"
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model.safetensors"
+
+    @property
+    def summary(self) -> Path:
+        return self.path / "summary.json"
+
+    @property
+    def curves(self) -> Path:
+        return self.path / "curves.png"
+
+    def require_empty(self) -> None:
+        if self.manifest.exists():
+            raise InputError(
+                f"{self.path} already holds a run, and nothing is overwritten. Choose another "
+                "--out, or continue that run with `fedsim resume`."
+            )
+        if self.path.exists() and (
+            not self.path.is_dir() or any(entry.name != _LOCK for entry in self.path.iterdir())
+        ):
+            raise InputError(
+                f"{self.path} exists and is not an empty folder, and nothing is overwritten. "
+                "Choose another --out."
+            )
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Be the folder's only writer. The system releases the lock if the process is killed."""
+        lock = FileLock(self.path / _LOCK, timeout=0)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout as error:
+            raise InputError(
+                f"Another fedsim is running in {self.path}. Wait for it, or stop it."
+            ) from error
+        except OSError as error:
+            raise InputError(
+                f"Cannot write to {self.path}: {error.strerror}. Choose another folder."
+            ) from error
+        try:
+            for leftover in self.path.glob(f".*{PARTIAL_SUFFIX}"):
+                leftover.unlink()
+            yield
+        finally:
+            lock.release()
+
+    def write_scenario(self, document: dict[str, Any]) -> None:
+        write_atomically(self.scenario, tomli_w.dumps(document))
+
+    def write_json(self, path: Path, values: dict[str, Any]) -> None:
+        write_atomically(path, json.dumps(_finite(values), indent=2, ensure_ascii=False) + "\n")
+
+    def read_json(self, path: Path) -> dict[str, Any]:
+        try:
+            return dict(json.loads(read_text(path)))
+        except (ValueError, TypeError) as error:
+            raise InputError(f"{path} is damaged ({error}). Restore it from a copy.") from error
+
+    def append_metrics(self, row: dict[str, Any]) -> None:
+        with self.metrics.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(_finite(row)) + "\n")
+
+    def sync_metrics(self) -> None:
+        """Call before a checkpoint, so that after a power cut no row up to it is missing."""
+        with self.metrics.open("ab") as file:
+            os.fsync(file.fileno())
+
+    def read_metrics(self) -> list[dict[str, Any]]:
+        """The rows, up to any that a crash cut short."""
+        rows = []
+        for line in self.metrics.read_bytes().splitlines() if self.metrics.exists() else []:
+            try:
+                rows.append(json.loads(line))
+            except ValueError:
+                break
+        return rows
+
+    def rewind_metrics(self, round: int) -> None:
+        """Forget the rounds after `round`, which are about to be played again."""
+        rows = [row for row in self.read_metrics() if row["round"] <= round]
+        write_atomically(self.metrics, "".join(json.dumps(row) + "\n" for row in rows))
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity; null stands for them."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

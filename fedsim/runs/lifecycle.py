@@ -1,0 +1,163 @@
+"""Starting and resuming a run: from a draft scenario to a finished folder."""
+
+import logging
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from flwr.serverapp import Grid
+
+from fedsim.errors import InputError, RunError, explain
+from fedsim.reports.curves import draw_curves
+from fedsim.runs.display import Display
+from fedsim.runs.experiment import Experiment
+from fedsim.runs.folder import FORMAT, RunFolder
+from fedsim.runs.result import Result, summarise_run
+from fedsim.runs.server_loop import DivergedError, ServerLoop
+from fedsim.runs.stopping import Signals
+from fedsim.runs.tensor_files import load_tensors, save_tensors
+from fedsim.runtimes.runtime import repeatable_torch
+from fedsim.scenario.draft import Draft, ScenarioSource
+from fedsim.scenario.scenario import check_scenario
+
+logger = logging.getLogger(__name__)
+
+_CHANGEABLE_AT_RESUME = ("rounds.", "data.path.", "runtime.")
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the caller asks for beside the scenario."""
+
+    overrides: dict[str, Any]
+    live: dict[str, Any]
+    stop_after: int | None
+    quiet: bool
+
+    def __post_init__(self) -> None:
+        if self.stop_after is not None and self.stop_after < 1:
+            raise InputError(
+                f"--stop-after {self.stop_after}: rounds count from 1. Give 1 or more."
+            )
+
+
+def start_run(source: ScenarioSource, out: Path | None, request: Request) -> Result:
+    signals = Signals()
+    with signals.handled(), repeatable_torch(), _drafted(source, request) as draft:
+        scenario = check_scenario(draft, request.live)
+        RunFolder.new(out, scenario.name)  # refuse a taken folder before any long work
+        experiment = Experiment.prepare(scenario)
+        with scenario.runtime.grid(experiment.setup) as grid:
+            folder = RunFolder.new(out, scenario.name)
+            with folder.locked():
+                with signals.deferred():
+                    _create(folder, experiment)
+                return _serve(experiment, grid, folder, request, signals)
+
+
+def resume_run(path: Path, request: Request) -> Result:
+    folder, signals = RunFolder.existing(path), Signals()
+    for key in request.overrides:
+        if not f"{key}.".startswith(_CHANGEABLE_AT_RESUME):
+            raise InputError(
+                f"{key}: a run that has begun can change only rounds, data.path and runtime. "
+                f"For other settings start a new run from {folder.scenario}."
+            )
+    with (
+        signals.handled(),
+        repeatable_torch(),
+        folder.locked(),
+        _drafted(folder.scenario, request) as draft,
+    ):
+        manifest = folder.read_json(folder.manifest)
+        draft.name = manifest["name"]
+        start = load_tensors(folder.start, "Restore it from a copy, or start a new run.")
+        experiment = Experiment.prepare(check_scenario(draft, request.live), start)
+        if experiment.data_checksum != manifest["data_checksum"]:
+            raise InputError(
+                f"The data, or its split, is not what the run in {path} began with. Put the old "
+                "data back (--set data.path=... if it has moved), or start a new run."
+            )
+        with experiment.scenario.runtime.grid(experiment.setup) as grid:
+            return _serve(experiment, grid, folder, request, signals)
+
+
+@contextmanager
+def _drafted(source: ScenarioSource, request: Request) -> Iterator[Draft]:
+    """The overridden draft. A mistake found inside this block is given its file and line."""
+    draft = Draft.read(source)
+    for key, value in request.overrides.items():
+        draft.override(key, value)
+    try:
+        yield draft
+    except InputError as error:
+        error.args = draft.locate(error).args
+        raise
+
+
+def _create(folder: RunFolder, experiment: Experiment) -> None:
+    folder.require_empty()  # again, now that no other run can take it
+    assembled = experiment.assembled
+    folder.write_scenario(experiment.scenario.document)
+    save_tensors(folder.start, assembled.state_dict(assembled.model.module))
+    manifest = {
+        "format": FORMAT,
+        "name": experiment.scenario.name,
+        "data_checksum": experiment.data_checksum,
+        "data": experiment.spec.model_dump(mode="json"),
+    }
+    folder.write_json(folder.manifest, manifest)
+
+
+def _serve(
+    experiment: Experiment, grid: Grid, folder: RunFolder, request: Request, signals: Signals
+) -> Result:
+    rounds = experiment.scenario.rounds
+    display = Display(rounds, request.quiet)
+    loop = ServerLoop(experiment, folder, display, signals)
+    if loop.state.round > rounds:
+        raise InputError(f"rounds: the run has already had {loop.state.round}. Give at least that.")
+    how_to_resume = f"Continue with: fedsim resume {shlex.quote(str(folder.path))}"
+
+    def finish(status: str) -> Result:
+        with signals.deferred():
+            return _write_results(status, experiment, loop, folder)
+
+    try:
+        folder.write_scenario(experiment.scenario.document)
+        rows = folder.read_metrics()[: loop.state.round]
+        folder.write_json(folder.summary, summarise_run("running", loop.state.round, rows))
+        with display:
+            loop.run(grid, min(request.stop_after or rounds, rounds))
+    except KeyboardInterrupt:
+        finish("stopped")
+        logger.warning("Stopped after round %d. %s", loop.state.round, how_to_resume)
+        raise
+    except DivergedError:
+        finish("diverged")
+        raise
+    except Exception as error:
+        with suppress(OSError):
+            finish("failed")
+        cause = str(error).rstrip() if isinstance(error, RunError) else explain(error)
+        raise RunError(
+            f"{cause}\nThe run failed after round {loop.state.round}. {how_to_resume}"
+        ) from error
+    if loop.state.round < rounds:
+        logger.warning("Stopped after round %d. %s", loop.state.round, how_to_resume)
+    return finish("completed" if loop.state.round == rounds else "stopped")
+
+
+def _write_results(
+    status: str, experiment: Experiment, loop: ServerLoop, folder: RunFolder
+) -> Result:
+    module = experiment.assembled.module_at(loop.state.model, loop.state.buffers)
+    save_tensors(folder.model, experiment.assembled.state_dict(module))
+    rows = folder.read_metrics()
+    draw_curves(rows, f"{experiment.scenario.name}: {experiment.scenario.label}", folder.curves)
+    summary = summarise_run(status, loop.state.round, rows)
+    folder.write_json(folder.summary, summary)
+    return Result(folder.path, summary, rows, module)

@@ -1,0 +1,113 @@
+"""The one server loop: rounds over a Flower `Grid`, with checkpoints and recovery."""
+
+import logging
+import time
+from contextlib import suppress
+
+from flwr.serverapp import Grid
+
+from fedsim.errors import RunError
+from fedsim.federation.client_states import Snapshot
+from fedsim.federation.nodes import NodeLostError, Nodes
+from fedsim.runs.checkpoint import Checkpoint
+from fedsim.runs.display import Display
+from fedsim.runs.experiment import Experiment
+from fedsim.runs.folder import RunFolder
+from fedsim.runs.stopping import Signals
+
+logger = logging.getLogger(__name__)
+
+_LOSSES_WITHOUT_PROGRESS = 3
+
+
+class DivergedError(RunError):
+    """Training produced numbers that are not finite."""
+
+
+class ServerLoop:
+    def __init__(
+        self, experiment: Experiment, folder: RunFolder, display: Display, signals: Signals
+    ) -> None:
+        self._experiment = experiment
+        self._folder = folder
+        self._display = display
+        self._signals = signals
+        checkpoint = self._last_checkpoint()
+        self.state = checkpoint.server
+        """The server after the last finished round."""
+        self._saved_round = self.state.round
+        self._saved_at = time.monotonic()
+
+    def run(self, grid: Grid, last_round: int) -> None:
+        """Play up to `last_round`. However that ends, what was finished is checkpointed."""
+        nodes = Nodes(grid)
+        runtime = self._experiment.scenario.runtime
+        self._display.begin(
+            self._experiment.overview()
+            | {"training": nodes.training, "runtime": runtime.describe(grid)}
+            | {"run folder": str(self._folder.path)}
+        )
+        losses, furthest = 0, -1
+        while True:
+            try:
+                self._go_back_to_checkpoint(nodes)
+                self._play(nodes, last_round)
+                return
+            except NodeLostError as lost:
+                losses = 1 if self.state.round > furthest else losses + 1
+                furthest = max(furthest, self.state.round)
+                if losses == _LOSSES_WITHOUT_PROGRESS:
+                    raise RunError(
+                        f"{lost}, {losses} times without getting past round {furthest}. It may "
+                        "have run out of memory; Ray's logs will say."
+                    ) from lost
+                logger.warning(
+                    "%s. Replacing it, and going back to round %d.", lost, self._saved_round
+                )
+
+    def _play(self, nodes: Nodes, last_round: int) -> None:
+        interval = self._experiment.scenario.runtime.checkpoint_seconds
+        try:
+            while self.state.round < last_round:
+                outcome = self._experiment.coordinator.play(self.state, nodes)
+                with self._signals.deferred():
+                    self._folder.append_metrics(outcome.metrics)
+                    self.state = outcome.state
+                    self._display.advance(outcome.metrics)
+                if outcome.divergence:
+                    raise DivergedError(
+                        f"The run diverged in round {self.state.round + 1}: {outcome.divergence}. "
+                        "The model from before that round is kept. Lower client.lr, or set "
+                        "client.clip_norm."
+                    )
+                if time.monotonic() - self._saved_at >= interval:
+                    self._save(nodes)
+        except NodeLostError:
+            raise
+        except BaseException:
+            # An unfinished round has changed nothing, here or on the nodes.
+            with suppress(RunError, OSError):
+                self._save(nodes)
+            raise
+        self._save(nodes)
+
+    def _save(self, nodes: Nodes) -> None:
+        if self.state.round > self._saved_round:
+            with self._signals.deferred():
+                self._folder.sync_metrics()
+                Checkpoint(self.state, nodes.snapshot(self.state.round)).save(
+                    self._folder.checkpoint
+                )
+                self._saved_round, self._saved_at = self.state.round, time.monotonic()
+
+    def _go_back_to_checkpoint(self, nodes: Nodes) -> None:
+        checkpoint = self._last_checkpoint()
+        with self._signals.deferred():
+            self.state = checkpoint.server
+            self._folder.rewind_metrics(self.state.round)
+        nodes.restore(checkpoint.clients)
+
+    def _last_checkpoint(self) -> Checkpoint:
+        if self._folder.checkpoint.exists():
+            return Checkpoint.load(self._folder.checkpoint)
+        return Checkpoint(self._experiment.initial, Snapshot.merge([]))

@@ -1,0 +1,1 @@
+"""Runtimes: each supplies the Flower `Grid` that the server talks to."""

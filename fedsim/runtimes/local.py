@@ -1,0 +1,36 @@
+"""The local runtime: one node, in this process."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from flwr.app import Message
+from flwr.serverapp import Grid
+
+from fedsim.federation.node import NodeSetup
+from fedsim.runtimes.host import FIRST_NODE_ID, Host
+from fedsim.runtimes.runtime import Runtime
+from fedsim.runtimes.simulated_grid import SimulatedGrid
+
+
+class LocalGrid(SimulatedGrid):
+    def __init__(self, host: Host) -> None:
+        super().__init__(host.contexts)
+        self._host = host
+
+    def deliver(self, messages: list[Message]) -> list[Message]:
+        return self._host.handle(messages)
+
+
+class LocalRuntime(Runtime):
+    """All clients in this process."""
+
+    def check(self) -> None:
+        self.require_gpu_if_asked(torch.cuda.is_available())
+
+    @contextmanager
+    def grid(self, setup: NodeSetup) -> Iterator[Grid]:
+        yield LocalGrid(Host.of_node(FIRST_NODE_ID, setup, self.device_here()))
+
+    def describe(self, grid: Grid) -> str:
+        return f"local, {torch.get_num_threads()} threads"

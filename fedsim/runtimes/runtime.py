@@ -1,0 +1,66 @@
+"""The `[runtime]` section: what every runtime has in common."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Literal
+
+import torch
+from flwr.serverapp import Grid
+from pydantic import NonNegativeFloat, PositiveInt
+
+from fedsim.errors import InputError
+from fedsim.federation.node import NodeSetup
+from fedsim.options import Options
+
+
+class Runtime(Options):
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """Where clients train. "auto" is CUDA where there is one."""
+    backend: Literal["auto", "fused", "vmap", "loop"] = "auto"
+    """How gradients are computed. "auto" chooses by the module's structure."""
+    workers: PositiveInt | None = None
+    """Worker processes; the local runtime has none. Left out: one for each CPU or GPU."""
+    checkpoint_seconds: NonNegativeFloat = 30
+    """The time between checkpoints; 0 writes one after every round."""
+
+    def check(self) -> None:
+        """Raise `InputError` for what can be known before the data is read."""
+
+    @abstractmethod
+    def grid(self, setup: NodeSetup) -> AbstractContextManager[Grid]:
+        """Start nodes that host `setup`'s clients between them, and stop them afterwards."""
+
+    @abstractmethod
+    def describe(self, grid: Grid) -> str:
+        """A few words for the start-up summary."""
+
+    def device_here(self) -> torch.device:
+        use_cuda = self.device != "cpu" and torch.cuda.is_available()
+        return torch.device("cuda" if use_cuda else "cpu")
+
+    def require_gpu_if_asked(self, found: bool) -> None:
+        if self.device == "cuda" and not found:
+            raise InputError(
+                'runtime.device: no CUDA device was found. Set runtime.device = "auto", or '
+                "install a CUDA build of PyTorch."
+            )
+
+
+def allocated_cpus() -> int:
+    """The CPUs that this process may use, which in a job or container are not all the host's."""
+    import joblib
+
+    return int(joblib.cpu_count())
+
+
+@contextmanager
+def repeatable_torch() -> Iterator[None]:
+    """Keep PyTorch within the CPU allocation, and cuDNN from choosing kernels by timing."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(min(threads, allocated_cpus()))
+    try:
+        with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+            yield
+    finally:
+        torch.set_num_threads(threads)

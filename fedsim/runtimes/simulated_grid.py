@@ -1,0 +1,64 @@
+"""What Flower's `Grid` needs beyond delivering messages, for grids that have no SuperLink."""
+
+from abc import abstractmethod
+from collections.abc import Iterable
+from itertools import count
+
+from flwr.app import Message, RecordDict
+from flwr.serverapp import Grid
+
+from fedsim.federation.flower_private import Run, begin_run, set_message_id
+from fedsim.runtimes.host import RUN_ID
+
+
+class SimulatedGrid(Grid):
+    """Pushed messages are delivered together, when a reply is first asked for."""
+
+    def __init__(self, node_ids: Iterable[int]) -> None:
+        self._run = begin_run(RUN_ID)
+        self._node_ids = list(node_ids)
+        self._numbers = count(1)
+        self._waiting: list[Message] = []
+        self._replies: dict[str, Message] = {}
+
+    @abstractmethod
+    def deliver(self, messages: list[Message]) -> Iterable[Message]:
+        """A reply to each message, in any order."""
+
+    def set_run(self, run: Run) -> None:
+        self._run = run
+
+    @property
+    def run(self) -> Run:
+        return self._run
+
+    def create_message(
+        self,
+        content: RecordDict,
+        message_type: str,
+        dst_node_id: int,
+        group_id: str,
+        ttl: float | None = None,
+    ) -> Message:
+        return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
+
+    def get_node_ids(self) -> list[int]:
+        return list(self._node_ids)
+
+    def push_messages(self, messages: Iterable[Message]) -> list[str]:
+        pushed = list(messages)
+        for message in pushed:
+            set_message_id(message, str(next(self._numbers)))
+        self._waiting += pushed
+        return [message.metadata.message_id for message in pushed]
+
+    def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
+        waiting, self._waiting = self._waiting, []
+        self._replies |= {r.metadata.reply_to_message_id: r for r in self.deliver(waiting)}
+        return [self._replies.pop(key) for key in message_ids if key in self._replies]
+
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> list[Message]:
+        """Waits for every reply: a result that depended on timing could not be repeated."""
+        return self.pull_messages(self.push_messages(messages))

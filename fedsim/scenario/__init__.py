@@ -1,0 +1,1 @@
+"""Scenarios: reading, overriding, checking and documenting them."""

@@ -1,0 +1,150 @@
+"""The sections of a scenario, and the classes that their names stand for."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from importlib.metadata import entry_points
+from typing import Any
+
+from pydantic import Field, PositiveInt
+
+from fedsim import user_code
+from fedsim.data import partitions
+from fedsim.data.sources import cifar, digits, folder, function, mnist, synthetic, table
+from fedsim.errors import InputError, blame_input, suggest
+from fedsim.federation.settings import ServerSettings
+from fedsim.federation.strategy import Strategy
+from fedsim.models import convolutional, dense, resnet
+from fedsim.models.source import ModelFunction
+from fedsim.options import FunctionOptions, Options
+from fedsim.runtimes.local import LocalRuntime
+from fedsim.runtimes.ray_runtime import RayRuntime
+from fedsim.training.settings import ClientSettings
+
+
+class Top(Options):
+    """The keys before the first section."""
+
+    seed: int = Field(0, ge=0, lt=2**63)
+    """Decides the split, the initial weights, the cohorts and the batches."""
+    rounds: PositiveInt = 30
+    """How many rounds to run."""
+
+
+@dataclass(frozen=True)
+class Family:
+    """A section in which one key, the selector, chooses the class that has the other options."""
+
+    section: str
+    title: str
+    selector: str
+    default: str
+    builtin: Mapping[str, type[Options]] = field(default_factory=dict)
+    functions: type[FunctionOptions] | None = None
+    """Serves "file.py:function", if the section takes one."""
+    plugin_base: type[Options] | None = None
+    """The base of the classes that come from "file.py:Class" or from entry points."""
+    entry_point_group: str = ""
+
+    @property
+    def key(self) -> str:
+        return f"{self.section}.{self.selector}"
+
+    def names(self) -> list[str]:
+        return [*self.builtin, *sorted(entry_points(group=self.entry_point_group).names)]
+
+    def resolve(self, name: str) -> type[Options]:
+        if name in self.builtin:
+            return self.builtin[name]
+        if user_code.is_reference(name) and self.functions is not None:
+            return self.functions.wrapping(user_code.load(name, self.key))
+        if user_code.is_reference(name) and self.plugin_base is not None:
+            return self._plugin(name, user_code.load(name, self.key))
+        for entry in entry_points(group=self.entry_point_group, name=name):
+            with blame_input(f"{self.key}: loading '{name}' failed", "Reinstall its package."):
+                return self._plugin(name, entry.load())
+        if name.endswith(".py") and (self.functions or self.plugin_base):
+            raise InputError(f'{self.key}: say what to take from the file, as "{name}:NAME".')
+        raise InputError(f"{self.key}: '{name}' is not known. {suggest(name, self.names())}")
+
+    def name_of(self, cls: type[Options]) -> str | None:
+        """The name under which exactly this class is installed, if any."""
+        entries = entry_points(group=self.entry_point_group)
+        return next(
+            (e.name for e in entries if e.value == f"{cls.__module__}:{cls.__name__}"), None
+        )
+
+    def _plugin(self, name: str, found: Any) -> type[Options]:
+        assert self.plugin_base is not None
+        base = f"fedsim.{self.plugin_base.__name__}"
+        if not (isinstance(found, type) and issubclass(found, self.plugin_base)):
+            raise InputError(
+                f"{self.key}: '{name}' is not a subclass of {base}. Derive it from that."
+            )
+        if missing := sorted(found.__abstractmethods__):
+            raise InputError(f"{self.key}: '{name}' lacks {' and '.join(missing)}. Define it.")
+        return found
+
+
+DATA = Family(
+    "data",
+    "Data sets",
+    "name",
+    "digits",
+    {
+        "digits": digits.Digits,
+        "mnist": mnist.Mnist,
+        "fashion-mnist": mnist.FashionMnist,
+        "cifar10": cifar.Cifar10,
+        "folder": folder.ImageFolder,
+        "table": table.CsvTable,
+        "synthetic": synthetic.Synthetic,
+    },
+    functions=function.DataFunction,
+)
+PARTITION = Family(
+    "partition",
+    "Partitions",
+    "kind",
+    "iid",
+    {
+        "iid": partitions.Iid,
+        "shards": partitions.Shards,
+        "dirichlet": partitions.Dirichlet,
+        "quantity": partitions.Quantity,
+        "column": partitions.Column,
+    },
+)
+MODEL = Family(
+    "model",
+    "Models",
+    "name",
+    "mlp",
+    {
+        "linear": dense.Linear,
+        "mlp": dense.Mlp,
+        "lenet": convolutional.LeNet,
+        "cnn": convolutional.Cnn,
+        "resnet": resnet.ResNet,
+    },
+    functions=ModelFunction,
+)
+STRATEGY = Family(
+    "strategy",
+    "Strategies",
+    "name",
+    "fedavg",
+    plugin_base=Strategy,
+    entry_point_group="fedsim.strategies",
+)
+RUNTIME = Family("runtime", "Runtimes", "kind", "local", {"local": LocalRuntime, "ray": RayRuntime})
+
+SECTIONS: dict[str, Family | type[Options]] = {
+    "data": DATA,
+    "partition": PARTITION,
+    "model": MODEL,
+    "client": ClientSettings,
+    "server": ServerSettings,
+    "strategy": STRATEGY,
+    "runtime": RUNTIME,
+}
+FAMILIES = [section for section in SECTIONS.values() if isinstance(section, Family)]

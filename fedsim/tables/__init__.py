@@ -1,0 +1,1 @@
+"""The one reader for CSV tables, as people and spreadsheets really save them."""

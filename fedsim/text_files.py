@@ -1,0 +1,41 @@
+"""Reading text files as editors and spreadsheets on any system save them."""
+
+import codecs
+import gzip
+import zlib
+from pathlib import Path
+
+from fedsim.errors import InputError
+
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF8, "utf-8-sig"),
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def read_bytes(path: Path) -> bytes:
+    """A file's content, decompressed if it is gzipped."""
+    try:
+        content = path.read_bytes()
+        return gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InputError(f"{path} is damaged ({error}). Get a fresh copy.") from error
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+
+
+def read_text(path: Path) -> str:
+    """A file's text with plain line ends, from UTF-8, UTF-16, UTF-32 or Windows-1252."""
+    content = read_bytes(path)
+    marked = [encoding for mark, encoding in _BYTE_ORDER_MARKS if content.startswith(mark)]
+    for encoding in marked[:1] or ["utf-8", "cp1252"]:
+        try:
+            text = content.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+        if "\0" not in text:
+            # Old DOS programs end a file with Ctrl-Z.
+            return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+    raise InputError(f"{path} is not a text file that can be read. Save it as UTF-8 text.")

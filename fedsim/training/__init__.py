@@ -1,0 +1,1 @@
+"""Local training: many clients at once, as stacked tensors."""

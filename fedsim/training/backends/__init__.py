@@ -1,0 +1,1 @@
+"""Interchangeable ways to compute a stack of clients' gradients."""

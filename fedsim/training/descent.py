@@ -1,0 +1,203 @@
+"""Local training of one chunk of clients.
+
+The clients go through their epochs side by side. Within an epoch they are ordered by the steps
+that they have left, so those still stepping are always the first rows of the stack; between
+epochs, those who have finished leave it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import count
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fedsim.randomness import Integers, hashed
+from fedsim.training import optimizers
+from fedsim.training.backends.base import Gradient, dense
+from fedsim.training.batches import Pass
+from fedsim.training.layout import Buffers
+from fedsim.training.objective import Terms
+from fedsim.training.stack import Stack, norms, per_client
+from fedsim.training.trainer import Trainer
+
+
+@dataclass
+class Work:
+    """What each client has done in this round."""
+
+    steps: Integers
+    step_examples: Integers
+    """Examples whose gradient was computed for a step."""
+    full_examples: Integers
+    """Examples whose gradient was computed in a pass over all the data, as for a stopping test."""
+    loss_sum: Tensor
+    """The sum of the steps' batch losses."""
+
+
+class LocalTraining:
+    """One round of some clients. Buffers and counts carry over from one call to the next."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        clients: Integers,
+        epochs: NDArray[np.float64],
+        buffers: Buffers,
+        round: int,
+        lr: float,
+    ) -> None:
+        self.trainer = trainer
+        self.clients = clients
+        self.round = round
+        self.lr = lr
+        self._layout = trainer.model.layout
+        _, self.sizes = trainer.data.locate(clients)
+        self._widths = trainer.settings.batch_sizes(self.sizes)
+        self.steps_per_epoch = -(-self.sizes // self._widths)
+        self._step_limit = np.maximum(1, np.floor(epochs * self.steps_per_epoch + 0.5)).astype(int)
+        self.buffers = self._layout.stack_buffers(buffers, len(clients))
+        zeros = np.zeros(len(clients), np.int64)
+        loss_sum = torch.zeros(len(clients), dtype=torch.float64, device=trainer.device)
+        self.work = Work(zeros.copy(), zeros.copy(), zeros.copy(), loss_sum)
+        self._descents = 0
+
+    def descend(self, start: Tensor, terms: Terms, tolerance: Tensor | None) -> Tensor:
+        """Train from `start`; see `Cohort.descend`."""
+        seeds = hashed(self.trainer.seed, "batches", self.round, self.clients, self._descents)
+        self._descents += 1
+        stack = self._stack(start, terms)
+        stack = replace(
+            stack, moments=optimizers.initial_moments(self.trainer.settings, stack.weights)
+        )
+        result = stack.weights[0].new_empty((len(stack), self._layout.parameters.size))
+        if terms.penalty is not None:
+            result.copy_(start)
+        threshold = None
+        for epoch in count():
+            steps = np.minimum(
+                self._step_limit - epoch * self.steps_per_epoch, self.steps_per_epoch
+            )
+            stack, _ = self._regroup(stack, steps, result)
+            if tolerance is not None and len(stack):
+                losses, gradients = self._full_gradients(stack)
+                gradients = self._with_penalty(gradients, stack, terms, result)
+                residual = norms(stack.with_terms(gradients))
+                if threshold is None:
+                    threshold = torch.empty_like(tolerance)
+                    threshold[stack.rows] = tolerance[stack.rows] * residual
+                done = (residual <= threshold[stack.rows]).cpu().numpy()
+                steps[stack.rows[done]] = 0
+                stack, kept = self._regroup(stack, steps, result)
+                if len(stack) and self._full_gradient_is_the_step(stack):
+                    self.work.full_examples[stack.rows] -= self.sizes[stack.rows]
+                    self.work.step_examples[stack.rows] += self.sizes[stack.rows]
+                    self._step(stack, losses[kept], [gradient[kept] for gradient in gradients])
+                    continue
+            if not len(stack):
+                break
+            self._epoch(stack, steps[stack.rows], hashed(epoch, "epoch", seeds), terms, result)
+        return result
+
+    def gradient(self, at: Tensor) -> Tensor:
+        """Each client's gradient on all its data; see `Cohort.gradient`."""
+        stack = self._stack(at, Terms())
+        totals = stack.with_terms(self._full_gradients(stack)[1])
+        return self._layout.parameters.join(totals, (len(stack),))
+
+    def _stack(self, start: Tensor, terms: Terms) -> Stack:
+        clients, packing = len(self.clients), self._layout.parameters
+        start = start.to(self.trainer.device, packing.dtype).expand(clients, packing.size)
+        curvature, offset = terms.as_affine(self.trainer.settings.weight_decay, start)
+        return Stack(
+            rows=np.arange(clients),
+            weights=packing.stack(start, clients),
+            buffers=[buffer.clone() for buffer in self.buffers],
+            moments=[],
+            curvature=curvature,
+            offset=[] if offset is None else packing.split(offset.expand_as(start)),
+        )
+
+    def _regroup(
+        self, stack: Stack, steps: Integers, result: Tensor
+    ) -> tuple[Stack, slice | Integers]:
+        """Store those with no steps left; return the rest, busiest first, and their places."""
+        left = steps[stack.rows]
+        finished = np.flatnonzero(left <= 0)
+        if len(finished):
+            self._store(stack if len(finished) == len(stack) else stack[finished], result)
+        going = np.lexsort((-self.sizes[stack.rows], -left))[: len(stack) - len(finished)]
+        if np.array_equal(going, np.arange(len(going))):
+            return stack.first(len(going)), slice(len(going))
+        return stack[going], going
+
+    def _store(self, stack: Stack, result: Tensor) -> None:
+        in_place = np.array_equal(stack.rows, np.arange(len(result)))
+        rows = slice(None) if in_place else stack.rows
+        targets = self._layout.parameters.split(result) + self.buffers
+        for target, value in zip(targets, stack.weights + stack.buffers, strict=True):
+            target[rows] = value
+
+    def _epoch(
+        self, stack: Stack, steps: Integers, seeds: NDArray[np.uint64], terms: Terms, result: Tensor
+    ) -> None:
+        shuffled = Pass.over(self.trainer.data, self.clients[stack.rows], seeds[stack.rows], True)
+        for batch in shuffled.batches(int(self._widths.max()), steps):
+            active = stack.first(len(batch.counts))
+            losses, gradients = self.trainer.backend.gradients(
+                active.weights, active.buffers, batch
+            )
+            if terms.penalty is not None:
+                gradients = self._with_penalty([dense(g) for g in gradients], active, terms, result)
+            self.work.step_examples[active.rows] += batch.counts
+            self._step(active, losses, gradients)
+
+    def _step(self, stack: Stack, losses: Tensor, gradients: Sequence[Gradient]) -> None:
+        optimizers.step(self.trainer.settings, self.lr, stack, gradients)
+        self.work.steps[stack.rows] += 1
+        self.work.loss_sum[stack.rows] += losses
+
+    def _full_gradients(self, stack: Stack) -> tuple[Tensor, list[Tensor]]:
+        """Loss and gradient on all of each client's data, in evaluation mode, slice by slice."""
+        sizes = self.sizes[stack.rows]
+        width = self.trainer.widest_batch(len(stack), sizes)
+        slices = -(-sizes // width)
+        order = np.argsort(-slices, kind="stable")
+        if not np.array_equal(order, np.arange(len(order))):
+            losses, gradients = self._full_gradients(stack[order])
+            back = np.argsort(order)
+            return losses[back], [gradient[back] for gradient in gradients]
+        self.work.full_examples[stack.rows] += sizes
+        clients = self.clients[stack.rows]
+        seeds = hashed(self.trainer.seed, "full pass", self.round, clients)
+        totals: list[Tensor] = []
+        for batch in Pass.over(self.trainer.data, clients, seeds, False).batches(width, slices):
+            active = stack.first(len(batch.counts))
+            losses, parts = self.trainer.backend.gradients(active.weights, active.buffers, batch)
+            values = [losses, *map(dense, parts)]
+            if slices[0] == 1:
+                return values[0], values[1:]
+            totals = totals or [torch.zeros_like(value) for value in values]
+            shares = torch.from_numpy(batch.counts / sizes[: len(active)])
+            for total, value in zip(totals, values, strict=True):
+                total[: len(active)].addcmul_(per_client(shares.to(value), value), value)
+        return totals[0], totals[1:]
+
+    def _full_gradient_is_the_step(self, stack: Stack) -> bool:
+        one_batch = (self.steps_per_epoch[stack.rows] == 1).all()
+        return bool(one_batch) and self.trainer.model.traits.same_in_both_modes
+
+    def _with_penalty(
+        self, gradients: list[Tensor], stack: Stack, terms: Terms, result: Tensor
+    ) -> list[Tensor]:
+        """Add the gradient of a strategy's own function, which always sees the whole cohort."""
+        if terms.penalty is None:
+            return gradients
+        everyone = result.clone()
+        everyone[stack.rows] = self._layout.parameters.join(stack.weights, (len(stack),))
+        with torch.enable_grad():
+            (extra,) = torch.autograd.grad(terms.penalty(everyone.requires_grad_()).sum(), everyone)
+        parts = self._layout.parameters.split(extra[stack.rows])
+        return [gradient + part for gradient, part in zip(gradients, parts, strict=True)]

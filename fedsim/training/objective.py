@@ -1,0 +1,45 @@
+"""What a strategy adds to a client's loss."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Pull:
+    """The term strength/2 |u - toward|^2.
+
+    `toward` is `[P]` or `[clients, P]`; `strength` is a number or `[clients, 1]`.
+    """
+
+    toward: Tensor
+    strength: float | Tensor
+
+
+@dataclass(frozen=True)
+class Terms:
+    """The local objective is f(u) + pull + <linear, u> + penalty(u).
+
+    The first two are data, which a fused step can apply and a recorder can store.
+    """
+
+    pull: Pull | None = None
+    linear: Tensor | None = None
+    penalty: Callable[[Tensor], Tensor] | None = None
+
+    def as_affine(self, weight_decay: float, like: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        """(c, o) such that weight decay, pull and linear term have the gradient c u + o.
+
+        `like` is `[clients, P]`; c is `[clients]` and o `[clients, P]`, or None where zero.
+        """
+        curvature = like.new_full((len(like), 1), weight_decay) if weight_decay else None
+        offset = None if self.linear is None else self.linear.to(like)
+        if self.pull is not None:
+            strength = torch.as_tensor(self.pull.strength, dtype=like.dtype, device=like.device)
+            strength = strength.reshape(-1, 1).expand(len(like), 1)
+            curvature = strength if curvature is None else curvature + strength
+            toward = -strength * self.pull.toward.to(like)
+            offset = toward if offset is None else toward.add_(offset)
+        return None if curvature is None else curvature[:, 0], offset

@@ -1,0 +1,88 @@
+"""Tasks: what a model's outputs are for, as a loss and as metrics."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+Loss = Callable[[Any, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Task(ABC):
+    user_loss: Loss | None = None
+    """Replaces the task's own loss, and returns the batch mean."""
+
+    @property
+    def per_example(self) -> bool:
+        """Whether the loss is known for each example, so that padding can be masked out."""
+        return self.user_loss is None
+
+    @abstractmethod
+    def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Each example's loss."""
+
+    @abstractmethod
+    def totals(self, outputs: Any, targets: Tensor) -> dict[str, Tensor]:
+        """Metrics other than the loss, summed over the examples so that they can be pooled."""
+
+    def finish(self, means: dict[str, float]) -> dict[str, float]:
+        """The metrics to report, from the pooled means of `totals` and of the loss."""
+        return means
+
+    def mean_loss(self, outputs: Any, targets: Tensor) -> Tensor:
+        if self.user_loss is not None:
+            return self.user_loss(outputs, targets)
+        return self.losses(outputs, targets).mean()
+
+    def objective(
+        self, module: nn.Module, inputs: Tensor, targets: Tensor, shares: Tensor | None
+    ) -> Tensor:
+        """What a client minimises on a batch. A task with a regulariser adds it here.
+
+        `shares` weighs the examples of a padded batch, and is zero on the padding.
+        """
+        outputs = module(inputs)
+        if shares is None:
+            return self.mean_loss(outputs, targets)
+        return (self.losses(outputs, targets) * shares).sum()
+
+
+@dataclass(frozen=True)
+class Classification(Task):
+    def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return -functional.log_softmax(outputs, dim=1).gather(1, targets[:, None])[:, 0]
+
+    def totals(self, outputs: Any, targets: Tensor) -> dict[str, Tensor]:
+        if not isinstance(outputs, Tensor) or outputs.dim() > 2:
+            return {}  # only the user's loss knows what such outputs mean
+        scores = outputs.reshape(len(targets), -1)
+        predicted = scores.argmax(dim=1) if scores.shape[1] > 1 else (scores[:, 0] > 0).long()
+        return {"accuracy": (predicted == targets).sum()}
+
+
+@dataclass(frozen=True)
+class Regression(Task):
+    factor: float = 1.0
+    """1 for the mean squared error, 1/2 for the least-squares convention."""
+    target_scale: tuple[float, ...] = (1.0,)
+    """Turns errors back into the targets' own units."""
+
+    def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return self.factor * (outputs.reshape(targets.shape) - targets).square().mean(dim=1)
+
+    def totals(self, outputs: Any, targets: Tensor) -> dict[str, Tensor]:
+        if not isinstance(outputs, Tensor) or outputs.numel() != targets.numel():
+            return {}
+        scale = torch.tensor(self.target_scale, dtype=torch.float64, device=targets.device)
+        errors = (outputs.reshape(targets.shape) - targets) * scale
+        return {"squared_error": errors.square().mean(dim=1).sum()}
+
+    def finish(self, means: dict[str, float]) -> dict[str, float]:
+        if "squared_error" not in means:
+            return means
+        return {"loss": means["loss"], "rmse": means["squared_error"] ** 0.5}

@@ -1,0 +1,82 @@
+"""Loading the objects that a scenario names as "file.py:name"."""
+
+import importlib.util
+import re
+import sys
+import zlib
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from fedsim.errors import InputError, blame_input, suggest
+
+_REFERENCE = re.compile(r".+\.py:\w+")
+_LIVE = "python:"
+
+
+def is_reference(value: object) -> bool:
+    return isinstance(value, str) and _REFERENCE.fullmatch(value) is not None
+
+
+def live_name(value: object) -> str:
+    """What a run folder records in place of an object that was passed in from Python."""
+    return f"{_LIVE}{getattr(value, '__name__', type(value).__name__)}"
+
+
+def is_live(name: str) -> bool:
+    return name.startswith(_LIVE)
+
+
+def anchor(reference: str, folder: Path) -> str:
+    """`reference` with its file made absolute, taking a relative one from `folder`."""
+    file, _, name = reference.rpartition(":")
+    return f"{anchor_path(file, folder)}:{name}"
+
+
+def anchor_path(path: str, folder: Path) -> Path:
+    """`path` made absolute; one typed with Windows' backslashes is found too."""
+    as_typed = (folder / Path(path).expanduser()).resolve()
+    with_slashes = (folder / Path(path.replace("\\", "/")).expanduser()).resolve()
+    return with_slashes if with_slashes.exists() and not as_typed.exists() else as_typed
+
+
+def load(reference: str, key: str) -> Any:
+    """The function or class that `reference` names. Errors cite the scenario's `key`."""
+    file, _, name = reference.rpartition(":")
+    path = Path(file)
+    if not path.is_file():
+        raise InputError(
+            f"{key}: there is no file {path}. In a scenario file a path is relative to that "
+            "file; on the command line, to the current folder."
+        )
+    with blame_input(f"{key}: importing {path} failed", "Correct the file."):
+        module = _import(path)
+    found = getattr(module, name, None)
+    if not callable(found):
+        defined = [
+            candidate
+            for candidate, value in vars(module).items()
+            if getattr(value, "__module__", None) == module.__name__
+        ]
+        hint = suggest(name, defined) if defined else "Define it there."
+        raise InputError(f"{key}: {path} has no function or class '{name}'. {hint}")
+    return found
+
+
+def _import(path: Path) -> ModuleType:
+    source = path.read_bytes()
+    # Named by place and content: it shadows no package, and a notebook sees the file's edits.
+    name = f"_fedsim_user_{zlib.crc32(bytes(path)):08x}_{zlib.crc32(source):08x}"
+    if name in sys.modules:
+        return sys.modules[name]
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # for the files that it imports from beside itself
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        exec(compile(source, str(path), "exec"), vars(module))
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return module

@@ -1,0 +1,1 @@
+"""Bundled scenarios: commented TOML files, run by name."""

@@ -1,0 +1,1 @@
+"""Federated methods, one to a file."""
