@@ -1,6 +1,6 @@
 """Seconds a round of FedAvg on Fashion-MNIST: `fedsim run` against a plain PyTorch loop.
 
-    python benchmarks/against_plain_loop.py --data FOLDER [--workloads mlp ...] [--backends auto ...]
+    python benchmarks/against_plain_loop.py --data FOLDER [--workloads mlp] [--backends auto]
 
 Each contender runs in a process of its own, so that its peak memory is its own. Neither evaluates
 before the last round, which is left out of the timing with the first.

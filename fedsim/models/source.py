@@ -36,7 +36,7 @@ class ModelSource(Options):
         """A new module for this data. The global generators are seeded for it."""
 
 
-class ModelFunction(FunctionOptions, ModelSource):
+class ModelFunction(ModelSource, FunctionOptions):
     """Your function or class, which takes any further keys of the section as its arguments.
 
     It returns an `nn.Module` whose weights are the start. A float64 module trains in float64.

@@ -21,7 +21,7 @@ _NO_REPORTS = {
     # Some heads report even that reports are off. An empty address makes that fail unsent.
     "RAY_USAGE_STATS_REPORT_URL": "",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1",
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",  # else every start warns of a future default
 }
 _CONNECT_SECONDS = 5
 

@@ -6,7 +6,6 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 
 from fedsim.data.labels import fold
@@ -15,6 +14,7 @@ from fedsim.text_files import read_text
 
 _DELIMITERS = "\t;|,"  # the comma last: it may also be a decimal mark
 _SNIFFED_ROWS = 200
+_SNIFFED_CHARACTERS = 2**20
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\n', re.IGNORECASE)
 
 _Row = tuple[int, list[str]]
@@ -55,7 +55,7 @@ def read_table(path: Path) -> Table:
     if hint := _EXCEL_HINT.match(text):
         delimiter, text = hint[1], text[hint.end() - 1 :]
     else:
-        delimiter = max(_DELIMITERS, key=lambda candidate: _regularity(text, candidate))
+        delimiter = _detect_delimiter(text)
     rows = list(_rows(text, delimiter, path))
     start = _header_position(rows)
     if start >= len(rows) - 1:
@@ -100,11 +100,15 @@ def _rows(text: str, delimiter: str, path: Path) -> Iterator[_Row]:
         line = reader.line_num + 1
 
 
-def _regularity(text: str, delimiter: str) -> int:
-    """How many of the first rows `delimiter` cuts into the same number, two or more, of cells."""
-    reader = csv.reader(io.StringIO(text[: 2**17 - 1]), delimiter=delimiter, skipinitialspace=True)
-    widths = Counter(len(cells) for cells in islice(reader, _SNIFFED_ROWS) if len(cells) > 1)
-    return max(widths.values(), default=0)
+def _detect_delimiter(text: str) -> str:
+    """The one that, outside quotes, stands equally often on the most of the first lines."""
+    lines = re.sub(r'"[^"]*"', "", text[:_SNIFFED_CHARACTERS]).split("\n")[:_SNIFFED_ROWS]
+
+    def regularity(delimiter: str) -> int:
+        counts = Counter(line.count(delimiter) for line in lines if delimiter in line)
+        return max(counts.values(), default=0)
+
+    return max(_DELIMITERS, key=regularity)
 
 
 def _header_position(rows: list[_Row]) -> int:

@@ -22,7 +22,7 @@ _FORMS = (
 )
 
 
-class DataFunction(FunctionOptions, DataSource):
+class DataFunction(DataSource, FunctionOptions):
     """Your function, which takes any further keys of the section as its arguments.
 
     It returns `(inputs, targets)` or a torch `Dataset`; a pair of those, for training and

@@ -95,5 +95,6 @@ class FusedBackend(Backend):
         leaf = outputs.detach().requires_grad_()
         with torch.enable_grad():
             each = self.model.task.losses(leaf.flatten(0, 1), batch.targets.flatten(0, 1))
-        (error,) = torch.autograd.grad(each, leaf, shares.flatten())
-        return (each.detach().view_as(shares) * shares).sum(dim=1), error
+            losses = (each.view_as(shares) * shares).sum(dim=1)
+            (error,) = torch.autograd.grad(losses.sum(), leaf)
+        return losses.detach(), error

@@ -1,0 +1,57 @@
+import itertools
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import fedsim
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+# Tests run side by side on small tensors, where threads only get in each other's way.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("FEDSIM_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def run(tmp_path):
+    """`fedsim.run` into a fresh folder, with dotted keys over the defaults."""
+    numbers = itertools.count()
+
+    def run(overrides=None, scenario=None, **arguments):
+        out = arguments.pop("out", tmp_path / f"run-{next(numbers)}")
+        return fedsim.run(scenario or {}, overrides=overrides, out=out, quiet=True, **arguments)
+
+    return run
+
+
+@pytest.fixture
+def reference_data():
+    if "FEDSIM_TEST_DATA" not in os.environ:
+        pytest.skip(
+            "set FEDSIM_TEST_DATA to the folder of reference data (see docs/development.md)"
+        )
+    return Path(os.environ["FEDSIM_TEST_DATA"])
+
+
+@pytest.fixture
+def fashion_mnist():
+    folder = Path("/usr/share/datasets/fashion-mnist")
+    if not folder.is_dir():
+        pytest.skip("install Debian's dataset-fashion-mnist")
+    return folder

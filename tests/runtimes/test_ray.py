@@ -1,0 +1,214 @@
+"""Real Ray processes throughout."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import COMMAND, assert_agree, assert_identical, cli, sets, wait_for_rounds
+
+import fedsim
+from fedsim.runtimes.ray_cluster import Cluster, Plan, loopback_settings
+
+pytestmark = pytest.mark.xdist_group("ray")
+
+KEYS = {"rounds": 4, "server.clients_per_round": 8, "server.log_clients": True}
+RAY = {"runtime.kind": "ray", "runtime.workers": 2}
+
+# Three files of a user's. The strategy can kill its actor once, and notes where it runs.
+FILES = {
+    "layers.py": """
+from torch import nn
+
+class Block(nn.Linear):
+    def forward(self, inputs):
+        return super().forward(inputs.flatten(1)).tanh()
+""",
+    "net.py": """
+from torch import nn
+from layers import Block
+
+def net():
+    return nn.Sequential(Block(64, 16), nn.BatchNorm1d(16), nn.Linear(16, 10)).double()
+
+def loss(outputs, targets):
+    return nn.functional.cross_entropy(outputs, targets, label_smoothing=0.1)
+""",
+    "method.py": """
+import os, pathlib, signal, sys
+from fedsim.strategies.fedadmm_insa import FedADMMInSa
+
+class Fragile(FedADMMInSa):
+    notes: str
+    die_in_round: int = 0
+    die_once: bool = True
+
+    def train(self, cohort, z):
+        if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+            node = sys.modules["ray"].get_runtime_context().get_node_id()
+            pathlib.Path(self.notes, "node-" + node).touch()
+        died = pathlib.Path(self.notes, "died")
+        if cohort.round == self.die_in_round and cohort.clients[0] % 2:
+            if not (self.die_once and died.exists()):
+                died.touch()
+                os.kill(os.getpid(), signal.SIGKILL)
+        return super().train(cohort, z)
+""",
+}
+
+
+@pytest.fixture
+def own_code(tmp_path):
+    Path("code").mkdir()
+    for name, text in FILES.items():
+        Path("code", name).write_text(text)
+    return KEYS | {
+        "model.name": "code/net.py:net",
+        "model.loss": "code/net.py:loss",
+        "strategy.name": "code/method.py:Fragile",
+        "strategy.notes": str(tmp_path),
+    }
+
+
+@pytest.fixture
+def two_nodes(tmp_path):
+    (home := tmp_path / "home").mkdir()
+    with loopback_settings(home):
+        from ray.cluster_utils import Cluster
+
+        cluster = Cluster(True, head_node_args={"num_cpus": 1, "include_dashboard": False})
+        try:
+            cluster.add_node(num_cpus=1)
+            cluster.wait_for_nodes()
+            yield cluster
+        finally:
+            cluster.shutdown()
+
+
+def test_the_loop_vmap_and_ray_with_one_and_two_workers_agree(run):
+    oracle = run(KEYS | {"runtime.backend": "loop"}, "demo")
+    ways = [{"runtime.backend": "vmap"}, {}, RAY | {"runtime.workers": 1}, RAY]
+    for way in ways:
+        result = run(KEYS | way, "demo")
+        assert_agree(result.folder, oracle.folder)
+        for row, expected in zip(result.metrics, oracle.metrics, strict=True):
+            for name in ("id", "local_steps", "penalty"):
+                assert row["clients"][name] == expected["clients"][name]
+
+
+def test_a_dead_actor_is_replaced_and_the_result_is_unchanged(own_code, run, caplog):
+    unbroken = run(own_code | RAY, "demo")
+    stopped = run(own_code | RAY | {"strategy.die_in_round": 4}, "demo", stop_after=2)
+    result = fedsim.resume(stopped.folder, quiet=True)
+    assert "died. Replacing it, and going back to round 2" in caplog.text
+    assert_identical(result.folder, unbroken.folder)
+
+
+def test_an_actor_that_keeps_dying_fails_the_run(own_code, run):
+    keys = own_code | RAY | {"strategy.die_in_round": 2, "strategy.die_once": False}
+    with pytest.raises(fedsim.RunError, match="3 times without getting past round 1"):
+        run(keys, "demo")
+
+
+def test_two_nodes_run_code_whose_files_they_do_not_have(own_code, two_nodes, run, tmp_path):
+    local = run(own_code, "demo")
+    # The data function takes the files away once the driver has read them.
+    Path("code/source.py").write_text(
+        "import pathlib, shutil, torch\n"
+        "from sklearn.datasets import load_digits\n"
+        "def digits():\n"
+        "    shutil.rmtree(pathlib.Path(__file__).parent)\n"
+        "    pixels, labels = load_digits(return_X_y=True)\n"
+        "    return torch.tensor(pixels / 16).reshape(-1, 1, 8, 8), labels\n"
+    )
+    keys = {"data.name": "code/source.py:digits", "data.standardize": True}
+    keys |= RAY | {"runtime.address": two_nodes.address}
+    finished = cli("run", "--out", "cluster", *sets(own_code | keys))
+    assert finished.returncode == 0, finished.stderr
+    assert len(list(tmp_path.glob("node-*"))) == 2
+    assert_agree("cluster", local.folder, 1e-9)
+    crowded = cli("run", *sets(RAY | {"runtime.address": two_nodes.address, "runtime.workers": 3}))
+    assert crowded.returncode == 2
+    assert "the cluster has 2" in crowded.stderr
+
+
+def test_ctrl_c_stops_a_ray_run_that_then_resumes_locally(run):
+    keys = KEYS | {"rounds": 10_000}
+    command = [*COMMAND, "run", "--out", "run", *sets(keys | RAY)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, process_group=0) as process:
+        wait_for_rounds(process, "run", 2)
+        os.killpg(process.pid, signal.SIGINT)  # as a terminal does
+        errors = process.communicate(timeout=60)[1]
+    assert (process.returncode, "Traceback" in errors) == (130, False)
+    last = json.loads(Path("run/summary.json").read_text())["rounds"] + 1
+    fedsim.resume("run", overrides={"runtime.kind": "local"}, stop_after=last, quiet=True)
+    assert_agree("run", run(keys, "demo", stop_after=last).folder)
+
+
+def test_an_address_where_nothing_listens_is_refused_at_once(run):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{unused.getsockname()[1]}"
+        with pytest.raises(fedsim.InputError, match="no Ray cluster answers"):
+            run(RAY | {"runtime.address": address})
+
+
+def test_a_record_that_all_nodes_get_is_shipped_once(monkeypatch):
+    import numpy as np
+    import ray
+    from flwr.app import Message, RecordDict
+
+    from fedsim.federation.flower_private import begin_run
+    from fedsim.federation.messages import to_record
+    from fedsim.runtimes import ray_grid
+    from fedsim.runtimes.ray_cluster import connected
+
+    begin_run(1)
+    model = to_record({"model": np.arange(100_000.0)})
+    messages = [
+        Message(RecordDict({"all": model, "own": to_record({"id": np.array([n])})}), n, "train")
+        for n in (2, 3, 4)
+    ]
+    with connected(None, 1):
+        shared = ray_grid._shared_records(messages)
+        assert [ray.get(ref)["model"].shape for ref in shared.values()] == [(100_000,)]
+        for message in messages:
+            assert len(ray.cloudpickle.dumps(ray_grid._without(message, shared))) < 5000
+            assert "all" in message.content
+
+
+@pytest.mark.parametrize(
+    ("cluster", "workers", "plan"),
+    [
+        (Cluster([8], 0), None, Plan(8, 1, 0)),
+        (Cluster([8], 0), 2, Plan(2, 4, 0)),
+        (Cluster([8, 3], 0), 3, Plan(3, 3, 0)),
+        (Cluster([16], 2), None, Plan(2, 8, 1)),
+        (Cluster([16], 2), 3, Plan(3, 5, 0.5)),
+    ],
+)
+def test_workers_share_the_clusters_resources(cluster, workers, plan):
+    assert cluster.plan(workers, clients=100, use_gpus=True) == plan
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs CPU affinity")
+def test_workers_follow_the_cpu_allocation_not_the_hosts_count():
+    one_cpu = {min(os.sched_getaffinity(0))}
+    arguments = sets({"rounds": 1, "runtime.kind": "ray"})
+    finished = cli("run", *arguments, preexec_fn=lambda: os.sched_setaffinity(0, one_cpu))
+    assert "ray, 1 worker on" in finished.stderr
+
+
+def test_the_local_runtime_needs_no_ray():
+    program = (
+        "import sys; sys.modules['ray'] = None; import fedsim\n"
+        "print(fedsim.run({'rounds': 1}).summary['status'])\n"
+        "fedsim.run({'runtime': {'kind': 'ray'}})"
+    )
+    finished = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert finished.stdout == "completed\n"
+    assert "Ray is not installed" in finished.stderr

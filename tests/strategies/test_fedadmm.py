@@ -1,0 +1,96 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from support import OWN_CLIENTS, QUADRATIC, Point, by_client, quadratics
+from torch import nn
+
+import fedsim
+from fedsim.runs.checkpoint import Checkpoint
+from fedsim.scenario.sections import STRATEGY
+
+# What the authors' implementation computes on a small ridge regression (Song, Wang and Zuazua).
+PUBLISHED = json.loads((Path(__file__).parents[1] / "fixtures/admm-trajectories.json").read_text())
+
+
+def logging_the_model(name, **options):
+    class Logged(STRATEGY.resolve(name)):
+        def aggregate(self, server, replies):
+            result = super().aggregate(server, replies)
+            log = {f"z{index}": value for index, value in enumerate(result.model)}
+            return fedsim.Aggregate(result.model, result.keep, log)
+
+    return Logged(**options)
+
+
+@pytest.mark.parametrize("backend", ["loop", "vmap", "fused"])
+@pytest.mark.parametrize("case", PUBLISHED["cases"], ids=lambda case: case["strategy"])
+def test_the_authors_trajectories(case, backend, run):
+    inputs, targets = (
+        [torch.tensor(client[key], dtype=torch.float64) for client in PUBLISHED["clients"]]
+        for key in "xy"
+    )
+    model = nn.Linear(3, 1, bias=False).double()
+    model.load_state_dict({"weight": torch.tensor([PUBLISHED["z0"]], dtype=torch.float64)})
+    options = {} if case["strategy"] == "fedadmm" else {"convexity": PUBLISHED["c"]}
+    keys = QUADRATIC | {
+        "rounds": len(case["rounds"]),
+        "client.lr": PUBLISHED["learning_rate"],
+        "client.epochs": PUBLISHED["max_epochs"],
+        "client.weight_decay": PUBLISHED["c"],
+        "server.cohorts": [round["cohort"] for round in case["rounds"]],
+        "server.log_clients": True,
+        "runtime.backend": backend,
+    }
+    strategy = logging_the_model(case["strategy"], penalty=case["initial_penalty"], **options)
+    result = run(keys, model=model, data=by_client(inputs, targets), strategy=strategy)
+    penalties = dict.fromkeys(range(4), case["initial_penalty"])
+    for row, expected in zip(result.metrics, case["rounds"], strict=True):
+        penalties |= zip(row["clients"]["id"], row["clients"]["penalty"], strict=True)
+        assert [row["z0"], row["z1"], row["z2"]] == pytest.approx(expected["z"], rel=0, abs=1e-9)
+        assert row["clients"]["local_epochs"] == expected["epochs"]
+        assert row["local_epochs"] == sum(expected["epochs"])
+        assert list(penalties.values()) == expected["penalties_after"]
+
+
+@pytest.mark.parametrize("name", ["fedadmm", "fedadmm-in", "fedadmm-insa"])
+def test_partial_participation_reaches_the_optimum(name, run):
+    keys = {"strategy.name": name, "server.clients_per_round": 2, "rounds": 100}
+    keys |= {"client.lr": 0.3, "client.epochs": 5, "server.evaluate_every": 0}
+    result = run(QUADRATIC | keys, model=Point(), data=quadratics([0.0, 3.0, 9.0]))
+    assert result.model.x.item() == pytest.approx(4, abs=1e-6)
+
+
+def test_absent_clients_keep_their_duals(run):
+    live = {"model": Point(), "data": quadratics([1.0, 3.0, 9.0])}
+    keys = {"strategy.name": "fedadmm", "server.cohorts": [[0, 1, 2], [1]], "rounds": 2}
+    folder = run(QUADRATIC | keys, stop_after=1, **live).folder
+    before = Checkpoint.load(folder / "checkpoint.safetensors").clients.rows["dual"]
+    fedsim.resume(folder, quiet=True, **live)
+    after = Checkpoint.load(folder / "checkpoint.safetensors").clients.rows["dual"]
+    assert before.all()
+    assert (before == after).flatten().tolist() == [True, False, True]
+
+
+@pytest.mark.parametrize(("penalty", "reason"), [(0, "greater than 0"), (40, "diverges")])
+def test_a_penalty_that_cannot_work_is_refused(penalty, reason, run):
+    with pytest.raises(fedsim.InputError, match=f"strategy.penalty: .*{reason}"):
+        run({"strategy.name": "fedadmm", "strategy.penalty": penalty})
+
+
+def test_the_stopping_tests_gradients_are_counted(run):
+    keys = OWN_CLIENTS | {"strategy.name": "fedadmm-in", "rounds": 1, "client.epochs": 50}
+    keys |= {"client.batch_size": 2, "client.lr": 0.01, "model.loss": "half-mse"}
+    row = run(keys, model=Point(), data=quadratics([1.0], sizes=[10])).metrics[0]
+    # Each step shrinks the gradient by 0.98, which passes 0.1238 after 104 steps: 21 epochs.
+    assert (row["local_epochs"], row["local_steps"]) == (21, 105)
+    assert (row["criterion_evaluations"], row["gradient_evaluations"]) == (220, 430)
+
+
+@pytest.mark.parametrize("penalty", [0.1, 1, 10])
+def test_insa_learns_mnist_from_any_initial_penalty(penalty, run, reference_data):
+    keys = {"data.path": reference_data / "mnist", "server.evaluate_every": 0}
+    summary = run(keys | {"strategy.penalty": penalty}, "admm-mnist-mlp").summary
+    assert summary["test_accuracy"] >= 0.84
+    assert penalty != 1 or summary["local_epochs"] < 20_000 / 2
