@@ -34,4 +34,4 @@ def _key(label: str) -> tuple[float, str]:
         value = math.nan if "_" in label else float(label)
     except ValueError:
         value = math.nan
-    return (value, "") if math.isfinite(value) else (math.inf, fold(label))
+    return (value, "") if math.isfinite(value) else (math.inf, fold(label).rstrip(".") or label)

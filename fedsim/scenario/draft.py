@@ -31,7 +31,10 @@ class Draft:
         if isinstance(source, Mapping):
             return cls(_plain(source), "scenario")
         file = _find(DEFAULT if source is None else os.fspath(source))
-        text = read_text(file)
+        # Text copied from a web page brings no-break spaces, which TOML allows only in quotes.
+        text = re.sub(r"(?m)^[^\"'\n]*", lambda m: m[0].replace("\xa0", " "), read_text(file))
+        if not text.strip():
+            raise InputError(f"{file} is empty. `fedsim list demo` prints one to start from.")
         try:
             return cls(tomllib.loads(text), file.stem, file, text)
         except tomllib.TOMLDecodeError as error:

@@ -14,10 +14,9 @@ from fedsim.tables.reading import Table
 DecimalMark = Literal[".", ","]
 
 _MISSING = frozenset(["", "-", "--", "?", "n/a", "#n/a", "na", "nan", "null", "none"])
-# Spreadsheets group digits with spaces or apostrophes, and use a true minus sign.
-_TYPOGRAPHY = str.maketrans(
-    {"\u2212": "-", "\u2013": "-", "\u00a0": " ", "\u202f": " ", "\u2009": " ", "\u2019": "'"}
-)
+# Spreadsheets use a true minus sign, and some group digits with a curly apostrophe.
+_TYPOGRAPHY = {"\u2212": "-", "\u2013": "-", "\u2019": "'", "\uff0e": "."}
+_ACCOUNTING_NEGATIVE = re.compile(r"^\((.+)\)$|^(.+)-$")
 _CURRENCY = re.compile(r"\s*[$€£¥]\s*")
 
 
@@ -36,7 +35,8 @@ def is_missing(cell: str) -> bool:
 def parse(cell: str, mark: DecimalMark) -> float | None:
     """The number in `cell` if `mark` is the decimal mark; None if it then holds none."""
     if _NUMBER[mark].fullmatch(cell) is None:
-        cell = _CURRENCY.sub("", cell.translate(_TYPOGRAPHY), count=1)
+        cell = "".join(map(_plain_character, cell))
+        cell = _ACCOUNTING_NEGATIVE.sub(r"-\1\2", _CURRENCY.sub("", cell, count=1))
         if cell.endswith("%"):
             percent = parse(cell[:-1].rstrip(), mark)
             return None if percent is None else percent / 100
@@ -44,6 +44,14 @@ def parse(cell: str, mark: DecimalMark) -> float | None:
             return None
     grouping = "," if mark == "." else "."
     return float(cell.replace(grouping, "").replace(" ", "").replace("'", "").replace(mark, "."))
+
+
+def _plain_character(character: str) -> str:
+    if character.isspace():
+        return " "
+    if character.isdecimal():
+        return str(int(character))
+    return _TYPOGRAPHY.get(character, character)
 
 
 def is_number(cell: str) -> bool:

@@ -30,6 +30,7 @@ def load(source, overrides=(), **live):
         ),
         ("[client]\n\nepocs = 2", "line 3: client.epocs: there is no such option here. Did you"),
         ("[client]\nrounds = 2", "It belongs before the first section"),
+        ("\n", "mine.toml is empty"),
         ("lr = 2", "It belongs in [client], as client.lr"),
         ("[partition]\nalpha = 1", 'option of partition.kind = "dirichlet" or "quantity"'),
         ("[partition]\nname = 'iid'", "Did you mean 'kind'?"),
@@ -67,7 +68,7 @@ def test_a_mistake_is_named_with_its_place_and_remedy(text, message, run):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 def test_a_scenario_saved_on_windows_reads_the_same(encoding):
     Path("mine.toml").write_bytes(
-        "# für\r\nrounds = 7\r\n[client]\r\nlr = 0.5\r\n".encode(encoding)
+        "# für\r\nrounds\xa0= 7\r\n[client]\r\nlr = 0.5\r\n".encode(encoding)
     )
     assert load("mine.toml").document == load({"rounds": 7, "client": {"lr": 0.5}}).document
 

@@ -38,6 +38,8 @@ def load(content, column="site", **options):
         EUROPEAN.replace("1200,5", "1.200,5"),
         CLEAN.replace("1200.5", '"1,200.5"'),
         CLEAN.replace("1200.5", "$1 200.5").replace("-", "\u2212").replace("1.5", "150%"),
+        CLEAN.replace("-2.25", "(2.25)").replace("4", "\uff14").replace("red,no", "red.,no"),
+        CLEAN.replace("-2.25", "2.25-").replace("1200", "1\u202f200"),
         CLEAN.replace(",", "\t"),
         CLEAN.replace(",", " , "),
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
