@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedsim.data.samples import ClientData, Samples
+from fedsim.data.samples import ClientData
 from fedsim.randomness import Integers, hashed
 
 
@@ -35,42 +35,47 @@ class Batch:
         return torch.from_numpy(shares).to(self.inputs.device, dtype)
 
 
-@dataclass(frozen=True)
-class Pass:
-    """One pass of some clients over their samples, each in an order of its own."""
+class Batcher:
+    """Gathers batches into one reused buffer, so a batch is valid only until the next.
 
-    samples: Samples
-    order: Tensor
-    """`[clients, longest]` indices into `samples`."""
-    sizes: Integers
-    seeds: NDArray[np.uint64]
-    training: bool
+    Fresh memory for each step would cost a page fault for every 4 kB, more than the copy itself.
+    """
 
-    @classmethod
-    def over(
-        cls, data: ClientData, clients: Integers, seeds: NDArray[np.uint64], training: bool
-    ) -> "Pass":
-        """Shuffled by each client's seed for training, and in stored order otherwise."""
-        starts, sizes = data.locate(clients)
+    def __init__(self, data: ClientData) -> None:
+        self._data = data
+        self._buffer = data.samples.inputs[:0].clone()
+
+    def one_pass(
+        self,
+        clients: Integers,
+        steps: Integers,
+        width: int,
+        seeds: NDArray[np.uint64],
+        training: bool,
+    ) -> Iterator[Batch]:
+        """Each step's batch, for the clients that still have one. `steps` must be descending.
+
+        For training each client's samples are shuffled by its seed; otherwise they are in order.
+        """
+        starts, sizes = self._data.locate(clients)
         positions = np.arange(sizes.max())
         if training:
             keys = hashed(0, "shuffle", seeds[:, None], positions)
             keys[positions >= sizes[:, None]] = np.iinfo(np.uint64).max
             positions = np.argsort(keys, axis=1)
-        order = data.indices[starts[:, None] + np.minimum(positions, sizes[:, None] - 1)]
-        device = data.samples.inputs.device
-        return cls(data.samples, torch.from_numpy(order).to(device), sizes, seeds, training)
-
-    def batches(self, width: int, steps: Integers) -> Iterator[Batch]:
-        """Each step's batch, for the clients that still have one. `steps` must be descending."""
-        seeds = hashed(0, "module", self.seeds, np.arange(steps[0])[:, None])
+        rows = self._data.indices[starts[:, None] + np.minimum(positions, sizes[:, None] - 1)]
+        order = torch.from_numpy(rows).to(self._buffer.device)
+        step_seeds = hashed(0, "module", seeds, np.arange(steps[0])[:, None])
         for step in range(steps[0]):
-            active = int((steps > step).sum())
-            start = step * width
-            counts = np.minimum(self.sizes[:active] - start, width)
-            chosen = self.order[:active, start : start + counts.max()]
-            inputs, targets = (
-                tensor.index_select(0, chosen.reshape(-1)).unflatten(0, chosen.shape)
-                for tensor in self.samples.tensors
-            )
-            yield Batch(inputs, targets, counts, seeds[step, :active], self.training)
+            active, start = int((steps > step).sum()), step * width
+            counts = np.minimum(sizes[:active] - start, width)
+            inputs, targets = self._gather(order[:active, start : start + counts.max()])
+            yield Batch(inputs, targets, counts, step_seeds[step, :active], training)
+
+    def _gather(self, chosen: Tensor) -> tuple[Tensor, Tensor]:
+        inputs, targets = self._data.samples.tensors
+        rows = chosen.reshape(-1)
+        if len(rows) > len(self._buffer):
+            self._buffer = inputs.new_empty((len(rows), *inputs.shape[1:]))
+        gathered = torch.index_select(inputs, 0, rows, out=self._buffer.detach()[: len(rows)])
+        return gathered.unflatten(0, chosen.shape), targets[chosen]

@@ -17,7 +17,6 @@ from torch import Tensor
 from fedsim.randomness import Integers, hashed
 from fedsim.training import optimizers
 from fedsim.training.backends.base import Gradient, dense
-from fedsim.training.batches import Pass
 from fedsim.training.layout import Buffers
 from fedsim.training.objective import Terms
 from fedsim.training.stack import Stack, norms, per_client
@@ -143,8 +142,8 @@ class LocalTraining:
     def _epoch(
         self, stack: Stack, steps: Integers, seeds: NDArray[np.uint64], terms: Terms, result: Tensor
     ) -> None:
-        shuffled = Pass.over(self.trainer.data, self.clients[stack.rows], seeds[stack.rows], True)
-        for batch in shuffled.batches(int(self._widths.max()), steps):
+        clients, width = self.clients[stack.rows], int(self._widths.max())
+        for batch in self.trainer.batcher.one_pass(clients, steps, width, seeds[stack.rows], True):
             active = stack.first(len(batch.counts))
             losses, gradients = self.trainer.backend.gradients(
                 active.weights, active.buffers, batch
@@ -173,7 +172,7 @@ class LocalTraining:
         clients = self.clients[stack.rows]
         seeds = hashed(self.trainer.seed, "full pass", self.round, clients)
         totals: list[Tensor] = []
-        for batch in Pass.over(self.trainer.data, clients, seeds, False).batches(width, slices):
+        for batch in self.trainer.batcher.one_pass(clients, slices, width, seeds, False):
             active = stack.first(len(batch.counts))
             losses, parts = self.trainer.backend.gradients(active.weights, active.buffers, batch)
             values = [losses, *map(dense, parts)]

@@ -80,7 +80,7 @@ class Model:
         totals: Counter[str] = Counter()
         for start in range(0, len(samples), batch_size):
             inputs, targets = samples[start : start + batch_size].to(self.device).tensors
-            outputs = self.module(inputs)
+            outputs = self.module(inputs.clone())  # a module may work in place
             sums = self.task.totals(outputs, targets)
             sums["loss"] = self.task.mean_loss(outputs, targets).double() * len(targets)
             totals.update({name: float(value) for name, value in sums.items()})

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -9,12 +10,14 @@ import torch
 from fedsim.data.samples import ClientData
 from fedsim.randomness import Integers
 from fedsim.training.backends.base import Backend
+from fedsim.training.batches import Batcher
 from fedsim.training.model import Model
 from fedsim.training.settings import ClientSettings
 
 # A CPU's chunk should stay in its cache. Both are constants, not read from the machine, because
 # the chunks decide the order of floating-point sums.
 _CHUNK_BYTES = {"cpu": 16 * 2**20, "cuda": 512 * 2**20}
+_NARROWEST_SLICE = 4
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,10 @@ class Trainer:
     data: ClientData
     settings: ClientSettings
     seed: int
+
+    @cached_property
+    def batcher(self) -> Batcher:
+        return Batcher(self.data)
 
     @property
     def device(self) -> torch.device:
@@ -45,5 +52,8 @@ class Trainer:
 
     def widest_batch(self, clients: int, sizes: Integers) -> int:
         """How many examples of each of so many clients a pass over all their data takes at once."""
-        affordable = _CHUNK_BYTES[self.device.type] // self.model.traits.bytes_per_example
-        return max(affordable // clients, int(self.settings.batch_sizes(sizes).max()))
+        width = _CHUNK_BYTES[self.device.type] // (clients * self.model.traits.bytes_per_example)
+        if self.model.task.per_example and not self.model.traits.mixes_examples:
+            return max(width, _NARROWEST_SLICE)
+        # Here the result may depend on the slices, so a batch is never cut.
+        return max(width, int(self.settings.batch_sizes(sizes).max()))

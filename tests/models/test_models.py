@@ -101,3 +101,12 @@ def test_one_logit_with_the_users_loss_is_scored_by_its_sign(run):
 
     result = run({"rounds": 20}, model=nn.Linear(5, 1), data=blobs(classes=2), loss=logistic)
     assert result.summary["test_accuracy"] > 0.9
+
+
+def test_a_module_that_works_in_place_does_not_spoil_the_data(run):
+    class Halving(nn.Linear):
+        def forward(self, inputs):
+            return super().forward(inputs.mul_(0.5))
+
+    rows = run({"rounds": 3, "client.lr": 1e-12}, model=Halving(5, 3), data=blobs()).metrics
+    assert rows[0]["test_loss"] == pytest.approx(rows[2]["test_loss"])

@@ -91,7 +91,7 @@ class Setting:
         gradients = training.trainer.backend.gradients
 
         def spy(weights, buffers, batch):
-            seen.append((batch.inputs[0], batch.targets[0]))
+            seen.append((batch.inputs[0].clone(), batch.targets[0]))
             return gradients(weights, buffers, batch)
 
         training.trainer.backend.gradients = spy
