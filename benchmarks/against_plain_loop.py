@@ -31,11 +31,12 @@ def plain_loop(workload, data_path):
     import torch
 
     from fedsim.data.dataset import load_dataset
+    from fedsim.data.source import Wanted
     from fedsim.data.sources.mnist import FashionMnist
     from fedsim.scenario.sections import MODEL
 
     name, clients, cohort, batch_size, rounds = WORKLOADS[workload]
-    data = load_dataset(FashionMnist(path=data_path), 0, None)
+    data = load_dataset(FashionMnist(path=data_path), Wanted())
     inputs, labels = data.spec.prepare(data.train, torch.float32).tensors
     torch.manual_seed(0)
     model = MODEL.resolve(name)().build(data.spec)

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from fedsim.federation.cohort import Cohort
     from fedsim.federation.replies import Replies
     from fedsim.federation.strategy import Aggregate, Federation, Server, Strategy, Update
+    from fedsim.flower.apps import run_flower
     from fedsim.runs.result import Result
     from fedsim.training.objective import Pull
 
@@ -31,6 +32,7 @@ __all__ = [
     "Update",
     "resume",
     "run",
+    "run_flower",
 ]
 
 _HOMES = {
@@ -39,6 +41,7 @@ _HOMES = {
     "fedsim.federation.cohort": ("Cohort",),
     "fedsim.federation.replies": ("Replies",),
     "fedsim.federation.strategy": ("Aggregate", "Federation", "Server", "Strategy", "Update"),
+    "fedsim.flower.apps": ("run_flower",),
     "fedsim.runs.result": ("Result",),
     "fedsim.training.objective": ("Pull",),
 }

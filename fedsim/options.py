@@ -44,6 +44,7 @@ class FunctionOptions(Options):
     @classmethod
     def wrapping(cls, function: Callable[..., Any]) -> type[Self]:
         namespace = {"function": staticmethod(function), "__module__": cls.__module__}
+        namespace["__doc__"] = cls.__doc__
         return type(cls.__name__, (cls,), namespace)
 
     @classmethod

@@ -12,6 +12,8 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 
+from fedsim.scenario.sections import STRATEGY
+
 REPOSITORY = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "fedsim"]
 
@@ -115,3 +117,26 @@ def write_cifar(folder, each=8):
         records[:, 0] = np.arange(each) % 10
         (folder / f"{name}.bin").write_bytes(records.tobytes())
     return records
+
+
+def own_points(result):
+    """Every client's final point on an analytic objective."""
+    return load_file(result.folder / "clients.safetensors")["x"]
+
+
+def watched(name, **options):
+    """A strategy whose clients' models are appended to the returned list after each round."""
+    history = []
+
+    class Watched(STRATEGY.resolve(name)):
+        def aggregate(self, server, replies):
+            result = super().aggregate(server, replies)
+            history.append(result.keep["models"].clone())
+            return result
+
+    return Watched(**options), history
+
+
+def on_quadratic(rounds, lr, clients=None, **options):
+    keys = {"data.name": "quadratic", "rounds": rounds, "client.lr": lr, "server.evaluate_every": 0}
+    return keys | {"partition.clients": clients} | {f"data.{k}": v for k, v in options.items()}

@@ -1,13 +1,16 @@
 """The project as a whole: what is installed, and which way its imports point."""
 
 import ast
+import inspect
 import json
+import re
 import shutil
 import subprocess
 import sys
 import sysconfig
 import venv
 import zipfile
+from importlib.metadata import entry_points
 from pathlib import Path
 
 import pytest
@@ -36,11 +39,11 @@ def test_nothing_imports_a_plugin_folder(folder):
 
 
 def test_ray_and_flowers_private_names_are_each_kept_in_their_place():
-    public = ("flwr.app", "flwr.clientapp", "flwr.serverapp", "flwr.serverapp.strategy")
+    public = ("flwr.app", "flwr.clientapp", "flwr.serverapp")
     for file, module in (pair for folder in FOLDERS for pair in imports(folder)):
         package = module.partition(".")[0]
         assert package != "ray" or file.startswith("ray_")
-        assert package != "flwr" or module in public or file == "flower_private.py"
+        assert package != "flwr" or module in public or file == "private.py"
 
 
 def test_every_public_name_can_be_imported():
@@ -90,3 +93,10 @@ def test_a_wheel_holds_every_file_and_runs_the_demo(source):
 
 def test_an_install_from_git_runs_the_demo(source):
     assert demo_accuracy_after_installing(f"git+{source.as_uri()}") > 0.9
+
+
+def test_no_strategy_holds_a_training_loop_a_message_or_a_mask():
+    for entry in entry_points(group="fedsim.strategies"):
+        source = inspect.getsource(inspect.getmodule(entry.load()))
+        assert not [n for n in ast.walk(ast.parse(source)) if isinstance(n, ast.For | ast.While)]
+        assert not re.search(r"flwr|Message|mask|padd|backward", source)

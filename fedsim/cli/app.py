@@ -13,7 +13,7 @@ import typer
 import fedsim
 from fedsim.errors import InputError, RunError
 from fedsim.runs.stopping import Interrupted
-from fedsim.scenario.draft import parse_override
+from fedsim.scenario.draft import parse_grid, parse_override
 
 app = typer.Typer(
     help="Simulate federated learning. Try `fedsim run`, then `fedsim list`.",
@@ -40,8 +40,14 @@ StopAfter = Annotated[
 class _StandardError(logging.Handler):
     """Looks `sys.stderr` up each time, because a live progress bar replaces it."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._said: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
-        print(record.getMessage(), file=sys.stderr)
+        if (message := record.getMessage()) not in self._said:  # a sweep's runs repeat notices
+            self._said.add(message)
+            print(message, file=sys.stderr)
 
 
 @contextmanager
@@ -106,6 +112,42 @@ def resume(
     with exit_codes():
         changes = _parse(overrides)
         _print_result(fedsim.resume(folder, overrides=changes, stop_after=stop_after))
+
+
+@app.command()
+def sweep(
+    scenario: Annotated[str, typer.Argument(help="A TOML file or a bundled name.")],
+    over: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=A,B,C", help="Values to try for a key. May be repeated."),
+    ] = None,
+    seeds: Annotated[int | None, typer.Option(metavar="N", help="How many seeds.")] = None,
+    overrides: Overrides = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="The folder. Default: runs/SCENARIO.")
+    ] = None,
+) -> None:
+    """Run a scenario with several settings and compare them.
+
+    Run again, it does only what is missing.
+    """
+    from fedsim.cli.sweeping import sweep_and_compare
+
+    with exit_codes():
+        changes = _parse(overrides) | ({} if seeds is None else {"sweep.seeds": seeds})
+        sweep_and_compare(scenario, changes, dict(map(parse_grid, over or [])), out)
+
+
+@app.command()
+def check(
+    strategy: Annotated[str, typer.Argument(help="A strategy's name, or file.py:Class.")],
+    overrides: Overrides = None,
+) -> None:
+    """Test a strategy against the contract that all built-in ones keep."""
+    from fedsim.cli.checking import check_strategy
+
+    with exit_codes():
+        check_strategy(strategy, _parse(overrides))
 
 
 @app.command("list")

@@ -33,9 +33,9 @@ def _print_one(console: Console, name: str) -> None:
     scenarios = bundled_scenarios()
     choices = {choice: family for family in FAMILIES for choice in family.names()}
     groups = {**SECTIONS, **{family.title.lower(): family for family in FAMILIES}}
-    if name in choices or user_code.is_reference(name):
+    if name in choices or ":" in name:
         family = choices.get(name, STRATEGY)
-        resolved = name if name in choices else user_code.anchor(name, Path.cwd())
+        resolved = user_code.anchor(name, Path.cwd()) if user_code.is_reference(name) else name
         _print_options(console, f'{family.key} = "{name}"', family.resolve(resolved))
     elif name in scenarios:
         print(scenarios[name].read_text(encoding="utf-8"), end="")
@@ -57,6 +57,8 @@ def _print_scenarios(console: Console) -> None:
 
 def _print_family(console: Console, family: Family) -> None:
     lines = [(name, _first_line(family, name)) for name in family.names()]
+    if family is STRATEGY:
+        lines.append(("flwr:NAME", "One of Flower's, such as flwr:Krum or flwr:FedMedian."))
     _print_pairs(console, f"{family.title} ({family.key})", lines)
 
 
@@ -76,6 +78,7 @@ def _print_options(console: Console, heading: str, cls: type[Options]) -> None:
         )
         for row in option_rows(cls)
     ]
+    lines += [(key, "") for key in cls.option_names() if key not in cls.model_fields]
     _print_pairs(console, "Options" if lines else "It has no options.", lines)
 
 

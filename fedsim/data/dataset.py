@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from fedsim.data.samples import Samples
-from fedsim.data.source import DataSource, RawData
+from fedsim.data.source import DataSource, RawData, Wanted
 from fedsim.data.spec import DataSpec, Scaling
 from fedsim.errors import InputError
 from fedsim.randomness import Integers, choose
+from fedsim.training.task import Task
 
 _BLOCK_VALUES = 2**19
 
@@ -25,6 +26,7 @@ class Dataset:
     held_out: dict[str, Samples]
     """`test` and `validation`, where they exist."""
     groups: Integers | None
+    task: Task | None = None
 
     def checksum(self, owners: Integers) -> str:
         """Changes if the samples, or the clients who own them, do."""
@@ -35,8 +37,8 @@ class Dataset:
         return f"{value:08x}"
 
 
-def load_dataset(source: DataSource, seed: int, column: str | None) -> Dataset:
-    raw = source.load(seed, column)
+def load_dataset(source: DataSource, wanted: Wanted) -> Dataset:
+    raw, seed = source.load(wanted), wanted.seed
     rows = np.arange(len(raw.train))
     held_out = {} if raw.test is None else {"test": raw.test}
     if raw.test is None and source.test_fraction:
@@ -53,7 +55,7 @@ def load_dataset(source: DataSource, seed: int, column: str | None) -> Dataset:
         rows, held_out["validation"] = _hold_out(raw, rows, fraction, seed, "validation")
     train = raw.train if len(rows) == len(raw.train) else raw.train[rows]
     groups = None if raw.groups is None else raw.groups[rows]
-    return Dataset(_fit(raw.spec, train, source.standardize), train, held_out, groups)
+    return Dataset(_fit(raw.spec, train, source.standardize), train, held_out, groups, raw.task)
 
 
 def _hold_out(
@@ -76,7 +78,7 @@ def _fit(spec: DataSpec, train: Samples, standardize: bool) -> DataSpec:
         fill = np.nan_to_num(np.ma.masked_invalid(inputs.numpy()).mean(axis=0).filled(0))
         spec = spec.model_copy(update={"fill": tuple(fill.tolist())})
         inputs = torch.where(inputs.isnan(), torch.from_numpy(fill), inputs)
-    if not standardize:
+    if not standardize or spec.kind == "objective":
         return spec
     if inputs.is_floating_point() or inputs.dtype == torch.uint8:
         # Indicators stay 0 and 1: scaling would blow up a rare category.

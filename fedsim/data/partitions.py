@@ -8,15 +8,17 @@ from numpy.typing import NDArray
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from fedsim.data.dataset import Dataset
+from fedsim.data.source import Wanted
 from fedsim.errors import InputError
 from fedsim.options import Options
 from fedsim.randomness import Integers, generator
 
 
 class Partition(Options):
-    @property
-    def client_column(self) -> str | None:
-        return None
+    clients: PositiveInt | None
+
+    def wanted(self, seed: int) -> Wanted:
+        return Wanted(seed, None, self.clients)
 
     @abstractmethod
     def split(self, data: Dataset, seed: int) -> tuple[Integers, int]:
@@ -129,11 +131,10 @@ class Column(Partition):
     column: str = "client"
     """The column that names each row's client. It is not a feature."""
     clients: PositiveInt | None = None
-    """Not needed: the column decides."""
+    """Not needed: the column decides. An analytic objective is made for this many clients."""
 
-    @property
-    def client_column(self) -> str:
-        return self.column
+    def wanted(self, seed: int) -> Wanted:
+        return Wanted(seed, self.column, self.clients)
 
     def split(self, data: Dataset, seed: int) -> tuple[Integers, int]:
         if data.groups is None:

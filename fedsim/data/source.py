@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
 from pydantic import Field, PositiveInt
 
@@ -9,6 +10,7 @@ from fedsim.data.samples import Samples
 from fedsim.data.spec import DataSpec
 from fedsim.options import Options
 from fedsim.randomness import Integers
+from fedsim.training.task import Task
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,18 @@ class RawData:
     test: Samples | None = None
     groups: Integers | None = None
     """For each training sample, the number of its value in the partition's column."""
+    task: Task | None = None
+    """A task that comes with the data, in place of classification or regression."""
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What the rest of the scenario asks of the data."""
+
+    seed: int = 0
+    column: str | None = None
+    """The column that names each sample's client, and so is no feature."""
+    clients: int | None = None
 
 
 class DataSource(Options):
@@ -32,6 +46,8 @@ class DataSource(Options):
     standardize: bool = True
     """Scale inputs and regression targets to zero mean and unit variance."""
 
+    defaults: ClassVar[dict[str, dict[str, Any]]] = {}
+    """Other sections' defaults that are different for this data."""
+
     @abstractmethod
-    def load(self, seed: int, column: str | None) -> RawData:
-        """Read the data. `column`, if any, names each sample's client and is no feature."""
+    def load(self, wanted: Wanted) -> RawData: ...

@@ -33,12 +33,12 @@ class Scaling(BaseModel):
 class DataSpec(BaseModel):
     model_config = ConfigDict(frozen=True)
 
-    kind: Literal["image", "table", "tensor"]
+    kind: Literal["image", "table", "tensor", "objective"]
     input_shape: tuple[int, ...]
     classes: tuple[str, ...] = ()
     """The class of each label; empty for regression."""
     targets: tuple[str, ...] = ()
-    """The name of each target."""
+    """The name of each target; for an analytic objective, of each coordinate."""
     features: tuple[str, ...] = ()
     """A table's inputs: a column's name, or `column=category`."""
     categories: dict[str, tuple[str, ...]] = {}

@@ -1,12 +1,14 @@
 """The clients' side of a round, as a strategy sees it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from fedsim.training.descent import LocalTraining
 from fedsim.training.objective import Pull, Terms
+from fedsim.training.settings import ClientSettings
+from fedsim.training.stage import Stage
 
 
 class Cohort:
@@ -18,9 +20,14 @@ class Cohort:
     """
 
     def __init__(
-        self, training: LocalTraining, state: dict[str, Tensor], received: dict[str, Tensor]
+        self,
+        training: LocalTraining,
+        state: dict[str, Tensor],
+        received: dict[str, Tensor],
+        stages: Sequence[Stage] = (),
     ) -> None:
         self._training = training
+        self._stages = stages
         self.state = state
         """The clients' stored tensors, as `Strategy.client_state` declared them."""
         self.received = received
@@ -42,6 +49,11 @@ class Cohort:
     def lr(self) -> float:
         """This round's learning rate."""
         return self._training.lr
+
+    @property
+    def settings(self) -> ClientSettings:
+        """The scenario's `[client]` section."""
+        return self._training.trainer.settings
 
     @property
     def sizes(self) -> Tensor:
@@ -72,11 +84,18 @@ class Cohort:
         all its data in evaluation mode, has shrunk to `tolerance` times its norm at `start`.
         """
         tolerances = None if tolerance is None else self._column(tolerance)[:, 0]
-        return self._training.descend(start, Terms(pull, linear, penalty), tolerances)
+        result = self._training.descend(start, Terms(pull, linear, penalty), tolerances)
+        for stage in self._stages:
+            result = stage.alter(self._training, start.to(result), result)
+        return result
 
     def gradient(self, at: Tensor) -> Tensor:
         """The gradient of each client's loss on all its data, in evaluation mode."""
         return self._training.gradient(at)
+
+    def normal(self, purpose: str) -> Tensor:
+        """Standard normal `[clients, P]`, decided by the seed, `purpose`, round and client."""
+        return self._training.normal(purpose)
 
     def _column(self, values: object) -> Tensor:
         trainer = self._training.trainer

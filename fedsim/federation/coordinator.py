@@ -8,31 +8,20 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from fedsim.data.samples import Samples
 from fedsim.errors import abridge
-from fedsim.federation.messages import Assignment, Broadcast, Report
+from fedsim.federation.evaluator import Evaluator
+from fedsim.federation.messages import OWN_BUFFERS, Assignment, Broadcast, Report
 from fedsim.federation.nodes import Nodes
 from fedsim.federation.replies import Replies
 from fedsim.federation.round_log import summarise
+from fedsim.federation.server_state import ServerState
 from fedsim.federation.settings import ServerSettings
 from fedsim.federation.strategy import Federation, Server, Strategy, Tensors
-from fedsim.randomness import Integers, seeded
+from fedsim.randomness import seeded
 from fedsim.training.layout import Buffers
-from fedsim.training.model import Model
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class ServerState:
-    """The server after `round` rounds."""
-
-    round: int
-    model: Tensor
-    buffers: Buffers
-    strategy: Tensors
 
 
 @dataclass(frozen=True)
@@ -49,26 +38,32 @@ class Coordinator:
     strategy: Strategy
     settings: ServerSettings
     rounds: int
-    model: Model
-    held_out: dict[str, Samples]
+    evaluator: Evaluator
+
+    @property
+    def _dtype(self) -> torch.dtype:
+        return self.federation.layout.dtype
 
     def initial_state(self, buffers: Buffers) -> ServerState:
         federation = replace(self.federation, start=self.federation.start.clone())
         with seeded(federation.seed, "server", 0):
             state = self.strategy.server_state(federation)
+        if self.strategy.own_models:
+            state[OWN_BUFFERS] = buffers.floats.repeat(len(federation.sizes), 1)
         return ServerState(0, self.federation.start, buffers, state)
 
     def play(self, before: ServerState, nodes: Nodes) -> Outcome:
         started = time.perf_counter()
         server = self._view(before)
-        with seeded(self.federation.seed, "server", server.round, device=self.model.device):
+        device = self.evaluator.model.device
+        with seeded(self.federation.seed, "server", server.round, device=device):
             reports = self._collect(server, before, nodes)
             metrics = {"round": server.round, "lr": server.lr}
             metrics |= summarise(reports, self.settings.log_clients)
             after, divergence = self._aggregate(server, before, reports, metrics)
             if divergence is None and self.settings.evaluates(server.round, self.rounds):
-                scores = self._evaluate(after, nodes)
-                metrics |= scores
+                scores = self.evaluator.evaluate(after, nodes)
+                metrics |= scores | self.evaluator.positions(after)
                 if not all(map(math.isfinite, scores.values())):
                     divergence = "the new model's loss was not finite"
         metrics["seconds"] = time.perf_counter() - started
@@ -90,14 +85,12 @@ class Coordinator:
         cohort = server.clients.numpy()
         epochs = np.full(len(cohort), float(self.federation.settings.epochs))
         addressed = self._for_nodes(self.strategy.address(server))
-
-        def assign(rows: Integers) -> Assignment:
-            own = {name: values[rows] for name, values in addressed.items()}
-            return Assignment(
-                server.round, before.round, server.lr, cohort[rows], epochs[rows], own
-            )
-
-        return nodes.train(self._broadcast(before, self.strategy.broadcast(server)), cohort, assign)
+        if self.strategy.own_models:
+            addressed[OWN_BUFFERS] = before.strategy[OWN_BUFFERS][cohort]
+        extras = self._for_nodes(self.strategy.broadcast(server))
+        broadcast = Broadcast(before.model.to(self._dtype), before.buffers, extras)
+        assignment = Assignment(server.round, before.round, server.lr, cohort, epochs, addressed)
+        return nodes.train(broadcast, assignment)
 
     def _aggregate(
         self, server: Server, before: ServerState, reports: list[Report], metrics: dict[str, Any]
@@ -119,36 +112,21 @@ class Coordinator:
                 f"{list(before.model.shape)}"
             )
         metrics |= {name: float(value) for name, value in result.log.items()}
+        kept = before.strategy | result.keep
+        if self.strategy.own_models:
+            rows = replies.each(OWN_BUFFERS)
+            kept[OWN_BUFFERS] = kept[OWN_BUFFERS].index_copy(0, replies.clients, rows)
         after = ServerState(
             round=server.round,
             model=result.model.detach().double(),
             buffers=_merge_buffers(before.buffers, [r for r in reports if r.weight]),
-            strategy=before.strategy | result.keep,
+            strategy=kept,
         )
-        finite = after.model.to(self.model.layout.dtype).sum().isfinite()
+        finite = after.model.to(self._dtype).sum().isfinite()
         return after, None if finite else "the new model was not finite"
 
-    def _evaluate(self, state: ServerState, nodes: Nodes) -> dict[str, float]:
-        broadcast = self._broadcast(state, {})
-        scores = {
-            split: [self.model.score(broadcast.parameters, state.buffers, samples)]
-            for split, samples in self.held_out.items()
-        }
-        if self.settings.evaluate_clients or not scores:
-            scores["train"] = nodes.score(broadcast)
-        return {
-            f"{split}_{name}": value
-            for split, totals in scores.items()
-            for name, value in self.model.metrics(*totals).items()
-        }
-
-    def _broadcast(self, state: ServerState, extras: Tensors) -> Broadcast:
-        parameters = state.model.to(self.model.layout.dtype)
-        return Broadcast(parameters, state.buffers, self._for_nodes(extras))
-
     def _for_nodes(self, tensors: Tensors) -> Tensors:
-        dtype = self.model.layout.dtype
-        return {n: t.to(dtype) if t.is_floating_point() else t for n, t in tensors.items()}
+        return {n: t.to(self._dtype) if t.is_floating_point() else t for n, t in tensors.items()}
 
 
 def _merge_buffers(before: Buffers, reports: list[Report]) -> Buffers:

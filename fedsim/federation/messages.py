@@ -1,9 +1,10 @@
 """What the server and the nodes say to each other, and how it is put into Flower's records."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import safetensors.numpy
 import torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 from numpy.typing import NDArray
@@ -13,23 +14,32 @@ from fedsim.randomness import Integers
 from fedsim.tensor_groups import flatten, group
 from fedsim.training.layout import Buffers
 
+_BLOB = "safetensors"
+
 ROSTER = "query.roster"
 RESTORE = "query.restore"
 SNAPSHOT = "query.snapshot"
 TRAIN = "train"
 EVALUATE = "evaluate"
 
+# Where clients have models of their own, their float buffers travel among the strategy's tensors.
+OWN_BUFFERS = "fedsim.buffers"
+
 
 def to_record(values: dict[str, Any]) -> ArrayRecord:
+    """All the arrays as one safetensors blob: Flower spends 0.2 ms on each array of a record."""
     arrays = {
-        name: Array(value.detach().cpu().numpy() if isinstance(value, Tensor) else value)
-        for name, value in values.items()
+        name: np.asarray(v.detach().cpu() if isinstance(v, Tensor) else v, order="C")
+        for name, v in values.items()
     }
-    return ArrayRecord(arrays)
+    blob = safetensors.numpy.save(arrays)
+    return ArrayRecord({_BLOB: Array("uint8", (len(blob),), _BLOB, blob)})
 
 
 def from_record(content: RecordDict, name: str) -> dict[str, Tensor]:
-    return {key: torch.from_numpy(a.numpy()) for key, a in content.array_records[name].items()}
+    arrays = safetensors.numpy.load(content.array_records[name][_BLOB].data)
+    # Sorted, because the blob's own order differs from one process to the next.
+    return {key: torch.from_numpy(arrays[key]) for key in sorted(arrays)}
 
 
 @dataclass(frozen=True)
@@ -62,6 +72,12 @@ class Assignment:
     clients: Integers
     epochs: NDArray[np.float64]
     addressed: dict[str, Tensor]
+
+    def select(self, rows: Integers) -> "Assignment":
+        addressed = {name: values[rows] for name, values in self.addressed.items()}
+        return replace(
+            self, clients=self.clients[rows], epochs=self.epochs[rows], addressed=addressed
+        )
 
     def to_content(self, broadcast: ArrayRecord) -> RecordDict:
         own = {"clients": self.clients, "epochs": self.epochs} | flatten(own=self.addressed)

@@ -1,6 +1,6 @@
 """A node: hosts any number of clients, with their data and state."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
@@ -10,14 +10,15 @@ from torch import Tensor
 from fedsim.data.samples import ClientData, Samples
 from fedsim.federation.client_states import ClientStates
 from fedsim.federation.cohort import Cohort
-from fedsim.federation.messages import Assignment, Broadcast, Report
-from fedsim.federation.strategy import Strategy
+from fedsim.federation.messages import OWN_BUFFERS, Assignment, Broadcast, Report
+from fedsim.federation.strategy import Strategy, Update
 from fedsim.federation.tally import Tally
 from fedsim.randomness import borrowed_global_generators
 from fedsim.training.backends.choice import BackendName, build_backend, choose_backend
 from fedsim.training.descent import LocalTraining
 from fedsim.training.model import Model
 from fedsim.training.settings import ClientSettings
+from fedsim.training.stage import Stage
 from fedsim.training.trainer import Trainer
 
 
@@ -30,6 +31,7 @@ class NodeSetup:
     backend: BackendName | Literal["auto"]
     settings: ClientSettings
     strategy: Strategy
+    stages: tuple[Stage, ...]
     seed: int
     data: ClientData
 
@@ -43,36 +45,39 @@ class Node:
         backend = build_backend(name, model, setup.examples.inputs.dim() - 1)
         self.trainer = Trainer(model, backend, setup.data.to(device), setup.settings, setup.seed)
         self._strategy = setup.strategy
+        self._stages = setup.stages
         start, _ = setup.model.layout.read(setup.model.module)
         self.states = ClientStates(setup.strategy.client_state(start))
 
     def train(self, broadcast: Broadcast, assignment: Assignment) -> Report:
         self.states.settle(assignment.accepted_round)
         tally = Tally(broadcast.buffers, self._strategy.single_updates)
-        device, layout = self.trainer.device, self.trainer.model.layout
-        with borrowed_global_generators(device):
+        with borrowed_global_generators(self.trainer.device):
             for rows in self.trainer.chunks(assignment.clients):
-                clients = assignment.clients[rows]
-                training = LocalTraining(
-                    self.trainer,
-                    clients,
-                    assignment.epochs[rows],
-                    broadcast.buffers,
-                    assignment.round,
-                    assignment.lr,
-                )
-                state = {name: v.to(device) for name, v in self.states.gather(clients).items()}
-                # Copies, so that a strategy that works in place cannot affect the next chunk.
-                received = {name: value.clone() for name, value in broadcast.extras.items()}
-                received |= {name: v[rows].to(device) for name, v in assignment.addressed.items()}
-                cohort = Cohort(training, state, received)
-                update = self._strategy.train(cohort, broadcast.parameters.clone())
-                update = replace(update, log=_work_done(training) | update.log)
-                buffers = layout.join_buffers(training.buffers, (len(clients),))
-                good = tally.add(clients, training.sizes, update, buffers)
-                kept = {name: value[good] for name, value in update.keep.items()}
-                self.states.propose(assignment.round, clients[good], kept)
+                self._train_chunk(broadcast, assignment.select(rows), tally)
         return tally.report()
+
+    def _train_chunk(self, broadcast: Broadcast, chunk: Assignment, tally: Tally) -> None:
+        device, clients = self.trainer.device, chunk.clients
+        # Copies, so that a strategy that works in place cannot affect the next chunk.
+        received = {name: value.clone() for name, value in broadcast.extras.items()}
+        received |= {name: value.to(device) for name, value in chunk.addressed.items()}
+        floats = received.pop(OWN_BUFFERS, broadcast.buffers.floats)
+        buffers = broadcast.buffers._replace(floats=floats)
+        training = LocalTraining(
+            self.trainer, clients, chunk.epochs, buffers, chunk.round, chunk.lr
+        )
+        state = {name: value.to(device) for name, value in self.states.gather(clients).items()}
+        cohort = Cohort(training, state, received, self._stages)
+
+        update = self._strategy.train(cohort, broadcast.parameters.clone())
+
+        buffers = self.trainer.model.layout.join_buffers(training.buffers, (len(clients),))
+        own = {OWN_BUFFERS: buffers.floats.to(device)} if OWN_BUFFERS in chunk.addressed else {}
+        update = Update(update.send | own, update.keep, _work_done(training) | update.log)
+        good = tally.add(clients, training.sizes, update, buffers)
+        kept = {name: value[good] for name, value in update.keep.items()}
+        self.states.propose(chunk.round, clients[good], kept)
 
     def score(self, broadcast: Broadcast) -> dict[str, float]:
         """The model's totals on all the samples that this node holds."""

@@ -10,8 +10,8 @@ from flwr.serverapp import Grid
 from fedsim.errors import RunError
 from fedsim.federation import messages
 from fedsim.federation.client_states import Snapshot
-from fedsim.federation.flower_private import CLIENT_APP_RAISED
 from fedsim.federation.messages import Assignment, Broadcast, Report, from_record, to_record
+from fedsim.flower.private import CLIENT_APP_RAISED
 from fedsim.randomness import Integers
 
 
@@ -30,14 +30,11 @@ class Nodes:
             self._host_of[clients] = host
         self.training = "; ".join(dict.fromkeys(str(r["node"]["training"]) for r in rosters))
 
-    def train(
-        self, broadcast: Broadcast, cohort: Integers, assign: Callable[[Integers], Assignment]
-    ) -> list[Report]:
-        """`assign` makes a node's assignment from its clients' positions in `cohort`."""
+    def train(self, broadcast: Broadcast, assignment: Assignment) -> list[Report]:
         shared = broadcast.to_record()
         contents = {
-            node: assign(positions).to_content(shared)
-            for node, positions in self._by_node(cohort).items()
+            node: assignment.select(positions).to_content(shared)
+            for node, positions in self._by_node(assignment.clients).items()
             if len(positions)
         }
         return [Report.from_content(reply) for reply in self._exchange(messages.TRAIN, contents)]

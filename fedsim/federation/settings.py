@@ -23,6 +23,8 @@ class ServerSettings(Options):
     """Rounds between evaluations. The last round is always evaluated; 0 means only that one."""
     evaluate_clients: bool = False
     """Also evaluate on all clients' own samples, pooled. Always done when nothing is held out."""
+    evaluate_models: NonNegativeInt = 20
+    """Where clients keep models of their own, how many of those to evaluate: a fixed sample."""
     log_clients: bool = False
     """Add each client's own figures to the metrics, under `clients`."""
 
@@ -42,10 +44,19 @@ class ServerSettings(Options):
                 f"server.cohorts: there is no client {unknown[0]}. Use 0 to {population - 1}."
             )
 
+    def cohort_size(self, population: int) -> int:
+        if self.cohorts:
+            return max(len(set(cohort)) for cohort in self.cohorts)
+        return self.clients_per_round or population
+
+    def for_one_client(self) -> "ServerSettings":
+        everyone = {"clients_per_round": None, "sampling": "uniform", "cohorts": None}
+        return self.model_copy(update=everyone)
+
     def cohort(self, seed: int, round: int, population: int) -> Integers:
         if self.cohorts:
             return np.unique(np.array(self.cohorts[(round - 1) % len(self.cohorts)], np.int64))
-        count = self.clients_per_round or population
+        count = self.cohort_size(population)
         if self.sampling == "poisson":
             # Given its binomial size, a Poisson sample is a uniform one.
             count = generator(seed, "cohort size", round).binomial(population, count / population)

@@ -5,11 +5,13 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import ClassVar
 
+import torch
 from torch import Tensor
 
 from fedsim.federation.cohort import Cohort
 from fedsim.federation.replies import Replies
 from fedsim.options import Options
+from fedsim.randomness import hashed
 from fedsim.training.layout import Layout
 from fedsim.training.settings import ClientSettings
 
@@ -24,9 +26,15 @@ class Federation:
     """The initial trainable parameters, `[P]`, in float64."""
     sizes: Tensor
     """Every client's number of samples."""
+    cohort_size: int
+    """How many clients a round has; the most, or under Poisson sampling the mean."""
     settings: ClientSettings
     seed: int
     layout: Layout
+
+    def generator(self, purpose: str, round: int = 0) -> torch.Generator:
+        """Random numbers that depend on the scenario's seed and these arguments alone."""
+        return torch.Generator().manual_seed(int(hashed(self.seed, purpose, round)[0]))
 
     @cached_property
     def total_samples(self) -> int:
@@ -45,6 +53,10 @@ class Server:
     model: Tensor
     """The trainable parameters that the round starts from, `[P]`, in float64."""
     state: Tensors
+
+    def generator(self, purpose: str) -> torch.Generator:
+        """Random numbers for this round, the same on every runtime and after a resume."""
+        return self.federation.generator(purpose, self.round)
 
 
 @dataclass(frozen=True)
@@ -80,6 +92,13 @@ class Strategy(Options):
 
     single_updates: ClassVar[bool] = False
     """Whether `aggregate` needs `Replies.each`. If not, nodes send only their clients' sums."""
+    own_models: ClassVar[bool] = False
+    """Whether each client has a model of its own, a row of the server's state `models`. The engine
+    then keeps buffers for each client, and evaluates and saves those models too."""
+    shares_model: ClassVar[bool] = True
+    """If not, the reported metrics are the mean of the clients' own models'."""
+    pools_data: ClassVar[bool] = False
+    """Whether all samples are given to one client, whatever the partition."""
 
     def check(self, federation: Federation) -> dict[str, str]:
         """Raise `InputError` if the method cannot run here; return lines for the summary."""

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedsim.federation.messages import Report
+from fedsim.federation.messages import OWN_BUFFERS, Report
 from fedsim.federation.strategy import Update
 from fedsim.randomness import Integers
 from fedsim.training.layout import Buffers
@@ -58,7 +58,8 @@ class Tally:
         floats, sent = buffers.floats.to(self._sent.floats), self._sent.floats
         # An unchanged buffer may hold infinities, as an attention mask does.
         changes = torch.where(floats == sent, 0, floats - sent)
-        accepted = _finite_rows([changes, *update.send.values(), *update.keep.values()])
+        sent_by_strategy = (rows for name, rows in update.send.items() if name != OWN_BUFFERS)
+        accepted = _finite_rows([changes, *sent_by_strategy, *update.keep.values()])
         self._clients.append(clients)
         self._sizes.append(sizes)
         self._accepted.append(accepted)

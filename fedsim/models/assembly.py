@@ -12,7 +12,7 @@ from fedsim.data.dataset import Dataset
 from fedsim.data.samples import Samples
 from fedsim.data.spec import DataSpec
 from fedsim.errors import InputError, abridge, blame_input
-from fedsim.models.source import ModelSource
+from fedsim.models.source import ModelFunction, ModelSource
 from fedsim.randomness import seeded
 from fedsim.training.layout import Buffers
 from fedsim.training.model import Model
@@ -48,7 +48,12 @@ def assemble(
     seed: int,
     start: dict[str, Tensor] | None = None,
 ) -> Assembled:
-    task = _task(source.loss, user_loss, data.spec)
+    if (data.spec.kind == "objective") != source.is_point and not isinstance(source, ModelFunction):
+        raise InputError(
+            'model.name: "point" is the model for an analytic objective, and for nothing else. '
+            "Leave model.name out to get the right one."
+        )
+    task = _task(source.loss, user_loss, data)
     with seeded(seed, "model"):
         built = source.build(data.spec)
         with blame_input("model.name: the module cannot be copied", "Keep only tensors in it."):
@@ -82,7 +87,12 @@ def _load_start(module: nn.Module, start: dict[str, Tensor]) -> None:
     module.load_state_dict(start, strict=False)
 
 
-def _task(name: str | None, user_loss: Loss | None, spec: DataSpec) -> Task:
+def _task(name: str | None, user_loss: Loss | None, data: Dataset) -> Task:
+    spec = data.spec
+    if data.task is not None:
+        if name is not None:
+            raise InputError("model.loss: this data brings its own loss. Leave model.loss out.")
+        return data.task
     if user_loss is None and name is not None and (name == "cross-entropy") != bool(spec.classes):
         job = "classification" if spec.classes else "regression"
         raise InputError(f"model.loss: '{name}' is no loss for {job}. Leave model.loss out.")
@@ -110,7 +120,7 @@ def _check_fit(module: nn.Module, task: Task, examples: Samples, spec: DataSpec)
     if spec.classes:
         fits = len(found) == 2 and found[0] == len(examples) and found[1] >= spec.outputs
     else:
-        fits = bool(found) and outputs.numel() == examples.targets.numel()
+        fits = bool(found) and outputs.numel() == len(examples) * spec.outputs
     if not fits:
         raise InputError(
             f"model.name: for {len(examples)} samples the module returns "

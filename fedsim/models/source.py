@@ -1,6 +1,7 @@
 """The `[model]` section: what every kind of model has in common."""
 
 from abc import abstractmethod
+from typing import ClassVar
 
 from pydantic import field_validator
 from torch import nn
@@ -18,6 +19,8 @@ class ModelSource(Options):
     """One of "cross-entropy", "mse", "half-mse", or a "file.py:function" that takes
     (outputs, targets) and returns the batch mean. Left out: cross-entropy for classes and mse for
     regression."""
+
+    is_point: ClassVar[bool] = False
 
     @field_validator("loss")
     @classmethod

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from fedsim.federation.client_states import Snapshot
-from fedsim.federation.coordinator import ServerState
+from fedsim.federation.server_state import ServerState
 from fedsim.runs.tensor_files import load_tensors, save_tensors
 from fedsim.tensor_groups import flatten, group
 from fedsim.training.layout import Buffers

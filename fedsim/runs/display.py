@@ -23,6 +23,8 @@ def headline_metrics(row: dict[str, Any]) -> dict[str, str]:
     """The loss and accuracy on the best data that the row was evaluated on."""
     split = next((s for s in ("test", "validation", "train") if f"{s}_loss" in row), "local")
     values = {f"{split} {name}": row.get(f"{split}_{name}") for name in _SHOWN}
+    values["own models"] = row.get(f"own_{split}_accuracy")
+    values["consensus distance"] = row.get("consensus_distance")
     return {label: f"{value:#.4g}" for label, value in values.items() if value is not None}
 
 

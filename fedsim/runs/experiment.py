@@ -10,8 +10,10 @@ from fedsim.data.dataset import load_dataset
 from fedsim.data.samples import ClientData
 from fedsim.data.spec import DataSpec
 from fedsim.errors import blame_input
-from fedsim.federation.coordinator import Coordinator, ServerState
+from fedsim.federation.coordinator import Coordinator
+from fedsim.federation.evaluator import Evaluator
 from fedsim.federation.node import NodeSetup
+from fedsim.federation.server_state import ServerState
 from fedsim.federation.strategy import Federation
 from fedsim.models.assembly import Assembled, assemble
 from fedsim.scenario.scenario import Scenario
@@ -27,71 +29,72 @@ class Experiment:
     setup: NodeSetup
     coordinator: Coordinator
     initial: ServerState
-    strategy_notes: dict[str, str]
+    notes: dict[str, str]
 
     @classmethod
     def prepare(cls, scenario: Scenario, start: dict[str, Tensor] | None = None) -> "Experiment":
         """`start`, a `state_dict`, replaces the initial weights of the scenario's model."""
         scenario.runtime.check()
-        data = load_dataset(scenario.data, scenario.seed, scenario.partition.client_column)
+        data = load_dataset(scenario.data, scenario.partition.wanted(scenario.seed))
         owners, clients = scenario.partition.split(data, scenario.seed)
+        checksum = data.checksum(owners)
         scenario.server.check(clients)
         assembled = assemble(scenario.model, scenario.loss, data, scenario.seed, start)
         model, layout = assembled.model, assembled.model.layout
         if scenario.runtime.backend != "auto":
             choose_backend(scenario.runtime.backend, model, assembled.examples, on_gpu=False)
 
+        plot = scenario.adversary.plot(clients, scenario.seed)
+        samples = plot.poison(data.spec.prepare(data.train, layout.dtype), owners, data.spec)
+        server = scenario.server
+        if scenario.strategy.pools_data:
+            owners, clients, server = np.zeros_like(owners), 1, server.for_one_client()
+        shares = ClientData.from_owners(samples, owners, clients)
         parameters, buffers = layout.read(model.module)
-        shares = ClientData.from_owners(
-            data.spec.prepare(data.train, layout.dtype), owners, clients
-        )
         federation = Federation(
-            parameters.double(),
-            torch.from_numpy(shares.sizes),
-            scenario.client,
-            scenario.seed,
-            layout,
+            start=parameters.double(),
+            sizes=torch.from_numpy(shares.sizes),
+            cohort_size=server.cohort_size(clients),
+            settings=scenario.client,
+            seed=scenario.seed,
+            layout=layout,
         )
         device = scenario.runtime.device_here()
-        coordinator = Coordinator(
-            federation,
-            scenario.strategy,
-            scenario.server,
-            scenario.rounds,
-            model.copy_to(device),
-            {n: data.spec.prepare(s, layout.dtype).to(device) for n, s in data.held_out.items()},
+        held_out = {
+            n: data.spec.prepare(s, layout.dtype).to(device) for n, s in data.held_out.items()
+        }
+        evaluator = Evaluator(
+            model.copy_to(device), held_out, federation, scenario.strategy, server
         )
+        coordinator = Coordinator(federation, scenario.strategy, server, scenario.rounds, evaluator)
         with blame_input("strategy.name: setting the strategy up failed", "Correct it."):
-            notes = scenario.strategy.check(federation)
+            notes = scenario.strategy.check(federation) | plot.notes()
             initial = coordinator.initial_state(buffers)
             scenario.strategy.client_state(parameters.clone())
         setup = NodeSetup(
-            model,
-            assembled.examples,
-            scenario.runtime.backend,
-            scenario.client,
-            scenario.strategy,
-            scenario.seed,
-            shares,
+            model=model,
+            examples=assembled.examples,
+            backend=scenario.runtime.backend,
+            settings=scenario.client,
+            strategy=scenario.strategy,
+            stages=() if scenario.strategy.pools_data else (plot,),
+            seed=scenario.seed,
+            data=shares,
         )
-        checksum = data.checksum(owners)
         return cls(scenario, data.spec, checksum, assembled, setup, coordinator, initial, notes)
 
     def overview(self) -> dict[str, str]:
         """The lines of the start-up summary that do not depend on the runtime."""
         scenario, document = self.scenario, self.scenario.document
-        sizes, client, server = self.setup.data.sizes, scenario.client, scenario.server
-        splits = {"training": self.setup.data.samples, **self.coordinator.held_out}
-        task = f"{len(self.spec.classes)} classes" if self.spec.classes else "regression"
+        sizes, client, server = self.setup.data.sizes, scenario.client, self.coordinator.settings
         layout = self.assembled.model.layout
         cohort = (
             "listed cohorts" if server.cohorts else f"{server.clients_per_round or 'all'} a round"
         )
-        options = ", ".join(f"{k} {v}" for k, v in document["strategy"].items() if k != "name")
+        unusual = scenario.strategy.model_dump(mode="json", exclude_defaults=True)
+        options = ", ".join(f"{option} {value}" for option, value in unusual.items())
         return {
-            "data": f"{document['data']['name']}: "
-            + ", ".join(f"{len(samples):,} {name}" for name, samples in splits.items())
-            + f"; inputs {'x'.join(map(str, self.spec.input_shape))}, {task}",
+            "data": f"{document['data']['name']}: {self._data_in_words()}",
             "clients": f"{len(sizes):,}, {document['partition']['kind']}, with {sizes.min():,} to "
             f"{sizes.max():,} samples (median {np.median(sizes):,.0f}); {cohort}",
             "model": f"{document['model']['name']}: {layout.parameters.size:,} trainable "
@@ -99,5 +102,14 @@ class Experiment:
             "local work": f"{client.optimizer}, rate {client.lr:g}, batch {client.batch_size}, "
             f"epochs {client.epochs:g}",
             "strategy": document["strategy"]["name"] + (f": {options}" if options else ""),
-            **self.strategy_notes,
+            **self.notes,
         }
+
+    def _data_in_words(self) -> str:
+        spec = self.spec
+        if spec.kind == "objective":
+            return f"an analytic objective, dimension {spec.outputs}"
+        splits = {"training": self.setup.data.samples, **self.coordinator.evaluator.held_out}
+        counts = ", ".join(f"{len(samples):,} {name}" for name, samples in splits.items())
+        task = f"{len(spec.classes)} classes" if spec.classes else "regression"
+        return f"{counts}; inputs {'x'.join(map(str, spec.input_shape))}, {task}"

@@ -23,8 +23,27 @@ _LOCK = ".lock"
 
 
 @dataclass(frozen=True)
+class _File:
+    name: str
+
+    def __get__(self, folder: "RunFolder", _: type) -> Path:
+        return folder.path / self.name
+
+
+@dataclass(frozen=True)
 class RunFolder:
     path: Path
+
+    manifest = _File("run.json")
+    scenario = _File("scenario.toml")
+    start = _File("start.safetensors")
+    metrics = _File("metrics.jsonl")
+    checkpoint = _File("checkpoint.safetensors")
+    model = _File("model.safetensors")
+    own_models = _File("clients.safetensors")
+    summary = _File("summary.json")
+    curves = _File("curves.png")
+    paths = _File("paths.png")
 
     @classmethod
     def new(cls, out: Path | None, scenario_name: str) -> "RunFolder":
@@ -51,38 +70,6 @@ class RunFolder:
                 f"{path} has format {version}, and this fedsim reads {FORMAT}. Upgrade fedsim."
             )
         return folder
-
-    @property
-    def manifest(self) -> Path:
-        return self.path / "run.json"
-
-    @property
-    def scenario(self) -> Path:
-        return self.path / "scenario.toml"
-
-    @property
-    def start(self) -> Path:
-        return self.path / "start.safetensors"
-
-    @property
-    def metrics(self) -> Path:
-        return self.path / "metrics.jsonl"
-
-    @property
-    def checkpoint(self) -> Path:
-        return self.path / "checkpoint.safetensors"
-
-    @property
-    def model(self) -> Path:
-        return self.path / "model.safetensors"
-
-    @property
-    def summary(self) -> Path:
-        return self.path / "summary.json"
-
-    @property
-    def curves(self) -> Path:
-        return self.path / "curves.png"
 
     def require_empty(self) -> None:
         if self.manifest.exists():
@@ -119,6 +106,9 @@ class RunFolder:
             yield
         finally:
             lock.release()
+
+    def status(self) -> str:
+        return str(self.read_json(self.summary)["status"]) if self.summary.exists() else "running"
 
     def write_scenario(self, document: dict[str, Any]) -> None:
         write_atomically(self.scenario, tomli_w.dumps(document))

@@ -11,11 +11,10 @@ from typing import Any
 from flwr.serverapp import Grid
 
 from fedsim.errors import InputError, RunError, explain
-from fedsim.reports.curves import draw_curves
 from fedsim.runs.display import Display
 from fedsim.runs.experiment import Experiment
 from fedsim.runs.folder import FORMAT, RunFolder
-from fedsim.runs.result import Result, summarise_run
+from fedsim.runs.result import Result, summarise_run, write_results
 from fedsim.runs.server_loop import DivergedError, ServerLoop
 from fedsim.runs.stopping import Signals
 from fedsim.runs.tensor_files import load_tensors, save_tensors
@@ -46,8 +45,10 @@ class Request:
 
 def start_run(source: ScenarioSource, out: Path | None, request: Request) -> Result:
     signals = Signals()
-    with signals.handled(), repeatable_torch(), _drafted(source, request) as draft:
+    with signals.handled(), repeatable_torch(), drafted(source, request) as draft:
         scenario = check_scenario(draft, request.live)
+        if scenario.sweep.compares:
+            logger.warning("This is one run. `fedsim sweep` runs the scenario's whole comparison.")
         RunFolder.new(out, scenario.name)  # refuse a taken folder before any long work
         experiment = Experiment.prepare(scenario)
         with scenario.runtime.grid(experiment.setup) as grid:
@@ -70,7 +71,7 @@ def resume_run(path: Path, request: Request) -> Result:
         signals.handled(),
         repeatable_torch(),
         folder.locked(),
-        _drafted(folder.scenario, request) as draft,
+        drafted(folder.scenario, request) as draft,
     ):
         manifest = folder.read_json(folder.manifest)
         draft.name = manifest["name"]
@@ -86,7 +87,7 @@ def resume_run(path: Path, request: Request) -> Result:
 
 
 @contextmanager
-def _drafted(source: ScenarioSource, request: Request) -> Iterator[Draft]:
+def drafted(source: ScenarioSource, request: Request) -> Iterator[Draft]:
     """The overridden draft. A mistake found inside this block is given its file and line."""
     draft = Draft.read(source)
     for key, value in request.overrides.items():
@@ -124,7 +125,7 @@ def _serve(
 
     def finish(status: str) -> Result:
         with signals.deferred():
-            return _write_results(status, experiment, loop, folder)
+            return write_results(status, experiment, loop.state, folder)
 
     try:
         folder.write_scenario(experiment.scenario.document)
@@ -149,15 +150,3 @@ def _serve(
     if loop.state.round < rounds:
         logger.warning("Stopped after round %d. %s", loop.state.round, how_to_resume)
     return finish("completed" if loop.state.round == rounds else "stopped")
-
-
-def _write_results(
-    status: str, experiment: Experiment, loop: ServerLoop, folder: RunFolder
-) -> Result:
-    module = experiment.assembled.module_at(loop.state.model, loop.state.buffers)
-    save_tensors(folder.model, experiment.assembled.state_dict(module))
-    rows = folder.read_metrics()
-    draw_curves(rows, f"{experiment.scenario.name}: {experiment.scenario.label}", folder.curves)
-    summary = summarise_run(status, loop.state.round, rows)
-    folder.write_json(folder.summary, summary)
-    return Result(folder.path, summary, rows, module)

@@ -6,11 +6,17 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from fedsim.federation.round_log import SUMMED
+from fedsim.federation.server_state import ServerState
+from fedsim.reports.curves import draw_curves
+from fedsim.reports.paths import draw_paths
+from fedsim.runs.experiment import Experiment
+from fedsim.runs.folder import RunFolder
+from fedsim.runs.tensor_files import save_tensors
 
-_SPLITS = ("test_", "validation_", "train_")
+_EVALUATED = ("test_", "validation_", "train_", "own_")
 
 
 @dataclass(frozen=True)
@@ -29,7 +35,7 @@ def summarise_run(status: str, rounds: int, rows: list[dict[str, Any]]) -> dict[
     evaluated = [
         scores
         for row in rows[:rounds]
-        if (scores := {key: value for key, value in row.items() if key.startswith(_SPLITS)})
+        if (scores := {key: value for key, value in row.items() if key.startswith(_EVALUATED)})
     ]
     return {
         "status": status,
@@ -43,3 +49,28 @@ def summarise_run(status: str, rounds: int, rows: list[dict[str, Any]]) -> dict[
             **{package: version(package) for package in ("torch", "flwr", "numpy")},
         },
     }
+
+
+def write_results(
+    status: str, experiment: Experiment, state: ServerState, folder: RunFolder
+) -> Result:
+    """Write the model, the pictures and, last, the summary."""
+    scenario, assembled = experiment.scenario, experiment.assembled
+    module = assembled.module_at(state.model, state.buffers)
+    save_tensors(folder.model, assembled.state_dict(module))
+    if scenario.strategy.own_models:
+        save_tensors(folder.own_models, _own_models(experiment, state))
+    rows, title = folder.read_metrics(), f"{scenario.name}: {scenario.label}"
+    draw_curves(rows, title, folder.curves)
+    if experiment.spec.kind == "objective" and len(state.model) == 2:
+        draw_paths(rows, experiment.coordinator.evaluator.surface, title, folder.paths)
+    summary = summarise_run(status, state.round, rows)
+    folder.write_json(folder.summary, summary)
+    return Result(folder.path, summary, rows, module)
+
+
+def _own_models(experiment: Experiment, state: ServerState) -> dict[str, Tensor]:
+    layout = experiment.assembled.model.layout
+    models, floats = state.own_models
+    values = layout.parameters.split(models) + layout.floats.split(floats)
+    return dict(zip(layout.parameters.names + layout.floats.names, values, strict=True))

@@ -27,6 +27,6 @@ def save_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
 
 def load_tensors(path: Path, remedy: str) -> dict[str, Tensor]:
     try:
-        return safetensors.torch.load(read_bytes(path))
+        return dict(sorted(safetensors.torch.load(read_bytes(path)).items()))
     except SafetensorError as error:
         raise InputError(f"{path} is damaged ({error}). {remedy}") from error

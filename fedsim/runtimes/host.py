@@ -1,16 +1,18 @@
 """A `ClientApp` with the contexts of the Flower nodes that one process serves."""
 
+import copy
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any, Protocol
 
 import torch
-from flwr.app import Context, Error, Message, RecordDict
+from flwr.app import ArrayRecord, Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 
 from fedsim.federation.client_app import build_client_app
-from fedsim.federation.flower_private import CLIENT_APP_RAISED
 from fedsim.federation.node import Node, NodeSetup
+from fedsim.flower.private import CLIENT_APP_RAISED
 
 RUN_ID = 1
 FIRST_NODE_ID = 2  # Flower reserves 0 and 1
@@ -27,11 +29,43 @@ class Host:
         context = Context(RUN_ID, node_id, {}, RecordDict(), {})
         return cls(build_client_app(lambda _: node), {node_id: context})
 
+    @classmethod
+    def of_app(cls, app: ClientApp, contexts: list[Context]) -> "Host":
+        return cls(app, {context.node_id: context for context in contexts})
+
     def handle(self, messages: Iterable[Message]) -> list[Message]:
         return [self._reply(message) for message in messages]
 
     def _reply(self, message: Message) -> Message:
         try:
-            return self.app(message, self.contexts[message.metadata.dst_node_id])
+            # Mods change the records that they are given, and apps reuse the ones that they send.
+            context = self.contexts[message.metadata.dst_node_id]
+            return detached(self.app(detached(message, {}), context), {})
         except Exception:
             return Message(Error(CLIENT_APP_RAISED, traceback.format_exc()), reply_to=message)
+
+
+class Hosting(Protocol):
+    """How an app's nodes are spread over however many workers a runtime starts."""
+
+    def nodes(self, worker: int, workers: int) -> list[int]: ...
+
+    def recipe(self, worker: int, workers: int) -> Callable[[], Host]:
+        """A function that is sent to the worker, and builds its host there."""
+
+
+def detached(message: Message, copies: dict[int, Any]) -> Message:
+    """A message that shares only immutable bytes with `message`, as one sent over a wire would.
+
+    Messages that are given the same `copies` go on sharing the records that they shared before.
+    """
+    if not message.has_content():
+        return message
+    for record in message.content.values():
+        if id(record) not in copies and isinstance(record, ArrayRecord):
+            copies[id(record)] = ArrayRecord({n: copy.copy(array) for n, array in record.items()})
+        elif id(record) not in copies:
+            copies[id(record)] = copy.deepcopy(record)
+    other = copy.copy(message)
+    other.content = RecordDict({n: copies[id(record)] for n, record in message.content.items()})
+    return other

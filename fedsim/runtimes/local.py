@@ -7,8 +7,7 @@ import torch
 from flwr.app import Message
 from flwr.serverapp import Grid
 
-from fedsim.federation.node import NodeSetup
-from fedsim.runtimes.host import FIRST_NODE_ID, Host
+from fedsim.runtimes.host import Host, Hosting
 from fedsim.runtimes.runtime import Runtime
 from fedsim.runtimes.simulated_grid import SimulatedGrid
 
@@ -29,8 +28,8 @@ class LocalRuntime(Runtime):
         self.require_gpu_if_asked(torch.cuda.is_available())
 
     @contextmanager
-    def grid(self, setup: NodeSetup) -> Iterator[Grid]:
-        yield LocalGrid(Host.of_node(FIRST_NODE_ID, setup, self.device_here()))
+    def start(self, clients: int, hosting: Hosting) -> Iterator[Grid]:
+        yield LocalGrid(hosting.recipe(0, 1)())
 
     def describe(self, grid: Grid) -> str:
         return f"local, {torch.get_num_threads()} threads"

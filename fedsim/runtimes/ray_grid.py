@@ -5,7 +5,7 @@ import os
 import pickle
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
@@ -16,8 +16,8 @@ from flwr.app import Error, Message, RecordDict
 from ray.exceptions import GetTimeoutError, RayActorError, RayTaskError
 
 from fedsim.errors import RunError
-from fedsim.federation.flower_private import NODE_UNAVAILABLE
-from fedsim.runtimes.host import Host
+from fedsim.flower.private import NODE_UNAVAILABLE
+from fedsim.runtimes.host import Host, Hosting
 from fedsim.runtimes.ray_cluster import Plan
 from fedsim.runtimes.ray_shipping import pack
 from fedsim.runtimes.runtime import repeatable_torch
@@ -47,20 +47,21 @@ class _Worker:
     def handle(self, letters: list[tuple[Message, dict[str, int]]], *shared: Any) -> list[Message]:
         for message, positions in letters:
             for name, position in positions.items():
-                message.content[name] = shared[position].copy()
+                message.content[name] = shared[position]
         return self._host.handle(message for message, _ in letters)
 
 
 class RayGrid(SimulatedGrid):
     """A worker that dies is replaced by a fresh one, and its messages get Flower's error reply."""
 
-    def __init__(
-        self, workers: dict[int, int], recipe: Callable[[int], Callable[[], Host]], plan: Plan
-    ) -> None:
-        """`workers` maps each node to its worker; `recipe(worker)()` builds that worker's host."""
-        super().__init__(workers)
-        self._worker_of = workers
-        self._recipe = recipe
+    def __init__(self, hosting: Hosting, plan: Plan) -> None:
+        self._worker_of = {
+            node: worker
+            for worker in range(plan.workers)
+            for node in hosting.nodes(worker, plan.workers)
+        }
+        super().__init__(sorted(self._worker_of))
+        self._hosting = hosting
         self._plan = plan
         self._actors: dict[int, Any] = {}
 
@@ -103,7 +104,10 @@ class RayGrid(SimulatedGrid):
         started: dict[int, Any] = {worker: actor_class.remote(*arguments) for worker in missing}
         self._actors |= started
         placed = [actor.placed.remote() for actor in started.values()]
-        loaded = [actor.load.remote(pack(self._recipe(w))) for w, actor in started.items()]
+        loaded = [
+            actor.load.remote(pack(self._hosting.recipe(worker, self._plan.workers)))
+            for worker, actor in started.items()
+        ]
         try:
             ray.get(placed, timeout=_PLACEMENT_SECONDS)
             ray.get(loaded)

@@ -1,8 +1,10 @@
 """The `[runtime]` section: what every runtime has in common."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
 import torch
@@ -12,6 +14,7 @@ from pydantic import NonNegativeFloat, PositiveInt
 from fedsim.errors import InputError
 from fedsim.federation.node import NodeSetup
 from fedsim.options import Options
+from fedsim.runtimes.host import FIRST_NODE_ID, Host, Hosting
 
 
 class Runtime(Options):
@@ -28,8 +31,12 @@ class Runtime(Options):
         """Raise `InputError` for what can be known before the data is read."""
 
     @abstractmethod
+    def start(self, clients: int, hosting: Hosting) -> AbstractContextManager[Grid]:
+        """Start workers, at most one for each of `clients`, and stop them afterwards."""
+
     def grid(self, setup: NodeSetup) -> AbstractContextManager[Grid]:
-        """Start nodes that host `setup`'s clients between them, and stop them afterwards."""
+        """A grid with a node on each worker, which share `setup`'s clients between them."""
+        return self.start(len(setup.data.clients), _Clients(setup, self))
 
     @abstractmethod
     def describe(self, grid: Grid) -> str:
@@ -45,6 +52,24 @@ class Runtime(Options):
                 'runtime.device: no CUDA device was found. Set runtime.device = "auto", or '
                 "install a CUDA build of PyTorch."
             )
+
+
+@dataclass(frozen=True)
+class _Clients:
+    setup: NodeSetup
+    runtime: Runtime
+
+    def nodes(self, worker: int, workers: int) -> list[int]:
+        return [FIRST_NODE_ID + worker]
+
+    def recipe(self, worker: int, workers: int) -> Callable[[], Host]:
+        data = self.setup.data
+        share = data if workers == 1 else data.share(data.clients[worker::workers])
+        return partial(_host, FIRST_NODE_ID + worker, replace(self.setup, data=share), self.runtime)
+
+
+def _host(node_id: int, setup: NodeSetup, runtime: Runtime) -> Host:
+    return Host.of_node(node_id, setup, runtime.device_here())
 
 
 def allocated_cpus() -> int:

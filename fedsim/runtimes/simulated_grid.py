@@ -3,12 +3,13 @@
 from abc import abstractmethod
 from collections.abc import Iterable
 from itertools import count
+from typing import Any
 
-from flwr.app import Message, RecordDict
+from flwr.app import Error, Message, RecordDict
 from flwr.serverapp import Grid
 
-from fedsim.federation.flower_private import Run, begin_run, set_message_id
-from fedsim.runtimes.host import RUN_ID
+from fedsim.flower.private import NODE_UNAVAILABLE, Run, begin_run, set_message_id
+from fedsim.runtimes.host import RUN_ID, detached
 
 
 class SimulatedGrid(Grid):
@@ -16,7 +17,7 @@ class SimulatedGrid(Grid):
 
     def __init__(self, node_ids: Iterable[int]) -> None:
         self._run = begin_run(RUN_ID)
-        self._node_ids = list(node_ids)
+        self._node_ids = dict.fromkeys(node_ids)
         self._numbers = count(1)
         self._waiting: list[Message] = []
         self._replies: dict[str, Message] = {}
@@ -47,9 +48,14 @@ class SimulatedGrid(Grid):
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
         pushed = list(messages)
+        copies: dict[int, Any] = {}
         for message in pushed:
             set_message_id(message, str(next(self._numbers)))
-        self._waiting += pushed
+            if message.metadata.dst_node_id in self._node_ids:
+                self._waiting.append(detached(message, copies))
+            else:
+                reply = Message(Error(NODE_UNAVAILABLE, "no such node"), reply_to=message)
+                self._replies[message.metadata.message_id] = reply
         return [message.metadata.message_id for message in pushed]
 
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:

@@ -93,6 +93,19 @@ def parse_override(text: str) -> tuple[str, Any]:
     return key, written if is_text else value
 
 
+def parse_grid(text: str) -> tuple[str, list[Any]]:
+    """KEY=A,B,C. A comma inside brackets or quotes belongs to its value."""
+    key, equals, written = text.partition("=")
+    try:
+        values = tomllib.loads(f"values = [{written}]")["values"]
+    except tomllib.TOMLDecodeError:
+        parts = re.findall(r"""(?:"[^"]*"|\[[^]]*]|[^,])+""", written)
+        values = [parse_override(f"key={part}")[1] for part in parts]
+    if not equals or not values or None in values or not all(key.strip().split(".")):
+        raise InputError(f"--over {text}: expected KEY=A,B,C, for example --over client.lr=0.1,0.3")
+    return key.strip(), values
+
+
 def _find(name: str) -> Path:
     path, bundled = Path(name).expanduser(), bundled_scenarios()
     if path.is_file():

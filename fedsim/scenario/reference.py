@@ -57,6 +57,8 @@ def _values(annotation: Any, constraints: Iterable[Any] = ()) -> str:
         return " or ".join(_values(part, constraints) for part in parts if part is not NoneType)
     if origin is Literal:
         return ", ".join(map(json.dumps, parts))
+    if origin is dict:
+        return "table"
     if origin in (list, tuple):
         return f"list of {_values(parts[0])}"
     bounds = [

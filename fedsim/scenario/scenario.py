@@ -13,6 +13,7 @@ from fedsim import user_code
 from fedsim.data.partitions import Partition
 from fedsim.data.source import DataSource
 from fedsim.errors import InputError, blame_input
+from fedsim.federation.adversary import Adversary
 from fedsim.federation.settings import ServerSettings
 from fedsim.federation.strategy import Strategy
 from fedsim.models.source import ModelSource
@@ -21,6 +22,7 @@ from fedsim.runtimes.runtime import Runtime
 from fedsim.scenario import complaints
 from fedsim.scenario.draft import Draft
 from fedsim.scenario.sections import SECTIONS, Family, Top
+from fedsim.sweeps.settings import SweepSettings
 from fedsim.training.settings import ClientSettings
 from fedsim.training.task import Loss
 
@@ -40,7 +42,9 @@ class Scenario:
     client: ClientSettings
     server: ServerSettings
     strategy: Strategy
+    adversary: Adversary
     runtime: Runtime
+    sweep: SweepSettings
     loss: Loss | None
     """The user's own loss, if there is one."""
     document: dict[str, Any]
@@ -65,13 +69,15 @@ def check_scenario(draft: Draft, live: dict[str, Any]) -> Scenario:
     document = _dump(top)
     sections: dict[str, Any] = {}
     for name, kind in SECTIONS.items():
-        given = dict(draft.values.get(name, {}))
+        defaults = sections["data"].defaults.get(name, {}) if sections else {}
+        given = defaults | draft.values.get(name, {})
         if isinstance(kind, Family):
             chosen, sections[name] = _choose(kind, given, draft, live.get(name))
             document[name] = {kind.selector: chosen, **_dump(sections[name])}
         else:
             sections[name] = _validate(kind, name, given, draft)
             document[name] = _dump(sections[name])
+    del document["sweep"]  # a run is one cell of it
     loss = _user_loss(sections["model"].loss, live)
     return Scenario(draft.name, top.seed, top.rounds, loss=loss, document=document, **sections)
 
@@ -81,15 +87,13 @@ def _choose(family: Family, given: dict[str, Any], draft: Draft, live: Any) -> t
     if not isinstance(name, str):
         raise InputError(f'{family.key}: should be a name in quotes, such as "{family.default}".')
     if isinstance(live, Options):
-        return family.name_of(type(live)) or user_code.live_name(live), _with_overrides(
-            live, family, given, draft
-        )
+        name = family.name_of(type(live)) or user_code.live_name(live)
+        return name, _with_overrides(live, family, given, draft)
     if live is not None:
         assert family.functions is not None
         name, cls = user_code.live_name(live), family.functions.wrapping(_returning(live))
-        return name, _validate(
-            cls, family.section, _still_apply(cls, family, name, given, draft), draft
-        )
+        given = _still_apply(cls, family, name, given, draft)
+        return name, _validate(cls, family.section, given, draft)
     _refuse_if_live(name, family.key, family.section)
     if user_code.is_reference(name):
         name = user_code.anchor(name, draft.folder_for(family.key))

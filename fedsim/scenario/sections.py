@@ -9,15 +9,18 @@ from pydantic import Field, PositiveInt
 
 from fedsim import user_code
 from fedsim.data import partitions
-from fedsim.data.sources import cifar, digits, folder, function, mnist, synthetic, table
+from fedsim.data.sources import analytic, cifar, digits, folder, function, mnist, synthetic, table
 from fedsim.errors import InputError, blame_input, suggest
+from fedsim.federation import adversary
 from fedsim.federation.settings import ServerSettings
 from fedsim.federation.strategy import Strategy
-from fedsim.models import convolutional, dense, resnet
+from fedsim.flower import strategies as flower_strategies
+from fedsim.models import convolutional, dense, point, resnet
 from fedsim.models.source import ModelFunction
 from fedsim.options import FunctionOptions, Options
 from fedsim.runtimes.local import LocalRuntime
 from fedsim.runtimes.ray_runtime import RayRuntime
+from fedsim.sweeps.settings import SweepSettings
 from fedsim.training.settings import ClientSettings
 
 
@@ -85,6 +88,18 @@ class Family:
         return found
 
 
+class StrategyFamily(Family):
+    """Also takes Flower's strategies: its own as "flwr:Name", and a user's like any other class."""
+
+    def resolve(self, name: str) -> type[Options]:
+        if name.startswith(flower_strategies.PREFIX):
+            return flower_strategies.bundled(name)
+        return super().resolve(name)
+
+    def _plugin(self, name: str, found: Any) -> type[Options]:
+        return flower_strategies.adapted(found) or super()._plugin(name, found)
+
+
 DATA = Family(
     "data",
     "Data sets",
@@ -98,6 +113,9 @@ DATA = Family(
         "folder": folder.ImageFolder,
         "table": table.CsvTable,
         "synthetic": synthetic.Synthetic,
+        "quadratic": analytic.Quadratic,
+        "least-squares": analytic.LeastSquares,
+        "muller-brown": analytic.MullerBrown,
     },
     functions=function.DataFunction,
 )
@@ -125,10 +143,11 @@ MODEL = Family(
         "lenet": convolutional.LeNet,
         "cnn": convolutional.Cnn,
         "resnet": resnet.ResNet,
+        "point": point.Point,
     },
     functions=ModelFunction,
 )
-STRATEGY = Family(
+STRATEGY = StrategyFamily(
     "strategy",
     "Strategies",
     "name",
@@ -138,6 +157,19 @@ STRATEGY = Family(
 )
 RUNTIME = Family("runtime", "Runtimes", "kind", "local", {"local": LocalRuntime, "ray": RayRuntime})
 
+ADVERSARY = Family(
+    "adversary",
+    "Adversaries",
+    "kind",
+    "none",
+    {
+        "none": adversary.Adversary,
+        "label-flip": adversary.LabelFlip,
+        "sign-flip": adversary.SignFlip,
+        "noise": adversary.Noise,
+    },
+)
+
 SECTIONS: dict[str, Family | type[Options]] = {
     "data": DATA,
     "partition": PARTITION,
@@ -145,6 +177,8 @@ SECTIONS: dict[str, Family | type[Options]] = {
     "client": ClientSettings,
     "server": ServerSettings,
     "strategy": STRATEGY,
+    "adversary": ADVERSARY,
     "runtime": RUNTIME,
+    "sweep": SweepSettings,
 }
 FAMILIES = [section for section in SECTIONS.values() if isinstance(section, Family)]

@@ -106,6 +106,17 @@ class LocalTraining:
         totals = stack.with_terms(self._full_gradients(stack)[1])
         return self._layout.parameters.join(totals, (len(stack),))
 
+    def normal(self, purpose: str) -> Tensor:
+        """Standard normal `[clients, P]`; a client's row does not depend on who else trains."""
+        rows = torch.empty(
+            len(self.clients), self._layout.parameters.size, dtype=self._layout.dtype
+        )
+        generator = torch.Generator()
+        seeds = hashed(self.trainer.seed, purpose, self.round, self.clients)
+        for row, seed in zip(rows, seeds.tolist(), strict=True):
+            row.normal_(generator=generator.manual_seed(seed))
+        return rows.to(self.trainer.device)
+
     def _stack(self, start: Tensor, terms: Terms) -> Stack:
         clients, packing = len(self.clients), self._layout.parameters
         start = start.to(self.trainer.device, packing.dtype).expand(clients, packing.size)

@@ -27,7 +27,7 @@ def initial_moments(settings: ClientSettings, weights: list[Tensor]) -> list[Ten
 
 def step(settings: ClientSettings, lr: float, stack: Stack, gradients: Sequence[Gradient]) -> None:
     """Move the stack's weights in place, given the gradients of the data's loss."""
-    if not stack.moments and settings.clip_norm is None:
+    if settings.is_plain_sgd:
         _plain_sgd(lr, stack, gradients)
         return
     totals = stack.with_terms([dense(gradient) for gradient in gradients])

@@ -49,6 +49,11 @@ class ClientSettings(Options):
             raise ValueError('momentum is for optimizer = "sgd". Set client.momentum = 0')
         return self
 
+    @property
+    def is_plain_sgd(self) -> bool:
+        """Whether a step is exactly the rate times the gradient."""
+        return self.optimizer == "sgd" and not self.momentum and self.clip_norm is None
+
     def rate(self, round: int, rounds: int) -> float:
         """The learning rate in `round` of `rounds`."""
         progress = (round - 1) / rounds

@@ -86,3 +86,21 @@ class Regression(Task):
         if "squared_error" not in means:
             return means
         return {"loss": means["loss"], "rmse": means["squared_error"] ** 0.5}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Objective(Task):
+    """An analytic function of the model's output. A sample's target holds its coefficients."""
+
+    function: Callable[[Tensor, Tensor], Tensor]
+    minimum: float
+    """The least value of the mean over all samples."""
+
+    def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return self.function(outputs, targets)
+
+    def totals(self, outputs: Any, targets: Tensor) -> dict[str, Tensor]:
+        return {}
+
+    def finish(self, means: dict[str, float]) -> dict[str, float]:
+        return means | {"gap": means["loss"] - self.minimum}

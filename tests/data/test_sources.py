@@ -17,6 +17,7 @@ from torch.utils.data import Dataset, TensorDataset
 
 from fedsim import InputError
 from fedsim.data.dataset import load_dataset
+from fedsim.data.source import Wanted
 from fedsim.data.sources.cifar import Cifar10
 from fedsim.data.sources.digits import Digits
 from fedsim.data.sources.folder import ImageFolder
@@ -26,7 +27,7 @@ from fedsim.data.sources.synthetic import Synthetic
 
 
 def load(source):
-    return load_dataset(source, 0, None)
+    return load_dataset(source, Wanted())
 
 
 def test_mnist_has_its_published_size_and_statistics(reference_data):

@@ -7,18 +7,12 @@ import tracemalloc
 import pytest
 import torch
 from fedsim.strategies.fedavg import FedAvg
+from safetensors.torch import load_file
 from support import OWN_CLIENTS, QUADRATIC, Point, blobs, by_client, quadratics, weights
 from torch import nn
 
 import fedsim
 from fedsim.scenario.sections import STRATEGY
-
-
-class Doubled(FedAvg):
-    """A server learning rate of 2."""
-
-    def aggregate(self, server, replies):
-        return fedsim.Aggregate(server.model + 2 * replies.mean("delta"))
 
 
 class Fingerprints(FedAvg):
@@ -31,9 +25,8 @@ def normalised(momentum=0.1):
     return nn.Sequential(nn.BatchNorm1d(1, momentum=momentum), nn.Linear(1, 1)).double()
 
 
-@pytest.mark.parametrize("strategy", ["fedavg", "fedadmm", "fedadmm-in", "fedadmm-insa"])
+@pytest.mark.parametrize("strategy", ["fedavg", "fedadam", "fedadmm-insa", "isgd", "flwr:FedAvg"])
 def test_the_batch_counter_stays_a_scalar_integer(strategy, run):
-    assert strategy in STRATEGY.names()
     model = nn.Sequential(nn.Linear(5, 4), nn.BatchNorm1d(4), nn.Linear(4, 3))
     keys = {"strategy.name": strategy, "rounds": 2, "partition.clients": 3, "data.test_fraction": 0}
     counter = weights(run(keys, model=model, data=blobs()).folder)["1.num_batches_tracked"]
@@ -46,9 +39,19 @@ def test_running_means_are_averaged_by_samples(run):
     assert run(QUADRATIC, model=normalised(1.0), data=data).model[0].running_mean.item() == 3
 
 
+def test_clients_with_their_own_models_have_their_own_buffers(run):
+    data = by_client(
+        [torch.full((2, 1), 8.0), torch.full((6, 1), 4.0)], [torch.ones(2), torch.ones(6)]
+    )
+    keys = QUADRATIC | {"strategy.name": "local-only", "rounds": 2}
+    folder = run(keys, model=normalised(0.5), data=data).folder
+    assert load_file(folder / "clients.safetensors")["0.running_mean"].tolist() == [[6], [3]]
+
+
 def test_buffers_bypass_the_server_optimiser(run):
     data = by_client([torch.tensor([[-1.0], [1.0]]).double() * 0.05**0.5], [torch.zeros(2)])
-    result = run(QUADRATIC, model=normalised(1.0), data=data, strategy=Doubled())
+    keys = QUADRATIC | {"strategy.name": "fedavgm", "strategy.server_lr": 2}
+    result = run(keys, model=normalised(1.0), data=data)
     assert result.model[0].running_var.item() == pytest.approx(0.1)
 
 
@@ -61,7 +64,7 @@ def test_constant_buffers_stay_exact_even_if_infinite(run):
     assert torch.equal(saved["flags"], model.flags)
 
 
-@pytest.mark.parametrize("strategy", ["fedavg", "fedadmm-insa"])
+@pytest.mark.parametrize("strategy", ["fedavg", "fedadmm-insa", "langevin-nonreversible"])
 def test_a_frozen_layer_stays_bit_identical(strategy, run):
     model = nn.Sequential(nn.Linear(5, 4).requires_grad_(False), nn.Linear(4, 3))
     keys = {"strategy.name": strategy, "client.weight_decay": 0.1, "rounds": 2}

@@ -157,13 +157,13 @@ def test_an_address_where_nothing_listens_is_refused_at_once(run):
             run(RAY | {"runtime.address": address})
 
 
-def test_a_record_that_all_nodes_get_is_shipped_once(monkeypatch):
+def test_a_record_that_all_nodes_get_is_shipped_once():
     import numpy as np
     import ray
     from flwr.app import Message, RecordDict
 
-    from fedsim.federation.flower_private import begin_run
     from fedsim.federation.messages import to_record
+    from fedsim.flower.private import begin_run
     from fedsim.runtimes import ray_grid
     from fedsim.runtimes.ray_cluster import connected
 
@@ -175,7 +175,7 @@ def test_a_record_that_all_nodes_get_is_shipped_once(monkeypatch):
     ]
     with connected(None, 1):
         shared = ray_grid._shared_records(messages)
-        assert [ray.get(ref)["model"].shape for ref in shared.values()] == [(100_000,)]
+        assert [ray.get(ref).count_bytes() // 8000 for ref in shared.values()] == [100]
         for message in messages:
             assert len(ray.cloudpickle.dumps(ray_grid._without(message, shared))) < 5000
             assert "all" in message.content

@@ -130,7 +130,7 @@ def test_every_bundled_scenario_runs_shortened(name, run, tmp_path):
         keys |= {"data.path": "data", "data.train_size": None}
     if data == "synthetic":
         keys |= {"data.samples": 60, "data.features": 8}
-    if "clients_per_round" in document["server"]:
+    if "clients_per_round" in document["server"] and data != "digits":
         keys |= {"partition.clients": 4, "server.clients_per_round": 2}
     assert run(keys, name).summary["status"] == "completed"
 

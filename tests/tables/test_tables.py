@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from fedsim import InputError
 from fedsim.data.dataset import load_dataset
+from fedsim.data.source import Wanted
 from fedsim.data.sources.table import CsvTable
 from fedsim.tables.numbers import parse
 from fedsim.tables.reading import read_table
@@ -27,7 +28,7 @@ EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
 def load(content, column="site", **options):
     Path("t.csv").write_bytes(content.encode() if isinstance(content, str) else content)
     source = CsvTable(**{"path": "t.csv", "target": "label", "test_fraction": 0} | options)
-    return load_dataset(source, 0, column)
+    return load_dataset(source, Wanted(column=column))
 
 
 @pytest.mark.parametrize(

@@ -3,14 +3,14 @@
 import torch
 
 from fedsim.data.samples import Samples
-from fedsim.data.source import DataSource, RawData
+from fedsim.data.source import DataSource, RawData, Wanted
 from fedsim.data.spec import DataSpec, Scaling
 
 
 class Digits(DataSource):
     """1,797 handwritten digits of 8x8 pixels (Alpaydin and Kaynak); needs no download."""
 
-    def load(self, seed: int, column: str | None) -> RawData:
+    def load(self, wanted: Wanted) -> RawData:
         from sklearn.datasets import load_digits
 
         pixels, labels = load_digits(return_X_y=True)

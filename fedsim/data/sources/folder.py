@@ -13,7 +13,7 @@ from pydantic import PositiveInt
 
 from fedsim.data.labels import fold, number_labels
 from fedsim.data.samples import Samples
-from fedsim.data.source import DataSource, RawData
+from fedsim.data.source import DataSource, RawData, Wanted
 from fedsim.data.spec import DataSpec, Scaling
 from fedsim.errors import InputError, abridge
 
@@ -46,7 +46,7 @@ class ImageFolder(DataSource):
     image_size: PositiveInt | None = None
     """Scale and crop every image to this many pixels a side. Left out: the commonest size."""
 
-    def load(self, seed: int, column: str | None) -> RawData:
+    def load(self, wanted: Wanted) -> RawData:
         splits = self._splits()
         files = [pair for split in splits for pair in split]
         labels, classes = number_labels([name for _, name in files])

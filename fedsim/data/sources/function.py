@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from fedsim.data.labels import number_labels
 from fedsim.data.samples import Samples
-from fedsim.data.source import DataSource, RawData
+from fedsim.data.source import DataSource, RawData, Wanted
 from fedsim.data.spec import DataSpec, Scaling
 from fedsim.errors import InputError, blame_input, suggest
 from fedsim.options import FunctionOptions
@@ -35,8 +35,8 @@ class DataFunction(DataSource, FunctionOptions):
     task: Literal["classification", "regression"] | None = None
     """Left out: classification if the targets are integers."""
 
-    def load(self, seed: int, column: str | None) -> RawData:
-        with seeded(seed, "data function"):
+    def load(self, wanted: Wanted) -> RawData:
+        with seeded(wanted.seed, "data function"):
             result = self.call("data")
             with blame_input("data.name: reading the function's result failed", _FORMS):
                 splits = [_read(part) for part in _parts(result)]
@@ -60,7 +60,7 @@ class DataFunction(DataSource, FunctionOptions):
             input_scaling=Scaling(divisor=255 if first.inputs.dtype == torch.uint8 else 1),
         )
         test = splits[1] if len(splits) > 1 else None
-        return RawData(spec, splits[0], test, _groups(result, column, len(first)))
+        return RawData(spec, splits[0], test, _groups(result, wanted.column, len(first)))
 
 
 def _parts(result: Any) -> list[Any]:

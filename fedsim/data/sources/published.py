@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from fedsim.data.download import cache_folder, download
 from fedsim.data.samples import Samples
-from fedsim.data.source import DataSource, RawData
+from fedsim.data.source import DataSource, RawData, Wanted
 from fedsim.data.spec import DataSpec, Scaling
 from fedsim.errors import InputError
 
@@ -24,7 +24,7 @@ class PublishedImages(DataSource):
     def read(self, folder: Path) -> tuple[Samples, Samples] | None:
         """The training and test samples, or None if `folder` lacks some of the files."""
 
-    def load(self, seed: int, column: str | None) -> RawData:
+    def load(self, wanted: Wanted) -> RawData:
         folder = self.path or cache_folder(self.cache_name)
         found = self.read(folder)
         if found is None and self.path is None:

@@ -5,7 +5,7 @@ import torch
 from pydantic import NonNegativeFloat, PositiveInt
 
 from fedsim.data.samples import Samples
-from fedsim.data.source import DataSource, RawData
+from fedsim.data.source import DataSource, RawData, Wanted
 from fedsim.data.spec import DataSpec
 from fedsim.randomness import generator
 
@@ -25,8 +25,8 @@ class Synthetic(DataSource):
     noise: NonNegativeFloat = 0.1
     """The deviation of the Gaussian noise on the targets."""
 
-    def load(self, seed: int, column: str | None) -> RawData:
-        random = generator(seed, "synthetic")
+    def load(self, wanted: Wanted) -> RawData:
+        random = generator(wanted.seed, "synthetic")
         weights = random.standard_normal(self.features) / np.sqrt(self.features)
         inputs = np.empty((self.samples, self.features), np.float32)
         targets = self.noise * random.standard_normal(self.samples)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from fedsim.data.labels import fold, number_labels
 from fedsim.data.samples import Samples
-from fedsim.data.source import DataSource, RawData
+from fedsim.data.source import DataSource, RawData, Wanted
 from fedsim.data.spec import DataSpec
 from fedsim.errors import InputError, abridge
 from fedsim.tables.numbers import DecimalMark, Numbers, is_missing, is_number
@@ -37,12 +37,14 @@ class CsvTable(DataSource):
     decimal: DecimalMark | None = None
     """The decimal mark. Left out: detected, and asked for if the file leaves it open."""
 
-    def load(self, seed: int, column: str | None) -> RawData:
+    def load(self, wanted: Wanted) -> RawData:
         table = read_table(self.path)
         if all(map(is_number, table.columns)) and self.target is None:
             raise InputError(f"{self.path} starts with numbers. Add a row of column names.")
         ignored = {table.find(name, "data.ignore") for name in self.ignore}
-        client_column = None if column is None else table.find(column, "partition.column")
+        client_column = (
+            None if wanted.column is None else table.find(wanted.column, "partition.column")
+        )
         usable = [name for name in table.columns if name not in {*ignored, client_column}]
         if len(usable) < 2:
             raise InputError(

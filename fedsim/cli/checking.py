@@ -1,0 +1,24 @@
+"""`fedsim check`."""
+
+import tempfile
+import textwrap
+from pathlib import Path
+from typing import Any
+
+from fedsim.contract import Bench, verdicts
+from fedsim.errors import InputError, RunError
+
+
+def check_strategy(name: str, overrides: dict[str, Any]) -> None:
+    if others := [key for key in overrides if not key.startswith("strategy.")]:
+        raise InputError(f"{others[0]}: the checks bring their own scenarios. Set strategy.* only.")
+    options = {key.removeprefix("strategy."): value for key, value in overrides.items()}
+    outcomes = []
+    with tempfile.TemporaryDirectory() as folder:
+        for verdict in verdicts(Bench(options | {"name": name}, Path(folder))):
+            print(f"{verdict.outcome:<8} {verdict.check}", flush=True)
+            if verdict.detail:
+                print(textwrap.indent(verdict.detail, " " * 9))
+            outcomes.append(verdict.outcome)
+    if "failed" in outcomes or "passed" not in outcomes:
+        raise RunError(f"{name} passed {outcomes.count('passed')} of {len(outcomes)} checks.")

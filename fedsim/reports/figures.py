@@ -1,0 +1,61 @@
+"""What all of fedsim's pictures have in common."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from fedsim.atomic import atomic_file
+
+# Okabe and Ito's colours, which people with any common colour blindness can tell apart.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
+_LOG_SCALE_RATIO = 100
+
+
+@contextmanager
+def panels(
+    path: Path, title: str, rows: int, columns: int, size: tuple[float, float] = (4.5, 3.4)
+) -> Iterator[Any]:
+    """A grid of axes, saved to `path` afterwards. No text in it is read as a formula."""
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    style: Any = {
+        "text.parse_math": False,
+        "axes.spines.top": False,
+        "axes.spines.right": False,
+        "axes.formatter.use_mathtext": False,
+        "legend.frameon": False,
+        "grid.alpha": 0.25,
+    }
+    with rc_context(style):
+        inches = 0.8 + size[0] * columns, 0.3 + size[1] * rows
+        figure = Figure(figsize=inches, dpi=130, layout="constrained")
+        figure.suptitle(title, wrap=True)
+        yield figure.subplots(rows, columns, squeeze=False)
+        with atomic_file(path) as file:
+            figure.savefig(file, format=path.suffix[1:])
+
+
+def fit_scale(axis: Any, values: list[float], ratio: float = _LOG_SCALE_RATIO) -> None:
+    """Make an x or y axis logarithmic if its values span more than `ratio`."""
+    from matplotlib.ticker import FormatStrFormatter, LogLocator, NullFormatter
+
+    if values and 0 < min(values) * ratio < max(values):
+        axis.axes.set(**{f"{axis.axis_name}scale": "log"})
+        if max(values) < 1000 * min(values):
+            axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axis.set_major_formatter(FormatStrFormatter("%g"))
+        axis.set_minor_formatter(NullFormatter())
+
+
+def label_rounds(axes: Any) -> None:
+    from matplotlib.ticker import MaxNLocator
+
+    axes.set_xlabel("Round")
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
+
+
+def series(rows: list[dict[str, Any]], key: str) -> dict[int, float]:
+    """A metric by round, where it was measured."""
+    return {row["round"]: row[key] for row in rows if row.get(key) is not None}

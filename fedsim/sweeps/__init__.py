@@ -1,0 +1,1 @@
+"""Sweeps: one scenario run with several settings and seeds, and compared."""

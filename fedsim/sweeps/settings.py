@@ -1,0 +1,49 @@
+"""The `[sweep]` section."""
+
+from typing import Any
+
+from pydantic import PositiveInt, field_validator
+
+from fedsim.options import Options
+
+
+def dotted(table: dict[str, Any]) -> dict[str, Any]:
+    """TOML reads `a.b = 1` as a table in a table; this gives the dotted key back."""
+    flat: dict[str, Any] = {}
+    for key, value in table.items():
+        inner = dotted(value) if isinstance(value, dict) else None
+        flat |= {key: value} if inner is None else {f"{key}.{k}": v for k, v in inner.items()}
+    return flat
+
+
+class SweepSettings(Options):
+    """What `fedsim sweep` compares: every variant, at every point of the grid, for every seed."""
+
+    variants: dict[str, dict[str, Any]] = {}
+    """Named sets of overrides, as in `[sweep.variants.NAME]`."""
+    over: dict[str, Any] = {}
+    """A list of values for each key of the grid."""
+    seeds: PositiveInt = 1
+    """How many seeds, counted up from `seed`."""
+    metrics: list[str] = []
+    """The metrics to tabulate and draw. Left empty: the loss and the accuracy."""
+    against: str | None = None
+    """A key of the grid to draw along the x axis, in place of the rounds. Each metric is then
+    its mean over the second half of a run."""
+
+    @field_validator("variants")
+    @classmethod
+    def _dotted_variants(cls, variants: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+        return {name: dotted(overrides) for name, overrides in variants.items()}
+
+    @field_validator("over")
+    @classmethod
+    def _lists_of_values(cls, over: dict[str, Any]) -> dict[str, Any]:
+        for key, values in dotted(over).items():
+            if not isinstance(values, list) or not values:
+                raise ValueError(f"{key} needs a list of values, such as [1, 2]")
+        return dotted(over)
+
+    @property
+    def compares(self) -> bool:
+        return bool(self.variants or self.over)

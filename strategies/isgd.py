@@ -1,0 +1,113 @@
+import torch
+from pydantic import Field, NonNegativeFloat
+from torch import Tensor
+
+from fedsim import Aggregate, Federation, InputError, Replies, Server
+
+from .graphs import Graph
+from .matrices import Matrix, positive_definite
+from .mirrors import Mirror, to_dual, to_model
+from .own_models import OwnModels, brownian, publish
+from .topologies import Topology
+
+
+class InteractingSGD(OwnModels, Topology):
+    """Interacting SGD: every client keeps its own model and is pulled toward its neighbours.
+
+    With the graph's Laplacian L, the rate lr and standard normal xi, a round is
+
+        x <- x - lr (grad f(x) + strength L x + L y) + noise sqrt(lr) xi
+        y <- y + lr L x        with the new x, if `exact`; otherwise y = 0
+
+    Under a mirror map these act on a dual variable, and the gradient is taken at its image. A
+    link that is lost, or that leads to an absent client, is dropped at both ends, which keeps
+    the mean. That mean is the published model.
+
+    Borovykh, Kantas, Parpas and Pavliotis, arXiv 2007.07704, and arXiv 2201.08642 for the exact
+    variant.
+    """
+
+    strength: NonNegativeFloat | None = None
+    """The pull (theta). Left out: the most that moves no client over half way to its neighbours
+    in a round."""
+    noise: NonNegativeFloat = 0.0
+    """The deviation of the added noise (sigma)."""
+    exact: bool = False
+    """Add multipliers that remove the bias which differing losses leave."""
+    link_loss: float = Field(0.0, ge=0, lt=1)
+    """The chance that a link is down in a round."""
+    mirror: Mirror = "euclidean"
+    """The model is z, softmax(z), exp(z), or z times the inverse of `preconditioner`."""
+    preconditioner: Matrix = 1.0
+    """For the mirror "preconditioned": a number, a diagonal or a matrix."""
+
+    def check(self, federation: Federation) -> dict[str, str]:
+        graph, lr = self.graph(len(federation.sizes), federation.seed), federation.settings.lr
+        components, gap, largest = graph.spectrum()
+        notes = {"graph": f"{self.topology}, {len(graph.links):,} links, spectral gap {gap:.6g}"}
+        if components > 1:
+            notes["graph"] += f"; disconnected: its {components:,} parts cannot reach consensus"
+        if not largest:
+            return notes
+        limit = self._limit(federation, largest)
+        if limit <= 0:
+            raise InputError(
+                f"client.lr: on this graph the exact variant is unstable at any strength. Use a "
+                f"rate below {2 / largest:.6g}."
+            )
+        strength = self._strength(graph, lr)
+        if strength >= limit * (1 - 1e-12):
+            raise InputError(
+                f"strategy.strength: {strength:g} is certainly unstable on this graph at "
+                f"client.lr = {lr:g}. Only a strength below {limit:.6g} could work."
+            )
+        return notes | {"stability": f"strength {strength:.6g}, against a limit of {limit:.6g}"}
+
+    def server_state(self, federation: Federation) -> dict[str, Tensor]:
+        graph = self.graph(len(federation.sizes), federation.seed)
+        strength = torch.tensor(self._strength(graph, federation.settings.lr), dtype=torch.float64)
+        state = {"links": graph.links, "weights": graph.weights, "strength": strength}
+        state |= super().server_state(federation)
+        if self.mirror != "euclidean":
+            state["Q"] = positive_definite(
+                self.preconditioner, len(federation.start), "strategy.preconditioner"
+            )
+            state["duals"] = to_dual(self.mirror, state["models"], state["Q"])
+            state["models"] = to_model(self.mirror, state["duals"], state["Q"])
+        if self.exact:
+            # L y itself is stored, so that it stays right when the links change.
+            state["Ly"] = torch.zeros_like(state["models"])
+        return state
+
+    def aggregate(self, server: Server, replies: Replies) -> Aggregate:
+        state, present, lr = server.state, replies.clients, server.lr
+        duals = state.get("duals", state["models"])
+        graph = Graph(len(duals), state["links"], state["weights"])
+        up = torch.rand(len(graph.links), generator=server.generator("links")) >= self.link_loss
+        laplacian = graph.among(present, up).laplacian(duals.dtype)
+
+        x = duals[present]
+        x += replies.each("step").sub_(laplacian @ x, alpha=lr * float(state["strength"]))
+        if self.noise:
+            x += brownian(server, self.noise, x)
+        if self.exact:
+            x -= lr * state["Ly"][present]
+            state["Ly"][present] += lr * (laplacian @ (laplacian @ x))
+        duals[present] = x
+        if self.mirror != "euclidean":
+            state["models"][present] = to_model(self.mirror, x, state["Q"])
+        changed = {name: state[name] for name in ("duals", "Ly") if name in state}
+        return publish(server, state["models"], None, **changed)
+
+    def _limit(self, federation: Federation, largest: float) -> float:
+        """The strength from which the mode of L's `largest` eigenvalue grows at any curvature."""
+        lr, size, cohort = federation.settings.lr, len(federation.sizes), federation.cohort_size
+        used = (1 - self.link_loss) * cohort * max(cohort - 1, 1) / (size * (size - 1))
+        if used < 1:  # the expected step has that share of L
+            return 2 / (lr * used * largest)
+        return (4 - self.exact * (lr * largest) ** 2) / (2 * lr * largest)
+
+    def _strength(self, graph: Graph, lr: float) -> float:
+        if self.strength is not None:
+            return self.strength
+        return 0.5 / (lr * float(graph.degrees().max() or 1))

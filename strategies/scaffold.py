@@ -1,0 +1,62 @@
+from typing import Literal
+
+import torch
+from pydantic import PositiveFloat
+from torch import Tensor
+
+from fedsim import Aggregate, Cohort, Federation, InputError, Replies, Server, Strategy, Update
+
+
+class Scaffold(Strategy):
+    """SCAFFOLD: control variates cancel each client's drift.
+
+    Client i takes K steps of rate lr from z to u along grad f_i - c_i + c, then renews c_i:
+
+        "steps" (the paper's option II):     c_i <- c_i - c + (z - u) / (K lr)
+        "gradient" (option I):               c_i <- grad f_i(z)
+
+    The server moves z by server_lr times the cohort's mean update, and keeps c = sum_i a_i c_i
+    over all clients, where a_i is a client's share of the samples.
+
+    Karimireddy et al., "SCAFFOLD: Stochastic Controlled Averaging for Federated Learning",
+    ICML 2020.
+    """
+
+    server_lr: PositiveFloat = 1.0
+    """The server's learning rate."""
+    control: Literal["steps", "gradient"] | None = None
+    """How a control is renewed. Left out: "steps" under plain SGD, and otherwise "gradient"."""
+
+    def check(self, federation: Federation) -> dict[str, str]:
+        local = federation.settings
+        if self.control == "steps" and (local.momentum or local.optimizer != "sgd"):
+            raise InputError(
+                "strategy.control: with momentum or Adam the steps do not add up to the gradients. "
+                'Set strategy.control = "gradient".'
+            )
+        return {}
+
+    def server_state(self, federation: Federation) -> dict[str, Tensor]:
+        return {"control": torch.zeros_like(federation.start)}
+
+    def client_state(self, start: Tensor) -> dict[str, Tensor]:
+        return {"control": torch.zeros_like(start)}
+
+    def broadcast(self, server: Server) -> dict[str, Tensor]:
+        return {"control": server.state["control"]}
+
+    def train(self, cohort: Cohort, z: Tensor) -> Update:
+        own = cohort.state["control"]
+        correction = cohort.received["control"] - own
+        delta = cohort.descend(z, linear=correction) - z
+        if self.control == "steps" or (self.control is None and cohort.settings.is_plain_sgd):
+            renewed = -correction - delta / (cohort.steps * cohort.lr)
+        else:
+            renewed = cohort.gradient(z)
+        return Update(send={"delta": delta, "control": renewed - own}, keep={"control": renewed})
+
+    def aggregate(self, server: Server, replies: Replies) -> Aggregate:
+        return Aggregate(
+            model=server.model + self.server_lr * replies.mean("delta"),
+            keep={"control": server.state["control"] + replies.sum("control")},
+        )

@@ -1,0 +1,106 @@
+import math
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from support import assert_agree, on_quadratic, own_points
+
+from fedsim import InputError
+from fedsim.scenario.sections import STRATEGY
+
+UNLIKE = {"curvatures": [1, 2, 3, 4], "centres": [0, 1, 2, 3], "dimension": 1}
+
+
+def path(result):
+    return [row["position"][0] for row in result.metrics]
+
+
+def test_the_proximal_gradient_is_mu_times_the_offset(run):
+    class Displaced(STRATEGY.resolve("fedprox")):
+        def train(self, cohort, z):
+            descend = cohort.descend
+            cohort.descend = lambda start, pull: descend(start + torch.tensor([3, 4]), pull)
+            return super().train(cohort, z)
+
+    result = run(on_quadratic(1, 0.25, 1, curvatures=1e-300), strategy=Displaced(mu=1))
+    assert ((torch.tensor([3, 4]) - result.model.x) / 0.25).tolist() == [3, 4]
+
+
+def test_fedprox_solves_its_proximal_problem_and_without_mu_is_fedavg(run):
+    keys = on_quadratic(1, 0.2, 1) | {"strategy.name": "fedprox", "client.epochs": 50}
+    assert run(keys | {"strategy.mu": 3}).model.x.tolist() == pytest.approx([0.25, 0.25])
+    plain, proximal = (
+        run({"rounds": 2}),
+        run({"rounds": 2, "strategy.name": "fedprox", "strategy.mu": 0}),
+    )
+    assert_agree(plain.folder, proximal.folder, 0)
+
+
+@pytest.mark.parametrize("name", ["fedavgm", "fedadam", "fedyogi"])
+def test_server_optimisers_equal_their_papers_rules(name, run):
+    z, m, v, expected = 0, 0, 1e-6, []
+    for _ in range(3):
+        delta = 0.1 * (1 - z)
+        if name == "fedavgm":
+            m = 0.9 * m + delta
+            z += m
+        else:
+            m = 0.9 * m + 0.1 * delta
+            yogi = v - 0.01 * delta**2 * math.copysign(1, v - delta**2)
+            v = 0.99 * v + 0.01 * delta**2 if name == "fedadam" else yogi
+            z += 0.01 * m / (math.sqrt(v) + 1e-3)
+        expected.append(z)
+    keys = on_quadratic(3, 0.1, dimension=1) | {"strategy.name": name, "server.evaluate_every": 1}
+    assert path(run(keys)) == pytest.approx(expected, rel=1e-12)
+
+
+def test_with_bias_correction_fedadam_is_adam(run):
+    z = torch.zeros(1, dtype=torch.float64, requires_grad=True)
+    adam = torch.optim.Adam([z], lr=0.01, betas=(0.9, 0.99), eps=1e-3)
+    for _ in range(5):
+        z.grad = 0.1 * (z.detach() - 1)
+        adam.step()
+    keys = on_quadratic(5, 0.1, dimension=1) | {"strategy.bias_correction": True}
+    assert run(keys | {"strategy.name": "fedadam"}).model.x.item() == pytest.approx(
+        z.item(), rel=1e-12
+    )
+
+
+@pytest.mark.parametrize("control", ["steps", "gradient"])
+def test_two_of_ten_controls_move_the_servers_by_a_fifth(control, run):
+    keys = on_quadratic(1, 0.1, 10, centres=-1, dimension=1) | {"server.clients_per_round": 2}
+    folder = run(keys | {"strategy.name": "scaffold", "strategy.control": control}).folder
+    state = load_file(folder / "checkpoint.safetensors")
+    assert state["client/control"].flatten().tolist() == pytest.approx([1, 1])
+    assert state["server/control"].item() == pytest.approx(0.2)
+
+
+@pytest.mark.parametrize("local", [{}, {"client.momentum": 0.5}])
+def test_scaffold_removes_the_drift_that_biases_fedavg(local, run):
+    keys = on_quadratic(60, 0.05, **UNLIKE) | {"client.epochs": 10} | local
+    assert abs(run(keys).model.x.item() - 2) > 0.1
+    assert run(keys | {"strategy.name": "scaffold"}).model.x.item() == pytest.approx(2, abs=1e-9)
+
+
+def test_scaffold_refuses_to_read_gradients_off_adams_steps(run):
+    with pytest.raises(InputError, match="do not add up"):
+        run({"strategy.name": "scaffold", "strategy.control": "steps", "client.optimizer": "adam"})
+
+
+def test_centralized_training_ignores_the_partition_and_the_cohort(run):
+    keys = {"strategy.name": "centralized", "rounds": 2}
+    skewed = run(keys | {"partition.kind": "shards", "server.clients_per_round": 3})
+    assert_agree(skewed.folder, run({"rounds": 2, "partition.clients": 1}).folder, 0)
+
+
+def test_local_only_clients_find_their_own_optima_and_are_scored_by_them(run):
+    result = run(on_quadratic(200, 0.2, **UNLIKE) | {"strategy.name": "local-only"})
+    assert own_points(result)[:, 0].tolist() == pytest.approx([0, 1, 2, 3])
+    losses = [sum(h * (x - h + 1) ** 2 / 8 for h in (1, 2, 3, 4)) for x in range(4)]
+    assert result.summary["test_loss"] == pytest.approx(sum(losses) / 4)
+
+
+@pytest.mark.parametrize("name", [n for n in STRATEGY.names() if n != "langevin-ensemble"])
+def test_every_method_learns_the_digits_with_its_defaults(name, run):
+    keys = {"strategy.name": name, "server.evaluate_every": 0}
+    assert run(keys).summary["test_accuracy"] > 0.8

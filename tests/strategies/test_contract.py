@@ -1,0 +1,75 @@
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from fedsim import contract
+from fedsim.cli.app import app
+from fedsim.runtimes.ray_cluster import connected
+from fedsim.scenario.sections import STRATEGY
+
+SECTIONS = [{"name": name} for name in STRATEGY.names()]
+SECTIONS += [
+    {"name": "isgd", "topology": "ring", "exact": True, "noise": 0.01, "link_loss": 0.2},
+    {"name": "flwr:FedAdam"},
+    {"name": "flwr:FedMedian"},
+]
+WITHOUT_RAY = [check for check in contract.CHECKS if check is not contract.local_equals_ray]
+
+
+@pytest.mark.parametrize("section", SECTIONS, ids=lambda section: section["name"])
+def test_every_strategy_keeps_the_contract(section, tmp_path, monkeypatch):
+    monkeypatch.setattr(contract, "CHECKS", WITHOUT_RAY)
+    verdicts = list(contract.verdicts(contract.Bench(section, tmp_path)))
+    assert len(verdicts) == 7
+    assert [verdict for verdict in verdicts if verdict.outcome != "passed"] == []
+
+
+@pytest.mark.xdist_group("ray")
+@pytest.mark.parametrize(
+    "sections",
+    [
+        # Starting actors takes seconds. These four use every way in which tensors travel.
+        [{"name": n} for n in ("scaffold", "isgd", "langevin-preconditioned", "flwr:FedAdam")],
+        pytest.param(SECTIONS, marks=pytest.mark.slow),
+    ],
+)
+def test_strategies_keep_it_on_ray(sections, tmp_path, monkeypatch):
+    monkeypatch.setattr(contract, "CHECKS", [contract.local_equals_ray])
+    with connected(None, 2):
+        for number, section in enumerate(sections):
+            (verdict,) = contract.verdicts(contract.Bench(section, tmp_path / str(number)))
+            assert verdict.outcome == "passed", (section, verdict)
+
+
+FAULTY = """
+import fedsim
+from fedsim.strategies.fedavg import FedAvg
+
+calls = []
+
+class Forgetful(FedAvg):
+    def check(self, federation):
+        if federation.sizes.min() == 0:
+            raise fedsim.InputError("Every client needs data.")
+        calls.clear()
+        return {}
+
+    def aggregate(self, server, replies):
+        calls.append(None)
+        return fedsim.Aggregate(server.model + replies.mean("delta") / len(calls) ** 2)
+"""
+
+
+def test_the_command_finds_a_strategys_faults(monkeypatch):
+    monkeypatch.setattr(contract, "CHECKS", WITHOUT_RAY)
+    Path("faulty.py").write_text(FAULTY)
+    result = CliRunner().invoke(app, ["check", "faulty.py:Forgetful"])
+    assert result.exit_code == 1
+    for line in (
+        "failed   finds a known optimum",
+        "passed   loop equals batched",
+        "failed   resume equals unbroken",
+        "refused  copes with tiny clients\n         Every client needs data.",
+    ):
+        assert line in result.stdout
