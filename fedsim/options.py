@@ -9,6 +9,15 @@ from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
 from fedsim.errors import InputError, blame_input
 
 
+def dotted(table: dict[str, Any]) -> dict[str, Any]:
+    """TOML reads `a.b = 1` as a table in a table; this gives the dotted key back."""
+    flat: dict[str, Any] = {}
+    for key, value in table.items():
+        inner = dotted(value) if isinstance(value, dict) else None
+        flat |= {key: value} if inner is None else {f"{key}.{k}": v for k, v in inner.items()}
+    return flat
+
+
 class Options(BaseModel):
     model_config = ConfigDict(
         frozen=True,

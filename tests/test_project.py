@@ -18,7 +18,7 @@ from support import REPOSITORY
 
 import fedsim
 
-PLUGINS = ["strategies"]
+PLUGINS = ["attacks", "strategies"]
 FOLDERS = {"fedsim": "fedsim", **{name: f"fedsim/{name}" for name in (*PLUGINS, "scenarios")}}
 OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index", "--quiet"]
 

@@ -1,19 +1,20 @@
 """The `fedsim` command."""
 
+import json
 import logging
-import signal
+import math
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from importlib.metadata import entry_points, version
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 import fedsim
-from fedsim.errors import InputError, RunError
-from fedsim.runs.stopping import Interrupted
-from fedsim.scenario.draft import parse_grid, parse_override
+from fedsim.cli.common import Overrides, exit_codes, parse_overrides
+from fedsim.errors import InputError
+from fedsim.privacy import accounting
+from fedsim.scenario.draft import parse_grid
 
 app = typer.Typer(
     help="Simulate federated learning. Try `fedsim run`, then `fedsim list`.",
@@ -24,14 +25,6 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-Overrides = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--set",
-        metavar="KEY=VALUE",
-        help="Override a scenario key, as in client.lr=0.1. May be repeated.",
-    ),
-]
 StopAfter = Annotated[
     int | None, typer.Option(metavar="ROUND", help="Stop after this round, ready to be resumed.")
 ]
@@ -50,30 +43,15 @@ class _StandardError(logging.Handler):
             print(message, file=sys.stderr)
 
 
-@contextmanager
-def exit_codes() -> Iterator[None]:
-    """2 for a mistake in the input, 1 for a failed run, and 128 plus the number for a signal."""
-    try:
-        yield
-    except (InputError, RunError) as error:
-        print(f"Error: {error}", file=sys.stderr)
-        raise typer.Exit(2 if isinstance(error, InputError) else 1) from error
-    except KeyboardInterrupt as stop:
-        number = stop.signal_number if isinstance(stop, Interrupted) else signal.SIGINT
-        raise typer.Exit(128 + number) from stop
-
-
 def _print_version(wanted: bool) -> None:
     if wanted:
-        from importlib.metadata import version
-
         print(f"fedsim {version('fedsim-lab')}")
         raise typer.Exit
 
 
 @app.callback()
 def _options(
-    version: Annotated[
+    _: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
     ] = False,
 ) -> None:
@@ -95,7 +73,7 @@ def run(
 ) -> None:
     """Train a federation and write its run folder."""
     with exit_codes():
-        changes = _parse(overrides)
+        changes = parse_overrides(overrides)
         _print_result(fedsim.run(scenario, overrides=changes, out=out, stop_after=stop_after))
 
 
@@ -110,7 +88,7 @@ def resume(
     --set may change rounds, data.path and the runtime.
     """
     with exit_codes():
-        changes = _parse(overrides)
+        changes = parse_overrides(overrides)
         _print_result(fedsim.resume(folder, overrides=changes, stop_after=stop_after))
 
 
@@ -134,7 +112,7 @@ def sweep(
     from fedsim.cli.sweeping import sweep_and_compare
 
     with exit_codes():
-        changes = _parse(overrides) | ({} if seeds is None else {"sweep.seeds": seeds})
+        changes = parse_overrides(overrides) | ({} if seeds is None else {"sweep.seeds": seeds})
         sweep_and_compare(scenario, changes, dict(map(parse_grid, over or [])), out)
 
 
@@ -147,22 +125,42 @@ def check(
     from fedsim.cli.checking import check_strategy
 
     with exit_codes():
-        check_strategy(strategy, _parse(overrides))
+        check_strategy(strategy, parse_overrides(overrides))
+
+
+@app.command()
+def epsilon(
+    rate: Annotated[
+        float, typer.Option(metavar="Q", min=0, max=1, help="The Poisson sampling rate.")
+    ],
+    noise: Annotated[float, typer.Option(metavar="SIGMA", min=0, help="The noise multiplier.")],
+    steps: Annotated[int, typer.Option(metavar="N", min=0, help="How many rounds.")],
+    delta: Annotated[float, typer.Option(metavar="D", help="Between 0 and 1.")] = 1e-5,
+    tight: Annotated[
+        bool, typer.Option("--tight", help="Use PLD accounting in place of RDP.")
+    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON; null is infinity.")] = False,
+) -> None:
+    """Compute the epsilon of repeated, sampled Gaussian noise."""
+    with exit_codes():
+        if not (0 < delta < 1 and math.isfinite(rate + noise)):
+            raise InputError("--delta must lie between 0 and 1, and --rate and --noise be finite.")
+        spent = accounting.epsilon(rate, noise, steps, delta, "pld" if tight else "rdp")
+    if as_json:
+        print(json.dumps({"epsilon": spent if math.isfinite(spent) else None}))
+    else:
+        print(f"epsilon {spent:.6g} at delta {delta:g}")
 
 
 @app.command("list")
 def list_names(
     name: Annotated[str | None, typer.Argument(help="Show this one's options.")] = None,
 ) -> None:
-    """List scenarios, strategies, models and data sets."""
+    """List scenarios, strategies, models, data sets and attacks."""
     from fedsim.cli.listing import show
 
     with exit_codes():
         show(name)
-
-
-def _parse(overrides: list[str] | None) -> dict[str, Any]:
-    return dict(map(parse_override, overrides or []))
 
 
 def _print_result(result: "fedsim.Result") -> None:
@@ -177,6 +175,10 @@ def _print_result(result: "fedsim.Result") -> None:
         "run folder": str(result.folder),
     }
     print(aligned(lines))
+
+
+for _entry in sorted(entry_points(group="fedsim.commands"), key=lambda entry: entry.name):
+    app.command(_entry.name)(_entry.load())
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 """`fedsim list`."""
 
+from importlib.metadata import entry_points
 from pathlib import Path
 
 from rich.console import Console
@@ -14,16 +15,20 @@ from fedsim.scenario.reference import description, option_rows
 from fedsim.scenario.sections import FAMILIES, SECTIONS, STRATEGY, Family
 
 
+def _families() -> list[Family]:
+    return [*FAMILIES, *(entry.load() for entry in entry_points(group="fedsim.listings"))]
+
+
 def show(name: str | None) -> None:
     console = Console(highlight=False, markup=False, emoji=False)
     if not console.is_terminal:
         console.width = 120
     if name is None:
         _print_scenarios(console)
-        for family in FAMILIES:
+        for family in _families():
             _print_family(console, family)
         console.print(
-            "`fedsim list NAME` shows the options of one of these, or of client or server."
+            "`fedsim list NAME` shows the options of one of these, or of a section such as privacy."
         )
     else:
         _print_one(console, name)
@@ -31,8 +36,8 @@ def show(name: str | None) -> None:
 
 def _print_one(console: Console, name: str) -> None:
     scenarios = bundled_scenarios()
-    choices = {choice: family for family in FAMILIES for choice in family.names()}
-    groups = {**SECTIONS, **{family.title.lower(): family for family in FAMILIES}}
+    choices = {choice: family for family in _families() for choice in family.names()}
+    groups = {**SECTIONS, **{family.title.lower(): family for family in _families()}}
     if name in choices or ":" in name:
         family = choices.get(name, STRATEGY)
         resolved = user_code.anchor(name, Path.cwd()) if user_code.is_reference(name) else name

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from fedsim.cli.common import print_table
 from fedsim.errors import RunError, abridge
 from fedsim.sweeps import comparison
 from fedsim.sweeps.running import Sweep
@@ -15,9 +16,7 @@ def sweep_and_compare(
     sweep = Sweep.plan(scenario, overrides, grid, out)
     runs, settings = sweep.run(), sweep.base.sweep
     rows = comparison.table(settings, runs)
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    print_table(rows)
     if unknown := [metric for metric in settings.metrics if metric not in rows[0]]:
         print(f"No run logged {abridge(unknown)}, which sweep.metrics names.", file=sys.stderr)
     picture = sweep.folder / "comparison.png"

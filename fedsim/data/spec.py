@@ -24,16 +24,23 @@ class Scaling(BaseModel):
     def apply(self, values: Tensor, dtype: torch.dtype) -> Tensor:
         if self == Scaling():
             return values.to(dtype)
-        shape = (-1, *[1] * (values.dim() - 2))
         working = torch.promote_types(values.dtype, dtype)
-        mean, std = (torch.tensor(v, dtype=working).view(shape) for v in (self.mean, self.std))
+        mean, std = (part.to(working) for part in self.affine(values.dim()))
         return values.to(working, copy=True).div_(self.divisor).sub_(mean).div_(std).to(dtype)
+
+    def affine(self, dimensions: int) -> tuple[Tensor, Tensor]:
+        """`mean` and `std` in float64, shaped for a batch with so many dimensions."""
+        shape = (-1, *[1] * (dimensions - 2))
+        mean, std = (
+            torch.tensor(v, dtype=torch.float64).view(shape) for v in (self.mean, self.std)
+        )
+        return mean, std
 
 
 class DataSpec(BaseModel):
     model_config = ConfigDict(frozen=True)
 
-    kind: Literal["image", "table", "tensor", "objective"]
+    kind: Literal["image", "table", "tensor", "tokens", "objective"]
     input_shape: tuple[int, ...]
     classes: tuple[str, ...] = ()
     """The class of each label; empty for regression."""
@@ -45,6 +52,8 @@ class DataSpec(BaseModel):
     """A table's categorical columns, whose indicators follow the numeric features."""
     fill: tuple[float, ...] = ()
     """What stands in for an empty cell of each of a table's features."""
+    pixel_range: tuple[float, float] = (0.0, 1.0)
+    """Black and white, after `divisor`. A user's function may return images in other units."""
     input_scaling: Scaling = Scaling()
     target_scaling: Scaling = Scaling()
 

@@ -13,7 +13,7 @@ from fedsim.errors import InputError, abridge
 from fedsim.options import Options
 from fedsim.randomness import Integers, choose
 from fedsim.training.descent import LocalTraining
-from fedsim.training.stage import Stage
+from fedsim.training.stage import Descent, Stage
 
 
 class Adversary(Options):
@@ -95,7 +95,8 @@ class Plot(Stage):
         targets[rows] = self.adversary.targets(targets[rows], spec)
         return Samples(samples.inputs, targets)
 
-    def alter(self, training: LocalTraining, start: Tensor, result: Tensor) -> Tensor:
+    def after_descent(self, descent: Descent, result: Tensor) -> Tensor:
+        training, start = descent.training, descent.start
         rows = np.flatnonzero(np.isin(training.clients, self.clients))
         if len(rows):
             result[rows] = (start + self.adversary.step(result - start, training))[rows]

@@ -8,7 +8,7 @@ from torch import Tensor
 from fedsim.training.descent import LocalTraining
 from fedsim.training.objective import Pull, Terms
 from fedsim.training.settings import ClientSettings
-from fedsim.training.stage import Stage
+from fedsim.training.stage import Descent, Stage
 
 
 class Cohort:
@@ -84,13 +84,17 @@ class Cohort:
         all its data in evaluation mode, has shrunk to `tolerance` times its norm at `start`.
         """
         tolerances = None if tolerance is None else self._column(tolerance)[:, 0]
-        result = self._training.descend(start, Terms(pull, linear, penalty), tolerances)
+        terms = Terms(pull, linear, penalty)
+        result = self._training.descend(start, terms, tolerances)
+        descent = Descent(self._training, start.to(result).expand_as(result), terms, tolerances)
         for stage in self._stages:
-            result = stage.alter(self._training, start.to(result), result)
+            result = stage.after_descent(descent, result)
         return result
 
     def gradient(self, at: Tensor) -> Tensor:
         """The gradient of each client's loss on all its data, in evaluation mode."""
+        for stage in self._stages:
+            stage.before_gradient()
         return self._training.gradient(at)
 
     def normal(self, purpose: str) -> Tensor:

@@ -18,16 +18,22 @@ from fedsim.federation.round_log import summarise
 from fedsim.federation.server_state import ServerState
 from fedsim.federation.settings import ServerSettings
 from fedsim.federation.strategy import Federation, Server, Strategy, Tensors
-from fedsim.randomness import seeded
+from fedsim.privacy.accounting import membership_advantage
+from fedsim.privacy.plan import Privacy
+from fedsim.privacy.risk import RELATIVE_ENTROPY
+from fedsim.randomness import Integers, seeded
 from fedsim.training.layout import Buffers
 
 logger = logging.getLogger(__name__)
+
+_RISK = "fedsim.risk"
 
 
 @dataclass(frozen=True)
 class Outcome:
     state: ServerState
     metrics: dict[str, Any]
+    attachments: Tensors
     divergence: str | None = None
     """If set, why the round was of no use; `state` is then the one that it started from."""
 
@@ -39,6 +45,7 @@ class Coordinator:
     settings: ServerSettings
     rounds: int
     evaluator: Evaluator
+    privacy: Privacy | None
 
     @property
     def _dtype(self) -> torch.dtype:
@@ -54,34 +61,38 @@ class Coordinator:
 
     def play(self, before: ServerState, nodes: Nodes) -> Outcome:
         started = time.perf_counter()
-        server = self._view(before)
+        server = self.view(before)
         device = self.evaluator.model.device
         with seeded(self.federation.seed, "server", server.round, device=device):
-            reports = self._collect(server, before, nodes)
+            reports = nodes.train(*self.instructions(server, before))
+            attachments = {name: value for r in reports for name, value in r.attachments.items()}
             metrics = {"round": server.round, "lr": server.lr}
             metrics |= summarise(reports, self.settings.log_clients)
             after, divergence = self._aggregate(server, before, reports, metrics)
+            after = self._add_risk(after, attachments, metrics)
             if divergence is None and self.settings.evaluates(server.round, self.rounds):
                 scores = self.evaluator.evaluate(after, nodes)
                 metrics |= scores | self.evaluator.positions(after)
                 if not all(map(math.isfinite, scores.values())):
                     divergence = "the new model's loss was not finite"
         metrics["seconds"] = time.perf_counter() - started
-        return Outcome(before if divergence else after, metrics, divergence)
+        return Outcome(before if divergence else after, metrics, attachments, divergence)
 
-    def _view(self, state: ServerState) -> Server:
+    def cohort(self, round: int) -> Integers:
+        return self.settings.cohort(self.federation.seed, round, len(self.federation.sizes))
+
+    def view(self, state: ServerState) -> Server:
         federation, round = self.federation, state.round + 1
-        cohort = self.settings.cohort(federation.seed, round, len(federation.sizes))
         return Server(
             federation=federation,
             round=round,
             lr=federation.settings.rate(round, self.rounds),
-            clients=torch.from_numpy(cohort),
+            clients=torch.from_numpy(self.cohort(round)),
             model=state.model.clone(),
             state={name: value.clone() for name, value in state.strategy.items()},
         )
 
-    def _collect(self, server: Server, before: ServerState, nodes: Nodes) -> list[Report]:
+    def instructions(self, server: Server, before: ServerState) -> tuple[Broadcast, Assignment]:
         cohort = server.clients.numpy()
         epochs = np.full(len(cohort), float(self.federation.settings.epochs))
         addressed = self._for_nodes(self.strategy.address(server))
@@ -90,14 +101,15 @@ class Coordinator:
         extras = self._for_nodes(self.strategy.broadcast(server))
         broadcast = Broadcast(before.model.to(self._dtype), before.buffers, extras)
         assignment = Assignment(server.round, before.round, server.lr, cohort, epochs, addressed)
-        return nodes.train(broadcast, assignment)
+        return broadcast, assignment
 
     def _aggregate(
         self, server: Server, before: ServerState, reports: list[Report], metrics: dict[str, Any]
     ) -> tuple[ServerState, str | None]:
-        replies = Replies(reports, self.federation.total_samples)
+        private = self.privacy.replies(reports, server) if self.privacy else None
+        replies = private or Replies(reports, self.federation.total_samples)
         rejected = metrics.get("rejected")
-        if not len(replies):
+        if not replies:
             why = "no client's update was finite" if rejected else None
             return replace(before, round=server.round), why
         if rejected:
@@ -125,12 +137,25 @@ class Coordinator:
         finite = after.model.to(self._dtype).sum().isfinite()
         return after, None if finite else "the new model was not finite"
 
+    def _add_risk(
+        self, state: ServerState, attachments: Tensors, metrics: dict[str, Any]
+    ) -> ServerState:
+        if self.privacy is None or self.privacy.settings.risk_client is None:
+            return state
+        zero = torch.zeros((), dtype=torch.float64)
+        total = state.strategy.get(_RISK, zero) + attachments.get(RELATIVE_ENTROPY, zero)
+        metrics["risk_relative_entropy"] = float(total)
+        metrics["risk_advantage"] = membership_advantage(float(total))
+        return replace(state, strategy=state.strategy | {_RISK: total})
+
     def _for_nodes(self, tensors: Tensors) -> Tensors:
         return {n: t.to(self._dtype) if t.is_floating_point() else t for n, t in tensors.items()}
 
 
 def _merge_buffers(before: Buffers, reports: list[Report]) -> Buffers:
     """Floats take the weighted mean, past any server optimiser; counters take the largest."""
+    if not reports:
+        return before
     weight = sum(report.weight for report in reports)
     change = sum(report.buffers.floats.double() * (report.weight / weight) for report in reports)
     integers = torch.stack([report.buffers.integers for report in reports]).amax(dim=0)

@@ -109,6 +109,8 @@ class Report:
     """The same for each accepted client, if the strategy needs that."""
     buffers: Buffers
     """The mean change of the float buffers, and the largest values of the integer ones."""
+    attachments: dict[str, Tensor]
+    """From stages, such as recorded updates."""
 
     @property
     def weight(self) -> int:
@@ -116,7 +118,9 @@ class Report:
 
     def to_content(self) -> RecordDict:
         roll = {"clients": self.clients, "sizes": self.sizes, "accepted": self.accepted}
-        groups = flatten(log=self.logs, mean=self.means, single=self.singles)
+        groups = flatten(
+            log=self.logs, mean=self.means, single=self.singles, attached=self.attachments
+        )
         return RecordDict({"report": to_record(roll | self.buffers._asdict() | groups)})
 
     @classmethod
@@ -130,4 +134,5 @@ class Report:
             means=group(values, "mean"),
             singles=group(values, "single"),
             buffers=Buffers(values["floats"], values["integers"]),
+            attachments=group(values, "attached"),
         )

@@ -72,10 +72,14 @@ class Node:
 
         update = self._strategy.train(cohort, broadcast.parameters.clone())
 
+        send = update.send
+        for stage in self._stages:
+            send = stage.before_sending(training, send)
+        tally.attachments |= training.attachments
         buffers = self.trainer.model.layout.join_buffers(training.buffers, (len(clients),))
         own = {OWN_BUFFERS: buffers.floats.to(device)} if OWN_BUFFERS in chunk.addressed else {}
-        update = Update(update.send | own, update.keep, _work_done(training) | update.log)
-        good = tally.add(clients, training.sizes, update, buffers)
+        update = Update(send | own, update.keep, _work_done(training) | update.log)
+        good = tally.add(clients, training.reported_sizes, update, buffers)
         kept = {name: value[good] for name, value in update.keep.items()}
         self.states.propose(chunk.round, clients[good], kept)
 

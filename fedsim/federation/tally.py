@@ -34,6 +34,7 @@ class _WeightedMean:
 
 class Tally:
     def __init__(self, sent: Buffers, keep_singles: bool) -> None:
+        self.attachments: dict[str, Tensor] = {}
         self._sent = sent
         self._keep_singles = keep_singles
         self._clients = [np.empty(0, np.int64)]
@@ -85,6 +86,7 @@ class Tally:
             means={name: mean.result() for name, mean in self._means.items()},
             singles={name: torch.cat(parts) for name, parts in self._singles.items()},
             buffers=Buffers(self._float_changes.result(), integers),
+            attachments=self.attachments,
         )
 
 

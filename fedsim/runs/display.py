@@ -11,6 +11,7 @@ from rich.progress import (
     TimeRemainingColumn,
 )
 
+_HELD_OUT = ("test", "validation", "train")
 _SHOWN = ("loss", "accuracy", "rmse")
 
 
@@ -21,10 +22,12 @@ def aligned(lines: dict[str, str]) -> str:
 
 def headline_metrics(row: dict[str, Any]) -> dict[str, str]:
     """The loss and accuracy on the best data that the row was evaluated on."""
-    split = next((s for s in ("test", "validation", "train") if f"{s}_loss" in row), "local")
+    split = next((s for s in _HELD_OUT if f"{s}_loss" in row), "local")
     values = {f"{split} {name}": row.get(f"{split}_{name}") for name in _SHOWN}
     values["own models"] = row.get(f"own_{split}_accuracy")
     values["consensus distance"] = row.get("consensus_distance")
+    values["epsilon (simulated)"] = row.get("epsilon")
+    values["relative entropy"] = row.get("risk_relative_entropy")
     return {label: f"{value:#.4g}" for label, value in values.items() if value is not None}
 
 
@@ -66,6 +69,6 @@ class Display:
             line = f"round {row['round']}/{self._rounds}  {text}  {row['seconds']:.3f} s"
             self._console.out(line, highlight=False)
             return
-        if not text.startswith("local"):
+        if any(f"{split}_loss" in row for split in _HELD_OUT):
             self._evaluated = text
         self._bar.update(self._task, completed=row["round"], description=self._evaluated or text)

@@ -44,6 +44,10 @@ class RunFolder:
     summary = _File("summary.json")
     curves = _File("curves.png")
     paths = _File("paths.png")
+    ledger = _File("ledger.jsonl")
+    updates = _File("updates")
+    truth = _File("truth")
+    attacks = _File("attacks")
 
     @classmethod
     def new(cls, out: Path | None, scenario_name: str) -> "RunFolder":

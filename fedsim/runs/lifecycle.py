@@ -125,7 +125,7 @@ def _serve(
 
     def finish(status: str) -> Result:
         with signals.deferred():
-            return write_results(status, experiment, loop.state, folder)
+            return write_results(status, experiment, loop.state, loop.ledger, folder)
 
     try:
         folder.write_scenario(experiment.scenario.document)

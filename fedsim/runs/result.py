@@ -10,13 +10,14 @@ from torch import Tensor, nn
 
 from fedsim.federation.round_log import SUMMED
 from fedsim.federation.server_state import ServerState
+from fedsim.privacy.ledger import Ledger
 from fedsim.reports.curves import draw_curves
 from fedsim.reports.paths import draw_paths
 from fedsim.runs.experiment import Experiment
 from fedsim.runs.folder import RunFolder
 from fedsim.runs.tensor_files import save_tensors
 
-_EVALUATED = ("test_", "validation_", "train_", "own_")
+_EVALUATED = ("test_", "validation_", "train_", "own_", "risk_")
 
 
 @dataclass(frozen=True)
@@ -32,15 +33,11 @@ class Result:
 
 def summarise_run(status: str, rounds: int, rows: list[dict[str, Any]]) -> dict[str, Any]:
     """`rounds` is how many the model has had; a diverged round's row counts only as work."""
-    evaluated = [
-        scores
-        for row in rows[:rounds]
-        if (scores := {key: value for key, value in row.items() if key.startswith(_EVALUATED)})
-    ]
+    latest = {k: v for row in rows[:rounds] for k, v in row.items() if k.startswith(_EVALUATED)}
     return {
         "status": status,
         "rounds": rounds,
-        **(evaluated[-1] if evaluated else {}),
+        **latest,
         **{name: sum(row.get(name, 0) for row in rows) for name in (*SUMMED, "seconds")},
         "rejected_updates": sum(len(row.get("rejected", ())) for row in rows),
         "versions": {
@@ -52,7 +49,11 @@ def summarise_run(status: str, rounds: int, rows: list[dict[str, Any]]) -> dict[
 
 
 def write_results(
-    status: str, experiment: Experiment, state: ServerState, folder: RunFolder
+    status: str,
+    experiment: Experiment,
+    state: ServerState,
+    ledger: Ledger | None,
+    folder: RunFolder,
 ) -> Result:
     """Write the model, the pictures and, last, the summary."""
     scenario, assembled = experiment.scenario, experiment.assembled
@@ -64,7 +65,7 @@ def write_results(
     draw_curves(rows, title, folder.curves)
     if experiment.spec.kind == "objective" and len(state.model) == 2:
         draw_paths(rows, experiment.coordinator.evaluator.surface, title, folder.paths)
-    summary = summarise_run(status, state.round, rows)
+    summary = summarise_run(status, state.round, rows) | (ledger.summary() if ledger else {})
     folder.write_json(folder.summary, summary)
     return Result(folder.path, summary, rows, module)
 

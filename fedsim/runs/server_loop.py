@@ -8,7 +8,10 @@ from flwr.serverapp import Grid
 
 from fedsim.errors import RunError
 from fedsim.federation.client_states import Snapshot
+from fedsim.federation.coordinator import Outcome
 from fedsim.federation.nodes import NodeLostError, Nodes
+from fedsim.privacy.ledger import Ledger
+from fedsim.recording.store import save_records
 from fedsim.runs.checkpoint import Checkpoint
 from fedsim.runs.display import Display
 from fedsim.runs.experiment import Experiment
@@ -35,6 +38,8 @@ class ServerLoop:
         checkpoint = self._last_checkpoint()
         self.state = checkpoint.server
         """The server after the last finished round."""
+        privacy = experiment.coordinator.privacy
+        self.ledger = None if privacy is None else Ledger(folder.ledger, privacy)
         self._saved_round = self.state.round
         self._saved_at = time.monotonic()
 
@@ -69,8 +74,9 @@ class ServerLoop:
         interval = self._experiment.scenario.runtime.checkpoint_seconds
         try:
             while self.state.round < last_round:
-                outcome = self._experiment.coordinator.play(self.state, nodes)
+                outcome = self._play_round(nodes)
                 with self._signals.deferred():
+                    save_records(self._folder, self.state.round + 1, outcome.attachments)
                     self._folder.append_metrics(outcome.metrics)
                     self.state = outcome.state
                     self._display.advance(outcome.metrics)
@@ -90,6 +96,17 @@ class ServerLoop:
                 self._save(nodes)
             raise
         self._save(nodes)
+
+    def _play_round(self, nodes: Nodes) -> Outcome:
+        coordinator, round = self._experiment.coordinator, self.state.round + 1
+        if self.ledger is None:
+            return coordinator.play(self.state, nodes)
+        with self._signals.deferred():
+            self.ledger.charge(round, coordinator.cohort(round))
+        outcome = coordinator.play(self.state, nodes)
+        if coordinator.settings.evaluates(round, coordinator.rounds):
+            outcome.metrics["epsilon"] = self.ledger.epsilon(round)
+        return outcome
 
     def _save(self, nodes: Nodes) -> None:
         if self.state.round > self._saved_round:

@@ -45,7 +45,7 @@ class Draft:
         *tables, last = key.split(".")
         place = self.values
         for depth, table in enumerate(tables, start=1):
-            place = place.setdefault(table, {})
+            place = place.get(table, {}) if value is None else place.setdefault(table, {})
             if not isinstance(place, dict):
                 raise InputError(f"{key}: '{'.'.join(tables[:depth])}' has no keys. Set it whole.")
         if value is None:

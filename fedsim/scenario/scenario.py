@@ -18,10 +18,12 @@ from fedsim.federation.settings import ServerSettings
 from fedsim.federation.strategy import Strategy
 from fedsim.models.source import ModelSource
 from fedsim.options import Options
+from fedsim.privacy.settings import PrivacySettings
+from fedsim.recording.settings import RecordSettings
 from fedsim.runtimes.runtime import Runtime
 from fedsim.scenario import complaints
 from fedsim.scenario.draft import Draft
-from fedsim.scenario.sections import SECTIONS, Family, Top
+from fedsim.scenario.sections import OPTIONAL_SECTIONS, SECTIONS, Family, Top
 from fedsim.sweeps.settings import SweepSettings
 from fedsim.training.settings import ClientSettings
 from fedsim.training.task import Loss
@@ -43,6 +45,8 @@ class Scenario:
     server: ServerSettings
     strategy: Strategy
     adversary: Adversary
+    privacy: PrivacySettings | None
+    record: RecordSettings | None
     runtime: Runtime
     sweep: SweepSettings
     loss: Loss | None
@@ -65,17 +69,21 @@ def check_scenario(draft: Draft, live: dict[str, Any]) -> Scenario:
         complaints.check_top_level(key, value)
     if "loss" in live:
         draft.override("model.loss", user_code.live_name(live["loss"]))
-    top = _validate(Top, "", {k: v for k, v in draft.values.items() if k not in SECTIONS}, draft)
+    top = validate_section(
+        Top, "", {k: v for k, v in draft.values.items() if k not in SECTIONS}, draft
+    )
     document = _dump(top)
     sections: dict[str, Any] = {}
     for name, kind in SECTIONS.items():
         defaults = sections["data"].defaults.get(name, {}) if sections else {}
         given = defaults | draft.values.get(name, {})
-        if isinstance(kind, Family):
+        if name in OPTIONAL_SECTIONS and name not in draft.values:
+            sections[name] = None
+        elif isinstance(kind, Family):
             chosen, sections[name] = _choose(kind, given, draft, live.get(name))
             document[name] = {kind.selector: chosen, **_dump(sections[name])}
         else:
-            sections[name] = _validate(kind, name, given, draft)
+            sections[name] = validate_section(kind, name, given, draft)
             document[name] = _dump(sections[name])
     del document["sweep"]  # a run is one cell of it
     loss = _user_loss(sections["model"].loss, live)
@@ -93,20 +101,24 @@ def _choose(family: Family, given: dict[str, Any], draft: Draft, live: Any) -> t
         assert family.functions is not None
         name, cls = user_code.live_name(live), family.functions.wrapping(_returning(live))
         given = _still_apply(cls, family, name, given, draft)
-        return name, _validate(cls, family.section, given, draft)
+        return name, validate_section(cls, family.section, given, draft)
     _refuse_if_live(name, family.key, family.section)
     if user_code.is_reference(name):
         name = user_code.anchor(name, draft.folder_for(family.key))
     chosen = family.resolve(name)
     if draft.is_overridden(family.key):
         given = _still_apply(chosen, family, name, given, draft)
-    return name, _validate(chosen, family.section, given, draft)
+    return name, validate_section(chosen, family.section, given, draft)
 
 
 def _with_overrides(live: Options, family: Family, given: dict[str, Any], draft: Draft) -> Options:
     """A live object's options win over the file's, and overrides win over both."""
     changes = {k: v for k, v in given.items() if draft.is_overridden(f"{family.section}.{k}")}
-    return _validate(type(live), family.section, dict(live) | changes, draft) if changes else live
+    return (
+        validate_section(type(live), family.section, dict(live) | changes, draft)
+        if changes
+        else live
+    )
 
 
 def _returning(value: Any) -> Callable[[], Any]:
@@ -128,7 +140,9 @@ def _still_apply(
     return {key: value for key, value in given.items() if key not in dropped}
 
 
-def _validate(cls: type[_Section], section: str, given: dict[str, Any], draft: Draft) -> _Section:
+def validate_section(
+    cls: type[_Section], section: str, given: dict[str, Any], draft: Draft
+) -> _Section:
     values = {}
     for option, value in given.items():
         key = f"{section}.{option}".lstrip(".")

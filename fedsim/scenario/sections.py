@@ -18,6 +18,8 @@ from fedsim.flower import strategies as flower_strategies
 from fedsim.models import convolutional, dense, point, resnet
 from fedsim.models.source import ModelFunction
 from fedsim.options import FunctionOptions, Options
+from fedsim.privacy.settings import PrivacySettings
+from fedsim.recording.settings import RecordSettings
 from fedsim.runtimes.local import LocalRuntime
 from fedsim.runtimes.ray_runtime import RayRuntime
 from fedsim.sweeps.settings import SweepSettings
@@ -178,7 +180,10 @@ SECTIONS: dict[str, Family | type[Options]] = {
     "server": ServerSettings,
     "strategy": STRATEGY,
     "adversary": ADVERSARY,
+    "privacy": PrivacySettings,
+    "record": RecordSettings,
     "runtime": RUNTIME,
     "sweep": SweepSettings,
 }
+OPTIONAL_SECTIONS = ("privacy", "record")
 FAMILIES = [section for section in SECTIONS.values() if isinstance(section, Family)]

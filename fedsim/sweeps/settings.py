@@ -4,16 +4,7 @@ from typing import Any
 
 from pydantic import PositiveInt, field_validator
 
-from fedsim.options import Options
-
-
-def dotted(table: dict[str, Any]) -> dict[str, Any]:
-    """TOML reads `a.b = 1` as a table in a table; this gives the dotted key back."""
-    flat: dict[str, Any] = {}
-    for key, value in table.items():
-        inner = dotted(value) if isinstance(value, dict) else None
-        flat |= {key: value} if inner is None else {f"{key}.{k}": v for k, v in inner.items()}
-    return flat
+from fedsim.options import Options, dotted
 
 
 class SweepSettings(Options):

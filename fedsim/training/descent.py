@@ -61,12 +61,35 @@ class LocalTraining:
         zeros = np.zeros(len(clients), np.int64)
         loss_sum = torch.zeros(len(clients), dtype=torch.float64, device=trainer.device)
         self.work = Work(zeros.copy(), zeros.copy(), zeros.copy(), loss_sum)
-        self._descents = 0
+        self.descents = 0
+        self.reported_sizes = self.sizes
+        self.attachments: dict[str, Tensor] = {}
+        """What stages send to the server beside the strategy's message."""
+        self._epochs = epochs
+        self._sent_buffers = buffers
+
+    def initial_buffers(self, rows: Integers) -> Buffers:
+        """The buffers with which these clients began the round, a row for each."""
+        return Buffers(*(flat.expand(len(self.clients), -1)[rows] for flat in self._sent_buffers))
+
+    def again(self, trainer: Trainer, rows: Integers) -> "LocalTraining":
+        """The round afresh for some clients: the same batches, on another trainer's data."""
+        clients, buffers = self.clients[rows], self.initial_buffers(rows)
+        return LocalTraining(trainer, clients, self._epochs[rows], buffers, self.round, self.lr)
+
+    def withhold(self, buffers: bool, size: bool) -> None:
+        """Report no loss and, if asked, no change of the float buffers and one sample a client."""
+        self.work.loss_sum.fill_(torch.nan)
+        if buffers:
+            unchanged = self._layout.floats.stack(self._sent_buffers.floats, len(self.clients))
+            self.buffers[: len(unchanged)] = unchanged
+        if size:
+            self.reported_sizes = np.ones_like(self.sizes)
 
     def descend(self, start: Tensor, terms: Terms, tolerance: Tensor | None) -> Tensor:
         """Train from `start`; see `Cohort.descend`."""
-        seeds = hashed(self.trainer.seed, "batches", self.round, self.clients, self._descents)
-        self._descents += 1
+        seeds = hashed(self.trainer.seed, "batches", self.round, self.clients, self.descents)
+        self.descents += 1
         stack = self._stack(start, terms)
         stack = replace(
             stack, moments=optimizers.initial_moments(self.trainer.settings, stack.weights)

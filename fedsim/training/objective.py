@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fedsim.randomness import Integers
+
 
 @dataclass(frozen=True)
 class Pull:
@@ -28,6 +30,19 @@ class Terms:
     pull: Pull | None = None
     linear: Tensor | None = None
     penalty: Callable[[Tensor], Tensor] | None = None
+
+    def select(self, rows: Integers, like: Tensor) -> "Terms":
+        """The terms of some clients, a row for each. `like` is the cohort's `[clients, P]`."""
+        pull, penalty = self.pull, self.penalty
+        if pull is not None:
+            strength = torch.as_tensor(pull.strength, dtype=like.dtype, device=like.device)
+            strengths = strength.reshape(-1, 1).expand(len(like), 1)
+            pull = Pull(pull.toward.to(like).expand_as(like)[rows], strengths[rows])
+        linear = None if self.linear is None else self.linear.to(like).expand_as(like)[rows]
+        if penalty is None:
+            return Terms(pull, linear)
+        index = torch.from_numpy(rows).to(like.device)
+        return Terms(pull, linear, lambda u: penalty(like.index_copy(0, index, u))[index])
 
     def as_affine(self, weight_decay: float, like: Tensor) -> tuple[Tensor | None, Tensor | None]:
         """(c, o) such that weight decay, pull and linear term have the gradient c u + o.

@@ -1,15 +1,35 @@
-"""Stages: what happens to a client's model between its training and its strategy."""
+"""Stages: what happens around a strategy on a node, whichever strategy it is."""
 
-from abc import ABC, abstractmethod
+from dataclasses import dataclass
 
 from torch import Tensor
 
 from fedsim.training.descent import LocalTraining
+from fedsim.training.objective import Terms
 
 
-class Stage(ABC):
-    """Acts before the strategy updates its state, so that client and server stay consistent."""
+@dataclass(frozen=True)
+class Descent:
+    """One call of `Cohort.descend`."""
 
-    @abstractmethod
-    def alter(self, training: LocalTraining, start: Tensor, result: Tensor) -> Tensor:
-        """What the strategy gets in place of `result`, `[clients, P]`, which may be changed."""
+    training: LocalTraining
+    start: Tensor
+    """`[clients, P]`."""
+    terms: Terms
+    tolerance: Tensor | None
+
+
+class Stage:
+    def after_descent(self, descent: Descent, result: Tensor) -> Tensor:
+        """What the strategy gets in place of `result`, `[clients, P]`, which may be changed.
+
+        This comes before the strategy updates its state, so client and server stay consistent.
+        """
+        return result
+
+    def before_gradient(self) -> None:
+        """Called when the strategy asks for a gradient outside local training."""
+
+    def before_sending(self, training: LocalTraining, send: dict[str, Tensor]) -> dict[str, Tensor]:
+        """What leaves the node in place of `send`. May also change what `training` reports."""
+        return send

@@ -51,9 +51,9 @@ class DataFunction(DataSource, FunctionOptions):
         splits = [Samples(s.inputs, _targets(s.targets, regression)) for s in splits]
         outputs = splits[0].targets.shape[1] if regression else _count_classes(splits)
         names = tuple(map(str, range(outputs)))
-        is_image = first.inputs.dim() == 4 and first.inputs.shape[1] in (1, 3)
         spec = DataSpec(
-            kind="image" if is_image else "tensor",
+            kind=_kind(first.inputs),
+            pixel_range=_pixel_range(first.inputs),
             input_shape=tuple(first.inputs.shape[1:]),
             classes=() if regression else names,
             targets=names if regression else (),
@@ -61,6 +61,18 @@ class DataFunction(DataSource, FunctionOptions):
         )
         test = splits[1] if len(splits) > 1 else None
         return RawData(spec, splits[0], test, _groups(result, wanted.column, len(first)))
+
+
+def _kind(inputs: Tensor) -> Literal["image", "tensor", "tokens"]:
+    if not inputs.is_floating_point() and inputs.dtype != torch.uint8:
+        return "tokens"
+    return "image" if inputs.dim() == 4 and inputs.shape[1] in (1, 3) else "tensor"
+
+
+def _pixel_range(inputs: Tensor) -> tuple[float, float]:
+    if _kind(inputs) != "image" or inputs.dtype == torch.uint8:
+        return 0.0, 1.0
+    return min(0.0, float(inputs.min())), max(1.0, float(inputs.max()))
 
 
 def _parts(result: Any) -> list[Any]:

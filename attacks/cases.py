@@ -1,0 +1,134 @@
+"""A case to attack, from a run folder. The truth is kept apart from the observation."""
+
+import logging
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fedsim import user_code
+from fedsim.data.dataset import Dataset
+from fedsim.data.samples import Samples
+from fedsim.data.spec import DataSpec, Scaling
+from fedsim.errors import InputError, abridge
+from fedsim.models.assembly import assemble
+from fedsim.recording.store import recorded, truth_path, update_path
+from fedsim.runs.folder import RunFolder
+from fedsim.runs.tensor_files import load_tensors
+from fedsim.scenario.draft import Draft
+from fedsim.scenario.scenario import check_scenario
+from fedsim.text_files import read_text
+from fedsim.training.layout import Buffers
+from fedsim.training.model import Model
+from fedsim.training.objective import Pull, Terms
+from fedsim.training.settings import ClientSettings
+
+from .observation import Observation
+from .space import Space
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Case:
+    seen: Observation
+    origin: dict[str, Any]
+    default_folder: Path
+    truth: Samples | None
+    """For the scorer alone, with the inputs in the attack's space."""
+    labels: Tensor | None
+    """For an attacker who is said to know them, sorted so that they give no order away."""
+
+
+def rebuild_model(
+    draft: Draft, spec: DataSpec, start: dict[str, Tensor], live: dict[str, Any]
+) -> Model:
+    """The model of a draft's `[model]` section at `start`, checked on made-up data."""
+    for value in draft.values.get("model", {}).values():
+        if user_code.is_reference(value):
+            logger.warning("Running the code of %s.", value)
+    scenario = check_scenario(draft, live)
+    inputs = torch.rand(8, *spec.input_shape, generator=torch.Generator().manual_seed(0))
+    targets = torch.arange(8) % 2 if spec.classes else torch.zeros(8, spec.outputs)
+    samples = Samples(inputs.long() if spec.kind == "tokens" else inputs, targets)
+    unscaled = spec.model_copy(update={"input_scaling": Scaling()})
+    model = assemble(
+        scenario.model, scenario.loss, Dataset(unscaled, samples, {}, None), 0, start
+    ).model
+    for module in model.module.modules():
+        if isinstance(module, nn.Dropout | nn.Dropout1d | nn.Dropout2d):
+            module.p = 0.0  # the client's masks are unknown, and this is their mean
+    return model
+
+
+def sorted_labels(labels: Tensor) -> Tensor:
+    return labels[labels.reshape(len(labels), -1)[:, 0].argsort()]
+
+
+def recorded_case(path: Path, round: int | None, client: int | None, live: dict[str, Any]) -> Case:
+    """`live` may replace the `model` or the `loss`, with an object or a "file.py:function"."""
+    folder = RunFolder.existing(path)
+    round, client = _choose(folder, round, client)
+    document = tomllib.loads(read_text(folder.scenario))
+    spec = DataSpec(**folder.read_json(folder.manifest)["data"])
+    if spec.kind == "objective":
+        raise InputError(
+            f"{path} minimised an analytic objective, which has no samples to recover."
+        )
+    draft = Draft.read({"model": document["model"]})
+    if isinstance(live.get("model"), str):
+        draft.override("model.name", live.pop("model"))
+    remedy = "Run the scenario again."
+    model = rebuild_model(draft, spec, load_tensors(folder.start, remedy), live)
+    record = load_tensors(update_path(folder, round, client), remedy)
+    pull = Pull(record["anchor"], record["strength"]) if "anchor" in record else None
+    privacy = folder.read_json(folder.summary).get("privacy") or document.get("privacy")
+    seen = Observation(
+        model=model,
+        space=Space(spec, model.layout.dtype),
+        start=record["start"],
+        end=record["end"],
+        buffers=Buffers(record["floats"], record["integers"]),
+        samples=int(record["samples"]),
+        steps=int(record["steps"]),
+        settings=ClientSettings(**document["client"] | {"lr": float(record["lr"])}),
+        terms=Terms(pull, record.get("linear")),
+        defence=None if privacy is None else _defence(privacy),
+    )
+    truth = None
+    if (truth_file := truth_path(folder, round, client)).exists():
+        stored = load_tensors(truth_file, "Delete it, and the attack will go unscored.")
+        truth = Samples(seen.space.from_model(stored["inputs"]), stored["labels"])
+    origin = {
+        "run": str(path),
+        "round": round,
+        "client": client,
+        "strategy": document["strategy"]["name"],
+    }
+    labels = None if truth is None else sorted_labels(truth.targets)
+    return Case(seen, origin, folder.attacks / f"round-{round}-client-{client}", truth, labels)
+
+
+def _defence(privacy: dict[str, Any]) -> str:
+    clipping = f"clipping to {privacy['clip_norm']:g}"
+    if privacy["noise_at"] == "server":
+        return f"{clipping}; noise at the server comes only afterwards"
+    return f"{clipping} and noise of multiplier {privacy.get('noise_multiplier', 'unknown')}"
+
+
+def _choose(folder: RunFolder, round: int | None, client: int | None) -> tuple[int, int]:
+    everything = recorded(folder)
+    if not everything:
+        raise InputError(
+            f"{folder.path} has no recorded update. Run the scenario with a [record] section, as "
+            "with --set 'record.clients=[0]' --set record.truth=true."
+        )
+    matching = [(r, c) for r, c in everything if round in (None, r) and client in (None, c)]
+    if len(matching) != 1:
+        choices = abridge(f"--round {r} --client {c}" for r, c in matching or everything)
+        problem = "several recorded updates" if matching else "no such recorded update"
+        raise InputError(f"{folder.path} has {problem}. Choose from: {choices}.")
+    return matching[0]

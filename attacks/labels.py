@@ -1,0 +1,51 @@
+"""How many samples of each class an update came from."""
+
+import torch
+from torch import Tensor, nn
+
+from fedsim.errors import InputError
+
+from .layers import layers_of, watch
+from .observation import Observation
+
+
+def infer_labels(seen: Observation, inputs: Tensor) -> Tensor:
+    """The labels in ascending order. `inputs` stand in for the client's, as the model takes them.
+
+    Under cross-entropy the output bias has the gradient p_k - n_k / N, where p_k is the mean
+    softmax output for class k along the path. Without a bias, the weights' gradient along the mean
+    feature takes its place.
+    """
+    classes = len(seen.space.spec.classes)
+    calls: list[tuple[nn.Module, Tensor]] = []
+    ends = [seen.start, seen.start + 2 * seen.middle * seen.update]
+    outputs = [watch(seen, end, inputs, lambda *call: calls.append(call)) for end in ends]
+    head, features = calls[-1] if calls else (None, inputs)
+    if not isinstance(head, nn.Linear) or outputs[0].shape[1:] != (head.out_features,):
+        raise InputError(
+            "Labels can be inferred only if the model ends in a trainable dense layer. Use "
+            "--labels known."
+        )
+    parts = next(layer.parts for layer in layers_of(seen) if layer.module is head)
+    gradients = seen.split(seen.mean_gradient)
+    if "bias" in parts:
+        error = gradients[parts["bias"]]
+    else:
+        feature = features.mean(dim=0)
+        error = gradients[parts["weight"]] @ feature / feature.square().sum()
+    scores = torch.cat(outputs)
+    if scores.shape[1] == 1:  # one logit: the second class against the first
+        scores, error = (
+            torch.cat([torch.zeros_like(scores), scores], dim=1),
+            torch.cat([-error, error]),
+        )
+    shares = (scores.softmax(dim=1).mean(dim=0) - error)[:classes].nan_to_num().clamp(min=0) + 1e-9
+    return torch.repeat_interleave(_apportion(shares, seen.samples))
+
+
+def _apportion(shares: Tensor, total: int) -> Tensor:
+    """Whole numbers that add up to `total`, by the largest remainders."""
+    quotas = total * shares.double() / shares.double().sum()
+    counts = quotas.floor().long()
+    counts[(quotas - counts).topk(total - int(counts.sum())).indices] += 1
+    return counts

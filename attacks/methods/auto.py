@@ -1,0 +1,119 @@
+import math
+from dataclasses import dataclass
+
+import torch
+from pydantic import NonNegativeFloat, PositiveInt
+from torch import Tensor
+
+from ..observation import Observation
+from ..search import Guess, Search
+from ..simulation import gradient_at, weights_along
+from ..soft_gates import SoftGates
+from ..whitening import WhitenedCosine, input_directions
+from .method import Method
+
+
+@dataclass(frozen=True)
+class _Variant:
+    whitening: float
+    gate_width: float | None
+    lr: float = 0.1
+    prior_share: float = 1.0
+
+
+_STARTS = (_Variant(0.3, 0.5), _Variant(1, 0.5), _Variant(1, None))
+_START_SHARE = 0.08
+_POLISHES = (
+    _Variant(1, 0.3, lr=0.03, prior_share=0.5),
+    _Variant(1, None, lr=0.015, prior_share=0.3),
+)
+_POLISH_SHARE = 0.28
+
+
+class Auto(Method):
+    """The strongest combination here: whitened angles, soft gates and a colour-aware prior.
+
+        minimise sum_l q_l sqrt(1 - cos(W_l grad_l f(w0 + a D; x), W_l g_l)) + prior TV(x)
+
+    The gradient is taken at the middle of the client's path, g is the update's mean gradient less
+    the strategy's known terms, and W_l whitens layer l's inputs. The square root gives the prior
+    less say as the match improves, and more when the update is noisy. Three variants each get a
+    short start. The one that matches the update best goes on, with the labels inferred again from
+    its reconstruction, and two gentler stages are each kept if they match better still.
+    """
+
+    iterations: PositiveInt = 800
+    """Evaluations of the matching loss, the short starts included."""
+    prior: NonNegativeFloat = 0.15
+    """The weight of the total variation."""
+
+    def caveats(self, seen: Observation) -> list[str]:
+        if seen.settings.optimizer == "adam":
+            return ["Adam is not replayed. Its update is matched as the gradient's softened signs."]
+        return []
+
+    def reconstruct(self, search: Search) -> Guess:
+        seen = search.seen
+        directions = input_directions(seen, search.generator)
+        weights = weights_along(seen, seen.middle)
+        judges = [WhitenedCosine(seen, directions, strength) for strength in (0, 1)]
+
+        def refine(variant: _Variant, start: Guess, iterations: int, keep: bool) -> Guess:
+            distance = WhitenedCosine(seen, directions, variant.whitening)
+            prior = self.prior * variant.prior_share
+
+            def objective(inputs: Tensor, targets: Tensor, _: float) -> Tensor:
+                gradients = _response(seen, weights, inputs, targets, variant.gate_width)
+                return distance(gradients) + prior * seen.space.edge_cost(inputs)
+
+            return search.minimise(objective, start, iterations, variant.lr, _arc, keep=keep)
+
+        def mismatch(guess: Guess) -> float:
+            gradients = _response(seen, weights, guess.inputs, guess.targets, None)
+            return math.prod(judge(gradients).item() for judge in judges)
+
+        short, last = (int(share * self.iterations) for share in (_START_SHARE, _POLISH_SHARE))
+        starts: dict[_Variant, Guess] = {}
+        for variant in _STARTS:
+            starts[variant] = refine(variant, search.first_guess(0.02), short, keep=not starts)
+        winner = min(starts, key=lambda variant: mismatch(starts[variant]))
+        search.findings["chosen"] = vars(winner)
+        middle = self.iterations - short * len(_STARTS) - last * len(_POLISHES)
+        best = refine(winner, _relabelled(search, starts[winner]), middle, keep=True)
+        for variant in _POLISHES:
+            polished = refine(variant, _relabelled(search, best), last, keep=True)
+            best = min(best, polished, key=mismatch)
+        return best
+
+
+def _arc(progress: float) -> float:
+    """A short warm-up, then half a cosine."""
+    return min(1.0, 0.1 + 30 * progress) * (1 + math.cos(math.pi * progress)) / 2
+
+
+def _response(
+    seen: Observation, weights: list[Tensor], inputs: Tensor, targets: Tensor, width: float | None
+) -> list[Tensor]:
+    """What the client's optimiser makes of the guess, up to its scale."""
+    gradients = gradient_at(
+        seen, weights, inputs, targets, None if width is None else SoftGates(width)
+    )
+    if seen.settings.optimizer == "adam":
+        return [g / (g.abs() + 0.3 * g.detach().abs().mean() + 1e-20) for g in gradients]
+    return gradients
+
+
+def _relabelled(search: Search, guess: Guess) -> Guess:
+    """Infer the labels again, and give the new ones to the images whose own are not wanted."""
+    if search.known_targets is not None or not search.seen.space.spec.classes:
+        return guess
+    wanted, labels = search.targets(guess.inputs).tolist(), guess.targets.tolist()
+    spare = []
+    for place, label in enumerate(labels):
+        if label in wanted:
+            wanted.remove(label)
+        else:
+            spare.append(place)
+    for place, label in zip(spare, wanted, strict=True):
+        labels[place] = label
+    return Guess(guess.inputs, torch.tensor(labels))

@@ -1,0 +1,24 @@
+from torch import Tensor
+
+from ..distances import relative_squared
+from ..search import Guess, Search
+from ..simulation import gradient_at, weights_along
+from .method import Method
+
+
+class DLG(Method):
+    """Deep leakage from gradients: L-BFGS on the squared distance between gradients.
+
+        minimise |grad f(w0; x) - g|^2,    g the update's mean gradient
+
+    Zhu, Liu and Han, "Deep Leakage from Gradients", NeurIPS 2019.
+    """
+
+    def reconstruct(self, search: Search) -> Guess:
+        seen = search.seen
+        weights, target = weights_along(seen, 0), seen.split(seen.mean_gradient)
+
+        def objective(inputs: Tensor, targets: Tensor, _: float) -> Tensor:
+            return relative_squared(gradient_at(seen, weights, inputs, targets), target)
+
+        return search.minimise(objective, search.first_guess(0.25), self.iterations, lr=None)

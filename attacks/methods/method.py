@@ -1,0 +1,25 @@
+from abc import abstractmethod
+
+from pydantic import PositiveInt
+
+from fedsim.options import Options
+
+from ..observation import Observation
+from ..search import Guess, Search
+
+
+class Method(Options):
+    iterations: PositiveInt = 1000
+    """Evaluations of the matching loss."""
+
+    def planned_iterations(self) -> int:
+        return self.iterations
+
+    def caveats(self, seen: Observation) -> list[str]:
+        """What it does not model here. Raises `InputError` if it cannot run at all."""
+        if seen.settings.optimizer == "adam":
+            return ["Adam's update is not a sum of gradients, as this attack assumes. Use auto."]
+        return []
+
+    @abstractmethod
+    def reconstruct(self, search: Search) -> Guess: ...

@@ -1,0 +1,80 @@
+"""All that an attacker has: an honest but curious server's view of one client's round."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from fedsim.training.layout import Buffers
+from fedsim.training.model import Model
+from fedsim.training.objective import Terms
+from fedsim.training.settings import ClientSettings
+
+from .space import Space
+
+
+@dataclass(frozen=True)
+class Observation:
+    model: Model
+    space: Space
+    start: Tensor
+    end: Tensor
+    buffers: Buffers
+    samples: int
+    steps: int
+    settings: ClientSettings
+    """With this round's rate as `lr`."""
+    terms: Terms
+    defence: str | None = None
+    """In words, the clipping and noise between training and `end`."""
+
+    @property
+    def batch_size(self) -> int:
+        size = self.settings.batch_size
+        return self.samples if size == "full" else min(size, self.samples)
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(self.samples / self.batch_size)
+
+    @cached_property
+    def update(self) -> Tensor:
+        return self.end - self.start
+
+    def split(self, flat: Tensor) -> list[Tensor]:
+        return self.model.layout.parameters.split(flat)
+
+    def affine(self) -> tuple[float, Tensor]:
+        """(c, o) such that weight decay and the strategy's terms have the gradient c u + o."""
+        curvature, offset = self.terms.as_affine(self.settings.weight_decay, self.start[None])
+        offset = torch.zeros_like(self.start) if offset is None else offset.reshape(-1)
+        return 0.0 if curvature is None else float(curvature), offset
+
+    @cached_property
+    def mean_gradient(self) -> Tensor:
+        """The data's gradient, as if it had been the same at every step.
+
+        SGD's response to that gradient, and to the known terms, is then linear, so both are
+        worked out and the second is taken away. Under Adam only the signs mean anything.
+        """
+        if self.settings.optimizer != "sgd":
+            return -self.update / (self.settings.lr * self.steps)
+        curvature, offset = self.affine()
+        moved = velocity = 0.0
+        for _ in range(self.steps):
+            velocity = self.settings.momentum * velocity + 1 + curvature * moved
+            moved -= self.settings.lr * velocity
+        return self.update / moved - (curvature * self.start + offset)
+
+    @property
+    def middle(self) -> float:
+        """How far along the update the steps' gradients were taken, on average."""
+        return (self.steps - 1) / (2 * self.steps)
+
+    def loss(self, weights: list[Tensor], guess: Tensor, targets: Tensor) -> Tensor:
+        """The client's loss on one batch, in training mode. The buffers are left as they were."""
+        self.model.set_mode(True, len(guess))
+        buffers = [buffer[0] for buffer in self.model.layout.stack_buffers(self.buffers, 1)]
+        return self.model.loss(weights, buffers, self.space.to_model(guess), targets)[0]

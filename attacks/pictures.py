@@ -1,0 +1,68 @@
+"""Recovered samples beside the true ones."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fedsim.data.samples import Samples
+from fedsim.data.spec import DataSpec
+from fedsim.reports.figures import panels
+
+from .scoring import pairing
+
+_MOST_SHOWN = 30
+_COLUMNS = 10
+_MOST_NAMED_FEATURES = 30
+
+
+def show_image(axes: Any, image: Tensor) -> None:
+    axes.imshow(
+        image.permute(1, 2, 0).squeeze(2), cmap="gray", vmin=0, vmax=1, interpolation="nearest"
+    )
+    axes.set(xticks=[], yticks=[])
+    axes.spines[:].set_visible(False)
+
+
+def draw_reconstruction(
+    found: Samples, truth: Samples | None, spec: DataSpec, title: str, path: Path
+) -> None:
+    sets = {"recovered": found}
+    if truth is not None:
+        sets = {"true": truth, "recovered": found[pairing(found.inputs, truth.inputs).numpy()]}
+    if len(found) > _MOST_SHOWN:
+        title += f" (the first {_MOST_SHOWN} of {len(found):,})"
+    sets = {name: samples[:_MOST_SHOWN] for name, samples in sets.items()}
+    (_draw_images if spec.kind == "image" else _draw_rows)(sets, spec, title, path)
+
+
+def _draw_images(sets: dict[str, Samples], spec: DataSpec, title: str, path: Path) -> None:
+    count = len(sets["recovered"])
+    columns = min(count, _COLUMNS)
+    size = (max(1.25, 4 / columns), 1.5)
+    with panels(path, title, len(sets) * -(-count // columns), columns, size) as grid:
+        for axes in grid.flat:
+            axes.set_visible(False)
+        for offset, (name, samples) in enumerate(sets.items()):
+            for number, (image, label) in enumerate(zip(*samples.tensors, strict=True)):
+                axes = grid[len(sets) * (number // columns) + offset, number % columns]
+                axes.set_visible(True)
+                show_image(axes, image)
+                axes.set_ylabel("" if number % columns else name)
+                axes.set_title(spec.classes[label] if spec.classes else "", fontsize="small")
+
+
+def _draw_rows(sets: dict[str, Samples], spec: DataSpec, title: str, path: Path) -> None:
+    reach = float(torch.quantile(next(iter(sets.values())).inputs.abs().float(), 0.98)) or 1
+    with panels(path, title, 1, len(sets)) as grid:
+        for axes, (name, samples) in zip(grid[0], sets.items(), strict=True):
+            shown = axes.imshow(
+                samples.inputs.flatten(1), cmap="RdBu_r", vmin=-reach, vmax=reach, aspect="auto"
+            )
+            axes.set(
+                title=name, ylabel="Sample", yticks=range(0, len(samples), 1 + len(samples) // 10)
+            )
+            if 0 < len(spec.features) <= _MOST_NAMED_FEATURES:
+                axes.set_xticks(range(len(spec.features)), spec.features, rotation=60, ha="right")
+        axes.figure.colorbar(shown, label="Input, as the model takes it")

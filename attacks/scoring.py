@@ -1,0 +1,55 @@
+"""Scoring a reconstruction against the truth, after pairing them optimally."""
+
+from collections import Counter
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_LEAST_ERROR = 1e-10  # caps PSNR at 100 dB
+_SSIM_WINDOW = 7
+
+
+def pairing(found: Tensor, truth: Tensor) -> Tensor:
+    """For each true sample, the guess that is its partner under the least total squared error."""
+    from scipy.optimize import linear_sum_assignment
+
+    costs = torch.cdist(truth.flatten(1).double(), found.flatten(1).double()).square()
+    return torch.from_numpy(linear_sum_assignment(costs.numpy())[1])
+
+
+def score_inputs(found: Tensor, truth: Tensor, images: bool) -> dict[str, float]:
+    """Means over the samples. Images lie in [0, 1]; other inputs are as the model takes them."""
+    paired = found[pairing(found, truth)].double()
+    errors = (paired - truth.double()).square().flatten(1).mean(dim=1)
+    if not images:
+        return {"mse": errors.mean().item()}
+    return {
+        "psnr": (-10 * errors.clamp(min=_LEAST_ERROR).log10()).mean().item(),
+        **_ssim(paired, truth.double()),
+        "mse": errors.mean().item(),
+    }
+
+
+def label_accuracy(found: Tensor, truth: Tensor) -> float:
+    """The share of the true labels that were counted, whichever samples they went to."""
+    return (Counter(found.tolist()) & Counter(truth.tolist())).total() / len(truth)
+
+
+def score_words(found: Tensor, truth: Tensor) -> dict[str, float]:
+    used = truth.unique()
+    right = int(torch.isin(found, used).sum())
+    return {"word_precision": right / max(len(found), 1), "word_recall": right / len(used)}
+
+
+def _ssim(paired: Tensor, truth: Tensor) -> dict[str, float]:
+    from skimage.metrics import structural_similarity
+
+    window = min(_SSIM_WINDOW, (min(truth.shape[2:]) - 1) | 1)
+    if window < 3:
+        return {}
+    each = [
+        structural_similarity(a.numpy(), b.numpy(), data_range=1, channel_axis=0, win_size=window)
+        for a, b in zip(paired, truth, strict=True)
+    ]
+    return {"ssim": float(np.mean(each))}

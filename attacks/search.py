@@ -1,0 +1,119 @@
+"""The one optimisation loop behind every attack."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from .labels import infer_labels
+from .observation import Observation
+
+_PLAUSIBLE_SAMPLES = 64
+_LBFGS_STEPS = 20
+
+
+@dataclass(frozen=True)
+class Guess:
+    inputs: Tensor
+    targets: Tensor
+    loss: float = math.inf
+
+
+Objective = Callable[[Tensor, Tensor, float], Tensor]
+"""The loss of (inputs, targets), at this share of the way through the search."""
+
+
+def stepped(progress: float) -> float:
+    """A tenfold cut at 3/8, 5/8 and 7/8."""
+    return 0.1 ** sum(progress >= eighths / 8 for eighths in (3, 5, 7))
+
+
+@dataclass
+class Search:
+    """An attack in progress. `best` is what to keep if it is cut short."""
+
+    seen: Observation
+    known_targets: Tensor | None
+    generator: torch.Generator
+    advance: Callable[[float], None] = lambda loss: None
+    best: Guess | None = None
+    findings: dict[str, object] = field(default_factory=dict)
+
+    def first_guess(self, spread: float) -> Guess:
+        """Noise around the blind guess, with the known or the inferred labels."""
+        seen, space = self.seen, self.seen.space
+        inputs = space.blind_guess(seen.samples)
+        inputs += spread * torch.randn(inputs.shape, generator=self.generator, dtype=inputs.dtype)
+        space.clamp_(inputs)
+        return Guess(inputs, self.targets(space.plausible(_PLAUSIBLE_SAMPLES, self.generator)))
+
+    def targets(self, stand_ins: Tensor) -> Tensor:
+        seen, spec = self.seen, self.seen.space.spec
+        if self.known_targets is not None:
+            return self.known_targets
+        if spec.classes:
+            return infer_labels(seen, seen.space.to_model(stand_ins))
+        return torch.randn(
+            seen.samples, spec.outputs, generator=self.generator, dtype=seen.space.dtype
+        )
+
+    def minimise(
+        self,
+        objective: Objective,
+        start: Guess,
+        iterations: int,
+        lr: float | None,
+        schedule: Callable[[float], float] = lambda progress: 1.0,
+        others: Iterable[tuple[Tensor, float]] = (),
+        keep: bool = True,
+    ) -> Guess:
+        """Adam at `lr` times `schedule`, within the inputs' bounds; or without `lr`, L-BFGS.
+
+        `others` are further variables, each with its rate. Returns the guess of least loss and,
+        with `keep`, holds it as `best` on the way.
+        """
+        inputs, targets = start.inputs.clone().requires_grad_(), start.targets.clone()
+        free = self.known_targets is None and targets.is_floating_point()
+        groups = [([inputs, targets.requires_grad_()] if free else [inputs], lr)]
+        groups += [([variable], rate) for variable, rate in others]
+        variables = [variable for group, _ in groups for variable in group]
+        least, done = Guess(start.inputs, start.targets), 0
+
+        def evaluate() -> Tensor:
+            nonlocal least, done
+            loss = objective(inputs, targets, done / iterations)
+            gradients = torch.autograd.grad(loss, variables, materialize_grads=True)
+            for variable, gradient in zip(variables, gradients, strict=True):
+                variable.grad = gradient.nan_to_num(0, 0, 0).contiguous()
+            if (value := loss.item()) < least.loss:
+                least = Guess(inputs.detach().clone(), targets.detach().clone(), value)
+            if keep or self.best is None:
+                self.best = least
+            done += 1
+            self.advance(value)
+            return loss.detach()
+
+        if lr is None:
+            lbfgs = torch.optim.LBFGS(
+                variables,
+                max_iter=_LBFGS_STEPS,
+                line_search_fn="strong_wolfe",
+                tolerance_grad=0,
+                tolerance_change=0,
+            )
+            while done < iterations:
+                lbfgs.param_groups[0]["max_eval"] = min(_LBFGS_STEPS, iterations - done)
+                lbfgs.step(evaluate)
+            return least
+        adam = torch.optim.Adam(
+            [{"params": g, "lr": rate} for g, rate in groups], betas=(0.9, 0.99), eps=1e-12
+        )
+        while done < iterations:
+            adam.param_groups[0]["lr"] = lr * schedule(done / iterations)
+            evaluate()
+            adam.step()
+            with torch.no_grad():
+                self.seen.space.clamp_(inputs)
+        return least

@@ -1,0 +1,89 @@
+"""Models of what a client would have sent for a guess, differentiable in that guess."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from torch import Tensor
+
+from .observation import Observation
+
+
+def _gradients(loss: Tensor, weights: list[Tensor]) -> list[Tensor]:
+    return list(torch.autograd.grad(loss, weights, create_graph=True, materialize_grads=True))
+
+
+def weights_along(seen: Observation, share: float) -> list[Tensor]:
+    """The weights at this share of the way from the model sent to the model returned."""
+    return [w.clone().requires_grad_() for w in seen.split(seen.start + share * seen.update)]
+
+
+def gradient_at(
+    seen: Observation,
+    weights: list[Tensor],
+    guess: Tensor,
+    targets: Tensor,
+    gates: AbstractContextManager[object] | None = None,
+) -> list[Tensor]:
+    """The gradient on all the samples: in the client's batches where that makes a difference."""
+    whole = seen.model.task.per_example and not seen.model.traits.mixes_examples
+    size = len(guess) if whole else seen.batch_size
+    with gates or nullcontext():
+        losses = [
+            seen.loss(weights, *batch)
+            for batch in zip(guess.split(size), targets.split(size), strict=True)
+        ]
+    return _gradients(torch.stack(losses).mean(), weights)
+
+
+class Replay:
+    """Local SGD played again on the guess.
+
+    With one epoch or one batch, all of it. Otherwise reshuffling hides the later batches, so the
+    path is taken to be straight: one epoch is replayed, and matched to its share of the update.
+    """
+
+    def __init__(self, seen: Observation) -> None:
+        self._seen = seen
+        self._steps = (
+            seen.steps if seen.steps_per_epoch == 1 else min(seen.steps, seen.steps_per_epoch)
+        )
+        self._start = weights_along(seen, 0)
+        self._curvature, offset = seen.affine()
+        self._offsets = seen.split(offset) if self._curvature or offset.any() else None
+        self.target = seen.split(seen.update * (self._steps / seen.steps))
+
+    def __call__(self, guess: Tensor, targets: Tensor) -> list[Tensor]:
+        seen, settings = self._seen, self._seen.settings
+        batches = list(
+            zip(guess.split(seen.batch_size), targets.split(seen.batch_size), strict=True)
+        )
+        weights = self._start
+        moved: list[Tensor] = []
+        velocity: list[Tensor] = []
+        for step in range(self._steps):
+            if moved:
+                weights = [w + d for w, d in zip(self._start, moved, strict=True)]
+            direction = self._direction(weights, *batches[step % len(batches)])
+            if velocity and settings.momentum:
+                direction = _plus(direction, velocity, settings.momentum)
+            velocity = direction
+            # Kept apart from the weights, in which so small a change would lose its digits.
+            moved = (
+                _plus(moved, direction, -settings.lr)
+                if moved
+                else [-settings.lr * d for d in direction]
+            )
+        return moved
+
+    def _direction(self, weights: list[Tensor], guess: Tensor, targets: Tensor) -> list[Tensor]:
+        gradients = _gradients(self._seen.loss(weights, guess, targets), weights)
+        if self._offsets is not None:
+            gradients = _plus(_plus(gradients, weights, self._curvature), self._offsets, 1)
+        if (limit := self._seen.settings.clip_norm) is not None:
+            norm = torch.stack([g.square().sum() for g in gradients]).sum().sqrt()
+            gradients = [g * (limit / (norm + 1e-6)).clamp(max=1) for g in gradients]
+        return gradients
+
+
+def _plus(left: list[Tensor], right: list[Tensor], factor: float) -> list[Tensor]:
+    return [torch.add(a, b, alpha=factor) for a, b in zip(left, right, strict=True)]

@@ -1,0 +1,82 @@
+"""The space in which an attack searches: pixels in [0, 1], or else the model's own inputs."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fedsim.data.spec import DataSpec
+
+_CHROMA_WEIGHT = 3.0
+
+
+@dataclass(frozen=True)
+class Space:
+    spec: DataSpec
+    dtype: torch.dtype
+
+    @property
+    def is_image(self) -> bool:
+        return self.spec.kind == "image"
+
+    def to_model(self, guess: Tensor) -> Tensor:
+        if not self.is_image:
+            return guess
+        (black, white), (mean, std) = self.spec.pixel_range, self._scaling(guess)
+        return (black + (white - black) * guess - mean) / std
+
+    def from_model(self, inputs: Tensor) -> Tensor:
+        if not self.is_image:
+            return inputs
+        (black, white), (mean, std) = self.spec.pixel_range, self._scaling(inputs)
+        return ((inputs * std + mean - black) / (white - black)).clamp(0, 1)
+
+    def to_own_units(self, guess: Tensor) -> Tensor:
+        """Images stay in [0, 1]; a table's rows get their columns' units back."""
+        mean, std = self._scaling(guess)
+        return guess if self.is_image else guess * std + mean
+
+    def clamp_(self, guess: Tensor) -> None:
+        if self.is_image:
+            guess.clamp_(0, 1)
+        elif indicators := sum(map(len, self.spec.categories.values())):
+            guess[:, -indicators:].clamp_(0, 1)
+
+    def blind_guess(self, count: int) -> Tensor:
+        """The data's mean as far as the server knows it, and otherwise grey."""
+        zeros = torch.zeros(count, *self.spec.input_shape, dtype=self.dtype)
+        known = any(self.spec.input_scaling.mean)
+        return self.from_model(zeros) if known or not self.is_image else zeros + 0.5
+
+    def plausible(self, count: int, generator: torch.Generator) -> Tensor:
+        """Random inputs that need no data: for images, noise with a natural spectrum."""
+        noise = torch.randn(count, *self.spec.input_shape, generator=generator, dtype=self.dtype)
+        if self.is_image:
+            height, width = noise.shape[2:]
+            squares = torch.fft.fftfreq(height)[:, None] ** 2 + torch.fft.fftfreq(width) ** 2
+            coloured = noise.mean(dim=1, keepdim=True) + 0.2 * noise
+            noise = torch.fft.ifft2(torch.fft.fft2(coloured) * (squares + height**-2) ** -0.6).real
+            noise = self.blind_guess(count) + 0.25 * noise / noise.std()
+        self.clamp_(noise)
+        return noise
+
+    def total_variation(self, guess: Tensor) -> Tensor:
+        """The mean absolute difference between neighbouring pixels."""
+        if not self.is_image:
+            return guess.new_zeros(())
+        return guess.diff(dim=2).abs().mean() + guess.diff(dim=3).abs().mean()
+
+    def edge_cost(self, guess: Tensor) -> Tensor:
+        """Isotropic total variation with shared edges, which charges more for changes of hue."""
+        if not self.is_image:
+            return guess.new_zeros(())
+        grey = guess.mean(dim=1, keepdim=True)
+        parts = torch.cat([3**0.5 * grey, _CHROMA_WEIGHT * (guess - grey)], dim=1)
+        across = functional.pad(parts.diff(dim=3), (0, 1))
+        down = functional.pad(parts.diff(dim=2), (0, 0, 0, 1))
+        return ((across.square() + down.square()).sum(dim=1) + 1e-4).sqrt().mean()
+
+    def _scaling(self, like: Tensor) -> tuple[Tensor, Tensor]:
+        mean, std = self.spec.input_scaling.affine(like.dim())
+        return mean.to(like), std.to(like)

@@ -1,0 +1,35 @@
+"""An attack's threat model, in words."""
+
+from .observation import Observation
+
+NO_PROOF = "A failed attack proves nothing about privacy: a better one may succeed."
+
+
+def threat_model(seen: Observation, labels_known: bool) -> str:
+    settings = seen.settings
+    sentences = [
+        "An honest but curious server. It has the model that it sent, the model that this client "
+        f"returned, and the client's settings: {seen.samples:,} samples, {seen.steps:,} "
+        f"{settings.optimizer.upper()} step{'s' * (seen.steps > 1)} in batches of "
+        f"{seen.batch_size:,}, rate {settings.lr:g}."
+    ]
+    if seen.terms.pull is not None or seen.terms.linear is not None:
+        sentences.append(
+            "It knows the strategy's terms, which follow from the client's earlier messages."
+        )
+    if seen.defence is not None:
+        sentences.append(f"It sees the update after {seen.defence}.")
+    labels = "It is told the labels" if labels_known else "It infers the labels"
+    return " ".join([*sentences, f"{labels}, and has neither the samples nor their order."])
+
+
+def general_caveats(seen: Observation) -> list[str]:
+    unmodelled = {
+        "The client's random draws, such as dropout masks, are unknown and not modelled.": (
+            seen.model.traits.draws_random_numbers
+        ),
+        "The client stopped within its first epoch, so some samples left no trace.": (
+            seen.steps < seen.steps_per_epoch
+        ),
+    }
+    return [caveat for caveat, applies in unmodelled.items() if applies]

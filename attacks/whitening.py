@@ -1,0 +1,112 @@
+"""A distance that weighs every direction of a layer's gradient alike.
+
+A layer's gradient is a sum of its inputs, and those of natural data are dominated by a few smooth
+patterns. Plain matching fits these and hardly feels the rest, where the detail is. So the leading
+directions of each layer's inputs, found on synthetic data, are shrunk to the size of the next.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from .distances import cosine
+from .layers import Layer, layers_of, watch
+from .observation import Observation
+
+_SYNTHETIC_SAMPLES = 256
+_MOST_PATCHES = 4000
+_MOST_DIRECTIONS = 64
+# A first convolution, the output layer and normalisations hold few and strongly mixed equations.
+_MINOR_LAYER = 0.05
+
+
+@dataclass(frozen=True)
+class Directions:
+    vectors: Tensor
+    ratios: Tensor
+    """The next singular value over each of theirs."""
+
+
+def input_directions(seen: Observation, generator: torch.Generator) -> dict[nn.Module, Directions]:
+    found = {}
+    layers = {layer.module: layer for layer in layers_of(seen) if _is_product(layer)}
+
+    def note(module: nn.Module, inputs: Tensor) -> None:
+        if module in layers:
+            rows = _patches(module, inputs, generator)
+            if "bias" in layers[module].parts:
+                rows = functional.pad(rows, (0, 1), value=1)
+            count = min(_MOST_DIRECTIONS, rows.shape[1] - 1, len(rows) // 8)
+            _, values, vectors = torch.svd_lowrank(rows, min(count + 16, *rows.shape), niter=3)
+            ratios = (values[count] / values[:count].clamp(min=1e-20)).clamp(min=1e-3)
+            found[module] = Directions(vectors[:, :count].contiguous(), ratios)
+
+    watch(
+        seen,
+        seen.start,
+        seen.space.to_model(seen.space.plausible(_SYNTHETIC_SAMPLES, generator)),
+        note,
+    )
+    return found
+
+
+class WhitenedCosine:
+    """The layers' weighted mean of sqrt(1 - cos). `strength` runs from 0, no whitening, to 1."""
+
+    def __init__(
+        self, seen: Observation, directions: dict[nn.Module, Directions], strength: float
+    ) -> None:
+        observed = seen.split(seen.mean_gradient)
+        self._layers = [
+            layer
+            for layer in layers_of(seen)
+            if any(observed[p].any() for p in layer.parts.values())
+        ]
+        self._shrink = {
+            m: (d.vectors * (1 - d.ratios**strength), d.vectors.T) for m, d in directions.items()
+        }
+        self._targets = [self._whiten(layer, observed) for layer in self._layers]
+        products = [layer for layer in self._layers if layer.module in directions]
+        major = products[:-1] or products or self._layers
+        if len(major) > 1 and isinstance(major[0].module, nn.Conv2d):
+            major = major[1:]
+        weights = torch.tensor([1.0 if layer in major else _MINOR_LAYER for layer in self._layers])
+        self._weights = (weights / weights.sum()).to(seen.start)
+
+    def __call__(self, gradients: list[Tensor]) -> Tensor:
+        pairs = zip(self._layers, self._targets, strict=True)
+        distances = [cosine(self._whiten(layer, gradients), target) for layer, target in pairs]
+        return self._weights @ torch.stack(distances).clamp(min=1e-9).sqrt()
+
+    def _whiten(self, layer: Layer, gradients: list[Tensor]) -> list[Tensor]:
+        if layer.module not in self._shrink:
+            return [gradients[place] for place in layer.parts.values()]
+        matrix = gradients[layer.parts["weight"]].flatten(1)
+        if "bias" in layer.parts:  # the weight of a constant input, which fixes the others' scale
+            matrix = torch.cat([matrix, gradients[layer.parts["bias"]][:, None]], dim=1)
+        scaled, vectors = self._shrink[layer.module]
+        return [torch.addmm(matrix, matrix @ scaled, vectors, alpha=-1)]
+
+
+def _is_product(layer: Layer) -> bool:
+    module = layer.module
+    convolves = isinstance(module, nn.Conv2d) and module.groups == 1
+    named = "weight" in layer.parts and set(layer.parts) <= {"weight", "bias"}
+    return named and (convolves or isinstance(module, nn.Linear))
+
+
+def _patches(module: nn.Module, inputs: Tensor, generator: torch.Generator) -> Tensor:
+    """A sample of the vectors that the layer's weight multiplies."""
+    if isinstance(module, nn.Conv2d):
+        inputs = inputs[: max(8, 4 * _MOST_PATCHES // inputs[0, 0].numel())]
+        padding = (
+            [k // 2 for k in module.kernel_size] if module.padding == "same" else module.padding
+        )
+        sides = (0, 0) if isinstance(padding, str) else (padding[0], padding[1])
+        inputs = functional.unfold(
+            inputs, module.kernel_size, module.dilation, sides, module.stride
+        ).mT
+    rows = inputs.reshape(-1, inputs.shape[-1])
+    return rows[torch.randperm(len(rows), generator=generator)[:_MOST_PATCHES]]

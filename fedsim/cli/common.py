@@ -1,0 +1,45 @@
+"""What all commands share, those of plug-ins included."""
+
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+import typer
+
+from fedsim.errors import InputError, RunError
+from fedsim.runs.stopping import Interrupted
+from fedsim.scenario.draft import parse_override
+
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set",
+        metavar="KEY=VALUE",
+        help="Override a key, as in client.lr=0.1. May be repeated.",
+    ),
+]
+
+
+@contextmanager
+def exit_codes() -> Iterator[None]:
+    """2 for a mistake in the input, 1 for a failed run, and 128 plus the number for a signal."""
+    try:
+        yield
+    except (InputError, RunError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        raise typer.Exit(2 if isinstance(error, InputError) else 1) from error
+    except KeyboardInterrupt as stop:
+        number = stop.signal_number if isinstance(stop, Interrupted) else signal.SIGINT
+        raise typer.Exit(128 + number) from stop
+
+
+def parse_overrides(overrides: list[str] | None) -> dict[str, Any]:
+    return dict(map(parse_override, overrides or []))
+
+
+def print_table(rows: list[list[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())

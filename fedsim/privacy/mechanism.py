@@ -1,0 +1,92 @@
+"""Clipping and Gaussian noise."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fedsim.errors import InputError, suggest
+from fedsim.privacy.settings import PrivacySettings
+from fedsim.runs.tensor_files import load_tensors
+from fedsim.training.descent import LocalTraining
+from fedsim.training.layout import Packing
+from fedsim.training.stage import Descent, Stage
+
+
+@dataclass(frozen=True)
+class Mechanism(Stage):
+    """Whiten by `scales`, clip, add isotropic noise, and unwhiten: the usual accounting holds."""
+
+    clip_norm: float
+    noise_multiplier: float
+    on_client: bool
+    scales: Tensor
+    """Each coordinate's relative deviation, with mean square 1."""
+    withhold_buffers: bool
+
+    def clip(self, steps: Tensor) -> Tensor:
+        """A step that is not finite becomes zero: rejecting it would tell on the client."""
+        norms = torch.linalg.vector_norm(steps / self.scales.to(steps), dim=1, keepdim=True)
+        clipped = steps * (self.clip_norm / norms.clamp(min=self.clip_norm))
+        return torch.where(norms.isfinite(), clipped, 0)
+
+    def noise(self, standard_normal: Tensor) -> Tensor:
+        return standard_normal * (self.noise_multiplier * self.clip_norm * self.scales).to(
+            standard_normal
+        )
+
+    def after_descent(self, descent: Descent, result: Tensor) -> Tensor:
+        if self.on_client and descent.training.descents > 1:
+            raise _uncovered("trains more than once a round")
+        steps = self.clip(result - descent.start)
+        if self.on_client and self.noise_multiplier:
+            steps += self.noise(descent.training.normal("privacy"))
+        return steps.add_(descent.start)
+
+    def before_gradient(self) -> None:
+        if self.on_client:
+            raise _uncovered("takes gradients outside local training")
+
+    def before_sending(self, training: LocalTraining, send: dict[str, Tensor]) -> dict[str, Tensor]:
+        training.withhold(buffers=self.withhold_buffers, size=not self.on_client)
+        if self.on_client:
+            return send
+        if list(send) != ["delta"]:
+            raise InputError(
+                'privacy.noise_at: noise at the server covers a message that is one step, "delta", '
+                f'and this strategy sends {", ".join(send)}. Set privacy.noise_at = "client".'
+            )
+        return {"delta": self.clip(send["delta"])}  # the strategy may have changed it
+
+
+def _uncovered(what: str) -> InputError:
+    return InputError(
+        f"privacy.noise_at: with these options the strategy {what}, which the noise on its one "
+        "step does not cover. Change its options, or choose another strategy."
+    )
+
+
+def noise_scales(settings: PrivacySettings, packing: Packing) -> Tensor:
+    """Deviations for each coordinate, with the total variance of isotropic noise."""
+    variances = torch.ones(packing.size, dtype=torch.float64)
+    pieces = dict(
+        zip(packing.names, variances.split([s.numel() for s in packing.shapes]), strict=True)
+    )
+    for layer, variance in settings.variances.items():
+        named = [piece for name, piece in pieces.items() if f"{name}.".startswith(f"{layer}.")]
+        if not named:
+            raise InputError(
+                f"privacy.variances: there is no layer '{layer}'. {suggest(layer, pieces)}"
+            )
+        for piece in named:
+            piece.fill_(variance)
+    if settings.variances_file is not None:
+        stored = load_tensors(settings.variances_file, "Save it as safetensors.")
+        for name, piece in pieces.items():
+            values = stored.get(name, torch.empty(0)).flatten()
+            if len(values) != len(piece) or not (values.isfinite() & (values > 0)).all():
+                raise InputError(
+                    f"privacy.variances_file: '{name}' needs {len(piece):,} positive numbers."
+                )
+            piece *= values
+    return (variances / variances.mean()).sqrt()

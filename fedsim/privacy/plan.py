@@ -1,0 +1,160 @@
+"""A run's privacy: checked for soundness, calibrated, and put into words."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedsim.data.spec import DataSpec, Scaling
+from fedsim.errors import InputError
+from fedsim.federation.messages import Report
+from fedsim.federation.replies import Replies
+from fedsim.federation.settings import ServerSettings
+from fedsim.federation.strategy import Federation, Server, Strategy
+from fedsim.privacy import accounting
+from fedsim.privacy.mechanism import Mechanism, noise_scales
+from fedsim.privacy.settings import PrivacySettings
+
+# A client that adds its own noise may send any step in the ball, so two differ by its diameter.
+_CLIENT_SENSITIVITY = 2
+
+
+@dataclass(frozen=True)
+class Privacy:
+    settings: PrivacySettings
+    mechanism: Mechanism
+    rate: float
+    """The sampling rate for which amplification is claimed; 1 for none."""
+    planned_steps: int
+    uncovered: tuple[str, ...]
+
+    @classmethod
+    def plan(
+        cls,
+        settings: PrivacySettings,
+        federation: Federation,
+        strategy: Strategy,
+        server: ServerSettings,
+        rounds: int,
+        spec: DataSpec,
+        scores_clients: bool,
+    ) -> "Privacy":
+        on_client, population = settings.noise_at == "client", len(federation.sizes)
+        amplified = not on_client and server.sampling == "poisson"
+        _refuse_if_unsound(strategy, federation, on_client, amplified and server.log_clients)
+        rate, steps = federation.cohort_size / population if amplified else 1.0, rounds
+        if on_client:
+            counts = np.zeros(population, np.int64)
+            for round in range(1, rounds + 1):
+                counts[server.cohort(federation.seed, round, population)] += 1
+            steps = int(counts.max())
+        noise = settings.noise_multiplier
+        if noise is None:
+            assert settings.epsilon is not None
+            noise = accounting.least_noise(
+                settings.epsilon, rate, steps, settings.delta, settings.accountant
+            )
+            noise *= _CLIENT_SENSITIVITY if on_client else 1
+        scales = noise_scales(settings, federation.layout.parameters)
+        mechanism = Mechanism(
+            settings.clip_norm, noise, on_client, scales, settings.buffers == "withhold"
+        )
+        fitted = spec.kind == "table" or spec.input_scaling != Scaling(
+            divisor=spec.input_scaling.divisor
+        )
+        leaks = {
+            "who took part, and counts of samples and work": True,
+            "the statistics behind the data's scaling": fitted,
+            "float buffers": settings.buffers == "send" and federation.layout.floats.size,
+            "the metrics on clients' data": scores_clients,
+            "the risk estimate": settings.risk_client is not None,
+        }
+        return cls(
+            settings, mechanism, rate, steps, tuple(leak for leak, on in leaks.items() if on)
+        )
+
+    def epsilon(self, steps: int) -> float:
+        """After `steps` rounds; with noise on the client, after that many participations."""
+        noise = self.mechanism.noise_multiplier / (
+            _CLIENT_SENSITIVITY if self.mechanism.on_client else 1
+        )
+        return accounting.epsilon(
+            self.rate, noise, steps, self.settings.delta, self.settings.accountant
+        )
+
+    def terms(self) -> dict[str, Any]:
+        return {
+            "noise_at": self.settings.noise_at,
+            "noise_multiplier": self.mechanism.noise_multiplier,
+            "clip_norm": self.mechanism.clip_norm,
+            "rate": self.rate,
+            "delta": self.settings.delta,
+            "accountant": self.settings.accountant,
+            "simulated": True,  # the noise and the cohorts follow from the seed
+            "uncovered": list(self.uncovered),
+        }
+
+    def notes(self, federation: Federation) -> dict[str, str]:
+        mechanism, settings = self.mechanism, self.settings
+        against = (
+            "the server too" if mechanism.on_client else "those who see the model, not the server"
+        )
+        notes = {
+            "privacy": f"clip {mechanism.clip_norm:g}, noise multiplier "
+            f"{mechanism.noise_multiplier:g} at the {settings.noise_at}: against {against}",
+            "epsilon": f"{self.epsilon(self.planned_steps):.4g} at delta {settings.delta:g} by the "
+            f"end, {'amplified by sampling' if self.rate < 1 else 'not amplified'}; simulated, "
+            "since the noise is seeded",
+            "not covered": "; ".join(self.uncovered),
+        }
+        if mechanism.withhold_buffers and federation.layout.floats.size:
+            notes["withheld"] = (
+                "float buffers: BatchNorm keeps its first statistics, so prefer GroupNorm"
+            )
+        return notes
+
+    def replies(self, reports: list[Report], server: Server) -> Replies | None:
+        """What the strategy may see of a round, if that is not simply what was sent."""
+        return None if self.mechanism.on_client else _NoisySum(reports, server, self.mechanism)
+
+
+class _NoisySum(Replies):
+    """The sum of the clipped steps plus noise, over numbers that do not depend on who took part."""
+
+    def __init__(self, reports: list[Report], server: Server, mechanism: Mechanism) -> None:
+        super().__init__(reports, len(server.federation.sizes))
+        self._cohort_size = server.federation.cohort_size
+        normal = torch.empty_like(server.model).normal_(generator=server.generator("privacy"))
+        self._noise = mechanism.noise(normal)
+
+    def __bool__(self) -> bool:
+        return True  # an empty round must look like any other
+
+    def mean(self, name: str) -> Tensor:
+        return self._weighted(name) / self._cohort_size
+
+    def _weighted(self, name: str) -> Tensor:
+        return super()._weighted(name) + self._noise if len(self) else self._noise
+
+
+def _refuse_if_unsound(
+    strategy: Strategy, federation: Federation, on_client: bool, tells_cohorts: bool
+) -> None:
+    if strategy.pools_data:
+        raise InputError(
+            "privacy: pooled data has no clients to protect. Remove [privacy], or choose another "
+            "strategy."
+        )
+    if not on_client and (strategy.single_updates or strategy.client_state(federation.start)):
+        raise InputError(
+            "privacy.noise_at: noise on the sum does not cover a strategy that reads single "
+            "updates, and would part the server's sums from its clients' state. Set "
+            'privacy.noise_at = "client".'
+        )
+    if tells_cohorts:
+        raise InputError(
+            "server.log_clients: amplification by sampling needs secret cohorts. Turn this off, "
+            'or set server.sampling = "uniform".'
+        )

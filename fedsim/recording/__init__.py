@@ -1,0 +1,1 @@
+"""Recording what chosen clients sent, for attacks to read."""

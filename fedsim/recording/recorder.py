@@ -1,0 +1,56 @@
+"""The stage that hands a chosen client's update to the server, one by one and as it was sent."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedsim.errors import InputError
+from fedsim.tensor_groups import flatten
+from fedsim.training.stage import Descent, Stage
+
+UPDATE, TRUTH = "update", "truth"
+
+
+@dataclass(frozen=True)
+class Recorder(Stage):
+    """It is the last stage, so it sees the model after clipping, noise and tampering."""
+
+    plan: dict[int, set[int]]
+    truth: bool
+
+    def after_descent(self, descent: Descent, result: Tensor) -> Tensor:
+        training = descent.training
+        if training.descents > 1 or descent.terms.penalty is not None:
+            raise InputError(
+                "record: a strategy that trains twice a round, or on a penalty function, sends no "
+                "update that an attack could replay. Remove [record], or use only a pull and a "
+                "linear term."
+            )
+        chosen = self.plan.get(training.round, set())
+        for row, client in enumerate(training.clients.tolist()):
+            if client in chosen:
+                parts = {f"{UPDATE}/{client}": self._update(descent, result, row)}
+                if self.truth:
+                    inputs, labels = training.trainer.data.share(np.array([client])).samples.tensors
+                    parts[f"{TRUTH}/{client}"] = {"inputs": inputs, "labels": labels}
+                training.attachments |= flatten(**parts)
+        return result
+
+    def _update(self, descent: Descent, result: Tensor, row: int) -> dict[str, Tensor]:
+        training, rows = descent.training, np.array([row])
+        terms, buffers = descent.terms.select(rows, descent.start), training.initial_buffers(rows)
+        tensors = {"start": descent.start[rows], "end": result[rows], **buffers._asdict()}
+        if terms.pull is not None:
+            tensors |= {
+                "anchor": terms.pull.toward,
+                "strength": torch.as_tensor(terms.pull.strength),
+            }
+        if terms.linear is not None:
+            tensors["linear"] = terms.linear
+        return {name: value[0].clone() for name, value in tensors.items()} | {
+            "samples": torch.tensor(training.sizes[row]),
+            "steps": torch.tensor(training.work.steps[row]),
+            "lr": torch.tensor(training.lr, dtype=torch.float64),
+        }
