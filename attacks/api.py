@@ -154,7 +154,11 @@ def _begin(case: Case, labels_known: bool, seed: int) -> Search:
 
 
 def _reconstruct(method: Method, search: Search, name: str, quiet: bool) -> None:
-    console, total, done = Console(stderr=True, quiet=quiet), method.planned_iterations(), count(1)
+    console, total, done = (
+        Console(stderr=True, quiet=quiet),
+        method.planned_iterations(search.seen),
+        count(1),
+    )
     live = console.is_interactive or console.is_jupyter
     columns = (
         MofNCompleteColumn(),
@@ -166,9 +170,10 @@ def _reconstruct(method: Method, search: Search, name: str, quiet: bool) -> None
         task = bar.add_task("", total=total)
 
         def advance(loss: float) -> None:
-            bar.update(task, advance=1, description=f"matching loss {loss:.4g}")
-            if (number := next(done)) % math.ceil(total / 10) == 0 and not live:
-                console.out(f"{name} {number}/{total}  matching loss {loss:.4g}", highlight=False)
+            number, text = next(done), f"matching loss {loss:.4g}"
+            bar.update(task, completed=number, description=text)
+            if number % math.ceil(total / 10) == 0 and not live:
+                console.out(f"{name} {number}/{total}  {text}", highlight=False)
 
         search.advance = advance
         search.best = method.reconstruct(search)

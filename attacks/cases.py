@@ -92,6 +92,7 @@ def recorded_case(path: Path, round: int | None, client: int | None, live: dict[
         start=record["start"],
         end=record["end"],
         buffers=Buffers(record["floats"], record["integers"]),
+        end_floats=record["end_floats"],
         samples=int(record["samples"]),
         steps=int(record["steps"]),
         settings=ClientSettings(**document["client"] | {"lr": float(record["lr"])}),

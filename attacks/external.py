@@ -71,6 +71,7 @@ def _read(draft: Draft, path: Path, live: dict[str, Any]) -> Case:
     model = rebuild_model(draft, spec, before, live)
     start, buffers = model.layout.read(model.module)
     end = model.layout.parameters.join([after[name] for name in model.layout.parameters.names])
+    floats = [after.get(name, model.module.get_buffer(name)) for name in model.layout.floats.names]
     batch = about.samples if settings.batch_size == "full" else settings.batch_size
     seen = Observation(
         model=model,
@@ -78,6 +79,7 @@ def _read(draft: Draft, path: Path, live: dict[str, Any]) -> Case:
         start=start,
         end=end,
         buffers=buffers,
+        end_floats=model.layout.floats.join(floats),
         samples=about.samples,
         steps=max(1, round(settings.epochs * math.ceil(about.samples / batch))),
         settings=settings,

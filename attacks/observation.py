@@ -22,6 +22,8 @@ class Observation:
     start: Tensor
     end: Tensor
     buffers: Buffers
+    end_floats: Tensor
+    """The float buffers as the client returned them."""
     samples: int
     steps: int
     settings: ClientSettings

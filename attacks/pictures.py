@@ -19,7 +19,11 @@ _MOST_NAMED_FEATURES = 30
 
 def show_image(axes: Any, image: Tensor) -> None:
     axes.imshow(
-        image.permute(1, 2, 0).squeeze(2), cmap="gray", vmin=0, vmax=1, interpolation="nearest"
+        image.permute(1, 2, 0).squeeze(2).numpy(),
+        cmap="gray",
+        vmin=0,
+        vmax=1,
+        interpolation="nearest",
     )
     axes.set(xticks=[], yticks=[])
     axes.spines[:].set_visible(False)
@@ -58,7 +62,11 @@ def _draw_rows(sets: dict[str, Samples], spec: DataSpec, title: str, path: Path)
     with panels(path, title, 1, len(sets)) as grid:
         for axes, (name, samples) in zip(grid[0], sets.items(), strict=True):
             shown = axes.imshow(
-                samples.inputs.flatten(1), cmap="RdBu_r", vmin=-reach, vmax=reach, aspect="auto"
+                samples.inputs.flatten(1).numpy(),
+                cmap="RdBu_r",
+                vmin=-reach,
+                vmax=reach,
+                aspect="auto",
             )
             axes.set(
                 title=name, ylabel="Sample", yticks=range(0, len(samples), 1 + len(samples) // 10)

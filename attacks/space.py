@@ -9,6 +9,7 @@ from torch.nn import functional
 from fedsim.data.spec import DataSpec
 
 _CHROMA_WEIGHT = 3.0
+_SMOOTH_FROM_PIXELS = 32 * 32
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,9 @@ class Space:
         parts = torch.cat([3**0.5 * grey, _CHROMA_WEIGHT * (guess - grey)], dim=1)
         across = functional.pad(parts.diff(dim=3), (0, 1))
         down = functional.pad(parts.diff(dim=2), (0, 0, 0, 1))
-        return ((across.square() + down.square()).sum(dim=1) + 1e-4).sqrt().mean()
+        # In a very small image every pixel is near an edge, so smoothness says little.
+        trust = min(1.0, guess[0, 0].numel() / _SMOOTH_FROM_PIXELS)
+        return trust * ((across.square() + down.square()).sum(dim=1) + 1e-4).sqrt().mean()
 
     def _scaling(self, like: Tensor) -> tuple[Tensor, Tensor]:
         mean, std = self.spec.input_scaling.affine(like.dim())

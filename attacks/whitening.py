@@ -5,6 +5,7 @@ patterns. Plain matching fits these and hardly feels the rest, where the detail 
 directions of each layer's inputs, found on synthetic data, are shrunk to the size of the next.
 """
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -18,8 +19,7 @@ from .observation import Observation
 _SYNTHETIC_SAMPLES = 256
 _MOST_PATCHES = 4000
 _MOST_DIRECTIONS = 64
-# A first convolution, the output layer and normalisations hold few and strongly mixed equations.
-_MINOR_LAYER = 0.05
+_MINOR_LAYER = 0.05  # few, strongly mixed equations mostly add local minima
 
 
 @dataclass(frozen=True)
@@ -68,10 +68,7 @@ class WhitenedCosine:
             m: (d.vectors * (1 - d.ratios**strength), d.vectors.T) for m, d in directions.items()
         }
         self._targets = [self._whiten(layer, observed) for layer in self._layers]
-        products = [layer for layer in self._layers if layer.module in directions]
-        major = products[:-1] or products or self._layers
-        if len(major) > 1 and isinstance(major[0].module, nn.Conv2d):
-            major = major[1:]
+        major = _major(self._layers, directions, observed, seen)
         weights = torch.tensor([1.0 if layer in major else _MINOR_LAYER for layer in self._layers])
         self._weights = (weights / weights.sum()).to(seen.start)
 
@@ -88,6 +85,20 @@ class WhitenedCosine:
             matrix = torch.cat([matrix, gradients[layer.parts["bias"]][:, None]], dim=1)
         scaled, vectors = self._shrink[layer.module]
         return [torch.addmm(matrix, matrix @ scaled, vectors, alpha=-1)]
+
+
+def _major(
+    layers: list[Layer],
+    directions: dict[nn.Module, Directions],
+    observed: list[Tensor],
+    seen: Observation,
+) -> list[Layer]:
+    """The layers with as many equations as there are unknowns; the output layer only if alone."""
+    layers = [layer for layer in layers if layer.module in directions] or layers
+    sizes = [sum(observed[place].numel() for place in layer.parts.values()) for layer in layers]
+    enough = min(seen.samples * math.prod(seen.space.spec.input_shape), max(sizes) / 2)
+    large = [layer for layer, size in zip(layers, sizes, strict=True) if size >= enough]
+    return [layer for layer in large if layer is not layers[-1]] or large
 
 
 def _is_product(layer: Layer) -> bool:

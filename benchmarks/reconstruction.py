@@ -1,6 +1,6 @@
 """Reconstruction quality on CIFAR-10 images and untrained networks, through real recorded runs.
 
-    python benchmarks/reconstruction.py FOLDER [--suite auto|awa|resnet] [--sets N]
+    python benchmarks/reconstruction.py FOLDER [--suite auto|awa|noise|resnet] [--sets N]
 
 FOLDER holds train/CLASS/*.jpg. Each set of images is one client's random share, so classes may
 repeat. Attacks run side by side, each on one thread.
@@ -33,6 +33,14 @@ SUITES = {
             "replay, 200": ("awa", "known", {"iterations": 200, "trials": 0}),
             "replay, 520": ("awa", "known", {"iterations": 520, "trials": 0}),
             "sme, 520": ("sme", "known", {"iterations": 520}),
+        },
+    ),
+    "noise": (
+        FOUR[3:],
+        {"privacy.noise_at": "client", "privacy.noise_multiplier": 0.1},
+        {
+            method: (method, "known", {"iterations": 150})
+            for method in ("auto", "awa", "sme", "inverting-gradients", "dlg")
         },
     ),
     "resnet": (

@@ -5,9 +5,11 @@ import torch
 from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
 
+from ..distances import relative_squared
+from ..norm_statistics import NormStatistics
 from ..observation import Observation
 from ..search import Guess, Search
-from ..simulation import gradient_at, weights_along
+from ..simulation import Replay, gradient_at, weights_along
 from ..soft_gates import SoftGates
 from ..whitening import WhitenedCosine, input_directions
 from .method import Method
@@ -28,6 +30,7 @@ _POLISHES = (
     _Variant(1, None, lr=0.015, prior_share=0.3),
 )
 _POLISH_SHARE = 0.28
+_REPLAY_SHARE, _REPLAY_RATE, _REPLAY_GAIN = 0.4, 0.05, 100
 
 
 class Auto(Method):
@@ -37,15 +40,22 @@ class Auto(Method):
 
     The gradient is taken at the middle of the client's path, g is the update's mean gradient less
     the strategy's known terms, and W_l whitens layer l's inputs. The square root gives the prior
-    less say as the match improves, and more when the update is noisy. Three variants each get a
-    short start. The one that matches the update best goes on, with the labels inferred again from
-    its reconstruction, and two gentler stages are each kept if they match better still.
+    less say as the match improves, and more when the update is noisy. BatchNorm's running
+    statistics are matched too.
+
+    Three variants each get a short start. The one that matches the update best goes on, with the
+    labels inferred again from its reconstruction, and two gentler stages are each kept if they
+    match better still. Where the client had one batch, exact replay finishes, and is kept if it
+    matches a hundred times better.
     """
 
     iterations: PositiveInt = 800
-    """Evaluations of the matching loss, the short starts included."""
+    """Evaluations of the matching loss, the short starts included. Replay may add 40%."""
     prior: NonNegativeFloat = 0.15
     """The weight of the total variation."""
+
+    def planned_iterations(self, seen: Observation) -> int:
+        return self.iterations + self._replay_iterations(seen)
 
     def caveats(self, seen: Observation) -> list[str]:
         if seen.settings.optimizer == "adam":
@@ -56,6 +66,7 @@ class Auto(Method):
         seen = search.seen
         directions = input_directions(seen, search.generator)
         weights = weights_along(seen, seen.middle)
+        statistics = NormStatistics(seen)
         judges = [WhitenedCosine(seen, directions, strength) for strength in (0, 1)]
 
         def refine(variant: _Variant, start: Guess, iterations: int, keep: bool) -> Guess:
@@ -63,8 +74,10 @@ class Auto(Method):
             prior = self.prior * variant.prior_share
 
             def objective(inputs: Tensor, targets: Tensor, _: float) -> Tensor:
-                gradients = _response(seen, weights, inputs, targets, variant.gate_width)
-                return distance(gradients) + prior * seen.space.edge_cost(inputs)
+                with statistics.watching():
+                    gradients = _response(seen, weights, inputs, targets, variant.gate_width)
+                priors = statistics.distance(inputs) + prior * seen.space.edge_cost(inputs)
+                return distance(gradients) + priors
 
             return search.minimise(objective, start, iterations, variant.lr, _arc, keep=keep)
 
@@ -83,7 +96,26 @@ class Auto(Method):
         for variant in _POLISHES:
             polished = refine(variant, _relabelled(search, best), last, keep=True)
             best = min(best, polished, key=mismatch)
-        return best
+        return self._finish_by_replay(search, best)
+
+    def _replay_iterations(self, seen: Observation) -> int:
+        if seen.steps_per_epoch > 1 or seen.defence or seen.settings.optimizer != "sgd":
+            return 0
+        # An iteration replays every step, so a long path gets fewer.
+        return int(_REPLAY_SHARE * self.iterations * min(1, 2 / seen.steps))
+
+    def _finish_by_replay(self, search: Search, best: Guess) -> Guess:
+        seen = search.seen
+        if not (iterations := self._replay_iterations(seen)):
+            return best
+        replay = Replay(seen)
+
+        def residual(inputs: Tensor, targets: Tensor, _: float = 0) -> Tensor:
+            return relative_squared(replay(inputs, targets), replay.target)
+
+        search.best = best
+        found = search.minimise(residual, best, iterations, _REPLAY_RATE, _arc, keep=False)
+        return found if _REPLAY_GAIN * found.loss < residual(best.inputs, best.targets) else best
 
 
 def _arc(progress: float) -> float:

@@ -79,7 +79,7 @@ class AWA(Method):
     total_variation: NonNegativeFloat = 0.0
     """The weight of a prior that the paper does not have."""
 
-    def planned_iterations(self) -> int:
+    def planned_iterations(self, seen: Observation) -> int:
         return self.iterations + self.trials * self._trial_iterations
 
     def caveats(self, seen: Observation) -> list[str]:

@@ -12,7 +12,7 @@ class Method(Options):
     iterations: PositiveInt = 1000
     """Evaluations of the matching loss."""
 
-    def planned_iterations(self) -> int:
+    def planned_iterations(self, seen: Observation) -> int:
         return self.iterations
 
     def caveats(self, seen: Observation) -> list[str]:

@@ -29,6 +29,10 @@ class Evaluator:
     strategy: Strategy
     settings: ServerSettings
 
+    @property
+    def asks_clients(self) -> bool:
+        return self.settings.evaluate_clients or not self.held_out
+
     def evaluate(self, state: ServerState, nodes: Nodes) -> dict[str, float]:
         own = [self._measure(*model, nodes) for model in self._sampled_models(state)]
         means = {name: fmean(scores[name] for scores in own) for name in own[0]} if own else {}
@@ -71,7 +75,7 @@ class Evaluator:
             split: [self.model.score(parameters, buffers, samples)]
             for split, samples in self.held_out.items()
         }
-        if self.settings.evaluate_clients or not scores:
+        if self.asks_clients:
             scores["train"] = nodes.score(Broadcast(parameters, buffers, {}))
         return {
             f"{split}_{name}": value

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fedsim.errors import InputError
 from fedsim.tensor_groups import flatten
+from fedsim.training.descent import LocalTraining
 from fedsim.training.stage import Descent, Stage
 
 UPDATE, TRUTH = "update", "truth"
@@ -37,6 +38,14 @@ class Recorder(Stage):
                     parts[f"{TRUTH}/{client}"] = {"inputs": inputs, "labels": labels}
                 training.attachments |= flatten(**parts)
         return result
+
+    def before_sending(self, training: LocalTraining, send: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Add the float buffers now, when it is settled whether they are withheld."""
+        for row, client in enumerate(training.clients.tolist()):
+            if f"{UPDATE}/{client}/end" in training.attachments:
+                own = training.trainer.model.layout.join_buffers([b[row] for b in training.buffers])
+                training.attachments[f"{UPDATE}/{client}/end_floats"] = own.floats
+        return send
 
     def _update(self, descent: Descent, result: Tensor, row: int) -> dict[str, Tensor]:
         training, rows = descent.training, np.array([row])

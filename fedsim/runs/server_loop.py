@@ -16,6 +16,7 @@ from fedsim.runs.checkpoint import Checkpoint
 from fedsim.runs.display import Display
 from fedsim.runs.experiment import Experiment
 from fedsim.runs.folder import RunFolder
+from fedsim.runs.overview import overview
 from fedsim.runs.stopping import Signals
 
 logger = logging.getLogger(__name__)
@@ -48,7 +49,7 @@ class ServerLoop:
         nodes = Nodes(grid)
         runtime = self._experiment.scenario.runtime
         self._display.begin(
-            self._experiment.overview()
+            overview(self._experiment)
             | {"training": nodes.training, "runtime": runtime.describe(grid)}
             | {"run folder": str(self._folder.path)}
         )

@@ -90,7 +90,7 @@ def test_stop_after_says_how_to_resume():
 
 def test_list_shows_names_and_their_options():
     everything = invoke("list").stdout
-    for name in ("demo", "fedadmm-insa", "resnet", "fashion-mnist", "dirichlet", "ray"):
+    for name in ("demo", "fedadmm-insa", "resnet", "fashion-mnist", "dirichlet", "ray", "awa"):
         assert f"  {name} " in everything
     assert "balance = 5.0" in invoke("list", "fedadmm-insa").stdout
     assert "lr = 0.05" in invoke("list", "client").stdout

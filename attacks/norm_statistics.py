@@ -1,0 +1,82 @@
+"""Matching the statistics that BatchNorm layers saw.
+
+BatchNorm makes a gradient blind to the inputs' brightness and contrast, but a client that sends its
+running statistics gives both away.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from .observation import Observation
+
+_PLAUSIBLE_DEVIATION = 0.25  # of pixels in [0, 1], where the data's own is not known
+
+
+class NormStatistics:
+    def __init__(self, seen: Observation) -> None:
+        self._space = seen.space
+        packing = seen.model.layout.floats
+        before, after = (
+            dict(zip(packing.names, packing.split(flat), strict=True))
+            for flat in (seen.buffers.floats, seen.end_floats)
+        )
+        norms = {n: m for n, m in seen.model.module.named_modules() if isinstance(m, _BatchNorm)}
+        self._normalises = bool(norms)
+        self._targets: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+        for name, layer in norms.items():
+            keys = f"{name}.running_mean", f"{name}.running_var"
+            if (
+                keys[0] in before
+                and layer.momentum
+                and not torch.equal(before[keys[1]], after[keys[1]])
+            ):
+                kept = (1 - layer.momentum) ** seen.steps
+                mean, variance = ((after[key] - kept * before[key]) / (1 - kept) for key in keys)
+                self._targets[layer] = mean, variance.clamp(min=0) + layer.eps
+        self._found: dict[nn.Module, list[Tensor]] = {}
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Note what the layers see in this block's forward passes."""
+        self._found = {layer: [] for layer in self._targets}
+
+        def note(layer: nn.Module, given: tuple[Tensor, ...]) -> None:
+            if layer.training:
+                values = given[0].transpose(0, 1).flatten(1)
+                self._found[layer].append(torch.stack([values.mean(dim=1), values.var(dim=1)]))
+
+        hooks = [layer.register_forward_pre_hook(note) for layer in self._targets]
+        try:
+            yield
+        finally:
+            for hook in hooks:
+                hook.remove()
+
+    def distance(self, guess: Tensor) -> Tensor:
+        """From the client's statistics or, if it withheld them, from those of typical inputs."""
+        errors = [
+            _mismatch(*torch.stack(found).mean(dim=0), *self._targets[layer])
+            for layer, found in self._found.items()
+            if found
+        ]
+        if errors:
+            return torch.stack(errors).mean()
+        if not self._normalises:
+            return guess.new_zeros(())
+        space, one = self._space, guess.new_ones(())
+        if space.is_image and space.spec.input_scaling.std == (1.0,):
+            return _mismatch(guess.mean(), guess.var(), one / 2, one * _PLAUSIBLE_DEVIATION**2)
+        inputs = space.to_model(guess)
+        return _mismatch(inputs.mean(), inputs.var(), 0 * one, one)
+
+
+def _mismatch(mean: Tensor, variance: Tensor, true_mean: Tensor, true_variance: Tensor) -> Tensor:
+    """The squared Wasserstein distance between two Gaussians, relative to the true variance."""
+    apart = (mean - true_mean).square() + (
+        (variance + 1e-12).sqrt() - true_variance.sqrt()
+    ).square()
+    return apart.sum() / true_variance.sum()

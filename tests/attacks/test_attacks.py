@@ -1,0 +1,269 @@
+import copy
+import csv
+import json
+import shutil
+import signal
+import subprocess
+import tarfile
+from pathlib import Path
+
+import pytest
+import torch
+from fedsim.attacks import attack
+from safetensors.torch import load_file, save_file
+from support import COMMAND
+from torch import nn
+from typer.testing import CliRunner
+
+from fedsim import InputError
+from fedsim.cli.app import app
+
+METHODS = ["auto", "awa", "sme", "inverting-gradients", "dlg"]
+SMALL = {"rounds": 1, "data.train_size": 8, "partition.clients": 2, "client.batch_size": 2}
+SMALL |= {"client.lr": 0.01, "record.clients": [0], "record.truth": True}
+QUICK = {"options": {"iterations": 150}, "quiet": True}
+
+NET = """
+from torch import nn
+
+def net():
+    return nn.Sequential(
+        nn.Conv2d(1, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU(),
+        nn.Flatten(), nn.Linear(1024, 10),
+    )
+"""
+
+
+def gain(result):
+    return result["psnr"] - result["blind_guess"]["psnr"]
+
+
+def invoke(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)))
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_every_attack_beats_the_blind_guess_until_there_is_enough_noise(method, run):
+    assert gain(attack(run(SMALL).folder, method=method, **QUICK)) > 6
+    noisy = run(SMALL | {"privacy.noise_multiplier": 1, "privacy.noise_at": "client"})
+    assert gain(attack(noisy.folder, method=method, **QUICK)) < 0.5
+
+
+def test_the_command_writes_the_promised_files_and_says_what_it_assumed(run):
+    folder = run(SMALL).folder
+    arguments = ["attack", folder, "--round=1", "--client=0", "--iterations=100", "--out=out"]
+    result = invoke(*arguments)
+    assert result.exit_code == 0
+    for words in ("honest but curious", "infers the labels", "blind guess", "proves nothing"):
+        assert words in " ".join(result.stdout.split())
+    tensors = load_file("out/reconstruction.safetensors")
+    assert (tensors["inputs"].shape, tensors["labels"].shape) == ((4, 1, 8, 8), (4,))
+    assert 0 <= tensors["inputs"].min() <= tensors["inputs"].max() <= 1
+    assert {"psnr", "ssim", "mse", "label_accuracy"} <= set(
+        json.loads(Path("out/result.json").read_text())
+    )
+    assert Path("out/reconstruction.png").stat().st_size > 3000
+    assert "nothing is overwritten" in invoke(*arguments).stderr
+
+
+@pytest.mark.parametrize("method", ["auto", "awa"])
+def test_deleting_the_truth_changes_no_reconstruction(method, run):
+    folder, options = run(SMALL).folder, {"iterations": 30}
+    attack(folder, method=method, options=options, out="with", quiet=True)
+    shutil.rmtree(folder / "truth")
+    assert "psnr" not in attack(folder, method=method, options=options, out="without", quiet=True)
+    first, second = (
+        Path(name, "reconstruction.safetensors").read_bytes() for name in ("with", "without")
+    )
+    assert first == second
+    with pytest.raises(InputError, match="labels were not kept"):
+        attack(folder, labels="known")
+
+
+@pytest.mark.parametrize("strategy", ["fedprox", "fedadmm-insa"])
+def test_a_later_round_of_a_strategy_with_its_own_terms(strategy, run):
+    keys = {"strategy.name": strategy, "rounds": 3, "record.rounds": [3], "client.epochs": 3}
+    result = attack(run(SMALL | keys).folder, **QUICK)
+    assert (gain(result) > 10, result["label_accuracy"]) == (True, 1)
+
+
+def test_a_users_model_with_batch_norm_whose_file_has_moved(run, caplog):
+    Path("net.py").write_text(NET)
+    folder = run(SMALL | {"model.name": "net.py:net", "client.batch_size": 4}).folder
+    Path("net.py").rename("moved.py")
+    with pytest.raises(InputError, match="there is no file"):
+        attack(folder)
+    assert gain(attack(folder, model="moved.py:net", **QUICK)) > 8
+    assert "Running the code of moved.py:net" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("target", "labels"), [("kind", "infer"), ("price", "known"), ("price", "infer")]
+)
+def test_table_rows_come_back_in_their_own_units_without_the_table(target, labels, run):
+    rows = [
+        (20 + n * 7 % 50, 1000.5 * (n * 3 % 11), "ab"[n % 2], "xyz"[n % 3], n * 1.5)
+        for n in range(40)
+    ]
+    Path("t.csv").write_text(
+        "age,income,sex,kind,price\n" + "".join(",".join(map(str, r)) + "\n" for r in rows)
+    )
+    keys = {"data": {"name": "table", "path": "t.csv", "target": target, "test_fraction": 0}}
+    folder = run(SMALL | keys | {"partition.clients": 40}).folder
+    Path("t.csv").unlink()
+    result = attack(folder, out="out", labels=labels, quiet=True)
+    assert result["mse"] < 0.01 * result["blind_guess"]["mse"]
+    age, income = load_file("out/reconstruction.safetensors")["inputs"][0, :2].tolist()
+    assert any(abs(age - row[0]) < 1 and abs(income - row[1]) < 200 for row in rows)
+
+
+def test_adam_is_refused_by_replay_with_the_attack_to_use(run):
+    folder = run(SMALL | {"client.optimizer": "adam", "client.batch_size": 4}).folder
+    with pytest.raises(InputError, match=r"used Adam\. Use --method auto"):
+        attack(folder, method="awa")
+    assert not (folder / "attacks").exists()
+    result = attack(folder, **QUICK)
+    assert "Adam is not replayed" in result["caveats"][0]
+    assert gain(result) > 2
+
+
+class Text(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.positions, self.words, self.head = (
+            nn.Embedding(6, 8),
+            nn.Embedding(300, 8),
+            nn.Linear(8, 2),
+        )
+
+    def forward(self, tokens):
+        return self.head((self.positions(torch.arange(6)) + self.words(tokens)).tanh().mean(dim=1))
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [{}, {"client.weight_decay": 0.01, "strategy.name": "fedprox"}, {"client.optimizer": "adam"}],
+)
+def test_the_words_that_a_client_used(keys, run):
+    torch.manual_seed(0)
+    model, data = Text(), (torch.randint(300, (12, 6)), torch.arange(12) % 2)
+    folder = run(SMALL | keys, model=model, data=data).folder
+    result = attack(folder, model=model, quiet=True)
+    assert (
+        result["words"]
+        == load_file(folder / "truth/round-1-client-0.safetensors")["inputs"].unique().tolist()
+    )
+    assert (result["word_precision"], result["word_recall"]) == (1, 1)
+
+
+ELSEWHERE = """
+before = "before.pt"
+after = "after.safetensors"
+input_shape = [1, 8, 8]
+classes = 10
+samples = 2
+mean = [0.3]
+std = [0.4]
+truth = "truth.safetensors"
+
+[model]
+name = "net.py:net"
+
+[client]
+epochs = 2
+batch_size = 2
+lr = 0.001
+"""
+
+
+def test_an_update_from_a_plain_pytorch_loop():
+    from sklearn.datasets import load_digits
+
+    namespace = {}
+    exec(NET, namespace)
+    torch.manual_seed(0)
+    model = namespace["net"]()
+    images, labels = torch.tensor(load_digits().images[:2, None] / 16).float(), torch.arange(2)
+    torch.save({"state_dict": copy.deepcopy(model.state_dict())}, "before.pt")
+    optimiser = torch.optim.SGD(model.parameters(), lr=0.001)
+    for _ in range(2):
+        optimiser.zero_grad()
+        nn.functional.cross_entropy(model((images - 0.3) / 0.4), labels).backward()
+        optimiser.step()
+    save_file(model.state_dict(), "after.safetensors")
+    save_file({"inputs": images, "labels": labels}, "truth.safetensors")
+    Path("net.py").write_text(NET)
+    Path("update.toml").write_text(ELSEWHERE)
+    result = attack("update.toml", **QUICK)
+    assert result["psnr"] > 25
+    assert result["label_accuracy"] == 1
+    torch.save(model, "before.pt")
+    with pytest.raises(InputError, match="not a file of weights only"):
+        attack("update.toml")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--client=1"], "no such recorded update. Choose from: --round 1 --client 0"),
+        (["--method=dgl"], "Did you mean 'dlg'"),
+        (["--labels=know"], "Did you mean 'known'"),
+        (["--iterations=0"], "greater than 0"),
+        (["--set=priors=1"], "Did you mean 'prior'"),
+    ],
+)
+def test_mistakes_exit_2(arguments, message, run):
+    result = invoke("attack", run(SMALL).folder, *arguments)
+    assert (result.exit_code, message in result.stderr) == (2, True)
+
+
+def test_ctrl_c_keeps_the_best_so_far(run):
+    command = [
+        *COMMAND,
+        "attack",
+        run(SMALL).folder,
+        "--iterations=3000",
+        "--method=sme",
+        "--out=out",
+    ]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        assert "matching loss" in process.stderr.readline()
+        process.send_signal(signal.SIGINT)
+        assert "Traceback" not in process.communicate()[1]
+    result = json.loads(Path("out/result.json").read_text())
+    assert (process.returncode, result["status"], gain(result) > 3) == (130, "stopped", True)
+
+
+def test_an_audit_trades_accuracy_against_epsilon_and_the_attack():
+    arguments = ["audit", "--noise=0,1", "--iterations=100", "--set=rounds=15", "--out=out"]
+    result = invoke(*arguments)
+    assert result.exit_code == 0, result.stderr
+    with Path("out/audit.csv").open() as file:
+        bare, noisy = ({k: float(v) for k, v in row.items()} for row in csv.DictReader(file))
+    assert noisy["epsilon"] < bare["epsilon"] == float("inf")
+    assert noisy["test_accuracy"] < bare["test_accuracy"]
+    assert noisy["psnr"] < noisy["blind_psnr"] + 0.5 < bare["psnr"] - 5
+    assert Path("out/audit.png").exists()
+    assert invoke(*arguments).stdout == result.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("images", "epochs", "batch_size", "lr", "least"), [(4, 2, 2, 0.001, 22), (10, 10, 5, 0.01, 18)]
+)
+def test_auto_recovers_cifar_images(images, epochs, batch_size, lr, least, run, reference_data):
+    with tarfile.open(reference_data / "cifar10-sample.tar.gz") as archive:
+        archive.extractall("sample", filter="data")
+    data = {
+        "name": "folder",
+        "path": next(Path("sample").rglob("train")).parent,
+        "train_size": 2 * images,
+    }
+    keys = {
+        "data": data,
+        "model.name": "cnn",
+        "client": {"epochs": epochs, "batch_size": batch_size, "lr": lr},
+    }
+    result = attack(run(SMALL | keys).folder, quiet=True)
+    assert result["psnr"] >= least
+    assert result["label_accuracy"] >= 0.9

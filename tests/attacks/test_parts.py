@@ -1,0 +1,138 @@
+import copy
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from fedsim.attacks.cases import recorded_case
+from fedsim.attacks.distances import cosine, relative_squared
+from fedsim.attacks.labels import infer_labels
+from fedsim.attacks.layers import Layer
+from fedsim.attacks.methods.awa import Weighting
+from fedsim.attacks.scoring import label_accuracy, score_inputs
+from fedsim.attacks.simulation import Replay, gradient_at, weights_along
+from fedsim.attacks.soft_gates import SoftGates
+from torch import nn
+
+
+def network(*middle, bias=True):
+    torch.manual_seed(0)
+    layers = nn.Conv2d(1, 4, 3), *middle, nn.ReLU(inplace=True), nn.MaxPool2d(2), nn.Flatten()
+    return nn.Sequential(*layers, nn.Linear(36, 10, bias)).double()
+
+
+@pytest.fixture
+def case(run):
+    def case(keys, model=None, samples=4, round=1):
+        model = model or network()
+        keys = {"rounds": round, "data.train_size": 2 * samples, "partition.clients": 2} | keys
+        keys["record"] = {"rounds": [round], "clients": [0], "truth": True}
+        return recorded_case(run(keys, model=model).folder, None, None, {"model": model})
+
+    return case
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {},
+        {"client.epochs": 3, "client.momentum": 0.5, "client.weight_decay": 0.1},
+        {"client.epochs": 3, "client.clip_norm": 0.1, "strategy.name": "fedprox", "strategy.mu": 2},
+        {"client.epochs": 3, "strategy.name": "fedadmm-insa"},
+        {"client.epochs": 2, "strategy.name": "scaffold"},
+        {"client.epochs": 2, "strategy.name": "isgd"},
+    ],
+)
+def test_the_true_batch_replays_the_recorded_update_and_leaves_the_buffers(keys, case):
+    found = case(keys, network(nn.BatchNorm2d(4)), round=3)
+    buffers = copy.deepcopy([*found.seen.buffers, *found.seen.model.module.buffers()])
+    replay = Replay(found.seen)
+    assert relative_squared(replay(*found.truth.tensors), replay.target) < 1e-20
+    torch.testing.assert_close([*found.seen.buffers, *found.seen.model.module.buffers()], buffers)
+
+
+def test_with_several_batches_the_replay_is_exact_in_one_order_only(case):
+    found = case({"client.batch_size": 1}, samples=3)
+    replay = Replay(found.seen)
+    distances = sorted(
+        relative_squared(replay(*found.truth[np.array(order)].tensors), replay.target).item()
+        for order in itertools.permutations(range(3))
+    )
+    assert distances[0] < 1e-20 < 1e-6 < distances[1]
+
+
+def test_several_epochs_of_several_batches_are_matched_to_one_epochs_share(case):
+    found = case({"client.batch_size": 2, "client.epochs": 3, "client.lr": 1e-5})
+    replay = Replay(found.seen)
+    torch.testing.assert_close(replay.target, found.seen.split(found.seen.update / 3))
+    assert relative_squared(replay(*found.truth.tensors), replay.target) < 1e-4
+
+
+def test_the_mean_gradient_is_freed_of_momentum_decay_and_the_dual(case):
+    keys = {"strategy.name": "fedadmm", "strategy.penalty": 2e4, "client.lr": 1e-5}
+    found = case(
+        keys | {"client.epochs": 5, "client.momentum": 0.5, "client.weight_decay": 1}, round=2
+    )
+    seen = found.seen
+    true = gradient_at(seen, weights_along(seen, 0), *found.truth.tensors)
+    assert relative_squared(seen.split(seen.mean_gradient), true) < 1e-5
+    assert cosine(seen.split(-seen.update), true) > 0.01
+
+
+def test_soft_gates_change_no_gradient_but_only_its_derivative(case):
+    found = case({})
+    weights, guess = weights_along(found.seen, 0), found.truth.inputs.clone().requires_grad_()
+    hard, soft = (
+        gradient_at(found.seen, weights, guess, found.truth.targets, gates)
+        for gates in (None, SoftGates(0.5))
+    )
+    torch.testing.assert_close(soft, hard)
+    slopes = [torch.autograd.grad(g[0].square().sum(), guess)[0] for g in (hard, soft)]
+    assert not torch.allclose(*slopes)
+
+
+@pytest.mark.parametrize(
+    ("keys", "bias"),
+    [({}, True), ({"client.epochs": 3}, True), ({"strategy.name": "fedadmm"}, True), ({}, False)],
+)
+def test_label_counts_are_read_from_multi_step_updates(keys, bias, case):
+    found = case(
+        {"client.lr": 0.005, "client.batch_size": 5} | keys, network(bias=bias), 20, round=2
+    )
+    space = found.seen.space
+    labels = infer_labels(
+        found.seen, space.to_model(space.plausible(64, torch.Generator().manual_seed(0)))
+    )
+    assert len(labels) == 20
+    assert label_accuracy(labels, found.truth.targets) >= 0.9
+
+
+def test_awas_weights_rise_with_depth_and_enhance_the_worst_layers():
+    modules = [
+        nn.Conv2d(1, 1, 1),
+        nn.BatchNorm2d(1),
+        nn.Conv2d(1, 1, 1),
+        nn.Conv2d(1, 1, 1),
+        nn.Linear(1, 1),
+    ]
+    weighting = Weighting(q_cv=5, q_bn=7, q_fc=9, q_en=100, p_mean=0.4, p_var=0.4)
+    ramp = weighting.ramp([Layer(module, {}) for module in modules])
+    assert ramp.tolist() == [1, 7, 3, 5, 9]
+    target = [torch.tensor([1.0, 3.0])] * 4 + [torch.tensor([-1.0, 1.0])]
+    wrong_in_both, wrong_mean, wrong_variance = [4.0, 9.0], [6.0, 8.0], [-1.0, 5.0]
+    found = [
+        torch.tensor(v)
+        for v in (wrong_mean, wrong_in_both, wrong_variance, [1.0, 3.0], [-1.0, 1.0])
+    ]
+    assert weighting.enhance(ramp, found, target).tolist() == [1, 100, 3, 5, 9]
+
+
+def test_images_are_scored_in_0_to_1_after_optimal_pairing(case):
+    found = case({})
+    truth = found.truth.inputs
+    assert (truth.min().item(), truth.max().item()) == pytest.approx((0, 1))
+    torch.testing.assert_close(truth * 16, (truth * 16).round())
+    assert score_inputs(truth.flip(0), truth, True) == {"psnr": 100, "ssim": 1, "mse": 0}
+    shifted = score_inputs(truth.roll(1, 0) + 0.1, truth, True)
+    assert (shifted["psnr"], shifted["mse"]) == pytest.approx((20, 0.01))
+    assert label_accuracy(torch.tensor([1, 1, 2, 3]), torch.tensor([3, 1, 2, 2])) == 0.75
