@@ -58,11 +58,10 @@ class NormStatistics:
 
     def distance(self, guess: Tensor) -> Tensor:
         """From the client's statistics or, if it withheld them, from those of typical inputs."""
-        errors = [
-            _mismatch(*torch.stack(found).mean(dim=0), *self._targets[layer])
-            for layer, found in self._found.items()
-            if found
-        ]
+        means = {
+            layer: torch.stack(seen).mean(dim=0) for layer, seen in self._found.items() if seen
+        }
+        errors = [_mismatch(m[0], m[1], *self._targets[layer]) for layer, m in means.items()]
         if errors:
             return torch.stack(errors).mean()
         if not self._normalises:
