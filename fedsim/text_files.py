@@ -2,6 +2,7 @@
 
 import codecs
 import gzip
+import unicodedata
 import zlib
 from pathlib import Path
 
@@ -39,3 +40,8 @@ def read_text(path: Path) -> str:
             # Old DOS programs end a file with Ctrl-Z.
             return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
     raise InputError(f"{path} is not a text file that can be read. Save it as UTF-8 text.")
+
+
+def fold(text: str) -> str:
+    """`text` without the differences of case, spacing and accents' encoding that typing makes."""
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())

@@ -9,3 +9,4 @@ class Centralized(FedAvg):
     """
 
     pools_data = True
+    takes_efforts = False

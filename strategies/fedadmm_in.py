@@ -25,5 +25,7 @@ class FedADMMIn(FedADMM):
     convexity: PositiveFloat = 0.01
     """The losses' strong convexity constant (c). A larger one stops clients sooner."""
 
+    takes_efforts = False
+
     def tolerance(self, penalty: Tensor) -> Tensor:
         return 0.999 * math.sqrt(2) / (math.sqrt(2) + (penalty / self.convexity).sqrt())

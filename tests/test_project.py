@@ -18,7 +18,7 @@ from support import REPOSITORY
 
 import fedsim
 
-PLUGINS = ["attacks", "strategies"]
+PLUGINS = ["attacks", "games", "strategies"]
 FOLDERS = {"fedsim": "fedsim", **{name: f"fedsim/{name}" for name in (*PLUGINS, "scenarios")}}
 OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index", "--quiet"]
 

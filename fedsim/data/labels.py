@@ -1,18 +1,13 @@
 """Numbering text labels, such as classes and client names."""
 
 import math
-import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 
 from fedsim.randomness import Integers
-
-
-def fold(text: str) -> str:
-    """`text` without the differences of case, spacing and accents' encoding that typing makes."""
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+from fedsim.text_files import fold
 
 
 def number_labels(labels: Sequence[str]) -> tuple[Integers, tuple[str, ...]]:

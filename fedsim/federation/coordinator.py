@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from fedsim.errors import abridge
+from fedsim.federation.efforts import Efforts
 from fedsim.federation.evaluator import Evaluator
 from fedsim.federation.messages import OWN_BUFFERS, Assignment, Broadcast, Report
 from fedsim.federation.nodes import Nodes
@@ -46,6 +47,7 @@ class Coordinator:
     rounds: int
     evaluator: Evaluator
     privacy: Privacy | None
+    efforts: Efforts | None
 
     @property
     def _dtype(self) -> torch.dtype:
@@ -68,6 +70,9 @@ class Coordinator:
             attachments = {name: value for r in reports for name, value in r.attachments.items()}
             metrics = {"round": server.round, "lr": server.lr}
             metrics |= summarise(reports, self.settings.log_clients)
+            if self.efforts is not None:
+                trained = server.clients[self.federation.sizes[server.clients] > 0]
+                metrics |= self.efforts.metrics(server.round, trained.numpy())
             after, divergence = self._aggregate(server, before, reports, metrics)
             after = self._add_risk(after, attachments, metrics)
             if divergence is None and self.settings.evaluates(server.round, self.rounds):
@@ -95,6 +100,8 @@ class Coordinator:
     def instructions(self, server: Server, before: ServerState) -> tuple[Broadcast, Assignment]:
         cohort = server.clients.numpy()
         epochs = np.full(len(cohort), float(self.federation.settings.epochs))
+        if self.efforts is not None:
+            epochs = self.efforts.epochs(server.round, cohort)
         addressed = self._for_nodes(self.strategy.address(server))
         if self.strategy.own_models:
             addressed[OWN_BUFFERS] = before.strategy[OWN_BUFFERS][cohort]

@@ -97,6 +97,8 @@ class Strategy(Options):
     then keeps buffers for each client, and evaluates and saves those models too."""
     shares_model: ClassVar[bool] = True
     """If not, the reported metrics are the mean of the clients' own models'."""
+    takes_efforts: ClassVar[bool] = True
+    """Whether clients train for as many epochs as they are told, so that a game can set them."""
     pools_data: ClassVar[bool] = False
     """Whether all samples are given to one client, whatever the partition."""
 

@@ -9,8 +9,9 @@ from torch import Tensor
 from fedsim.data.dataset import Dataset, load_dataset
 from fedsim.data.samples import ClientData
 from fedsim.data.spec import DataSpec
-from fedsim.errors import blame_input
+from fedsim.errors import InputError, blame_input
 from fedsim.federation.coordinator import Coordinator
+from fedsim.federation.efforts import EffortRule, Efforts
 from fedsim.federation.evaluator import Evaluator
 from fedsim.federation.node import NodeSetup
 from fedsim.federation.server_state import ServerState
@@ -81,7 +82,7 @@ class Experiment:
         )
         if guards:
             rehearse(setup, coordinator, initial)
-        notes |= guard_notes
+        notes |= guard_notes | (coordinator.efforts.notes() if coordinator.efforts else {})
         return cls(scenario, data.spec, checksum, assembled, setup, coordinator, initial, notes)
 
 
@@ -105,4 +106,17 @@ def _coordinator(
             data.spec,
             evaluator.asks_clients,
         )
-    return Coordinator(federation, strategy, server, rounds, evaluator, privacy)
+    efforts = _efforts(scenario, federation)
+    return Coordinator(federation, strategy, server, rounds, evaluator, privacy, efforts)
+
+
+def _efforts(scenario: Scenario, federation: Federation) -> Efforts | None:
+    for name, section in scenario.plugins.items():
+        if isinstance(section, EffortRule):
+            if not scenario.strategy.takes_efforts:
+                raise InputError(
+                    f"{name}: under this strategy clients do not train for the epochs that they "
+                    f'are given. Remove [{name}], or choose another, such as "fedavg" or "fedadmm".'
+                )
+            return section.plan(federation.sizes.numpy(), scenario.seed)
+    return None

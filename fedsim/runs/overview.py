@@ -24,7 +24,7 @@ def overview(experiment: Experiment) -> dict[str, str]:
         "model": f"{document['model']['name']}: {layout.parameters.size:,} trainable "
         f"parameters, {str(layout.dtype).removeprefix('torch.')}",
         "local work": f"{client.optimizer}, rate {client.lr:g}, batch {client.batch_size}, "
-        f"epochs {client.epochs:g}",
+        + ("epochs by effort" if experiment.coordinator.efforts else f"epochs {client.epochs:g}"),
         "strategy": document["strategy"]["name"] + (f": {options}" if options else ""),
         **experiment.notes,
     }

@@ -39,6 +39,11 @@ def summarise_run(status: str, rounds: int, rows: list[dict[str, Any]]) -> dict[
         "rounds": rounds,
         **latest,
         **{name: sum(row.get(name, 0) for row in rows) for name in (*SUMMED, "seconds")},
+        **(
+            {"payment": sum(row["payment"] for row in rows)}
+            if rows and "payment" in rows[0]
+            else {}
+        ),
         "rejected_updates": sum(len(row.get("rejected", ())) for row in rows),
         "versions": {
             "fedsim": version("fedsim-lab"),

@@ -23,7 +23,7 @@ from fedsim.recording.settings import RecordSettings
 from fedsim.runtimes.runtime import Runtime
 from fedsim.scenario import complaints
 from fedsim.scenario.draft import Draft
-from fedsim.scenario.sections import OPTIONAL_SECTIONS, SECTIONS, Family, Top
+from fedsim.scenario.sections import OPTIONAL_SECTIONS, PLUGIN_SECTIONS, SECTIONS, Family, Top
 from fedsim.sweeps.settings import SweepSettings
 from fedsim.training.settings import ClientSettings
 from fedsim.training.task import Loss
@@ -49,6 +49,8 @@ class Scenario:
     record: RecordSettings | None
     runtime: Runtime
     sweep: SweepSettings
+    plugins: dict[str, Options]
+    """The sections present that other packages define."""
     loss: Loss | None
     """The user's own loss, if there is one."""
     document: dict[str, Any]
@@ -86,6 +88,8 @@ def check_scenario(draft: Draft, live: dict[str, Any]) -> Scenario:
             sections[name] = validate_section(kind, name, given, draft)
             document[name] = _dump(sections[name])
     del document["sweep"]  # a run is one cell of it
+    plugins = {name: sections.pop(name) for name in PLUGIN_SECTIONS}
+    sections["plugins"] = {name: found for name, found in plugins.items() if found is not None}
     loss = _user_loss(sections["model"].loss, live)
     return Scenario(draft.name, top.seed, top.rounds, loss=loss, document=document, **sections)
 

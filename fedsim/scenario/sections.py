@@ -172,6 +172,7 @@ ADVERSARY = Family(
     },
 )
 
+PLUGIN_SECTIONS = {entry.name: entry.load() for entry in entry_points(group="fedsim.sections")}
 SECTIONS: dict[str, Family | type[Options]] = {
     "data": DATA,
     "partition": PARTITION,
@@ -179,11 +180,12 @@ SECTIONS: dict[str, Family | type[Options]] = {
     "client": ClientSettings,
     "server": ServerSettings,
     "strategy": STRATEGY,
+    **PLUGIN_SECTIONS,
     "adversary": ADVERSARY,
     "privacy": PrivacySettings,
     "record": RecordSettings,
     "runtime": RUNTIME,
     "sweep": SweepSettings,
 }
-OPTIONAL_SECTIONS = ("privacy", "record")
+OPTIONAL_SECTIONS = ("privacy", "record", *PLUGIN_SECTIONS)
 FAMILIES = [section for section in SECTIONS.values() if isinstance(section, Family)]

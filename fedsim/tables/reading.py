@@ -8,9 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from fedsim.data.labels import fold
 from fedsim.errors import InputError, suggest
-from fedsim.text_files import read_text
+from fedsim.text_files import fold, read_text
 
 _DELIMITERS = "\t;|,"  # the comma last: it may also be a decimal mark
 _SNIFFED_ROWS = 200

@@ -11,11 +11,12 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 from pydantic import PositiveInt
 
-from fedsim.data.labels import fold, number_labels
+from fedsim.data.labels import number_labels
 from fedsim.data.samples import Samples
 from fedsim.data.source import DataSource, RawData, Wanted
 from fedsim.data.spec import DataSpec, Scaling
 from fedsim.errors import InputError, abridge
+from fedsim.text_files import fold
 
 logger = logging.getLogger(__name__)
 

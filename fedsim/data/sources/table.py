@@ -8,13 +8,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fedsim.data.labels import fold, number_labels
+from fedsim.data.labels import number_labels
 from fedsim.data.samples import Samples
 from fedsim.data.source import DataSource, RawData, Wanted
 from fedsim.data.spec import DataSpec
 from fedsim.errors import InputError, abridge
 from fedsim.tables.numbers import DecimalMark, Numbers, is_missing, is_number
 from fedsim.tables.reading import Table, read_table
+from fedsim.text_files import fold
 
 logger = logging.getLogger(__name__)
 

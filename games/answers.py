@@ -1,0 +1,112 @@
+"""What `fedsim game` reads and says."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedsim.cli.common import print_table
+from fedsim.errors import InputError, abridge
+
+from .client_tables import TERMS, read_clients
+from .game import Equilibrium, Game
+from .rewards import RECOMMENDED, reward_factor
+
+_LISTED_CLIENTS = 20
+
+
+def load_game(
+    source: str, overrides: dict[str, Any], round: int, decimal: Any
+) -> tuple[Game, float | str]:
+    """The game of a CSV or of a scenario in `round`, and the reward that goes with it."""
+    path = Path(source).expanduser()
+    if decimal not in (None, ".", ","):
+        raise InputError(f"--decimal: give '.' or ',', not '{decimal}'.")
+    if path.suffix.lower() == ".toml" or not (path.suffix or path.is_file()):
+        return _from_scenario(source, overrides, round)
+    if overrides:
+        raise InputError("--set changes a scenario, and this is a table. Leave it out.")
+    tables = read_clients(path, ("samples", *TERMS), decimal, "Give --decimal . or --decimal ,")
+    return Game(**tables[(round - 1) % len(tables)]), RECOMMENDED
+
+
+def _from_scenario(source: str, overrides: dict[str, Any], round: int) -> tuple[Game, float]:
+    from fedsim.data.dataset import load_dataset
+    from fedsim.runs.lifecycle import Request, drafted
+    from fedsim.scenario.scenario import check_scenario
+
+    from .incentive import Incentive
+
+    with drafted(source, Request(overrides, {}, None, True)) as draft:
+        draft.values.setdefault("incentive", {})
+        scenario = check_scenario(draft, {})
+        data = load_dataset(scenario.data, scenario.partition.wanted(scenario.seed))
+        owners, clients = scenario.partition.split(data, scenario.seed)
+        incentive = scenario.plugins["incentive"]
+        assert isinstance(incentive, Incentive)
+        game, found = incentive.plan(np.bincount(owners, minlength=clients), scenario.seed).outcome(
+            round
+        )
+    return game, found.reward
+
+
+def answer(game: Game, found: Equilibrium) -> dict[str, Any]:
+    payoffs = game.payoffs(found.efforts, found.reward)
+    return {
+        "thresholds": game.thresholds._asdict(),
+        "jump_interval": game.jump_interval,
+        "recommended_reward": reward_factor(game, RECOMMENDED),
+        "reward": found.reward,
+        "unique": found.unique,
+        "nash_gap": game.nash_gap(found.efforts, found.reward),
+        "mean_effort": found.mean_effort,
+        "total_payment": float(found.payments.sum()),
+        "efforts": found.efforts.tolist(),
+        "payments": found.payments.tolist(),
+        "payoffs": payoffs.tolist(),
+        "losing_clients": np.flatnonzero(payoffs < 0).tolist(),
+    }
+
+
+def print_answer(game: Game, facts: dict[str, Any]) -> None:
+    interval, losers = facts["jump_interval"], facts["losing_clients"]
+    span = "from {:.6g} to {:.6g}".format(*interval) if interval else ""
+    meanings = {
+        "activation": "below it everyone gives the least",
+        "jump": f"the mean effort jumps {span}" if interval else "here effort rises without a jump",
+        "saturation": "above it everyone gives the most",
+    }
+    several = f"not unique: every mean effort {span} is one, and this is the least"
+    print_table(
+        [
+            *([name, f"{at:.7g}", meanings[name]] for name, at in facts["thresholds"].items()),
+            ["recommended", f"{facts['recommended_reward']:.7g}", "just above the jump"],
+            ["", "", ""],
+            ["reward factor", f"{facts['reward']:.7g}", ""],
+            ["mean effort", f"{facts['mean_effort']:.7g}", "weighted by data"],
+            ["total payment", f"{facts['total_payment']:.7g}", "a round"],
+            [
+                "Nash gap",
+                f"{facts['nash_gap']:.2g}",
+                "a unique equilibrium" if facts["unique"] else several,
+            ],
+            [
+                "losing",
+                f"{len(losers):,}",
+                f"client {abridge(losers)} would do better to stay out" * bool(losers),
+            ],
+        ]
+    )
+    columns = game.shares, game.cost, facts["efforts"], facts["payments"], facts["payoffs"]
+    rows = [
+        [
+            str(client),
+            *(f"{column[client]:.5g}" for column in columns),
+            "loses" * (client in losers),
+        ]
+        for client in range(min(len(game), _LISTED_CLIENTS))
+    ]
+    print()
+    print_table([["client", "share", "cost", "effort", "payment", "payoff", ""], *rows])
+    if len(game) > _LISTED_CLIENTS:
+        print(f"and {len(game) - _LISTED_CLIENTS:,} more; --json gives them all")

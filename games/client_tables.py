@@ -1,0 +1,45 @@
+"""Reading the clients' costs and bounds from a CSV table."""
+
+from pathlib import Path
+
+import numpy as np
+
+from fedsim.errors import InputError
+from fedsim.tables.numbers import DecimalMark, Numbers
+from fedsim.tables.reading import read_table
+
+from .game import ZERO_EFFORT, Values
+
+TERMS = ("cost", "min_effort", "max_effort")
+
+
+def read_clients(
+    path: Path, names: tuple[str, ...], decimal: DecimalMark | None, how_to_set_decimal: str
+) -> list[dict[str, Values]]:
+    """The named columns: for each value of a `round` column if there is one, and otherwise once."""
+    table = read_table(path)
+    numbers = Numbers(table, decimal, how_to_set_decimal)
+    by_round = any(name.casefold() == "round" for name in table.columns)
+    headers = {name: table.find(name) for name in (*names, *(["round"] if by_round else []))}
+    columns = {name: numbers.column(header) for name, header in headers.items()}
+
+    def require(name: str, holds: np.ndarray, wanted: str) -> None:
+        if not holds.all():
+            row = int(np.argmin(holds))
+            cell = table.columns[headers[name]][row]
+            raise InputError(f"{table.place(headers[name], row)}: '{cell}' must be {wanted}.")
+
+    for name, values in columns.items():
+        reason = f"; {ZERO_EFFORT}" if name == "min_effort" else ""
+        require(name, values > 0, f"a number above zero{reason}")
+    require("max_effort", columns["max_effort"] >= columns["min_effort"], "at least min_effort")
+    if not by_round:
+        return [columns]
+    rounds = columns.pop("round")
+    count = len(np.unique(rounds))
+    require(
+        "round", np.isin(rounds, np.arange(1, count + 1)), "one of 1, 2, 3 and so on, without gaps"
+    )
+    return [
+        {name: values[rounds == r] for name, values in columns.items()} for r in range(1, count + 1)
+    ]
