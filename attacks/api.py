@@ -20,7 +20,7 @@ from fedsim.randomness import seeded
 from fedsim.runs.folder import RunFolder
 from fedsim.runs.stopping import Signals
 from fedsim.runs.tensor_files import save_tensors
-from fedsim.runtimes.runtime import repeatable_torch
+from fedsim.runtimes.process import training_process
 from fedsim.scenario.draft import Draft
 from fedsim.scenario.scenario import validate_section
 from fedsim.training.task import Loss
@@ -76,7 +76,7 @@ def attack(
         )
     path, signals = Path(source).expanduser(), Signals()
     live = {name: value for name, value in (("model", model), ("loss", loss)) if value is not None}
-    with signals.handled(), repeatable_torch(), seeded(seed, "attack"):
+    with signals.handled(), training_process(), seeded(seed, "attack"):
         case = (
             external_case(path, live)
             if path.is_file()
@@ -213,6 +213,8 @@ def _write_reconstruction(
 def _write_words(folder: RunFolder, case: Case, result: dict[str, Any]) -> dict[str, Any]:
     words = infer_words(case.seen)
     result |= {"status": "completed", "words": words.tolist()}
+    if vocabulary := case.seen.space.spec.vocabulary:
+        result["text"] = [vocabulary[token] for token in result["words"] if token]
     if case.truth is not None:
         result |= score_words(words, case.truth.inputs)
     with folder.locked():

@@ -108,5 +108,6 @@ def _print_result(result: dict[str, Any]) -> None:
         counts = (f"{n} of '{label}'" for label, n in result["label_counts"].items())
         print(f"\nlabels  {abridge(counts, 12)}")
     if "words" in result:
-        print(f"\ntoken ids  {abridge(result['words'], 20)}")
+        label, found = ("words", "text") if "text" in result else ("token ids", "words")
+        print(f"\n{label}  {abridge(result[found], 20)}")
     print(f"folder  {result['folder']}\n", *result["caveats"], sep="\n")

@@ -1,6 +1,6 @@
 """Reconstruction quality on CIFAR-10 images and untrained networks, through real recorded runs.
 
-    python benchmarks/reconstruction.py FOLDER [--suite auto|awa|noise|resnet] [--sets N]
+    python benchmarks/reconstruction.py FOLDER [--suite auto|ten|awa|noise|resnet] [--sets N]
 
 FOLDER holds train/CLASS/*.jpg. Each set of images is one client's random share, so classes may
 repeat. Attacks run side by side, each on one thread.
@@ -21,12 +21,13 @@ TEN = (10, 10, 2, 0.01)
 # A suite: its cases, its scenario keys, and each contender's method, labels and options.
 SUITES = {
     "auto": (
-        [*FOUR, TEN],
+        FOUR,
         {},
         {"labels known": ("auto", "known", {}), "labels inferred": ("auto", "infer", {})},
     ),
+    "ten": ([TEN], {}, {"labels known": ("auto", "known", {})}),
     "awa": (
-        FOUR,
+        FOUR[3:],
         {},
         {
             "awa, 8 x 40 + 200": ("awa", "known", {"iterations": 200}),
@@ -82,6 +83,7 @@ def main():
     parser.add_argument("data")
     parser.add_argument("--suite", choices=SUITES, default="auto")
     parser.add_argument("--sets", type=int, default=5)
+    parser.add_argument("--workers", type=int)
     arguments = parser.parse_args()
     cases, keys, contenders = SUITES[arguments.suite]
     os.environ["OMP_NUM_THREADS"] = "1"
@@ -89,7 +91,7 @@ def main():
     print("|---|---|---|---|---|---|---|---|")
     with (
         tempfile.TemporaryDirectory() as root,
-        ProcessPoolExecutor(mp_context=get_context("spawn")) as pool,
+        ProcessPoolExecutor(arguments.workers, mp_context=get_context("spawn")) as pool,
     ):
         runs = [
             pool.submit(record, arguments.data, case, arguments.sets, keys, Path(root, str(number)))

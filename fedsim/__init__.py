@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from fedsim.federation.strategy import Aggregate, Federation, Server, Strategy, Update
     from fedsim.flower.apps import run_flower
     from fedsim.runs.result import Result
+    from fedsim.runs.saved_model import load_model
     from fedsim.training.objective import Pull
 
 __all__ = [
@@ -30,6 +31,7 @@ __all__ = [
     "Server",
     "Strategy",
     "Update",
+    "load_model",
     "resume",
     "run",
     "run_flower",
@@ -43,6 +45,7 @@ _HOMES = {
     "fedsim.federation.strategy": ("Aggregate", "Federation", "Server", "Strategy", "Update"),
     "fedsim.flower.apps": ("run_flower",),
     "fedsim.runs.result": ("Result",),
+    "fedsim.runs.saved_model": ("load_model",),
     "fedsim.training.objective": ("Pull",),
 }
 

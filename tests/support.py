@@ -11,7 +11,9 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 from torch import nn
+from typer.testing import CliRunner
 
+from fedsim.cli.app import app
 from fedsim.scenario.sections import STRATEGY
 
 REPOSITORY = Path(__file__).parent.parent
@@ -57,6 +59,11 @@ def blobs(samples=90, features=5, classes=3, seed=0):
 def cli(*arguments, **options):
     command = [*COMMAND, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+
+
+def invoke(*arguments):
+    """The command in this process, which saves its start-up."""
+    return CliRunner().invoke(app, list(map(str, arguments)))
 
 
 def sets(overrides):
@@ -117,6 +124,16 @@ def write_cifar(folder, each=8):
         records[:, 0] = np.arange(each) % 10
         (folder / f"{name}.bin").write_bytes(records.tobytes())
     return records
+
+
+def write_reviews(path, count=150, labels=("negative", "positive")):
+    """Texts of unequal lengths, in which one word gives the label."""
+    random, lines = np.random.default_rng(0), ["text,label"]
+    for row in range(count):
+        words = [*random.choice(["plot", "film", "actor", "music", "the"], random.integers(2, 8))]
+        words.append(("awful", "great")[row % 2])
+        lines.append(f"{' '.join(random.permutation(words))},{labels[row % 2]}")
+    path.write_text("\n".join(lines))
 
 
 def own_points(result):

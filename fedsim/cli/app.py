@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 import fedsim
+from fedsim.cli import workloads
 from fedsim.cli.common import Overrides, exit_codes, parse_overrides
 from fedsim.errors import InputError
 from fedsim.privacy import accounting
@@ -164,19 +165,22 @@ def list_names(
 
 
 def _print_result(result: "fedsim.Result") -> None:
-    from fedsim.runs.display import aligned, headline_metrics
+    from fedsim.runs.display import aligned, headline_metrics, model_figures
 
     summary = result.summary
     lines = {
         "status": summary["status"],
         "rounds": f"{summary['rounds']} in {summary['seconds']:.1f} s",
         **headline_metrics(summary),
+        **model_figures(summary),
         "local epochs": f"{summary['local_epochs']:,.10g}",
         "run folder": str(result.folder),
     }
     print(aligned(lines))
 
 
+for _command in (workloads.construct, workloads.explain, workloads.sample):
+    app.command()(_command)
 for _entry in sorted(entry_points(group="fedsim.commands"), key=lambda entry: entry.name):
     app.command(_entry.name)(_entry.load())
 

@@ -55,7 +55,12 @@ def load_dataset(source: DataSource, wanted: Wanted) -> Dataset:
         rows, held_out["validation"] = _hold_out(raw, rows, fraction, seed, "validation")
     train = raw.train if len(rows) == len(raw.train) else raw.train[rows]
     groups = None if raw.groups is None else raw.groups[rows]
-    return Dataset(_fit(raw.spec, train, source.standardize), train, held_out, groups, raw.task)
+    spec = raw.spec
+    if (texts := raw.texts) is not None:
+        spec = spec.model_copy(update={"vocabulary": spec.vocabulary or texts.vocabulary(train)})
+        train = texts.encode(train, spec)
+        held_out = {split: texts.encode(samples, spec) for split, samples in held_out.items()}
+    return Dataset(_fit(spec, train, source.standardize), train, held_out, groups, raw.task)
 
 
 def _hold_out(
@@ -85,7 +90,7 @@ def _fit(spec: DataSpec, train: Samples, standardize: bool) -> DataSpec:
         indicators = sum(map(len, spec.categories.values()))
         scaling = _standardizer(inputs, spec.input_scaling.divisor, indicators)
         spec = spec.model_copy(update={"input_scaling": scaling})
-    if not spec.classes:
+    if spec.targets and not spec.classes:
         spec = spec.model_copy(update={"target_scaling": _standardizer(train.targets, 1.0, 0)})
     return spec
 

@@ -60,6 +60,8 @@ class Shards(_Dealt):
     """Roughly the number of classes that a client sees."""
 
     def _deal(self, data: Dataset, random: RandomState) -> Integers:
+        if not data.spec.outputs:
+            raise InputError('partition.kind: "shards" needs targets. Use "iid" or "quantity".')
         samples, shards = len(data.train), self.clients * self.shards_per_client
         self._require(samples, self.shards_per_client, "partition.shards_per_client")
         by_target = np.argsort(data.train.targets.numpy().reshape(samples, -1)[:, 0], kind="stable")

@@ -8,6 +8,7 @@ from pydantic import Field, PositiveInt
 
 from fedsim.data.samples import Samples
 from fedsim.data.spec import DataSpec
+from fedsim.data.vocabulary import Texts
 from fedsim.options import Options
 from fedsim.randomness import Integers
 from fedsim.training.task import Task
@@ -24,6 +25,8 @@ class RawData:
     """For each training sample, the number of its value in the partition's column."""
     task: Task | None = None
     """A task that comes with the data, in place of classification or regression."""
+    texts: Texts | None = None
+    """If given, a sample's input is the number of one of these, until the vocabulary is known."""
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from fedsim.data.samples import Samples
 
+Kind = Literal["image", "table", "tensor", "tokens", "objective"]
+
 
 class Scaling(BaseModel):
     """A model sees (value / divisor - mean) / std.
@@ -28,6 +30,10 @@ class Scaling(BaseModel):
         mean, std = (part.to(working) for part in self.affine(values.dim()))
         return values.to(working, copy=True).div_(self.divisor).sub_(mean).div_(std).to(dtype)
 
+    def undo(self, values: Tensor) -> Tensor:
+        mean, std = self.affine(values.dim())
+        return (values * std + mean) * self.divisor
+
     def affine(self, dimensions: int) -> tuple[Tensor, Tensor]:
         """`mean` and `std` in float64, shaped for a batch with so many dimensions."""
         shape = (-1, *[1] * (dimensions - 2))
@@ -40,7 +46,7 @@ class Scaling(BaseModel):
 class DataSpec(BaseModel):
     model_config = ConfigDict(frozen=True)
 
-    kind: Literal["image", "table", "tensor", "tokens", "objective"]
+    kind: Kind
     input_shape: tuple[int, ...]
     classes: tuple[str, ...] = ()
     """The class of each label; empty for regression."""
@@ -52,6 +58,8 @@ class DataSpec(BaseModel):
     """A table's categorical columns, whose indicators follow the numeric features."""
     fill: tuple[float, ...] = ()
     """What stands in for an empty cell of each of a table's features."""
+    vocabulary: tuple[str, ...] = ()
+    """For text, the word of each token id. Id 0 is the padding, and has the empty word."""
     pixel_range: tuple[float, float] = (0.0, 1.0)
     """Black and white, after `divisor`. A user's function may return images in other units."""
     input_scaling: Scaling = Scaling()
@@ -60,6 +68,11 @@ class DataSpec(BaseModel):
     @property
     def outputs(self) -> int:
         return len(self.classes or self.targets)
+
+    @property
+    def axes(self) -> tuple[str, ...]:
+        """A name for each coordinate of a row of numbers."""
+        return self.features or tuple(f"x{axis}" for axis in range(self.input_shape[0]))
 
     def prepare(self, raw: Samples, dtype: torch.dtype) -> Samples:
         """Samples as the model sees them. Integer inputs, such as token ids, stay as they are."""

@@ -83,6 +83,12 @@ class Coordinator:
         metrics["seconds"] = time.perf_counter() - started
         return Outcome(before if divergence else after, metrics, attachments, divergence)
 
+    def assess_start(self, state: ServerState, nodes: Nodes) -> dict[str, Any]:
+        """The one line of metrics of a run without rounds."""
+        started = time.perf_counter()
+        scores = self.evaluator.evaluate(state, nodes)
+        return {"round": 0, **scores, "seconds": time.perf_counter() - started}
+
     def cohort(self, round: int) -> Integers:
         return self.settings.cohort(self.federation.seed, round, len(self.federation.sizes))
 

@@ -80,5 +80,5 @@ class Evaluator:
         return {
             f"{split}_{name}": value
             for split, totals in scores.items()
-            for name, value in self.model.metrics(*totals).items()
+            for name, value in self.model.task.metrics(*totals).items()
         }

@@ -7,19 +7,24 @@ from functools import reduce
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from fedsim.data.dataset import Dataset
 from fedsim.data.samples import Samples
 from fedsim.data.spec import DataSpec
 from fedsim.errors import InputError, abridge, blame_input
-from fedsim.models.source import ModelFunction, ModelSource
+from fedsim.models.source import ModelSource
 from fedsim.randomness import seeded
-from fedsim.training.layout import Buffers
+from fedsim.training.layout import Buffers, copy_sharing_frozen
 from fedsim.training.model import Model
-from fedsim.training.task import Classification, Loss, Regression, Task
+from fedsim.training.task import Classification, Likelihood, Loss, Regression, Task
 from fedsim.training.traits import find_traits
 
 _PROBE_SAMPLES = 6
+_MODELS_FOR = {
+    "objective": 'An analytic objective takes "point", which you get by leaving model.name out',
+    "tokens": 'Text takes "transformer", "hardmax-transformer" or a model of your own',
+}
 
 
 @dataclass(frozen=True)
@@ -31,7 +36,7 @@ class Assembled:
 
     def module_at(self, parameters: Tensor, buffers: Buffers) -> nn.Module:
         """A copy of the module with these values, in evaluation mode."""
-        module = copy.deepcopy(self.model.module)
+        module = copy_sharing_frozen(self.model.module)
         self.model.layout.write(module, parameters, buffers)
         return module.eval()
 
@@ -48,14 +53,18 @@ def assemble(
     seed: int,
     start: dict[str, Tensor] | None = None,
 ) -> Assembled:
-    if (data.spec.kind == "objective") != source.is_point and not isinstance(source, ModelFunction):
-        raise InputError(
-            'model.name: "point" is the model for an analytic objective, and for nothing else. '
-            "Leave model.name out to get the right one."
-        )
-    task = _task(source.loss, user_loss, data)
+    if data.spec.kind not in source.kinds:
+        remedy = _MODELS_FOR.get(data.spec.kind, 'Use "mlp" or "linear"')
+        raise InputError(f"model.name: this model does not take this kind of data. {remedy}.")
+    task = source.task(_task(source.loss, user_loss, data), data.spec)
+    if task is None:
+        raise InputError('model.name: this data has no targets. Use "flow" to learn its density.')
     with seeded(seed, "model"):
-        built = source.build(data.spec)
+        built = (
+            source.build_for(data.spec, data.train)
+            if start is None
+            else source.restore(data.spec, start)
+        )
         with blame_input("model.name: the module cannot be copied", "Keep only tensors in it."):
             module = copy.deepcopy(built).cpu()
         stored = {n: v.dtype for n, v in module.state_dict().items() if isinstance(v, Tensor)}
@@ -70,14 +79,18 @@ def assemble(
         examples = data.spec.prepare(data.train[rows], dtype)
         _check_fit(module.to(dtype), task, examples, data.spec)
     if start is not None:
-        _load_start(module, start)
+        load_weights(module, start)
     with blame_input("model.name: a training step failed", "Correct the module or its loss."):
         traits = find_traits(module, task, *examples.tensors)
     return Assembled(Model(module, task, traits, dtype), examples, stored)
 
 
-def _load_start(module: nn.Module, start: dict[str, Tensor]) -> None:
-    shapes = {n: v.shape for n, v in module.state_dict().items() if isinstance(v, Tensor)}
+def load_weights(module: nn.Module, start: dict[str, Tensor]) -> None:
+    shapes = {
+        name: start.get(name, torch.empty(0)).shape if is_lazy(value) else value.shape
+        for name, value in module.state_dict().items()
+        if isinstance(value, Tensor)
+    }
     stored = {name: value.shape for name, value in start.items()}
     if changed := sorted({name for name, _ in shapes.items() ^ stored.items()}):
         raise InputError(
@@ -87,12 +100,14 @@ def _load_start(module: nn.Module, start: dict[str, Tensor]) -> None:
     module.load_state_dict(start, strict=False)
 
 
-def _task(name: str | None, user_loss: Loss | None, data: Dataset) -> Task:
+def _task(name: str | None, user_loss: Loss | None, data: Dataset) -> Task | None:
     spec = data.spec
     if data.task is not None:
         if name is not None:
             raise InputError("model.loss: this data brings its own loss. Leave model.loss out.")
         return data.task
+    if not spec.outputs:
+        return None
     if user_loss is None and name is not None and (name == "cross-entropy") != bool(spec.classes):
         job = "classification" if spec.classes else "regression"
         raise InputError(f"model.loss: '{name}' is no loss for {job}. Leave model.loss out.")
@@ -115,6 +130,8 @@ def _check_fit(module: nn.Module, task: Task, examples: Samples, spec: DataSpec)
             loss = task.user_loss(outputs, examples.targets)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise InputError("model.loss: the function must return the batch mean, as a tensor.")
+        return
+    if isinstance(task, Likelihood):
         return
     found = list(outputs.shape) if isinstance(outputs, Tensor) else []
     if spec.classes:

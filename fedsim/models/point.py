@@ -23,7 +23,7 @@ class Point(ModelSource):
     start: float | list[float] = 0.0
     """The initial point, or one number for all its coordinates."""
 
-    is_point = True
+    kinds = ("objective",)
 
     def build(self, spec: DataSpec) -> nn.Module:
         if isinstance(self.start, list) and len(self.start) != spec.outputs:

@@ -1,11 +1,13 @@
 """What all of fedsim's pictures have in common."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from fedsim.atomic import atomic_file
+from fedsim.errors import InputError
 
 # Okabe and Ito's colours, which people with any common colour blindness can tell apart.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
@@ -35,6 +37,35 @@ def panels(
         yield figure.subplots(rows, columns, squeeze=False)
         with atomic_file(path) as file:
             figure.savefig(file, format=path.suffix[1:])
+
+
+def new_picture(wanted: Path | None, default: Path) -> Path:
+    """A path that holds nothing yet: the wanted one, or `default` with a number if it is taken."""
+    if wanted is None:
+        numbered = (default.with_stem(f"{default.stem}-{number}") for number in count(2))
+        return next(path for path in numbered if not path.exists()) if default.exists() else default
+    if (
+        wanted.exists()
+        or not wanted.parent.is_dir()
+        or wanted.suffix not in (".png", ".pdf", ".svg")
+    ):
+        raise InputError(f"--out {wanted}: name a new .png, .pdf or .svg in a folder that exists.")
+    return wanted
+
+
+def class_colours(labels: Iterable[int]) -> list[str]:
+    palette = (*COLOURS, "#882255", "#999933")
+    return [palette[label % len(palette)] for label in labels]
+
+
+def class_legend(figure: Any, classes: Sequence[str], title: str = "Class") -> None:
+    """Left out where classes would share a colour."""
+    from matplotlib.patches import Patch
+
+    colours = class_colours(range(len(classes)))
+    if classes and len(set(colours)) == len(classes):
+        patches = [Patch(color=colour) for colour in colours]
+        figure.legend(patches, classes, loc="outside right center", title=title)
 
 
 def fit_scale(axis: Any, values: list[float], ratio: float = _LOG_SCALE_RATIO) -> None:

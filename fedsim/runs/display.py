@@ -11,6 +11,8 @@ from rich.progress import (
     TimeRemainingColumn,
 )
 
+from fedsim.errors import abridge
+
 _HELD_OUT = ("test", "validation", "train")
 _SHOWN = ("loss", "accuracy", "rmse")
 
@@ -29,6 +31,17 @@ def headline_metrics(row: dict[str, Any]) -> dict[str, str]:
     values["epsilon (simulated)"] = row.get("epsilon")
     values["relative entropy"] = row.get("risk_relative_entropy")
     return {label: f"{value:#.4g}" for label, value in values.items() if value is not None}
+
+
+def model_figures(summary: dict[str, Any]) -> dict[str, str]:
+    figures = summary.get("model", {})
+    return {name.replace("_", " "): _in_words(value) for name, value in figures.items()}
+
+
+def _in_words(figure: object) -> str:
+    if isinstance(figure, dict):
+        return abridge(figure, 10)
+    return f"{figure:,}" if isinstance(figure, int) else f"{figure or 0:,.4g}"
 
 
 class Display:

@@ -42,6 +42,7 @@ class Experiment:
         scenario.runtime.check()
         data = load_dataset(scenario.data, scenario.partition.wanted(scenario.seed))
         owners, clients = scenario.partition.split(data, scenario.seed)
+        data, owners = scenario.selection.apply(data, owners, scenario.seed)
         checksum = data.checksum(owners)
         scenario.server.check(clients)
         assembled = assemble(scenario.model, scenario.loss, data, scenario.seed, start)

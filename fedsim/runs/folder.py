@@ -44,6 +44,8 @@ class RunFolder:
     summary = _File("summary.json")
     curves = _File("curves.png")
     paths = _File("paths.png")
+    fit = _File("fit.png")
+    vocabulary = _File("vocabulary.txt")
     ledger = _File("ledger.jsonl")
     updates = _File("updates")
     truth = _File("truth")
@@ -147,7 +149,7 @@ class RunFolder:
 
     def rewind_metrics(self, round: int) -> None:
         """Forget the rounds after `round`, which are about to be played again."""
-        rows = [row for row in self.read_metrics() if row["round"] <= round]
+        rows = [row for row in self.read_metrics() if 0 < row["round"] <= round]
         write_atomically(self.metrics, "".join(json.dumps(row) + "\n" for row in rows))
 
 

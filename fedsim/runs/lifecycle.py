@@ -10,6 +10,7 @@ from typing import Any
 
 from flwr.serverapp import Grid
 
+from fedsim.atomic import write_atomically
 from fedsim.errors import InputError, RunError, explain
 from fedsim.runs.display import Display
 from fedsim.runs.experiment import Experiment
@@ -18,7 +19,7 @@ from fedsim.runs.result import Result, summarise_run, write_results
 from fedsim.runs.server_loop import DivergedError, ServerLoop
 from fedsim.runs.stopping import Signals
 from fedsim.runs.tensor_files import load_tensors, save_tensors
-from fedsim.runtimes.runtime import repeatable_torch
+from fedsim.runtimes.process import training_process
 from fedsim.scenario.draft import Draft, ScenarioSource
 from fedsim.scenario.scenario import check_scenario
 
@@ -45,7 +46,7 @@ class Request:
 
 def start_run(source: ScenarioSource, out: Path | None, request: Request) -> Result:
     signals = Signals()
-    with signals.handled(), repeatable_torch(), drafted(source, request) as draft:
+    with signals.handled(), training_process(), drafted(source, request) as draft:
         scenario = check_scenario(draft, request.live)
         if scenario.sweep.compares:
             logger.warning("This is one run. `fedsim sweep` runs the scenario's whole comparison.")
@@ -69,7 +70,7 @@ def resume_run(path: Path, request: Request) -> Result:
             )
     with (
         signals.handled(),
-        repeatable_torch(),
+        training_process(),
         folder.locked(),
         drafted(folder.scenario, request) as draft,
     ):
@@ -104,6 +105,8 @@ def _create(folder: RunFolder, experiment: Experiment) -> None:
     assembled = experiment.assembled
     folder.write_scenario(experiment.scenario.document)
     save_tensors(folder.start, assembled.state_dict(assembled.model.module))
+    if words := experiment.spec.vocabulary[1:]:
+        write_atomically(folder.vocabulary, "\n".join(words) + "\n")
     manifest = {
         "format": FORMAT,
         "name": experiment.scenario.name,

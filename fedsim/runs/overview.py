@@ -40,4 +40,9 @@ def _data_in_words(experiment: Experiment) -> str:
     }
     counts = ", ".join(f"{len(samples):,} {name}" for name, samples in splits.items())
     task = f"{len(spec.classes)} classes" if spec.classes else "regression"
+    task = task if spec.outputs else "no targets"
+    if spec.vocabulary:
+        return (
+            f"{counts}; {spec.input_shape[0]} tokens of {len(spec.vocabulary) - 1:,} words, {task}"
+        )
     return f"{counts}; inputs {'x'.join(map(str, spec.input_shape))}, {task}"

@@ -6,12 +6,16 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fedsim.federation.round_log import SUMMED
 from fedsim.federation.server_state import ServerState
+from fedsim.models.source import Trained
 from fedsim.privacy.ledger import Ledger
+from fedsim.randomness import seeded
 from fedsim.reports.curves import draw_curves
+from fedsim.reports.fits import can_draw_fit, draw_fit
 from fedsim.reports.paths import draw_paths
 from fedsim.runs.experiment import Experiment
 from fedsim.runs.folder import RunFolder
@@ -33,7 +37,8 @@ class Result:
 
 def summarise_run(status: str, rounds: int, rows: list[dict[str, Any]]) -> dict[str, Any]:
     """`rounds` is how many the model has had; a diverged round's row counts only as work."""
-    latest = {k: v for row in rows[:rounds] for k, v in row.items() if k.startswith(_EVALUATED)}
+    played = [row for row in rows if row["round"] <= rounds]
+    latest = {k: v for row in played for k, v in row.items() if k.startswith(_EVALUATED)}
     return {
         "status": status,
         "rounds": rounds,
@@ -67,12 +72,27 @@ def write_results(
     if scenario.strategy.own_models:
         save_tensors(folder.own_models, _own_models(experiment, state))
     rows, title = folder.read_metrics(), f"{scenario.name}: {scenario.label}"
-    draw_curves(rows, title, folder.curves)
+    if scenario.rounds:
+        draw_curves(rows, title, folder.curves)
     if experiment.spec.kind == "objective" and len(state.model) == 2:
         draw_paths(rows, experiment.coordinator.evaluator.surface, title, folder.paths)
     summary = summarise_run(status, state.round, rows) | (ledger.summary() if ledger else {})
+    if status == "completed" and (figures := _inspect(experiment, module, title, folder)):
+        summary["model"] = figures
     folder.write_json(folder.summary, summary)
     return Result(folder.path, summary, rows, module)
+
+
+def _inspect(
+    experiment: Experiment, module: nn.Module, title: str, folder: RunFolder
+) -> dict[str, Any]:
+    train = experiment.setup.data.samples
+    test = experiment.coordinator.evaluator.held_out.get("test", train).to(torch.device("cpu"))
+    trained = Trained(module, experiment.assembled.model.task, experiment.spec, train, test, title)
+    with torch.no_grad(), seeded(experiment.scenario.seed, "inspection"):
+        if can_draw_fit(experiment.spec):
+            draw_fit(module, train, test, experiment.spec, title, folder.fit)
+        return experiment.scenario.model.inspect(trained, folder.path)
 
 
 def _own_models(experiment: Experiment, state: ServerState) -> dict[str, Tensor]:

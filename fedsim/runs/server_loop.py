@@ -73,6 +73,10 @@ class ServerLoop:
 
     def _play(self, nodes: Nodes, last_round: int) -> None:
         interval = self._experiment.scenario.runtime.checkpoint_seconds
+        if last_round == 0:
+            self._folder.append_metrics(
+                self._experiment.coordinator.assess_start(self.state, nodes)
+            )
         try:
             while self.state.round < last_round:
                 outcome = self._play_round(nodes)

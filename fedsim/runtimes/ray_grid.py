@@ -18,9 +18,9 @@ from ray.exceptions import GetTimeoutError, RayActorError, RayTaskError
 from fedsim.errors import RunError
 from fedsim.flower.private import NODE_UNAVAILABLE
 from fedsim.runtimes.host import Host, Hosting
+from fedsim.runtimes.process import training_process
 from fedsim.runtimes.ray_cluster import Plan
 from fedsim.runtimes.ray_shipping import pack
-from fedsim.runtimes.runtime import repeatable_torch
 from fedsim.runtimes.simulated_grid import SimulatedGrid
 
 _PLACEMENT_SECONDS = 300
@@ -36,7 +36,7 @@ class _Worker:
         # Where the files are shared, this serves imports made inside the user's functions.
         sys.path += [folder for folder in import_path if folder not in sys.path]
         self._settings = ExitStack()
-        self._settings.enter_context(repeatable_torch())
+        self._settings.enter_context(training_process())
 
     def placed(self) -> None:
         """Returns once Ray has found the actor a place."""

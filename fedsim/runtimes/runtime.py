@@ -1,8 +1,8 @@
 """The `[runtime]` section: what every runtime has in common."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
@@ -70,22 +70,3 @@ class _Clients:
 
 def _host(node_id: int, setup: NodeSetup, runtime: Runtime) -> Host:
     return Host.of_node(node_id, setup, runtime.device_here())
-
-
-def allocated_cpus() -> int:
-    """The CPUs that this process may use, which in a job or container are not all the host's."""
-    import joblib
-
-    return int(joblib.cpu_count())
-
-
-@contextmanager
-def repeatable_torch() -> Iterator[None]:
-    """Keep PyTorch within the CPU allocation, and cuDNN from choosing kernels by timing."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(min(threads, allocated_cpus()))
-    try:
-        with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
-            yield
-    finally:
-        torch.set_num_threads(threads)

@@ -24,6 +24,7 @@ from fedsim.runtimes.runtime import Runtime
 from fedsim.scenario import complaints
 from fedsim.scenario.draft import Draft
 from fedsim.scenario.sections import OPTIONAL_SECTIONS, PLUGIN_SECTIONS, SECTIONS, Family, Top
+from fedsim.selection.settings import Selection
 from fedsim.sweeps.settings import SweepSettings
 from fedsim.training.settings import ClientSettings
 from fedsim.training.task import Loss
@@ -40,6 +41,7 @@ class Scenario:
     rounds: int
     data: DataSource
     partition: Partition
+    selection: Selection
     model: ModelSource
     client: ClientSettings
     server: ServerSettings
@@ -62,7 +64,7 @@ class Scenario:
         strategy, model, data = (
             Path(self.document[section]["name"]).name for section in ("strategy", "model", "data")
         )
-        return f"{strategy}, {model} on {data}"
+        return f"{strategy}, {model} on {data}" if self.rounds else f"{model} on {data}"
 
 
 def check_scenario(draft: Draft, live: dict[str, Any]) -> Scenario:

@@ -5,23 +5,47 @@ from dataclasses import dataclass, field
 from importlib.metadata import entry_points
 from typing import Any
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, NonNegativeInt
 
 from fedsim import user_code
+from fedsim.controls import models as controls
 from fedsim.data import partitions
-from fedsim.data.sources import analytic, cifar, digits, folder, function, mnist, synthetic, table
+from fedsim.data.sources import (
+    analytic,
+    cifar,
+    clouds,
+    digits,
+    folder,
+    function,
+    mnist,
+    rastrigin,
+    synthetic,
+    table,
+    text,
+    toy,
+)
 from fedsim.errors import InputError, blame_input, suggest
 from fedsim.federation import adversary
 from fedsim.federation.settings import ServerSettings
 from fedsim.federation.strategy import Strategy
 from fedsim.flower import strategies as flower_strategies
-from fedsim.models import convolutional, dense, point, resnet
+from fedsim.models import (
+    convolutional,
+    dense,
+    flow,
+    hardmax,
+    neural_ode,
+    point,
+    resnet,
+    transformer,
+)
 from fedsim.models.source import ModelFunction
 from fedsim.options import FunctionOptions, Options
 from fedsim.privacy.settings import PrivacySettings
 from fedsim.recording.settings import RecordSettings
 from fedsim.runtimes.local import LocalRuntime
 from fedsim.runtimes.ray_runtime import RayRuntime
+from fedsim.selection import settings as selection
 from fedsim.sweeps.settings import SweepSettings
 from fedsim.training.settings import ClientSettings
 
@@ -31,8 +55,8 @@ class Top(Options):
 
     seed: int = Field(0, ge=0, lt=2**63)
     """Decides the split, the initial weights, the cohorts and the batches."""
-    rounds: PositiveInt = 30
-    """How many rounds to run."""
+    rounds: NonNegativeInt = 30
+    """How many rounds to run. With 0 the initial model is evaluated and saved."""
 
 
 @dataclass(frozen=True)
@@ -114,7 +138,14 @@ DATA = Family(
         "cifar10": cifar.Cifar10,
         "folder": folder.ImageFolder,
         "table": table.CsvTable,
+        "imdb": text.Imdb,
+        "text": text.TextTable,
         "synthetic": synthetic.Synthetic,
+        "moons": toy.Moons,
+        "circles": toy.Circles,
+        "spirals": toy.Spirals,
+        "rastrigin": rastrigin.Rastrigin,
+        "point-clouds": clouds.PointClouds,
         "quadratic": analytic.Quadratic,
         "least-squares": analytic.LeastSquares,
         "muller-brown": analytic.MullerBrown,
@@ -134,6 +165,19 @@ PARTITION = Family(
         "column": partitions.Column,
     },
 )
+SELECTION = Family(
+    "selection",
+    "Selections of few points",
+    "kind",
+    "all",
+    {
+        "all": selection.Selection,
+        "random": selection.Random,
+        "grid": selection.Grid,
+        "curvature": selection.Curvature,
+        "mesh": selection.Mesh,
+    },
+)
 MODEL = Family(
     "model",
     "Models",
@@ -145,6 +189,13 @@ MODEL = Family(
         "lenet": convolutional.LeNet,
         "cnn": convolutional.Cnn,
         "resnet": resnet.ResNet,
+        "neural-ode": neural_ode.NeuralOde,
+        "flow": flow.Flow,
+        "transformer": transformer.Transformer,
+        "hardmax-transformer": hardmax.HardmaxTransformer,
+        "simultaneous-control": controls.SimultaneousControl,
+        "cluster-classifier": controls.ClusterClassifier,
+        "width-2-classifier": controls.WidthTwoClassifier,
         "point": point.Point,
     },
     functions=ModelFunction,
@@ -176,6 +227,7 @@ PLUGIN_SECTIONS = {entry.name: entry.load() for entry in entry_points(group="fed
 SECTIONS: dict[str, Family | type[Options]] = {
     "data": DATA,
     "partition": PARTITION,
+    "selection": SELECTION,
     "model": MODEL,
     "client": ClientSettings,
     "server": ServerSettings,

@@ -25,6 +25,7 @@ class Finished:
     cell: Cell
     status: str
     metrics: list[dict[str, Any]]
+    """The last row also has the model's own figures from the summary."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,10 @@ class Sweep:
                 resume_run(folder.path, Request({}, {}, None, True))
         except RunError as error:
             logger.warning("%s", error)
-        return Finished(cell, folder.status(), folder.read_metrics())
+        rows = folder.read_metrics()
+        if rows and folder.summary.exists():
+            rows[-1] |= folder.read_json(folder.summary).get("model", {})
+        return Finished(cell, folder.status(), rows)
 
     def _overrides(self, cell: Cell) -> dict[str, Any]:
         own = {k: v for k, v in self.overrides.items() if not k.startswith("sweep.")}

@@ -1,10 +1,11 @@
 """The one place that maps an `nn.Module` to flat vectors.
 
 Trainable parameters make one vector, a tied one counted once. Float and integer buffers make a
-vector each. Frozen parameters are in none: they stay in the module and never travel.
+vector each. Frozen parameters and constants are in none: they stay in the module and never travel.
 """
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -59,12 +60,22 @@ class Packing:
         return torch.cat([t.reshape((*leading, -1)).to(self.dtype) for t in tensors], dim=-1)
 
 
+def copy_sharing_frozen(module: nn.Module) -> nn.Module:
+    """A copy that takes no memory for frozen parameters, which may be a whole pretrained body."""
+    shared = {
+        id(value): nn.Parameter(value.data, requires_grad=False)
+        for value in module.parameters()
+        if type(value) is nn.Parameter and not value.requires_grad
+    }
+    return copy.deepcopy(module, shared)
+
+
 class Layout:
-    def __init__(self, module: nn.Module, dtype: torch.dtype) -> None:
+    def __init__(self, module: nn.Module, dtype: torch.dtype, constants: Collection[str]) -> None:
         trainable: dict[str, Tensor] = {
             name: value for name, value in module.named_parameters() if value.requires_grad
         }
-        buffers = dict(module.named_buffers())
+        buffers = {name: value for name, value in module.named_buffers() if name not in constants}
         floats = {name: value for name, value in buffers.items() if value.is_floating_point()}
         integers = {
             name: value

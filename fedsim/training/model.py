@@ -1,15 +1,13 @@
 """A module and its task, as a function of flat parameters."""
 
-import copy
-from collections import Counter
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
 from fedsim.data.samples import Samples
-from fedsim.training.layout import Buffers, Layout
-from fedsim.training.task import Task
+from fedsim.training.layout import Buffers, Layout, copy_sharing_frozen
+from fedsim.training.task import Task, added
 from fedsim.training.traits import Traits
 
 _EVALUATION_BYTES = 16 * 2**20
@@ -32,7 +30,7 @@ class Model:
         self.module = module
         self.task = task
         self.traits = traits
-        self.layout = Layout(module, dtype)
+        self.layout = Layout(module, dtype, traits.constants)
         self.device = torch.device("cpu")
         self._objective = _Objective(module, task)
         self._keys = [
@@ -42,7 +40,7 @@ class Model:
 
     def copy_to(self, device: torch.device) -> "Model":
         model = Model(
-            copy.deepcopy(self.module).to(device), self.task, self.traits, self.layout.dtype
+            copy_sharing_frozen(self.module).to(device), self.task, self.traits, self.layout.dtype
         )
         model.device = device
         return model
@@ -77,20 +75,7 @@ class Model:
         self.layout.write(self.module, parameters, buffers)
         batch_size = max(64, _EVALUATION_BYTES // self.traits.bytes_per_example)
         self.set_mode(False, batch_size)
-        totals: Counter[str] = Counter()
-        for start in range(0, len(samples), batch_size):
-            inputs, targets = samples[start : start + batch_size].to(self.device).tensors
-            outputs = self.module(inputs.clone())  # a module may work in place
-            sums = self.task.totals(outputs, targets)
-            sums["loss"] = self.task.mean_loss(outputs, targets).double() * len(targets)
-            totals.update({name: float(value) for name, value in sums.items()})
-        return {**totals, "count": len(samples)}
-
-    def metrics(self, *scores: dict[str, float]) -> dict[str, float]:
-        """Pool results of `score`, so that every sample counts once wherever it lives."""
-        totals: Counter[str] = Counter()
-        for score in scores:
-            totals.update(score)
-        count = totals.pop("count")
-        means = {name: totals[name] / count for name in ("loss", *totals)}
-        return self.task.finish(means)
+        starts = range(0, len(samples), batch_size)
+        batches = (samples[start : start + batch_size].to(self.device) for start in starts)
+        # Cloned, because a module may work in place.
+        return added(self.task.score(self.module(b.inputs.clone()), b.targets) for b in batches)

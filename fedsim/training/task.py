@@ -1,7 +1,8 @@
 """Tasks: what a model's outputs are for, as a loss and as metrics."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,7 +35,10 @@ class Task(ABC):
         """The metrics to report, from the pooled means of `totals` and of the loss."""
         return means
 
-    def mean_loss(self, outputs: Any, targets: Tensor) -> Tensor:
+    def batch_loss(self, outputs: Any, targets: Tensor, shares: Tensor | None = None) -> Tensor:
+        """The mean loss. `shares` weighs the examples of a padded batch, and is zero on padding."""
+        if shares is not None:
+            return (self.losses(outputs, targets) * shares).sum()
         if self.user_loss is not None:
             return self.user_loss(outputs, targets)
         return self.losses(outputs, targets).mean()
@@ -42,14 +46,27 @@ class Task(ABC):
     def objective(
         self, module: nn.Module, inputs: Tensor, targets: Tensor, shares: Tensor | None
     ) -> Tensor:
-        """What a client minimises on a batch. A task with a regulariser adds it here.
+        """What a client minimises on a batch. A task with a regulariser adds it here."""
+        return self.batch_loss(module(inputs), targets, shares)
 
-        `shares` weighs the examples of a padded batch, and is zero on the padding.
-        """
-        outputs = module(inputs)
-        if shares is None:
-            return self.mean_loss(outputs, targets)
-        return (self.losses(outputs, targets) * shares).sum()
+    def score(self, outputs: Any, targets: Tensor) -> dict[str, float]:
+        """The loss and the metrics, each summed over a batch, and its `count`."""
+        sums = self.totals(outputs, targets)
+        sums["loss"] = self.batch_loss(outputs, targets).double() * len(targets)
+        return {name: float(value) for name, value in sums.items()} | {"count": len(targets)}
+
+    def metrics(self, *scores: dict[str, float]) -> dict[str, float]:
+        """Pool results of `score`, so that every sample counts once wherever it lives."""
+        totals = added(scores)
+        count = totals.pop("count")
+        return self.finish({name: totals[name] / count for name in ("loss", *totals)})
+
+
+def added(scores: Iterable[dict[str, float]]) -> dict[str, float]:
+    totals: Counter[str] = Counter()
+    for score in scores:
+        totals.update(score)
+    return {"count": 0, **totals}
 
 
 @dataclass(frozen=True)
@@ -86,6 +103,20 @@ class Regression(Task):
         if "squared_error" not in means:
             return means
         return {"loss": means["loss"], "rmse": means["squared_error"] ** 0.5}
+
+
+@dataclass(frozen=True)
+class Likelihood(Task):
+    """The module returns each input's log-density. Targets are not used."""
+
+    log_volume: float = 0.0
+    """Turns a density of scaled inputs back into one in the data's own units."""
+
+    def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return self.log_volume - outputs
+
+    def totals(self, outputs: Any, targets: Tensor) -> dict[str, Tensor]:
+        return {}
 
 
 @dataclass(frozen=True, kw_only=True)

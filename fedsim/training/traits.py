@@ -4,7 +4,6 @@ The traits decide which shortcuts are exact for it. None depends on timing, so t
 always trains the same way.
 """
 
-import copy
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedsim.randomness import seeded
+from fedsim.training.layout import copy_sharing_frozen
 from fedsim.training.task import Task
 
 
@@ -26,6 +26,8 @@ class Traits:
     """An example's output depends on the rest of its batch, so padding would change it."""
     same_in_both_modes: bool
     """A training pass equals an evaluation pass and leaves the buffers alone."""
+    constants: tuple[str, ...]
+    """Buffers outside the `state_dict` of a module whose training changes no buffer."""
     pointwise_norms: tuple[str, ...]
     """BatchNorm layers that see one value a channel from each example."""
     bytes_per_example: int
@@ -36,7 +38,7 @@ class Traits:
 
 def find_traits(module: nn.Module, task: Task, inputs: Tensor, targets: Tensor) -> Traits:
     """Probe `module` with a batch of an even size, at least four."""
-    module = copy.deepcopy(module).train()
+    module = copy_sharing_frozen(module).train()
     buffers = [buffer.clone() for buffer in module.buffers()]
     half = len(inputs) // 2
     with seeded(0, "probe"):
@@ -55,10 +57,12 @@ def find_traits(module: nn.Module, task: Task, inputs: Tensor, targets: Tensor) 
         for a, b in zip(_tensors(whole), _tensors(part), strict=True)
     )
     same_outputs = all(map(torch.equal, _tensors(whole), _tensors(evaluated)))
+    unsaved = sorted(dict(module.named_buffers()).keys() - module.state_dict().keys())
     return Traits(
         draws_random_numbers=draws,
         mixes_examples=normalises or not stateless or not independent,
         same_in_both_modes=stateless and same_outputs and not draws,
+        constants=tuple(unsaved) if stateless else (),
         pointwise_norms=pointwise_norms,
         bytes_per_example=max((kept - kept_for_half) // half, inputs[0].nbytes),
         convolution_work=convolution_work,

@@ -11,12 +11,10 @@ import pytest
 import torch
 from fedsim.attacks import attack
 from safetensors.torch import load_file, save_file
-from support import COMMAND
+from support import COMMAND, invoke
 from torch import nn
-from typer.testing import CliRunner
 
 from fedsim import InputError
-from fedsim.cli.app import app
 
 METHODS = ["auto", "awa", "sme", "inverting-gradients", "dlg"]
 SMALL = {"rounds": 1, "data.train_size": 8, "partition.clients": 2, "client.batch_size": 2}
@@ -36,10 +34,6 @@ def net():
 
 def gain(result):
     return result["psnr"] - result["blind_guess"]["psnr"]
-
-
-def invoke(*arguments):
-    return CliRunner().invoke(app, list(map(str, arguments)))
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 from fedsim.strategies.fedadmm import FedADMM
-from support import REPOSITORY, write_cifar, write_mnist
+from support import REPOSITORY, write_cifar, write_mnist, write_reviews
 
 from fedsim import InputError
 from fedsim.scenario import reference
@@ -124,7 +124,13 @@ def test_adam_has_a_default_rate_of_its_own(run):
 @pytest.mark.parametrize("name", bundled_scenarios())
 def test_every_bundled_scenario_runs_shortened(name, run, tmp_path):
     document = load(name).document
-    data, keys = document["data"]["name"], {"rounds": 2, "client.epochs": 1}
+    data, keys = (
+        document["data"]["name"],
+        {"rounds": min(2, document["rounds"]), "client.epochs": 1},
+    )
+    if data == "imdb":
+        write_reviews(tmp_path / "reviews.csv", 30)
+        keys |= {"data.path": "reviews.csv", "data.length": 8}
     if data in ("mnist", "fashion-mnist", "cifar10"):
         (write_cifar if data == "cifar10" else write_mnist)(tmp_path / "data")
         keys |= {"data.path": "data", "data.train_size": None}

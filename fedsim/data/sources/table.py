@@ -13,6 +13,7 @@ from fedsim.data.samples import Samples
 from fedsim.data.source import DataSource, RawData, Wanted
 from fedsim.data.spec import DataSpec
 from fedsim.errors import InputError, abridge
+from fedsim.randomness import Integers
 from fedsim.tables.numbers import DecimalMark, Numbers, is_missing, is_number
 from fedsim.tables.reading import Table, read_table
 from fedsim.text_files import fold
@@ -27,10 +28,11 @@ class CsvTable(DataSource):
 
     path: Path
     """The file."""
-    target: str | None = None
-    """The column to predict. Left out: the last one."""
-    task: Literal["classification", "regression"] | None = None
-    """Left out: classification if the target is text or a few whole numbers."""
+    target: str | list[str] | None = None
+    """The column to predict, or for regression several. Left out: the last one."""
+    task: Literal["classification", "regression", "density"] | None = None
+    """Left out: classification if the target is text or a few whole numbers. With "density" there
+    is no target."""
     ignore: list[str] = []
     """Columns that are not features, such as identifiers."""
     categorical: list[str] = []
@@ -47,45 +49,39 @@ class CsvTable(DataSource):
             None if wanted.column is None else table.find(wanted.column, "partition.column")
         )
         usable = [name for name in table.columns if name not in {*ignored, client_column}]
-        if len(usable) < 2:
+        names = self._target_names(table, usable)
+        if not set(usable) - set(names):
             raise InputError(
                 f"{self.path} needs a feature and a target, and has {len(usable)} column to use. "
                 "Separate its columns with commas, semicolons or tabs."
             )
-        target = usable[-1] if self.target is None else table.find(self.target, "data.target")
-        table = self._with_targets(table, target)
+        for name in names:
+            table = with_targets(table, name)
         numbers = Numbers(table, self.decimal, 'Set data.decimal = "." or ",".')
         inputs, features, categories = self._features(
-            table, numbers, [name for name in usable if name != target]
+            table, numbers, [name for name in usable if name not in names]
         )
-        targets, classes = self._targets(table, numbers, target)
+        targets, classes = self._targets(table, numbers, names)
         spec = DataSpec(
             kind="table",
             input_shape=(len(features),),
             classes=classes,
-            targets=(target,),
+            targets=names,
             features=features,
             categories=categories,
         )
-        groups = None
-        if client_column is not None:
-            if "" in (cells := table.columns[client_column]):
-                place = table.place(client_column, cells.index(""))
-                raise InputError(f"{place}: the row belongs to no client. Fill in the cell.")
-            groups = number_labels(cells)[0]
+        groups = None if client_column is None else client_numbers(table, client_column)
         return RawData(spec, Samples(torch.from_numpy(inputs), targets), groups=groups)
 
-    def _with_targets(self, table: Table, target: str) -> Table:
-        cells = table.columns[target]
-        numeric = _mostly_numbers(cells)
-        missing = [row for row, cell in enumerate(cells) if _is_blank(cell, numeric)]
-        if len(missing) == len(cells):
-            raise InputError(f"data.target: column '{target}' of {self.path} is empty. Fill it in.")
-        if not missing:
-            return table
-        lines = abridge(table.lines[row] for row in missing)
-        logger.warning("%s: leaving out the rows with no '%s' (line %s).", self.path, target, lines)
-        return table.keep(sorted(set(range(len(cells))).difference(missing)))
+    def _target_names(self, table: Table, usable: list[str]) -> tuple[str, ...]:
+        given = [self.target] if isinstance(self.target, str) else self.target or []
+        if self.task == "density" and given:
+            raise InputError('data.target: with task = "density" there is none. Leave it out.')
+        if self.task == "classification" and len(given) > 1:
+            raise InputError("data.target: classification takes one column. Name one.")
+        if not given and self.task != "density":
+            return tuple(usable[-1:])
+        return tuple(table.find(name, "data.target") for name in given)
 
     def _features(
         self, table: Table, numbers: Numbers, names: list[str]
@@ -123,12 +119,14 @@ class CsvTable(DataSource):
         return np.stack(list(features.values()), axis=1), tuple(features), categories
 
     def _targets(
-        self, table: Table, numbers: Numbers, target: str
+        self, table: Table, numbers: Numbers, names: tuple[str, ...]
     ) -> tuple[torch.Tensor, tuple[str, ...]]:
-        cells = table.columns[target]
         remedy = 'Correct it, or set data.task = "classification".'
-        if self.task == "regression":
-            return torch.from_numpy(numbers.column(target, remedy))[:, None], ()
+        if self.task == "regression" or len(names) != 1:
+            columns = np.array([numbers.column(name, remedy) for name in names])
+            return torch.from_numpy(columns.reshape(len(names), len(table.lines)).T.copy()), ()
+        target = names[0]
+        cells = table.columns[target]
         if all(map(is_number, set(cells))) or (self.task is None and _mostly_numbers(cells)):
             values = numbers.column(target, remedy)
             whole = bool((values == np.rint(values)).all())
@@ -143,6 +141,27 @@ class CsvTable(DataSource):
                 'learn. Name another column, or set data.task = "regression".'
             )
         return torch.from_numpy(labels), classes
+
+
+def with_targets(table: Table, target: str) -> Table:
+    """The rows that have a value in the column `target`."""
+    cells = table.columns[target]
+    numeric = _mostly_numbers(cells)
+    missing = [row for row, cell in enumerate(cells) if _is_blank(cell, numeric)]
+    if len(missing) == len(cells):
+        raise InputError(f"data.target: column '{target}' of {table.path} is empty. Fill it in.")
+    if not missing:
+        return table
+    lines = abridge(table.lines[row] for row in missing)
+    logger.warning("%s: leaving out the rows with no '%s' (line %s).", table.path, target, lines)
+    return table.keep(sorted(set(range(len(cells))).difference(missing)))
+
+
+def client_numbers(table: Table, column: str) -> Integers:
+    if "" in (cells := table.columns[column]):
+        place = table.place(column, cells.index(""))
+        raise InputError(f"{place}: the row belongs to no client. Fill in the cell.")
+    return number_labels(cells)[0]
 
 
 def _is_blank(cell: str, among_numbers: bool) -> bool:

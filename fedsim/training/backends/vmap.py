@@ -3,8 +3,10 @@
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fedsim.training.backends.base import Backend, differentiate
+from fedsim.training.backends.loop import LoopBackend
 from fedsim.training.batches import Batch
 
 
@@ -12,6 +14,8 @@ class VmapBackend(Backend):
     def gradients(
         self, weights: list[Tensor], buffers: list[Tensor], batch: Batch
     ) -> tuple[Tensor, list[Tensor]]:
+        if len(batch.counts) == 1:
+            return LoopBackend(self.model).gradients(weights, buffers, batch)
         arguments = [batch.inputs, batch.targets]
         if batch.is_padded:
             if self.model.traits.mixes_examples or not self.model.task.per_example:
@@ -20,7 +24,8 @@ class VmapBackend(Backend):
         self.model.set_mode(batch.training, batch.inputs.shape[1])
         leaves = [weight.detach().requires_grad_() for weight in weights]
         own_buffers = [buffer.clone() for buffer in buffers]
-        with torch.enable_grad():
+        # vmap can batch attention only in its plain form.
+        with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):
             losses, own_buffers = torch.vmap(self.model.loss)(leaves, own_buffers, *arguments)
             gradients = differentiate(losses.sum(), leaves)
         for buffer, value in zip(buffers, own_buffers, strict=True):

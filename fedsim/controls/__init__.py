@@ -1,0 +1,1 @@
+"""Explicit constructions: models whose weights are worked out, not trained."""

@@ -1,0 +1,153 @@
+"""Labelled texts: any CSV table of them, and the IMDb reviews."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+import torch
+from pydantic import PositiveInt
+
+from fedsim.data.labels import number_labels
+from fedsim.data.samples import Samples
+from fedsim.data.source import DataSource, RawData, Wanted
+from fedsim.data.sources.table import client_numbers, with_targets
+from fedsim.data.spec import DataSpec
+from fedsim.data.vocabulary import Texts, read_vocabulary, words_of
+from fedsim.errors import InputError, abridge
+from fedsim.randomness import Integers, generator
+from fedsim.tables.reading import Table, read_table
+from fedsim.text_files import fold, read_text
+
+_MOST_CLASSES_IN_A_SMALL_TABLE = 20
+# Stop lists hold these, and they carry a review's verdict.
+_NEGATIONS = {"no", "nor", "not", "never", "nothing", "none", "cannot", "without"}
+
+
+@dataclass(frozen=True)
+class _Split:
+    texts: tuple[str, ...]
+    labels: tuple[str, ...]
+    groups: Integers | None = None
+
+
+class _Text(DataSource):
+    length: PositiveInt = 128
+    """Tokens a text: a longer one is cut, and a shorter one padded."""
+    words: PositiveInt = 20_000
+    """The size of the vocabulary, which is built from the training texts of all clients."""
+    vocabulary: Path | None = None
+    """A file with a word a line, to use in place of that."""
+    stop_words: Literal["english", "none"] = "english"
+    """Words to keep out of a built vocabulary: scikit-learn's English list, less its negations."""
+
+    defaults: ClassVar[dict[str, dict[str, Any]]] = {
+        "model": {"name": "transformer"},
+        "client": {"batch_size": 32},
+    }
+
+    @abstractmethod
+    def _splits(self, wanted: Wanted) -> list[_Split]:
+        """The training texts and, if there are any, the test texts."""
+
+    def load(self, wanted: Wanted) -> RawData:
+        vocabulary = read_vocabulary(self.vocabulary) if self.vocabulary else ()
+        splits = self._splits(wanted)
+        labels, classes = number_labels([label for split in splits for label in split.labels])
+        if not 2 <= len(classes) <= max(_MOST_CLASSES_IN_A_SMALL_TABLE, len(labels) / 2):
+            raise InputError(
+                f"data.target: the labels have {len(classes):,} different values in "
+                f"{len(labels):,} rows ({abridge((c[:30] for c in classes), 3)}), which are no "
+                "classes to learn. Name the column of the labels."
+            )
+        words = [words_of(text) for split in splits for text in split.texts]
+        texts = Texts(words, self.words, frozenset() if vocabulary else self._stop_words())
+        spec = DataSpec(
+            kind="tokens", input_shape=(self.length,), classes=classes, vocabulary=vocabulary
+        )
+        samples, train = Samples(torch.arange(len(words)), torch.from_numpy(labels)), splits[0]
+        test = samples[len(train.texts) :] if len(splits) > 1 else None
+        return RawData(spec, samples[: len(train.texts)], test, train.groups, texts=texts)
+
+    def _stop_words(self) -> frozenset[str]:
+        if self.stop_words == "none":
+            return frozenset()
+        from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
+
+        return frozenset(ENGLISH_STOP_WORDS - _NEGATIONS)
+
+
+class TextTable(_Text):
+    """A CSV file of texts and labels, or a folder with train.csv and test.csv, gzipped or not."""
+
+    path: Path
+    """The file or the folder."""
+    text: str | None = None
+    """The column of the texts. Left out: "text", or else the column with the longest cells."""
+    target: str | None = None
+    """The column of the labels. Left out: "label", or else the last of the others."""
+
+    def _splits(self, wanted: Wanted) -> list[_Split]:
+        files = _tables_in(self.path) if self.path.is_dir() else [self.path]
+        if not files:
+            raise InputError(f"data.path: {self.path} holds no train.csv. Name the file itself.")
+        table = read_table(files[0])
+        client = None if wanted.column is None else table.find(wanted.column, "partition.column")
+        text, target = self._columns(table, client)
+        train = _split_of(table, text, target, client)
+        return [train, *(_split_of(read_table(file), text, target, None) for file in files[1:])]
+
+    def _columns(self, table: Table, client: str | None) -> tuple[str, str]:
+        text = table.find(self.text, "data.text") if self.text else None
+        target = table.find(self.target, "data.target") if self.target else None
+        free = {fold(name): name for name in table.columns if name not in (client, text, target)}
+        if len(free) < (text is None) + (target is None):
+            raise InputError(
+                f"{table.path} needs a column of texts and one of labels. Separate them with "
+                "commas, semicolons or tabs, and put quotes around the texts."
+            )
+        longest = max(free, key=lambda n: sum(map(len, table.columns[free[n]])), default="")
+        text = text or free.pop("text" if "text" in free else longest)
+        return text, target or free.get("label") or list(free.values())[-1]
+
+
+class Imdb(TextTable):
+    """Film reviews and their sentiment (Maas et al. 2011).
+
+    Unpack https://ai.stanford.edu/~amaas/data/sentiment/aclImdb_v1.tar.gz, and name its folder.
+    """
+
+    path: Path = Path("aclImdb")
+    """The aclImdb folder, or a folder with train.csv and test.csv (text,label), gzipped or not."""
+
+    def _splits(self, wanted: Wanted) -> list[_Split]:
+        for root in (self.path, self.path / "aclImdb"):
+            if (root / "train" / "pos").is_dir():
+                return [_reviews(root / s) for s in ("train", "test") if (root / s).is_dir()]
+        if not self.path.is_file() and not _tables_in(self.path):
+            raise InputError(
+                f"data.path: {self.path} holds neither train/pos and train/neg, nor train.csv. "
+                "Unpack https://ai.stanford.edu/~amaas/data/sentiment/aclImdb_v1.tar.gz, and set "
+                "data.path to its folder."
+            )
+        return super()._splits(wanted)
+
+
+def _tables_in(folder: Path) -> list[Path]:
+    files = {path.name.casefold(): path for path in folder.glob("*")}
+    train, test = (files.get(f"{s}.csv") or files.get(f"{s}.csv.gz") for s in ("train", "test"))
+    return [] if train is None else [train] if test is None else [train, test]
+
+
+def _split_of(table: Table, text: str, target: str, client: str | None) -> _Split:
+    text, target = table.find(text, "data.text"), table.find(target, "data.target")
+    table = with_targets(table, target)
+    groups = None if client is None else client_numbers(table, client)
+    return _Split(table.columns[text], table.columns[target], groups)
+
+
+def _reviews(folder: Path) -> _Split:
+    """Shuffled once and for all, so that `train_size` takes both classes."""
+    files = [file for label in ("neg", "pos") for file in sorted(folder.glob(f"{label}/[!.]*.txt"))]
+    files = [files[place] for place in generator(0, "imdb").permutation(len(files))]
+    return _Split(tuple(map(read_text, files)), tuple(file.parent.name for file in files))

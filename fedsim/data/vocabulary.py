@@ -1,0 +1,77 @@
+"""From texts to token ids."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedsim.data.samples import Samples
+from fedsim.data.spec import DataSpec
+from fedsim.errors import InputError
+from fedsim.text_files import fold, read_text
+
+PADDING = 0
+
+_LINE_BREAK = re.compile(r"<br ?/?>")
+_WORD = re.compile(r"\w+(?:'\w+)*")
+
+
+def words_of(text: str) -> list[str]:
+    return _WORD.findall(_LINE_BREAK.sub(" ", fold(text)).replace("\u2019", "'"))
+
+
+def encode(texts: Sequence[Sequence[str]], spec: DataSpec) -> Tensor:
+    """The ids of each text's first known words, padded. Unknown words are left out."""
+    ids = {word: number for number, word in enumerate(spec.vocabulary)}
+    (length,) = spec.input_shape
+    tokens = np.full((len(texts), length), PADDING, np.int64)
+    for row, words in zip(tokens, texts, strict=True):
+        known = [ids[word] for word in words if word in ids][:length]
+        row[: len(known)] = known
+    return torch.from_numpy(tokens)
+
+
+def present(tokens: Tensor) -> Tensor:
+    """Which tokens are not padding. An empty text keeps its first, so that it has a mean."""
+    return (tokens != PADDING) | (torch.arange(tokens.shape[-1], device=tokens.device) == 0)
+
+
+def read_vocabulary(path: Path) -> tuple[str, ...]:
+    """A word a line. Blank lines and repeats are passed over."""
+    words: dict[str, None] = {"": None}
+    for number, line in enumerate(read_text(path).split("\n"), start=1):
+        if len(line.split()) > 1:
+            raise InputError(f"{path}, line {number}: '{line}' is not one word. Give one a line.")
+        words |= dict.fromkeys(words_of(line))
+    if len(words) == 1:
+        raise InputError(f"data.vocabulary: {path} holds no words. Give one a line.")
+    return tuple(words)
+
+
+@dataclass(frozen=True)
+class Texts:
+    """Texts as lists of words, waiting for the split that decides the vocabulary."""
+
+    words: list[list[str]]
+    most_words: int
+    stop_words: frozenset[str]
+
+    def vocabulary(self, train: Samples) -> tuple[str, ...]:
+        """The words that occur in most training texts; those that tie, by the alphabet."""
+        counts = Counter(word for row in train.inputs.tolist() for word in set(self.words[row]))
+        ranked = sorted(counts.keys() - self.stop_words, key=lambda word: (-counts[word], word))
+        return ("", *ranked[: self.most_words])
+
+    def encode(self, samples: Samples, spec: DataSpec) -> Samples:
+        tokens = encode([self.words[row] for row in samples.inputs.tolist()], spec)
+        if not tokens.any():
+            raise InputError(
+                "data.vocabulary: no word of the vocabulary occurs in these texts. Check "
+                "data.text, data.vocabulary and data.stop_words."
+            )
+        return Samples(tokens, samples.targets)

@@ -1,0 +1,66 @@
+"""A run's final model, from its folder alone."""
+
+import logging
+import os
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from fedsim import user_code
+from fedsim.data.spec import DataSpec
+from fedsim.errors import InputError
+from fedsim.models.assembly import load_weights
+from fedsim.randomness import seeded
+from fedsim.runs.folder import RunFolder
+from fedsim.runs.tensor_files import load_tensors
+from fedsim.scenario.draft import Draft
+from fedsim.scenario.scenario import check_scenario
+from fedsim.text_files import read_text
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    folder: RunFolder
+    section: dict[str, Any]
+    """The scenario's `[model]`, less its loss."""
+    spec: DataSpec
+
+    @classmethod
+    def of(cls, path: Path) -> "SavedModel":
+        folder = RunFolder.existing(path)
+        if not folder.model.exists():
+            raise InputError(f"{path} holds no model yet. Finish the run with `fedsim resume`.")
+        section = tomllib.loads(read_text(folder.scenario))["model"]
+        section.pop("loss", None)
+        return cls(folder, section, DataSpec(**folder.read_json(folder.manifest)["data"]))
+
+    def require(self, name: str, command: str) -> "SavedModel":
+        if self.section["name"] != name:
+            raise InputError(
+                f"{self.folder.path} trained the model '{self.section['name']}', and `fedsim "
+                f'{command}` takes a run with model.name = "{name}".'
+            )
+        return self
+
+    def module(self) -> nn.Module:
+        if user_code.is_reference(self.section["name"]):
+            logger.warning("Running the code of %s.", self.section["name"])
+        source = check_scenario(Draft.read({"model": self.section}), {}).model
+        state = load_tensors(self.folder.model, "`fedsim resume` writes it again.")
+        with seeded(0, "model"):
+            module = source.restore(self.spec, state)
+        load_weights(module, state)
+        return module.eval()
+
+
+def load_model(folder: str | os.PathLike[str]) -> nn.Module:
+    """A run's final module, in evaluation mode. It takes inputs scaled as in `run.json`.
+
+    If the run used a model file of your own, that file is run.
+    """
+    return SavedModel.of(Path(folder).expanduser()).module()

@@ -1,0 +1,38 @@
+"""The settings of a process that trains."""
+
+import ctypes
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+# The numbers of mallopt's parameters, and their values.
+_MALLOC = {"M_TRIM_THRESHOLD": (-1, 256 * 2**20), "M_MMAP_THRESHOLD": (-3, 32 * 2**20)}
+
+
+def allocated_cpus() -> int:
+    """The CPUs that this process may use, which in a job or container are not all the host's."""
+    import joblib
+
+    return int(joblib.cpu_count())
+
+
+@contextmanager
+def training_process() -> Iterator[None]:
+    """Keep PyTorch within the CPU allocation, and cuDNN from choosing kernels by timing."""
+    _keep_freed_memory()
+    threads = torch.get_num_threads()
+    torch.set_num_threads(min(threads, allocated_cpus()))
+    try:
+        with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+            yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _keep_freed_memory() -> None:
+    """glibc would return each step's tensors to the system, and fault them in again at the next."""
+    if platform.libc_ver()[0] == "glibc":
+        for parameter, value in _MALLOC.values():
+            ctypes.CDLL(None).mallopt(parameter, value)

@@ -1,0 +1,1 @@
+"""Ways for each client to keep a few of its samples and drop the rest."""
