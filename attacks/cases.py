@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from fedsim import user_code
 from fedsim.data.dataset import Dataset
+from fedsim.data.remote import made_up_samples
 from fedsim.data.samples import Samples
-from fedsim.data.spec import DataSpec, Scaling
+from fedsim.data.spec import DataSpec
 from fedsim.errors import InputError, abridge
 from fedsim.models.assembly import assemble
 from fedsim.recording.store import recorded, truth_path, update_path
@@ -51,13 +51,8 @@ def rebuild_model(
         if user_code.is_reference(value):
             logger.warning("Running the code of %s.", value)
     scenario = check_scenario(draft, live)
-    inputs = torch.rand(8, *spec.input_shape, generator=torch.Generator().manual_seed(0))
-    targets = torch.arange(8) % 2 if spec.classes else torch.zeros(8, spec.outputs)
-    samples = Samples(inputs.long() if spec.kind == "tokens" else inputs, targets)
-    unscaled = spec.model_copy(update={"input_scaling": Scaling()})
-    model = assemble(
-        scenario.model, scenario.loss, Dataset(unscaled, samples, {}, None), 0, start
-    ).model
+    data = Dataset(spec, made_up_samples(spec), {}, None)
+    model = assemble(scenario.model, scenario.loss, data, 0, start).model
     for module in model.module.modules():
         if isinstance(module, nn.Dropout | nn.Dropout1d | nn.Dropout2d):
             module.p = 0.0  # the client's masks are unknown, and this is their mean
@@ -78,7 +73,7 @@ def recorded_case(path: Path, round: int | None, client: int | None, live: dict[
         raise InputError(
             f"{path} minimised an analytic objective, which has no samples to recover."
         )
-    draft = Draft.read({"model": document["model"]})
+    draft = Draft({"model": document["model"]}, "model", folder.scenario)
     if isinstance(live.get("model"), str):
         draft.override("model.name", live.pop("model"))
     remedy = "Run the scenario again."

@@ -1,10 +1,13 @@
 """Writing a file so that a crash leaves the old content or the new, never a part."""
 
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
+
+from fedsim.errors import InputError
 
 PARTIAL_SUFFIX = ".partial"
 
@@ -20,6 +23,22 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """A folder to fill, which then takes the place of `path`. That must be empty, if it exists."""
+    partial = path.resolve().with_name(f".{path.resolve().name}.{os.getpid()}{PARTIAL_SUFFIX}")
+    try:
+        partial.mkdir(parents=True)
+        yield partial
+        partial.replace(path)
+    except OSError as error:
+        raise InputError(
+            f"Cannot write {path}: {error.strerror}. Choose another folder."
+        ) from error
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:

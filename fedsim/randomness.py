@@ -4,6 +4,7 @@ No generator carries state from one draw to the next, so a draw does not depend 
 on the number of workers, on what else was drawn, or on whether the run was resumed.
 """
 
+import os
 import random
 import zlib
 from collections.abc import Iterator
@@ -49,6 +50,14 @@ def choose(count: int, population: int, seed: int, purpose: str, *counters: int)
         if len(distinct) >= count:
             return np.sort(distinct[np.argsort(first_seen)[:count]]).astype(np.int64)
         draws *= 2
+
+
+def secret_normal(like: torch.Tensor) -> torch.Tensor:
+    """Standard normal numbers from the system's entropy, which no seed can repeat."""
+    bits = np.frombuffer(os.urandom(8 * like.numel()), np.uint64) >> np.uint64(12)
+    uniform = torch.from_numpy((bits + 0.5) / 2**52)
+    normal: torch.Tensor = torch.special.ndtri(uniform)
+    return normal.view(like.shape).to(like)
 
 
 def seed_global_generators(seed: int, device: torch.device) -> None:

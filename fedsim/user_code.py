@@ -63,6 +63,14 @@ def load(reference: str, key: str) -> Any:
     return found
 
 
+def forget(folder: Path) -> None:
+    """Drop what was imported from `folder`, so that other files of those names can be loaded."""
+    for name, module in list(sys.modules.items()):
+        if Path(getattr(module, "__dict__", {}).get("__file__") or "").is_relative_to(folder):
+            del sys.modules[name]
+    sys.path[:] = [entry for entry in sys.path if not Path(entry).is_relative_to(folder)]
+
+
 def _import(path: Path) -> ModuleType:
     source = path.read_bytes()
     # Named by place and content: it shadows no package, and a notebook sees the file's edits.

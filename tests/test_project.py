@@ -27,9 +27,9 @@ def imports(folder):
     for path in (REPOSITORY / folder).rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import):
-                yield from ((path.name, alias.name) for alias in node.names)
+                yield from ((str(path.relative_to(REPOSITORY)), alias.name) for alias in node.names)
             elif isinstance(node, ast.ImportFrom) and not node.level:
-                yield path.name, node.module
+                yield str(path.relative_to(REPOSITORY)), node.module
 
 
 @pytest.mark.parametrize("folder", ["fedsim", *PLUGINS])
@@ -42,8 +42,8 @@ def test_ray_and_flowers_private_names_are_each_kept_in_their_place():
     public = ("flwr.app", "flwr.clientapp", "flwr.serverapp")
     for file, module in (pair for folder in FOLDERS for pair in imports(folder)):
         package = module.partition(".")[0]
-        assert package != "ray" or file.startswith("ray_")
-        assert package != "flwr" or module in public or file == "private.py"
+        assert package != "ray" or file.startswith("fedsim/runtimes/ray_")
+        assert package != "flwr" or module in public or file.startswith("fedsim/flower/private/")
 
 
 def test_every_public_name_can_be_imported():

@@ -11,8 +11,8 @@ from typing import Annotated
 import typer
 
 import fedsim
-from fedsim.cli import workloads
-from fedsim.cli.common import Overrides, exit_codes, parse_overrides
+from fedsim.cli import deploying, workloads
+from fedsim.cli.common import Overrides, exit_codes, parse_overrides, print_summary
 from fedsim.errors import InputError
 from fedsim.privacy import accounting
 from fedsim.scenario.draft import parse_grid
@@ -39,8 +39,9 @@ class _StandardError(logging.Handler):
         self._said: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
-        if (message := record.getMessage()) not in self._said:  # a sweep's runs repeat notices
-            self._said.add(message)
+        message, is_event = record.getMessage(), record.name.startswith("fedsim.deploy")
+        if is_event or message not in self._said:  # a sweep's runs repeat notices
+            self._said |= set() if is_event else {message}
             print(message, file=sys.stderr)
 
 
@@ -165,20 +166,10 @@ def list_names(
 
 
 def _print_result(result: "fedsim.Result") -> None:
-    from fedsim.runs.display import aligned, headline_metrics, model_figures
-
-    summary = result.summary
-    lines = {
-        "status": summary["status"],
-        "rounds": f"{summary['rounds']} in {summary['seconds']:.1f} s",
-        **headline_metrics(summary),
-        **model_figures(summary),
-        "local epochs": f"{summary['local_epochs']:,.10g}",
-        "run folder": str(result.folder),
-    }
-    print(aligned(lines))
+    print_summary(result.summary, result.folder)
 
 
+app.add_typer(deploying.app, name="deploy")
 for _command in (workloads.construct, workloads.explain, workloads.sample):
     app.command()(_command)
 for _entry in sorted(entry_points(group="fedsim.commands"), key=lambda entry: entry.name):

@@ -4,6 +4,7 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -37,6 +38,20 @@ def exit_codes() -> Iterator[None]:
 
 def parse_overrides(overrides: list[str] | None) -> dict[str, Any]:
     return dict(map(parse_override, overrides or []))
+
+
+def print_summary(summary: dict[str, Any], folder: Path) -> None:
+    from fedsim.runs.display import aligned, headline_metrics, model_figures
+
+    lines = {
+        "status": summary["status"],
+        "rounds": f"{summary['rounds']} in {summary['seconds']:.1f} s",
+        **headline_metrics(summary),
+        **model_figures(summary),
+        "local epochs": f"{summary['local_epochs']:,.10g}",
+        "run folder": str(folder),
+    }
+    print(aligned(lines))
 
 
 def print_table(rows: list[list[str]]) -> None:

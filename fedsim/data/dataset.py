@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedsim.data.conforming import conformed
 from fedsim.data.samples import Samples
 from fedsim.data.source import DataSource, RawData, Wanted
 from fedsim.data.spec import DataSpec, Scaling
@@ -30,15 +31,22 @@ class Dataset:
 
     def checksum(self, owners: Integers) -> str:
         """Changes if the samples, or the clients who own them, do."""
-        value = zlib.crc32(owners.astype("<i8").data)
-        for samples in (self.train, *self.held_out.values()):
-            for tensor in samples.tensors:
-                value = zlib.crc32(tensor.contiguous().numpy().data, value)
-        return f"{value:08x}"
+        return checksum(
+            self.train, *self.held_out.values(), start=zlib.crc32(owners.astype("<i8").data)
+        )
+
+
+def checksum(*splits: Samples, start: int = 0) -> str:
+    for samples in splits:
+        for tensor in samples.tensors:
+            start = zlib.crc32(tensor.contiguous().numpy().data, start)
+    return f"{start:08x}"
 
 
 def load_dataset(source: DataSource, wanted: Wanted) -> Dataset:
     raw, seed = source.load(wanted), wanted.seed
+    if wanted.spec is not None:
+        raw = conformed(raw, wanted.spec)
     rows = np.arange(len(raw.train))
     held_out = {} if raw.test is None else {"test": raw.test}
     if raw.test is None and source.test_fraction:
@@ -60,7 +68,8 @@ def load_dataset(source: DataSource, wanted: Wanted) -> Dataset:
         spec = spec.model_copy(update={"vocabulary": spec.vocabulary or texts.vocabulary(train)})
         train = texts.encode(train, spec)
         held_out = {split: texts.encode(samples, spec) for split, samples in held_out.items()}
-    return Dataset(_fit(spec, train, source.standardize), train, held_out, groups, raw.task)
+    spec = wanted.spec or _fit(spec, train, source.standardize)
+    return Dataset(spec, train, held_out, groups, raw.task)
 
 
 def _hold_out(

@@ -22,6 +22,12 @@ def number_labels(labels: Sequence[str]) -> tuple[Integers, tuple[str, ...]]:
     return codes, tuple(names[key] for key in numbers)
 
 
+def find_labels(labels: Sequence[str], known: Sequence[str]) -> Integers:
+    """Each label's place among the known ones, whatever its spelling; -1 if it has none."""
+    places = {_key(label): place for place, label in enumerate(known)}
+    return np.array([places.get(_key(label), -1) for label in labels], dtype=np.int64)
+
+
 def _key(label: str) -> tuple[float, str]:
     if label.isascii() and label.isdigit():
         return int(label), ""  # exact, however long an identifier is

@@ -37,6 +37,8 @@ class Wanted:
     column: str | None = None
     """The column that names each sample's client, and so is no feature."""
     clients: int | None = None
+    spec: DataSpec | None = None
+    """On a device, the specification that the data must be read to. Any classes may be missing."""
 
 
 class DataSource(Options):

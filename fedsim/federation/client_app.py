@@ -1,13 +1,19 @@
 """The Flower `ClientApp`: turns messages into calls on a node."""
 
 from collections.abc import Callable
-from typing import Any
 
 from flwr.app import ConfigRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 
 from fedsim.federation.client_states import Snapshot
-from fedsim.federation.messages import Assignment, Broadcast, from_record, to_record
+from fedsim.federation.messages import (
+    Assignment,
+    Broadcast,
+    Tickets,
+    from_record,
+    scores_to_record,
+    to_record,
+)
 from fedsim.federation.node import Node
 
 
@@ -35,22 +41,37 @@ def build_client_app(node_for: Callable[[Context], Node]) -> ClientApp:
     @app.query("snapshot")
     def snapshot(message: Message, context: Context) -> Message:
         states = node_for(context).states
-        config: Any = message.content["config"]
-        states.settle(config["accepted"])
+        states.settle(Tickets.from_content(message.content).accepted)
         record = to_record(states.snapshot().to_tensors())
         return Message(RecordDict({"snapshot": record}), reply_to=message)
 
     @app.train()
     def train(message: Message, context: Context) -> Message:
-        node = node_for(context)
-        broadcast = Broadcast.from_content(message.content, node.trainer.device)
-        report = node.train(broadcast, Assignment.from_content(message.content))
-        return Message(report.to_content(), reply_to=message)
+        return Message(_train(node_for(context), message.content), reply_to=message)
 
     @app.evaluate()
     def evaluate(message: Message, context: Context) -> Message:
-        node = node_for(context)
-        totals = node.score(Broadcast.from_content(message.content, node.trainer.device))
-        return Message(RecordDict({"totals": MetricRecord({**totals})}), reply_to=message)
+        scores = _evaluate(node_for(context), message.content)
+        return Message(RecordDict({"scores": scores}), reply_to=message)
+
+    @app.train("and_evaluate")
+    def train_and_evaluate(message: Message, context: Context) -> Message:
+        content = _train(node_for(context), message.content)
+        content["scores"] = _evaluate(node_for(context), message.content)
+        return Message(content, reply_to=message)
 
     return app
+
+
+def _train(node: Node, content: RecordDict) -> RecordDict:
+    tickets = Tickets.from_content(content)
+    node.states.settle(tickets.accepted)
+    broadcast = Broadcast.from_content(content, node.trainer.device)
+    reply = node.train(broadcast, Assignment.from_content(content)).to_content()
+    node.states.seal(tickets.this)
+    reply["tickets"] = tickets.to_record()
+    return reply
+
+
+def _evaluate(node: Node, content: RecordDict) -> MetricRecord:
+    return scores_to_record(node.score(Broadcast.from_content(content, node.trainer.device)))

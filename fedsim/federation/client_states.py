@@ -41,15 +41,15 @@ class Snapshot:
 class ClientStates:
     """A client's state exists from its first update on.
 
-    New state is pending until the server says that it accepted that round, so a round that is
-    cut short leaves no trace.
+    New state is pending until the server says that it accepted the reply with its ticket, so a
+    round that is cut short, or a reply that comes too late, leaves no trace.
     """
 
     def __init__(self, initial: dict[str, Tensor]) -> None:
         self._initial = initial
         self._stored: dict[int, dict[str, Tensor]] = {}
         self._pending: dict[int, dict[str, Tensor]] = {}
-        self._pending_round = 0
+        self._pending_ticket: int | None = None
 
     def gather(self, clients: Integers) -> dict[str, Tensor]:
         if not self._initial:
@@ -57,7 +57,7 @@ class ClientStates:
         states = [self._stored.get(client, self._initial) for client in clients.tolist()]
         return {name: torch.stack([state[name] for state in states]) for name in self._initial}
 
-    def propose(self, round: int, clients: Integers, changes: dict[str, Tensor]) -> None:
+    def propose(self, clients: Integers, changes: dict[str, Tensor]) -> None:
         if not changes:
             return
         for name, rows in changes.items():
@@ -66,7 +66,6 @@ class ClientStates:
                     f"Update.keep['{name}'] has rows of shape {list(rows.shape[1:])}, which "
                     "client_state does not declare"
                 )
-        self._pending_round = round
         for row, client in enumerate(clients.tolist()):
             # Copied, so that one client's row does not keep its whole chunk in memory.
             self._pending[client] = self._stored.get(client, self._initial) | {
@@ -74,10 +73,14 @@ class ClientStates:
                 for name, rows in changes.items()
             }
 
-    def settle(self, accepted_round: int) -> None:
-        if self._pending_round <= accepted_round:
+    def seal(self, ticket: int) -> None:
+        """All that was proposed since `settle` belongs to the reply with this ticket."""
+        self._pending_ticket = ticket
+
+    def settle(self, accepted: int) -> None:
+        if self._pending_ticket == accepted:
             self._stored.update(self._pending)
-        self._pending = {}
+        self._pending, self._pending_ticket = {}, None
 
     def snapshot(self) -> Snapshot:
         clients = np.array(sorted(self._stored), dtype=np.int64)

@@ -35,7 +35,11 @@ class Outcome:
     state: ServerState
     metrics: dict[str, Any]
     attachments: Tensors
-    divergence: str | None = None
+    counts: bool
+    """Whether the clients' replies went into `state`."""
+    late_scores: dict[str, float]
+    """Metrics of the round before, where clients evaluate a round late."""
+    divergence: str | None
     """If set, why the round was of no use; `state` is then the one that it started from."""
 
 
@@ -63,25 +67,32 @@ class Coordinator:
 
     def play(self, before: ServerState, nodes: Nodes) -> Outcome:
         started = time.perf_counter()
-        server = self.view(before)
-        device = self.evaluator.model.device
-        with seeded(self.federation.seed, "server", server.round, device=device):
-            reports = nodes.train(*self.instructions(server, before))
+        server, evaluator = self.view(before), self.evaluator
+        owed = nodes.are_devices and evaluator.asks_clients and self.strategy.shares_model
+        owed = owed and before.round > 0 and self.settings.evaluates(before.round, self.rounds)
+        with seeded(self.federation.seed, "server", server.round, device=evaluator.model.device):
+            answers = nodes.train(*self.instructions(server, before), owed)
+            reports = answers.reports
             attachments = {name: value for r in reports for name, value in r.attachments.items()}
             metrics = {"round": server.round, "lr": server.lr}
-            metrics |= summarise(reports, self.settings.log_clients)
+            metrics |= summarise(answers, self.settings.log_clients)
             if self.efforts is not None:
-                trained = server.clients[self.federation.sizes[server.clients] > 0]
-                metrics |= self.efforts.metrics(server.round, trained.numpy())
+                trained = np.concatenate([np.empty(0, np.int64), *(r.clients for r in reports)])
+                metrics |= self.efforts.metrics(server.round, np.sort(trained))
             after, divergence = self._aggregate(server, before, reports, metrics)
             after = self._add_risk(after, attachments, metrics)
             if divergence is None and self.settings.evaluates(server.round, self.rounds):
-                scores = self.evaluator.evaluate(after, nodes)
-                metrics |= scores | self.evaluator.positions(after)
+                can_wait = nodes.are_devices and server.round < self.rounds
+                scores = evaluator.evaluate(after, None if can_wait else nodes)
+                metrics |= scores | evaluator.positions(after)
                 if not all(map(math.isfinite, scores.values())):
                     divergence = "the new model's loss was not finite"
         metrics["seconds"] = time.perf_counter() - started
-        return Outcome(before if divergence else after, metrics, attachments, divergence)
+        counts = divergence is None and "void" not in metrics
+        late = evaluator.pool(answers.scores)
+        return Outcome(
+            before if divergence else after, metrics, attachments, counts, late, divergence
+        )
 
     def assess_start(self, state: ServerState, nodes: Nodes) -> dict[str, Any]:
         """The one line of metrics of a run without rounds."""
@@ -113,7 +124,7 @@ class Coordinator:
             addressed[OWN_BUFFERS] = before.strategy[OWN_BUFFERS][cohort]
         extras = self._for_nodes(self.strategy.broadcast(server))
         broadcast = Broadcast(before.model.to(self._dtype), before.buffers, extras)
-        assignment = Assignment(server.round, before.round, server.lr, cohort, epochs, addressed)
+        assignment = Assignment(server.round, server.lr, cohort, epochs, addressed)
         return broadcast, assignment
 
     def _aggregate(
@@ -122,14 +133,17 @@ class Coordinator:
         private = self.privacy.replies(reports, server) if self.privacy else None
         replies = private or Replies(reports, self.federation.total_samples)
         rejected = metrics.get("rejected")
-        if not replies:
-            why = "no client's update was finite" if rejected else None
-            return replace(before, round=server.round), why
+        if not replies and rejected and "dropped" not in metrics:
+            return before, "no client's update was finite"
         if rejected:
             logger.warning(
                 "Round %d: rejected updates that are not finite, from client %s.",
                 *(server.round, abridge(rejected)),
             )
+        cohort = int(self.federation.sizes[server.clients].count_nonzero())
+        if not private and len(replies) < max(1, min(self.settings.quorum, cohort)):
+            metrics["void"] = True
+            return replace(before, round=server.round), None
         result = self.strategy.aggregate(server, replies)
         if result.model.shape != before.model.shape:
             raise ValueError(

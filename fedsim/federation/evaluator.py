@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fedsim.data.samples import Samples
-from fedsim.federation.messages import Broadcast
+from fedsim.federation.messages import Broadcast, Scores
 from fedsim.federation.nodes import Nodes
 from fedsim.federation.server_state import ServerState
 from fedsim.federation.settings import ServerSettings
@@ -33,7 +33,8 @@ class Evaluator:
     def asks_clients(self) -> bool:
         return self.settings.evaluate_clients or not self.held_out
 
-    def evaluate(self, state: ServerState, nodes: Nodes) -> dict[str, float]:
+    def evaluate(self, state: ServerState, nodes: Nodes | None) -> dict[str, float]:
+        """Without `nodes`, only on the server's own samples."""
         own = [self._measure(*model, nodes) for model in self._sampled_models(state)]
         means = {name: fmean(scores[name] for scores in own) for name in own[0]} if own else {}
         if own and not self.strategy.shares_model:
@@ -69,16 +70,24 @@ class Evaluator:
         models, floats = state.own_models
         return [(models[c], state.buffers._replace(floats=floats[c])) for c in self._sample]
 
-    def _measure(self, parameters: Tensor, buffers: Buffers, nodes: Nodes) -> dict[str, float]:
+    def _measure(
+        self, parameters: Tensor, buffers: Buffers, nodes: Nodes | None
+    ) -> dict[str, float]:
         parameters = parameters.to(self.model.layout.dtype)
-        scores = {
-            split: [self.model.score(parameters, buffers, samples)]
+        scores = [
+            {split: self.model.score(parameters, buffers, samples)}
             for split, samples in self.held_out.items()
-        }
-        if self.asks_clients:
-            scores["train"] = nodes.score(Broadcast(parameters, buffers, {}))
+        ]
+        if self.asks_clients and nodes is not None:
+            scores += nodes.score(Broadcast(parameters, buffers, {}))
+        return self.pool(scores)
+
+    def pool(self, scores: list[Scores]) -> dict[str, float]:
+        splits = dict.fromkeys(split for own in scores for split in own)
         return {
             f"{split}_{name}": value
-            for split, totals in scores.items()
-            for name, value in self.model.task.metrics(*totals).items()
+            for split in splits
+            for name, value in self.model.task.metrics(
+                *(s[split] for s in scores if split in s)
+            ).items()
         }

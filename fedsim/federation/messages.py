@@ -1,12 +1,12 @@
 """What the server and the nodes say to each other, and how it is put into Flower's records."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.numpy
 import torch
-from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -20,6 +20,7 @@ ROSTER = "query.roster"
 RESTORE = "query.restore"
 SNAPSHOT = "query.snapshot"
 TRAIN = "train"
+TRAIN_AND_EVALUATE = "train.and_evaluate"
 EVALUATE = "evaluate"
 
 # Where clients have models of their own, their float buffers travel among the strategy's tensors.
@@ -66,8 +67,6 @@ class Assignment:
     """One node's part in a round."""
 
     round: int
-    accepted_round: int
-    """The last round whose reply the server has accepted; pending state up to it is final."""
     lr: float
     clients: Integers
     epochs: NDArray[np.float64]
@@ -81,7 +80,7 @@ class Assignment:
 
     def to_content(self, broadcast: ArrayRecord) -> RecordDict:
         own = {"clients": self.clients, "epochs": self.epochs} | flatten(own=self.addressed)
-        config = ConfigRecord({"round": self.round, "accepted": self.accepted_round, "lr": self.lr})
+        config = ConfigRecord({"round": self.round, "lr": self.lr})
         return RecordDict({"broadcast": broadcast, "own": to_record(own), "config": config})
 
     @classmethod
@@ -89,9 +88,41 @@ class Assignment:
         config: Any = content["config"]
         own = from_record(content, "own")
         clients, epochs = own["clients"].numpy(), own["epochs"].numpy()
-        return cls(
-            config["round"], config["accepted"], config["lr"], clients, epochs, group(own, "own")
-        )
+        return cls(config["round"], config["lr"], clients, epochs, group(own, "own"))
+
+
+class Tickets(NamedTuple):
+    """Each assignment has a ticket, under which the node holds the state that results from it."""
+
+    this: int
+    accepted: int
+    """That of the node's last reply which the server accepted; 0 before any."""
+
+    def to_record(self) -> ConfigRecord:
+        return ConfigRecord(self._asdict())
+
+    @classmethod
+    def from_content(cls, content: RecordDict) -> "Tickets":
+        record: Any = content["tickets"]
+        return cls(int(record["this"]), int(record["accepted"]))
+
+
+Scores = dict[str, dict[str, float]]
+"""For each split of a node's samples, the totals of `Task.score`."""
+
+
+def scores_to_record(scores: Scores) -> MetricRecord:
+    flat = {f"{split}/{n}": value for split, sums in scores.items() for n, value in sums.items()}
+    return MetricRecord({**flat})
+
+
+def scores_from_content(content: RecordDict) -> Scores:
+    scores: Scores = {}
+    record: Any = content.metric_records["scores"]
+    for key, value in record.items():
+        split, _, name = key.partition("/")
+        scores.setdefault(split, {})[name] = float(value)
+    return scores
 
 
 @dataclass(frozen=True)

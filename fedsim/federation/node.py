@@ -1,6 +1,6 @@
 """A node: hosts any number of clients, with their data and state."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
@@ -10,7 +10,7 @@ from torch import Tensor
 from fedsim.data.samples import ClientData, Samples
 from fedsim.federation.client_states import ClientStates
 from fedsim.federation.cohort import Cohort
-from fedsim.federation.messages import OWN_BUFFERS, Assignment, Broadcast, Report
+from fedsim.federation.messages import OWN_BUFFERS, Assignment, Broadcast, Report, Scores
 from fedsim.federation.strategy import Strategy, Update
 from fedsim.federation.tally import Tally
 from fedsim.randomness import borrowed_global_generators
@@ -34,6 +34,8 @@ class NodeSetup:
     stages: tuple[Stage, ...]
     seed: int
     data: ClientData
+    held_out: dict[str, Samples] = field(default_factory=dict)
+    """Samples that only this node can evaluate on."""
 
 
 class Node:
@@ -46,11 +48,11 @@ class Node:
         self.trainer = Trainer(model, backend, setup.data.to(device), setup.settings, setup.seed)
         self._strategy = setup.strategy
         self._stages = setup.stages
+        self._splits = {"train": self.trainer.data.samples, **setup.held_out}
         start, _ = setup.model.layout.read(setup.model.module)
         self.states = ClientStates(setup.strategy.client_state(start))
 
     def train(self, broadcast: Broadcast, assignment: Assignment) -> Report:
-        self.states.settle(assignment.accepted_round)
         tally = Tally(broadcast.buffers, self._strategy.single_updates)
         with borrowed_global_generators(self.trainer.device):
             for rows in self.trainer.chunks(assignment.clients):
@@ -81,14 +83,15 @@ class Node:
         update = Update(send | own, update.keep, _work_done(training) | update.log)
         good = tally.add(clients, training.reported_sizes, update, buffers)
         kept = {name: value[good] for name, value in update.keep.items()}
-        self.states.propose(chunk.round, clients[good], kept)
+        self.states.propose(clients[good], kept)
 
-    def score(self, broadcast: Broadcast) -> dict[str, float]:
+    def score(self, broadcast: Broadcast) -> Scores:
         """The model's totals on all the samples that this node holds."""
         with borrowed_global_generators(self.trainer.device):
-            return self.trainer.model.score(
-                broadcast.parameters, broadcast.buffers, self.trainer.data.samples
-            )
+            return {
+                split: self.trainer.model.score(broadcast.parameters, broadcast.buffers, samples)
+                for split, samples in self._splits.items()
+            }
 
 
 def _work_done(training: LocalTraining) -> dict[str, Tensor]:

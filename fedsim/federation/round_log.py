@@ -5,16 +5,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedsim.federation.messages import Report
+from fedsim.federation.nodes import Answers
 
 SUMMED = ("local_epochs", "local_steps", "gradient_evaluations", "criterion_evaluations")
 
 
-def summarise(reports: list[Report], log_clients: bool) -> dict[str, Any]:
+def summarise(answers: Answers, log_clients: bool) -> dict[str, Any]:
     """Work is summed over all who trained; other logs are averaged over those accepted."""
-    reports = [report for report in reports if len(report.clients)]
+    reports = [report for report in answers.reports if len(report.clients)]
+    row: dict[str, Any] = {"dropped": answers.dropped} if answers.dropped else {}
     if not reports:
-        return {"cohort": 0} | dict.fromkeys(SUMMED, 0)
+        return row | {"cohort": 0} | dict.fromkeys(SUMMED, 0)
     clients = np.concatenate([report.clients for report in reports])
     order = np.argsort(clients)
     accepted = np.concatenate([report.accepted for report in reports])[order]
@@ -22,7 +23,7 @@ def summarise(reports: list[Report], log_clients: bool) -> dict[str, Any]:
         name: torch.cat([report.logs[name] for report in reports]).numpy()[order]
         for name in reports[0].logs
     }
-    row: dict[str, Any] = {"cohort": len(clients)}
+    row["cohort"] = len(clients)
     for name, values in logs.items():
         if name in SUMMED:
             row[name] = _whole_if_possible(float(values.sum()))

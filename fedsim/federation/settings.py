@@ -3,7 +3,7 @@
 from typing import Literal
 
 import numpy as np
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from fedsim.errors import InputError
 from fedsim.options import Options
@@ -19,6 +19,12 @@ class ServerSettings(Options):
     """A fixed number of clients, or each client by its own toss of a coin."""
     cohorts: list[list[NonNegativeInt]] | None = Field(None, min_length=1)
     """Each round's clients, in place of sampling. The list repeats when it runs out."""
+    deadline: PositiveFloat | None = None
+    """On devices, the seconds after which a round goes on without those that have not answered.
+    Left out: it waits for every device that is online."""
+    quorum: PositiveInt = 1
+    """The fewest accepted updates with which a round counts; at most the whole cohort. Until it
+    has them, a round also waits for devices that are offline."""
     evaluate_every: NonNegativeInt = 1
     """Rounds between evaluations. The last round is always evaluated; 0 means only that one."""
     evaluate_clients: bool = False

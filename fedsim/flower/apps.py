@@ -11,6 +11,7 @@ from flwr.serverapp import ServerApp
 
 from fedsim.errors import InputError
 from fedsim.runtimes.host import FIRST_NODE_ID, RUN_ID, Host
+from fedsim.runtimes.runtime import HostingRuntime
 from fedsim.scenario.draft import Draft
 from fedsim.scenario.scenario import check_scenario
 
@@ -40,6 +41,8 @@ def run_flower(
     if nodes < 1:
         raise InputError(f"nodes={nodes}: give 1 or more.")
     chosen = check_scenario(Draft.read({"runtime": runtime or {}}), {}).runtime
+    if not isinstance(chosen, HostingRuntime):
+        raise InputError('runtime.kind: Flower apps run on "local" or "ray". Choose one of those.')
     chosen.check()
     config = dict(run_config or {})
     context = Context(RUN_ID, _SERVER_NODE_ID, {}, RecordDict(), dict(config))

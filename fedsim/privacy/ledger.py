@@ -13,7 +13,10 @@ from fedsim.randomness import Integers
 
 
 class Ledger:
-    """A replayed round draws the same noise and so tells nothing new. It is charged once."""
+    """With seeded noise a replayed round tells nothing new, and is charged once.
+
+    Secret noise is drawn afresh, so every attempt is charged, whether or not its result is used.
+    """
 
     def __init__(self, path: Path, privacy: Privacy) -> None:
         self._path = path
@@ -28,7 +31,7 @@ class Ledger:
             write_atomically(path, whole)
 
     def charge(self, round: int, cohort: Integers) -> None:
-        if round < len(self._steps):
+        if round < len(self._steps) and not self._privacy.mechanism.secret:
             return
         if round > len(self._steps):
             raise InputError(
@@ -48,6 +51,11 @@ class Ledger:
             file.flush()
             os.fsync(file.fileno())
         self._count(charged)
+
+    def charge_again(self, clients: Integers) -> None:
+        """These clients are asked once more in the present round."""
+        if self._privacy.mechanism.on_client:
+            self.charge(len(self._steps) - 1, clients)
 
     def epsilon(self, round: int | None = None) -> float:
         """What was spent up to `round`, or on every round that was ever begun."""
@@ -69,10 +77,11 @@ class Ledger:
         return entry
 
     def _count(self, entry: dict[str, Any]) -> None:
-        if "clients" not in entry:
-            self._steps.append(self._steps[-1] + 1)
-            return
-        self._participations.update(entry["clients"])
-        self._steps.append(
-            max([self._steps[-1], *(self._participations[c] for c in entry["clients"])])
-        )
+        steps = self._steps[-1] + 1
+        if "clients" in entry:
+            self._participations.update(entry["clients"])
+            steps = max([self._steps[-1], *(self._participations[c] for c in entry["clients"])])
+        if entry["round"] == len(self._steps):
+            self._steps.append(steps)
+        else:
+            self._steps[-1] = steps

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fedsim.errors import InputError, suggest
 from fedsim.privacy.settings import PrivacySettings
+from fedsim.randomness import secret_normal
 from fedsim.runs.tensor_files import load_tensors
 from fedsim.training.descent import LocalTraining
 from fedsim.training.layout import Packing
@@ -23,6 +24,15 @@ class Mechanism(Stage):
     scales: Tensor
     """Each coordinate's relative deviation, with mean square 1."""
     withhold_buffers: bool
+    secret: bool
+    """Whether the noise comes from the system's entropy, as on devices, and not from the seed."""
+
+    @classmethod
+    def of(
+        cls, settings: PrivacySettings, noise: float, scales: Tensor, secret: bool
+    ) -> "Mechanism":
+        on_client, withhold = settings.noise_at == "client", settings.buffers == "withhold"
+        return cls(settings.clip_norm, noise, on_client, scales, withhold, secret)
 
     def clip(self, steps: Tensor) -> Tensor:
         """A step that is not finite becomes zero: rejecting it would tell on the client."""
@@ -40,7 +50,8 @@ class Mechanism(Stage):
             raise _uncovered("trains more than once a round")
         steps = self.clip(result - descent.start)
         if self.on_client and self.noise_multiplier:
-            steps += self.noise(descent.training.normal("privacy"))
+            normal = secret_normal(steps) if self.secret else descent.training.normal("privacy")
+            steps += self.noise(normal)
         return steps.add_(descent.start)
 
     def before_gradient(self) -> None:

@@ -16,6 +16,7 @@ from fedsim.federation.strategy import Federation, Server, Strategy
 from fedsim.privacy import accounting
 from fedsim.privacy.mechanism import Mechanism, noise_scales
 from fedsim.privacy.settings import PrivacySettings
+from fedsim.randomness import secret_normal
 
 # A client that adds its own noise may send any step in the ball, so two differ by its diameter.
 _CLIENT_SENSITIVITY = 2
@@ -40,9 +41,16 @@ class Privacy:
         rounds: int,
         spec: DataSpec,
         scores_clients: bool,
+        on_devices: bool,
     ) -> "Privacy":
         on_client, population = settings.noise_at == "client", len(federation.sizes)
-        amplified = not on_client and server.sampling == "poisson"
+        # Devices know the seed and can be watched, so their cohorts are no secret.
+        amplified = not on_client and server.sampling == "poisson" and not on_devices
+        if not on_client and server.quorum > 1:
+            raise InputError(
+                "server.quorum: with noise at the server every round must count, however few took "
+                "part. Leave server.quorum out."
+            )
         _refuse_if_unsound(strategy, federation, on_client, amplified and server.log_clients)
         rate, steps = federation.cohort_size / population if amplified else 1.0, rounds
         if on_client:
@@ -58,9 +66,7 @@ class Privacy:
             )
             noise *= _CLIENT_SENSITIVITY if on_client else 1
         scales = noise_scales(settings, federation.layout.parameters)
-        mechanism = Mechanism(
-            settings.clip_norm, noise, on_client, scales, settings.buffers == "withhold"
-        )
+        mechanism = Mechanism.of(settings, noise, scales, on_devices)
         fitted = spec.kind == "table" or spec.input_scaling != Scaling(
             divisor=spec.input_scaling.divisor
         )
@@ -68,6 +74,7 @@ class Privacy:
             "who took part, and counts of samples and work": True,
             "the statistics behind the data's scaling": fitted,
             "float buffers": settings.buffers == "send" and federation.layout.floats.size,
+            "the vocabulary, unless a public one was given": bool(spec.vocabulary),
             "the metrics on clients' data": scores_clients,
             "the risk estimate": settings.risk_client is not None,
         }
@@ -92,7 +99,7 @@ class Privacy:
             "rate": self.rate,
             "delta": self.settings.delta,
             "accountant": self.settings.accountant,
-            "simulated": True,  # the noise and the cohorts follow from the seed
+            "simulated": not self.mechanism.secret,
             "uncovered": list(self.uncovered),
         }
 
@@ -105,8 +112,8 @@ class Privacy:
             "privacy": f"clip {mechanism.clip_norm:g}, noise multiplier "
             f"{mechanism.noise_multiplier:g} at the {settings.noise_at}: against {against}",
             "epsilon": f"{self.epsilon(self.planned_steps):.4g} at delta {settings.delta:g} by the "
-            f"end, {'amplified by sampling' if self.rate < 1 else 'not amplified'}; simulated, "
-            "since the noise is seeded",
+            f"end, {'amplified by sampling' if self.rate < 1 else 'not amplified'}"
+            + ("" if mechanism.secret else "; simulated, since the noise is seeded"),
             "not covered": "; ".join(self.uncovered),
         }
         if mechanism.withhold_buffers and federation.layout.floats.size:
@@ -127,7 +134,7 @@ class _NoisySum(Replies):
         super().__init__(reports, len(server.federation.sizes))
         self._cohort_size = server.federation.cohort_size
         normal = torch.empty_like(server.model).normal_(generator=server.generator("privacy"))
-        self._noise = mechanism.noise(normal)
+        self._noise = mechanism.noise(secret_normal(normal) if mechanism.secret else normal)
 
     def __bool__(self) -> bool:
         return True  # an empty round must look like any other

@@ -28,7 +28,7 @@ def headline_metrics(row: dict[str, Any]) -> dict[str, str]:
     values = {f"{split} {name}": row.get(f"{split}_{name}") for name in _SHOWN}
     values["own models"] = row.get(f"own_{split}_accuracy")
     values["consensus distance"] = row.get("consensus_distance")
-    values["epsilon (simulated)"] = row.get("epsilon")
+    values["epsilon" if row.get("secret_noise") else "epsilon (simulated)"] = row.get("epsilon")
     values["relative entropy"] = row.get("risk_relative_entropy")
     return {label: f"{value:#.4g}" for label, value in values.items() if value is not None}
 
@@ -42,6 +42,10 @@ def _in_words(figure: object) -> str:
     if isinstance(figure, dict):
         return abridge(figure, 10)
     return f"{figure:,}" if isinstance(figure, int) else f"{figure or 0:,.4g}"
+
+
+def _in_a_line(row: dict[str, Any]) -> str:
+    return "  ".join(f"{label} {value}" for label, value in headline_metrics(row).items())
 
 
 class Display:
@@ -76,8 +80,9 @@ class Display:
         if self._bar is not None:
             self._bar.start()
 
-    def advance(self, row: dict[str, Any]) -> None:
-        text = "  ".join(f"{label} {value}" for label, value in headline_metrics(row).items())
+    def advance(self, row: dict[str, Any], before: dict[str, float] | None = None) -> None:
+        """`before` holds late metrics of the round before."""
+        text = _in_a_line(row) + (f"  (before it: {_in_a_line(before)})" if before else "")
         if self._bar is None:
             line = f"round {row['round']}/{self._rounds}  {text}  {row['seconds']:.3f} s"
             self._console.out(line, highlight=False)

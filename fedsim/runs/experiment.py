@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fedsim.data.dataset import Dataset, load_dataset
+from fedsim.data.remote import Remote
 from fedsim.data.samples import ClientData
 from fedsim.data.spec import DataSpec
 from fedsim.errors import InputError, blame_input
@@ -17,8 +18,10 @@ from fedsim.federation.node import NodeSetup
 from fedsim.federation.server_state import ServerState
 from fedsim.federation.settings import ServerSettings
 from fedsim.federation.strategy import Federation
+from fedsim.fleet.apps import Blueprint
 from fedsim.models.assembly import Assembled, assemble
 from fedsim.privacy.plan import Privacy
+from fedsim.randomness import Integers
 from fedsim.runs.guards import guard_stages, rehearse
 from fedsim.scenario.scenario import Scenario
 from fedsim.training.backends.choice import choose_backend
@@ -35,15 +38,29 @@ class Experiment:
     coordinator: Coordinator
     initial: ServerState
     notes: dict[str, str]
+    remote: Remote | None
+
+    @property
+    def blueprint(self) -> Blueprint:
+        evaluator = self.coordinator.evaluator
+        return Blueprint(
+            self.scenario.document, self.spec, evaluator.asks_clients, not evaluator.held_out
+        )
 
     @classmethod
-    def prepare(cls, scenario: Scenario, start: dict[str, Tensor] | None = None) -> "Experiment":
-        """`start`, a `state_dict`, replaces the initial weights of the scenario's model."""
+    def prepare(
+        cls,
+        scenario: Scenario,
+        start: dict[str, Tensor] | None = None,
+        remote: Remote | None = None,
+    ) -> "Experiment":
+        """`start`, a `state_dict`, replaces the initial weights of the scenario's model.
+
+        With `remote` no data is read, and the clients of `setup` hold made-up samples.
+        """
         scenario.runtime.check()
-        data = load_dataset(scenario.data, scenario.partition.wanted(scenario.seed))
-        owners, clients = scenario.partition.split(data, scenario.seed)
-        data, owners = scenario.selection.apply(data, owners, scenario.seed)
-        checksum = data.checksum(owners)
+        data, owners, clients = split_data(scenario) if remote is None else remote.stand_in()
+        checksum = data.checksum(owners) if remote is None else ""
         scenario.server.check(clients)
         assembled = assemble(scenario.model, scenario.loss, data, scenario.seed, start)
         model, layout = assembled.model, assembled.model.layout
@@ -59,13 +76,13 @@ class Experiment:
         parameters, buffers = layout.read(model.module)
         federation = Federation(
             start=parameters.double(),
-            sizes=torch.from_numpy(shares.sizes),
+            sizes=torch.from_numpy(shares.sizes if remote is None else remote.sizes),
             cohort_size=server.cohort_size(clients),
             settings=scenario.client,
             seed=scenario.seed,
             layout=layout,
         )
-        coordinator = _coordinator(scenario, server, federation, model, data)
+        coordinator = _coordinator(scenario, server, federation, model, data, remote is not None)
         with blame_input("strategy.name: setting the strategy up failed", "Correct it."):
             notes = scenario.strategy.check(federation) | plot.notes()
             initial = coordinator.initial_state(buffers)
@@ -84,11 +101,25 @@ class Experiment:
         if guards:
             rehearse(setup, coordinator, initial)
         notes |= guard_notes | (coordinator.efforts.notes() if coordinator.efforts else {})
-        return cls(scenario, data.spec, checksum, assembled, setup, coordinator, initial, notes)
+        return cls(
+            scenario, data.spec, checksum, assembled, setup, coordinator, initial, notes, remote
+        )
+
+
+def split_data(scenario: Scenario) -> tuple[Dataset, Integers, int]:
+    """The data, the owner of each training sample, and the number of clients."""
+    data = load_dataset(scenario.data, scenario.partition.wanted(scenario.seed))
+    owners, clients = scenario.partition.split(data, scenario.seed)
+    return *scenario.selection.apply(data, owners, scenario.seed), clients
 
 
 def _coordinator(
-    scenario: Scenario, server: ServerSettings, federation: Federation, model: Model, data: Dataset
+    scenario: Scenario,
+    server: ServerSettings,
+    federation: Federation,
+    model: Model,
+    data: Dataset,
+    on_devices: bool,
 ) -> Coordinator:
     device, strategy, rounds = scenario.runtime.device_here(), scenario.strategy, scenario.rounds
     held_out = {
@@ -106,6 +137,7 @@ def _coordinator(
             rounds,
             data.spec,
             evaluator.asks_clients,
+            on_devices,
         )
     efforts = _efforts(scenario, federation)
     return Coordinator(federation, strategy, server, rounds, evaluator, privacy, efforts)

@@ -149,8 +149,15 @@ class RunFolder:
 
     def rewind_metrics(self, round: int) -> None:
         """Forget the rounds after `round`, which are about to be played again."""
-        rows = [row for row in self.read_metrics() if 0 < row["round"] <= round]
-        write_atomically(self.metrics, "".join(json.dumps(row) + "\n" for row in rows))
+        self._write_metrics([row for row in self.read_metrics() if 0 < row["round"] <= round])
+
+    def amend_metrics(self, values: dict[str, float]) -> None:
+        """Add to the last row."""
+        rows = self.read_metrics()
+        self._write_metrics([*rows[:-1], *(row | values for row in rows[-1:])])
+
+    def _write_metrics(self, rows: list[dict[str, Any]]) -> None:
+        write_atomically(self.metrics, "".join(json.dumps(_finite(row)) + "\n" for row in rows))
 
 
 def _finite(value: Any) -> Any:

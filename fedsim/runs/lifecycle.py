@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-from flwr.serverapp import Grid
+from typing import Any, NamedTuple
 
 from fedsim.atomic import write_atomically
 from fedsim.errors import InputError, RunError, explain
+from fedsim.federation.nodes import Nodes
+from fedsim.federation.workers import Workers
 from fedsim.runs.display import Display
 from fedsim.runs.experiment import Experiment
 from fedsim.runs.folder import FORMAT, RunFolder
@@ -44,6 +44,12 @@ class Request:
             )
 
 
+class Connection(NamedTuple):
+    nodes: Nodes
+    description: str
+    resume_command: str
+
+
 def start_run(source: ScenarioSource, out: Path | None, request: Request) -> Result:
     signals = Signals()
     with signals.handled(), training_process(), drafted(source, request) as draft:
@@ -52,16 +58,19 @@ def start_run(source: ScenarioSource, out: Path | None, request: Request) -> Res
             logger.warning("This is one run. `fedsim sweep` runs the scenario's whole comparison.")
         RunFolder.new(out, scenario.name)  # refuse a taken folder before any long work
         experiment = Experiment.prepare(scenario)
-        with scenario.runtime.grid(experiment.setup) as grid:
+        with _workers(experiment) as workers:
             folder = RunFolder.new(out, scenario.name)
             with folder.locked():
                 with signals.deferred():
-                    _create(folder, experiment)
-                return _serve(experiment, grid, folder, request, signals)
+                    folder.require_empty()  # again, now that no other run can take it
+                    create_run(folder, experiment)
+                return serve_run(experiment, workers, folder, request, signals)
 
 
 def resume_run(path: Path, request: Request) -> Result:
     folder, signals = RunFolder.existing(path), Signals()
+    if "devices" in folder.read_json(folder.manifest):
+        raise InputError(f"{path} ran on devices. Continue it with `fedsim deploy resume`.")
     for key in request.overrides:
         if not f"{key}.".startswith(_CHANGEABLE_AT_RESUME):
             raise InputError(
@@ -83,8 +92,15 @@ def resume_run(path: Path, request: Request) -> Result:
                 f"The data, or its split, is not what the run in {path} began with. Put the old "
                 "data back (--set data.path=... if it has moved), or start a new run."
             )
-        with experiment.scenario.runtime.grid(experiment.setup) as grid:
-            return _serve(experiment, grid, folder, request, signals)
+        with _workers(experiment) as workers:
+            return serve_run(experiment, workers, folder, request, signals)
+
+
+@contextmanager
+def _workers(experiment: Experiment) -> Iterator[Connection]:
+    runtime = experiment.scenario.runtime
+    with runtime.grid(experiment.setup, experiment.blueprint) as grid:
+        yield Connection(Workers(grid), runtime.describe(grid), "fedsim resume")
 
 
 @contextmanager
@@ -100,8 +116,8 @@ def drafted(source: ScenarioSource, request: Request) -> Iterator[Draft]:
         raise
 
 
-def _create(folder: RunFolder, experiment: Experiment) -> None:
-    folder.require_empty()  # again, now that no other run can take it
+def create_run(folder: RunFolder, experiment: Experiment, **more: Any) -> None:
+    """`more` goes into the manifest."""
     assembled = experiment.assembled
     folder.write_scenario(experiment.scenario.document)
     save_tensors(folder.start, assembled.state_dict(assembled.model.module))
@@ -113,18 +129,22 @@ def _create(folder: RunFolder, experiment: Experiment) -> None:
         "data_checksum": experiment.data_checksum,
         "data": experiment.spec.model_dump(mode="json"),
     }
-    folder.write_json(folder.manifest, manifest)
+    folder.write_json(folder.manifest, manifest | more)
 
 
-def _serve(
-    experiment: Experiment, grid: Grid, folder: RunFolder, request: Request, signals: Signals
+def serve_run(
+    experiment: Experiment,
+    connection: Connection,
+    folder: RunFolder,
+    request: Request,
+    signals: Signals,
 ) -> Result:
     rounds = experiment.scenario.rounds
     display = Display(rounds, request.quiet)
     loop = ServerLoop(experiment, folder, display, signals)
     if loop.state.round > rounds:
         raise InputError(f"rounds: the run has already had {loop.state.round}. Give at least that.")
-    how_to_resume = f"Continue with: fedsim resume {shlex.quote(str(folder.path))}"
+    how_to_resume = f"Continue with: {connection.resume_command} {shlex.quote(str(folder.path))}"
 
     def finish(status: str) -> Result:
         with signals.deferred():
@@ -135,7 +155,9 @@ def _serve(
         rows = folder.read_metrics()[: loop.state.round]
         folder.write_json(folder.summary, summarise_run("running", loop.state.round, rows))
         with display:
-            loop.run(grid, min(request.stop_after or rounds, rounds))
+            loop.run(
+                connection.nodes, connection.description, min(request.stop_after or rounds, rounds)
+            )
     except KeyboardInterrupt:
         finish("stopped")
         logger.warning("Stopped after round %d. %s", loop.state.round, how_to_resume)

@@ -9,17 +9,18 @@ def overview(experiment: Experiment) -> dict[str, str]:
     """The lines of the start-up summary that do not depend on the runtime."""
     scenario, document = experiment.scenario, experiment.scenario.document
     sizes, client, server = (
-        experiment.setup.data.sizes,
+        experiment.coordinator.federation.sizes.numpy(),
         scenario.client,
         experiment.coordinator.settings,
     )
     layout = experiment.assembled.model.layout
     cohort = "listed cohorts" if server.cohorts else f"{server.clients_per_round or 'all'} a round"
+    kind = document["partition"]["kind"] if experiment.remote is None else "on devices"
     unusual = scenario.strategy.model_dump(mode="json", exclude_defaults=True)
     options = ", ".join(f"{option} {value}" for option, value in unusual.items())
     return {
         "data": f"{document['data']['name']}: {_data_in_words(experiment)}",
-        "clients": f"{len(sizes):,}, {document['partition']['kind']}, with {sizes.min():,} to "
+        "clients": f"{len(sizes):,}, {kind}, with {sizes.min():,} to "
         f"{sizes.max():,} samples (median {np.median(sizes):,.0f}); {cohort}",
         "model": f"{document['model']['name']}: {layout.parameters.size:,} trainable "
         f"parameters, {str(layout.dtype).removeprefix('torch.')}",
@@ -34,11 +35,9 @@ def _data_in_words(experiment: Experiment) -> str:
     spec = experiment.spec
     if spec.kind == "objective":
         return f"an analytic objective, dimension {spec.outputs}"
-    splits = {
-        "training": experiment.setup.data.samples,
-        **experiment.coordinator.evaluator.held_out,
-    }
-    counts = ", ".join(f"{len(samples):,} {name}" for name, samples in splits.items())
+    splits = {"training": experiment.coordinator.federation.total_samples}
+    splits |= {name: len(held) for name, held in experiment.coordinator.evaluator.held_out.items()}
+    counts = ", ".join(f"{count:,} {name}" for name, count in splits.items())
     task = f"{len(spec.classes)} classes" if spec.classes else "regression"
     task = task if spec.outputs else "no targets"
     if spec.vocabulary:

@@ -21,7 +21,7 @@ from fedsim.runs.experiment import Experiment
 from fedsim.runs.folder import RunFolder
 from fedsim.runs.tensor_files import save_tensors
 
-_EVALUATED = ("test_", "validation_", "train_", "own_", "risk_")
+_EVALUATED = ("test_", "validation_", "train_", "own_", "risk_", "secret_noise")
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,12 @@ def write_results(
     if experiment.spec.kind == "objective" and len(state.model) == 2:
         draw_paths(rows, experiment.coordinator.evaluator.surface, title, folder.paths)
     summary = summarise_run(status, state.round, rows) | (ledger.summary() if ledger else {})
-    if status == "completed" and (figures := _inspect(experiment, module, title, folder)):
+    has_samples = experiment.remote is None or experiment.remote.held_out
+    if (
+        status == "completed"
+        and has_samples
+        and (figures := _inspect(experiment, module, title, folder))
+    ):
         summary["model"] = figures
     folder.write_json(folder.summary, summary)
     return Result(folder.path, summary, rows, module)
@@ -88,6 +93,7 @@ def _inspect(
 ) -> dict[str, Any]:
     train = experiment.setup.data.samples
     test = experiment.coordinator.evaluator.held_out.get("test", train).to(torch.device("cpu"))
+    train = train if experiment.remote is None else test
     trained = Trained(module, experiment.assembled.model.task, experiment.spec, train, test, title)
     with torch.no_grad(), seeded(experiment.scenario.seed, "inspection"):
         if can_draw_fit(experiment.spec):

@@ -50,7 +50,8 @@ class SavedModel:
     def module(self) -> nn.Module:
         if user_code.is_reference(self.section["name"]):
             logger.warning("Running the code of %s.", self.section["name"])
-        source = check_scenario(Draft.read({"model": self.section}), {}).model
+        draft = Draft({"model": self.section}, "model", self.folder.scenario)
+        source = check_scenario(draft, {}).model
         state = load_tensors(self.folder.model, "`fedsim resume` writes it again.")
         with seeded(0, "model"):
             module = source.restore(self.spec, state)

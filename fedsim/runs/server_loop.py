@@ -4,8 +4,6 @@ import logging
 import time
 from contextlib import suppress
 
-from flwr.serverapp import Grid
-
 from fedsim.errors import RunError
 from fedsim.federation.client_states import Snapshot
 from fedsim.federation.coordinator import Outcome
@@ -44,13 +42,12 @@ class ServerLoop:
         self._saved_round = self.state.round
         self._saved_at = time.monotonic()
 
-    def run(self, grid: Grid, last_round: int) -> None:
+    def run(self, nodes: Nodes, runtime: str, last_round: int) -> None:
         """Play up to `last_round`. However that ends, what was finished is checkpointed."""
-        nodes = Nodes(grid)
-        runtime = self._experiment.scenario.runtime
+        nodes.before_resending = self.ledger.charge_again if self.ledger else None
         self._display.begin(
             overview(self._experiment)
-            | {"training": nodes.training, "runtime": runtime.describe(grid)}
+            | {"training": nodes.training, "runtime": runtime}
             | {"run folder": str(self._folder.path)}
         )
         losses, furthest = 0, -1
@@ -72,7 +69,7 @@ class ServerLoop:
                 )
 
     def _play(self, nodes: Nodes, last_round: int) -> None:
-        interval = self._experiment.scenario.runtime.checkpoint_seconds
+        interval = 0 if nodes.are_devices else self._experiment.scenario.runtime.checkpoint_seconds
         if last_round == 0:
             self._folder.append_metrics(
                 self._experiment.coordinator.assess_start(self.state, nodes)
@@ -82,9 +79,13 @@ class ServerLoop:
                 outcome = self._play_round(nodes)
                 with self._signals.deferred():
                     save_records(self._folder, self.state.round + 1, outcome.attachments)
+                    if outcome.late_scores:
+                        self._folder.amend_metrics(outcome.late_scores)
                     self._folder.append_metrics(outcome.metrics)
                     self.state = outcome.state
-                    self._display.advance(outcome.metrics)
+                    if outcome.counts:
+                        nodes.accept()
+                    self._display.advance(outcome.metrics, outcome.late_scores)
                 if outcome.divergence:
                     raise DivergedError(
                         f"The run diverged in round {self.state.round + 1}: {outcome.divergence}. "
@@ -111,15 +112,14 @@ class ServerLoop:
         outcome = coordinator.play(self.state, nodes)
         if coordinator.settings.evaluates(round, coordinator.rounds):
             outcome.metrics["epsilon"] = self.ledger.epsilon(round)
+            outcome.metrics.update({"secret_noise": True} if nodes.are_devices else {})
         return outcome
 
     def _save(self, nodes: Nodes) -> None:
         if self.state.round > self._saved_round:
             with self._signals.deferred():
                 self._folder.sync_metrics()
-                Checkpoint(self.state, nodes.snapshot(self.state.round)).save(
-                    self._folder.checkpoint
-                )
+                Checkpoint(self.state, nodes.snapshot()).save(self._folder.checkpoint)
                 self._saved_round, self._saved_at = self.state.round, time.monotonic()
 
     def _go_back_to_checkpoint(self, nodes: Nodes) -> None:

@@ -8,7 +8,7 @@ from flwr.app import Message
 from flwr.serverapp import Grid
 
 from fedsim.runtimes.host import Host, Hosting
-from fedsim.runtimes.runtime import Runtime
+from fedsim.runtimes.runtime import HostingRuntime
 from fedsim.runtimes.simulated_grid import SimulatedGrid
 
 
@@ -21,7 +21,7 @@ class LocalGrid(SimulatedGrid):
         return self._host.handle(messages)
 
 
-class LocalRuntime(Runtime):
+class LocalRuntime(HostingRuntime):
     """All clients in this process."""
 
     def check(self) -> None:

@@ -8,10 +8,10 @@ from flwr.serverapp import Grid
 
 from fedsim.errors import InputError
 from fedsim.runtimes.host import Hosting
-from fedsim.runtimes.runtime import Runtime
+from fedsim.runtimes.runtime import HostingRuntime
 
 
-class RayRuntime(Runtime):
+class RayRuntime(HostingRuntime):
     """Clients shared among Ray actors, on this machine or on a cluster."""
 
     address: str | None = None

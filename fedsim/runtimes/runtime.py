@@ -13,6 +13,7 @@ from pydantic import NonNegativeFloat, PositiveInt
 
 from fedsim.errors import InputError
 from fedsim.federation.node import NodeSetup
+from fedsim.fleet.apps import Blueprint
 from fedsim.options import Options
 from fedsim.runtimes.host import FIRST_NODE_ID, Host, Hosting
 
@@ -31,12 +32,8 @@ class Runtime(Options):
         """Raise `InputError` for what can be known before the data is read."""
 
     @abstractmethod
-    def start(self, clients: int, hosting: Hosting) -> AbstractContextManager[Grid]:
-        """Start workers, at most one for each of `clients`, and stop them afterwards."""
-
-    def grid(self, setup: NodeSetup) -> AbstractContextManager[Grid]:
+    def grid(self, setup: NodeSetup, blueprint: Blueprint) -> AbstractContextManager[Grid]:
         """A grid with a node on each worker, which share `setup`'s clients between them."""
-        return self.start(len(setup.data.clients), _Clients(setup, self))
 
     @abstractmethod
     def describe(self, grid: Grid) -> str:
@@ -52,6 +49,17 @@ class Runtime(Options):
                 'runtime.device: no CUDA device was found. Set runtime.device = "auto", or '
                 "install a CUDA build of PyTorch."
             )
+
+
+class HostingRuntime(Runtime):
+    """A runtime whose workers can be handed Python objects, and so host any Flower app."""
+
+    @abstractmethod
+    def start(self, clients: int, hosting: Hosting) -> AbstractContextManager[Grid]:
+        """Start workers, at most one for each of `clients`, and stop them afterwards."""
+
+    def grid(self, setup: NodeSetup, blueprint: Blueprint) -> AbstractContextManager[Grid]:
+        return self.start(len(setup.data.clients), _Clients(setup, self))
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,7 @@ from fedsim.options import FunctionOptions, Options
 from fedsim.privacy.settings import PrivacySettings
 from fedsim.recording.settings import RecordSettings
 from fedsim.runtimes.local import LocalRuntime
+from fedsim.runtimes.processes import ProcessRuntime
 from fedsim.runtimes.ray_runtime import RayRuntime
 from fedsim.selection import settings as selection
 from fedsim.sweeps.settings import SweepSettings
@@ -208,7 +209,13 @@ STRATEGY = StrategyFamily(
     plugin_base=Strategy,
     entry_point_group="fedsim.strategies",
 )
-RUNTIME = Family("runtime", "Runtimes", "kind", "local", {"local": LocalRuntime, "ray": RayRuntime})
+RUNTIME = Family(
+    "runtime",
+    "Runtimes",
+    "kind",
+    "local",
+    {"local": LocalRuntime, "ray": RayRuntime, "processes": ProcessRuntime},
+)
 
 ADVERSARY = Family(
     "adversary",

@@ -51,14 +51,13 @@ def test_a_mistake_in_a_strategy_is_named_and_the_run_can_be_resumed(run):
         run(QUADRATIC, model=Point(), data=quadratics([1.0]), strategy=Undeclared())
 
 
-def test_client_state_is_pending_until_its_round_is_accepted():
-    states, clients = ClientStates({"count": torch.zeros(1)}), np.array([4, 7])
-    states.propose(1, clients[:1], {"count": torch.ones(1, 1)})
-    states.settle(accepted_round=1)
-    states.propose(2, clients, {"count": torch.full((2, 1), 5.0)})
-    states.settle(accepted_round=1)
-    assert states.gather(clients)["count"].tolist() == [[1], [0]]
-    assert states.snapshot().clients.tolist() == [4]
+def test_client_state_is_pending_until_its_reply_is_accepted():
+    states, client = ClientStates({"dual": torch.zeros(1)}), np.array([3])
+    for ticket, accepted, expected in [(7, 0, 0), (8, 8, 8), (9, 8, 8)]:
+        states.propose(client, {"dual": torch.full((1, 1), ticket)})
+        states.seal(ticket)
+        states.settle(accepted)
+        assert states.gather(client)["dual"].item() == expected
 
 
 def test_poisson_cohorts_have_binomial_sizes():

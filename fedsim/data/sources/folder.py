@@ -51,12 +51,12 @@ class ImageFolder(DataSource):
         splits = self._splits()
         files = [pair for split in splits for pair in split]
         labels, classes = number_labels([name for _, name in files])
-        if len(classes) < 2:
+        if len(classes) < (1 if wanted.spec else 2):
             raise InputError(
                 f"data.path: found {len(classes)} folders of images in {self.path}, and two or "
                 "more classes are needed. Lay them out as CLASS/*.jpg or train/CLASS/*.jpg."
             )
-        images = torch.from_numpy(self._pixels([path for path, _ in files]))
+        images = torch.from_numpy(self._pixels([path for path, _ in files], wanted.spec))
         samples, boundary = Samples(images, torch.from_numpy(labels)), len(splits[0])
         spec = DataSpec(
             kind="image",
@@ -86,7 +86,14 @@ class ImageFolder(DataSource):
                 )
         return splits
 
-    def _pixels(self, paths: list[Path]) -> NDArray[np.uint8]:
+    def _pixels(self, paths: list[Path], spec: DataSpec | None) -> NDArray[np.uint8]:
+        mode, size = self._format(paths) if spec is None else _format_of(spec)
+        pixels = np.empty((len(paths), len(mode), size[1], size[0]), np.uint8)
+        for row, path in enumerate(paths):
+            pixels[row] = np.atleast_3d(np.asarray(_decode(path, mode, size))).transpose(2, 0, 1)
+        return pixels
+
+    def _format(self, paths: list[Path]) -> tuple[str, tuple[int, int]]:
         headers = [_header(path) for path in paths]
         sizes = Counter(size for size, _ in headers)
         size = (self.image_size,) * 2 if self.image_size else sizes.most_common(1)[0][0]
@@ -97,11 +104,12 @@ class ImageFolder(DataSource):
             )
         if self.image_size is None and len(sizes) > 1:
             logger.warning("%s: images differ in size; fitting all to %dx%d.", self.path, *size)
-        mode = "L" if all(grey for _, grey in headers) else "RGB"
-        pixels = np.empty((len(paths), len(mode), size[1], size[0]), np.uint8)
-        for row, path in enumerate(paths):
-            pixels[row] = np.atleast_3d(np.asarray(_decode(path, mode, size))).transpose(2, 0, 1)
-        return pixels
+        return "L" if all(grey for _, grey in headers) else "RGB", size
+
+
+def _format_of(spec: DataSpec) -> tuple[str, tuple[int, int]]:
+    channels, height, width = spec.input_shape
+    return "L" if channels == 1 else "RGB", (width, height)
 
 
 def _entries(folder: Path) -> list[Path]:

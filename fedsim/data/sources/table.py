@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fedsim.data.labels import number_labels
+from fedsim.data.labels import find_labels, number_labels
 from fedsim.data.samples import Samples
 from fedsim.data.source import DataSource, RawData, Wanted
 from fedsim.data.spec import DataSpec
@@ -42,6 +42,8 @@ class CsvTable(DataSource):
 
     def load(self, wanted: Wanted) -> RawData:
         table = read_table(self.path)
+        if wanted.spec is not None:
+            return self._read_as(table, wanted.spec)
         if all(map(is_number, table.columns)) and self.target is None:
             raise InputError(f"{self.path} starts with numbers. Add a row of column names.")
         ignored = {table.find(name, "data.ignore") for name in self.ignore}
@@ -62,6 +64,12 @@ class CsvTable(DataSource):
             table, numbers, [name for name in usable if name not in names]
         )
         targets, classes = self._targets(table, numbers, names)
+        if classes and not 2 <= len(classes) <= max(_FEW_VALUES, len(targets) / 2):
+            raise InputError(
+                f"data.target: column '{names[0]}' of {self.path} has {len(classes):,} different "
+                f"values in {len(targets):,} rows ({abridge(classes, 3)}), which are no classes to "
+                'learn. Name another column, or set data.task = "regression".'
+            )
         spec = DataSpec(
             kind="table",
             input_shape=(len(features),),
@@ -72,6 +80,36 @@ class CsvTable(DataSource):
         )
         groups = None if client_column is None else client_numbers(table, client_column)
         return RawData(spec, Samples(torch.from_numpy(inputs), targets), groups=groups)
+
+    def _read_as(self, table: Table, spec: DataSpec) -> RawData:
+        """The specification's columns, by name. The table may have others too."""
+        names = tuple(table.find(name) for name in spec.targets)
+        for name in names:
+            table = with_targets(table, name)
+        numbers = Numbers(table, self.decimal, 'Set data.decimal = "." or ",".')
+        numeric = len(spec.features) - sum(map(len, spec.categories.values()))
+        columns = [numbers.column(table.find(name)) for name in spec.features[:numeric]]
+        for name, levels in spec.categories.items():
+            cells = table.columns[table.find(name)]
+            codes = find_labels(cells, levels)
+            if new := {
+                c
+                for c, code in zip(cells, codes, strict=True)
+                if code < 0 and not _is_blank(c, False)
+            }:
+                logger.warning(
+                    "%s: '%s' has the unknown categories %s, which count as empty.",
+                    self.path,
+                    name,
+                    abridge(sorted(new)),
+                )
+            columns += [(codes == code).astype(np.float64) for code in range(len(levels))]
+        reader = self.model_copy(
+            update={"task": "classification" if spec.classes else "regression"}
+        )
+        targets, classes = reader._targets(table, numbers, names)
+        samples = Samples(torch.from_numpy(np.column_stack(columns)), targets)
+        return RawData(spec.model_copy(update={"classes": classes}), samples)
 
     def _target_names(self, table: Table, usable: list[str]) -> tuple[str, ...]:
         given = [self.target] if isinstance(self.target, str) else self.target or []
@@ -134,12 +172,6 @@ class CsvTable(DataSource):
                 return torch.from_numpy(values)[:, None], ()
             cells = tuple(f"{value:.15g}" for value in values)
         labels, classes = number_labels(cells)
-        if len(classes) < 2 or len(classes) > max(_FEW_VALUES, len(cells) / 2):
-            raise InputError(
-                f"data.target: column '{target}' of {self.path} has {len(classes):,} different "
-                f"values in {len(cells):,} rows ({abridge(classes, 3)}), which are no classes to "
-                'learn. Name another column, or set data.task = "regression".'
-            )
         return torch.from_numpy(labels), classes
 
 

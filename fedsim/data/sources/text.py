@@ -54,14 +54,17 @@ class _Text(DataSource):
         vocabulary = read_vocabulary(self.vocabulary) if self.vocabulary else ()
         splits = self._splits(wanted)
         labels, classes = number_labels([label for split in splits for label in split.labels])
-        if not 2 <= len(classes) <= max(_MOST_CLASSES_IN_A_SMALL_TABLE, len(labels) / 2):
+        most = max(_MOST_CLASSES_IN_A_SMALL_TABLE, len(labels) / 2)
+        if wanted.spec is None and not 2 <= len(classes) <= most:
             raise InputError(
                 f"data.target: the labels have {len(classes):,} different values in "
                 f"{len(labels):,} rows ({abridge((c[:30] for c in classes), 3)}), which are no "
                 "classes to learn. Name the column of the labels."
             )
         words = [words_of(text) for split in splits for text in split.texts]
-        texts = Texts(words, self.words, frozenset() if vocabulary else self._stop_words())
+        texts = Texts(
+            words, self.words, frozenset() if vocabulary or wanted.spec else self._stop_words()
+        )
         spec = DataSpec(
             kind="tokens", input_shape=(self.length,), classes=classes, vocabulary=vocabulary
         )

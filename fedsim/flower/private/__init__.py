@@ -1,4 +1,4 @@
-"""Every use of a name that Flower does not make public. Check this file when upgrading Flower."""
+"""Every use of a name that Flower does not make public. Check these files at an upgrade."""
 
 from flwr.app import Message
 from flwr.common.constant import SUPERLINK_NODE_ID, ErrorCode

@@ -1,0 +1,1 @@
+"""Deployment: a server and devices that run on their own, from bundles."""

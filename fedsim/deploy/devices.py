@@ -1,0 +1,206 @@
+"""The server's line to devices: one client each, which keeps its state and is not trusted."""
+
+import logging
+import secrets
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+from flwr.app import ArrayRecord, RecordDict
+
+from fedsim.deploy import vetting
+from fedsim.deploy.post import Post
+from fedsim.errors import RunError
+from fedsim.federation import messages
+from fedsim.federation.client_states import Snapshot
+from fedsim.federation.messages import Assignment, Broadcast, Report, Scores, Tickets
+from fedsim.federation.node import Node, NodeSetup
+from fedsim.federation.nodes import Answers, Nodes
+from fedsim.federation.settings import ServerSettings
+from fedsim.randomness import Integers
+from fedsim.recording.recorder import Recorder
+
+logger = logging.getLogger(__name__)
+
+_TICKET = "fedsim.ticket"
+_MOST_VOID_ROUNDS = 3
+
+
+@dataclass
+class _Roll:
+    sizes: dict[int, int] = field(default_factory=dict)
+
+    def letter(self, client: int, again: bool) -> tuple[str, RecordDict]:
+        return messages.ROSTER, RecordDict()
+
+    def receive(self, client: int, content: RecordDict) -> str | None:
+        try:
+            (size,) = messages.from_record(content, "roster")["sizes"].long().tolist()
+            self.sizes[client] = int(size)
+        except Exception:
+            return vetting.MISSHAPEN
+        return None if 0 < size < 2**40 else vetting.MISSHAPEN
+
+    def has_enough(self) -> bool:
+        return False
+
+
+def call_roll(post: Post) -> Integers:
+    """Enrol every device, waiting for as long as that takes, and return their sizes."""
+    roll, clients = _Roll(), list(range(len(post.names)))
+    if dropped := post.conduct(roll, clients, None):
+        lines = (f"{post.names[client]} {why}." for client, why in sorted(dropped.items()))
+        raise RunError("\n".join(["The run cannot begin.", *lines]))
+    return np.array([roll.sizes[client] for client in clients])
+
+
+@dataclass
+class _Round:
+    """Work for the cohort, evaluation for all, or both."""
+
+    broadcast: ArrayRecord
+    assignment: Assignment | None
+    accepted: Integers
+    quorum: int
+    check_report: Callable[[Report, int], str | None] | None
+    score_form: dict[str, float] | None
+    before_resending: Callable[[Integers], None] | None
+    tickets: dict[int, Tickets] = field(default_factory=dict)
+    reports: dict[int, Report] = field(default_factory=dict)
+    scores: dict[int, Scores] = field(default_factory=dict)
+
+    def letter(self, client: int, again: bool) -> tuple[str, RecordDict]:
+        if self.assignment is None or client not in self.assignment.clients:
+            return messages.EVALUATE, RecordDict({"broadcast": self.broadcast})
+        own = self.assignment.select(np.flatnonzero(self.assignment.clients == client))
+        if again and self.before_resending is not None:
+            self.before_resending(own.clients)
+        # Random, so that no ticket from before a crash of the server is ever given out again.
+        self.tickets[client] = Tickets(1 + secrets.randbits(62), int(self.accepted[client]))
+        content = own.to_content(self.broadcast)
+        content["tickets"] = self.tickets[client].to_record()
+        return messages.TRAIN if self.score_form is None else messages.TRAIN_AND_EVALUATE, content
+
+    def receive(self, client: int, content: RecordDict) -> str | None:
+        try:
+            if self.check_report is not None and client in self.tickets:
+                if Tickets.from_content(content) != self.tickets[client]:
+                    return "repeated"
+                report = Report.from_content(content)
+                if fault := self.check_report(report, client):
+                    return fault
+                self.reports[client] = report
+            if self.score_form is not None:
+                scores = messages.scores_from_content(content)
+                if fault := vetting.fault_in_scores(scores, self.score_form):
+                    return None if client in self.reports else fault
+                self.scores[client] = scores
+        except Exception:  # the bytes are a stranger's, and may fail in any way
+            return None if client in self.reports else vetting.MISSHAPEN
+        return None
+
+    def has_enough(self) -> bool:
+        if self.assignment is None:
+            return len(self.scores) >= self.quorum
+        return sum(report.weight > 0 for report in self.reports.values()) >= self.quorum
+
+
+class Devices(Nodes):
+    are_devices = True
+    training = "on each device"
+
+    def __init__(
+        self, post: Post, setup: NodeSetup, sizes: Integers, settings: ServerSettings
+    ) -> None:
+        """`setup` has made-up samples for each client, on which every round is tried first."""
+        self._post, self._sizes, self._settings = post, sizes, settings
+        self._recorded = next((s.plan for s in setup.stages if isinstance(s, Recorder)), {})
+        self._trial = Node(replace(setup, backend="loop"), torch.device("cpu"))
+        self._accepted = np.zeros(len(sizes), np.int64)
+        self._offered: dict[int, int] = {}
+        self._void_rounds = 0
+
+    def train(self, broadcast: Broadcast, assignment: Assignment, score: bool) -> Answers:
+        cohort = assignment.clients.tolist()
+        check = self._checker(broadcast, assignment) if cohort else None
+        round = self._round(broadcast, assignment, check, score)
+        asked = list(range(len(self._sizes))) if score else cohort
+        dropped = defaultdict(list)
+        for client, why in self._conduct(round, asked, f"Round {assignment.round}").items():
+            if client in cohort:
+                dropped[why.partition(":")[0]].append(client)
+        self._void_rounds = 0 if round.has_enough() else self._void_rounds + 1
+        if self._void_rounds == _MOST_VOID_ROUNDS:
+            raise RunError(
+                f"{_MOST_VOID_ROUNDS} rounds in a row had fewer than {round.quorum} usable "
+                "updates. See `fedsim deploy status`, and the devices' logs."
+            )
+        self._offered = {c: round.tickets[c].this for c, r in round.reports.items() if r.weight}
+        reports = [round.reports[client] for client in sorted(round.reports)]
+        return Answers(reports, dict(dropped), [round.scores[c] for c in sorted(round.scores)])
+
+    def accept(self) -> None:
+        self._accepted[list(self._offered)] = list(self._offered.values())
+
+    def score(self, broadcast: Broadcast) -> list[Scores]:
+        round = self._round(broadcast, None, None, True)
+        self._conduct(round, list(range(len(self._sizes))), "Evaluation")
+        return [round.scores[client] for client in sorted(round.scores)]
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(np.arange(len(self._sizes)), {_TICKET: torch.tensor(self._accepted)})
+
+    def restore(self, snapshot: Snapshot) -> None:
+        self._accepted[:] = snapshot.rows[_TICKET].numpy() if snapshot.rows else 0
+
+    def _round(
+        self,
+        broadcast: Broadcast,
+        assignment: Assignment | None,
+        check: Callable[[Report, int], str | None] | None,
+        score: bool,
+    ) -> _Round:
+        trainer, asked = (
+            self._trial.trainer,
+            self._sizes if assignment is None else assignment.clients,
+        )
+        form = (
+            trainer.model.score(broadcast.parameters, broadcast.buffers, trainer.data.samples[:2])
+            if score
+            else None
+        )
+        quorum = min(self._settings.quorum, len(asked))
+        return _Round(
+            broadcast.to_record(),
+            assignment,
+            self._accepted,
+            quorum,
+            check,
+            form,
+            self.before_resending,
+        )
+
+    def _conduct(self, round: _Round, clients: list[int], title: str) -> dict[int, str]:
+        dropped = dict(sorted(self._post.conduct(round, clients, self._settings.deadline).items()))
+        for client, why in dropped.items():
+            logger.warning("%s goes on without %s (%s).", title, self._post.names[client], why)
+        return dropped
+
+    def _checker(
+        self, broadcast: Broadcast, assignment: Assignment
+    ) -> Callable[[Report, int], str | None]:
+        one_step = replace(assignment.select(np.zeros(1, np.int64)), epochs=np.zeros(1))
+        trial = self._trial.train(broadcast, one_step)
+        self._trial.states.settle(0)
+        if not trial.accepted.all():
+            raise RunError("One step on made-up samples was not finite. Lower client.lr.")
+        trial = Report.from_content(trial.to_content())
+        hides_sizes, recorded = trial.sizes[0] == 1, self._recorded.get(assignment.round, set())
+
+        def check(report: Report, client: int) -> str | None:
+            size = 1 if hides_sizes else int(self._sizes[client])
+            return vetting.fault_in_report(report, trial, client, size, client in recorded)
+
+        return check

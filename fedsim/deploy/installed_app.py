@@ -1,0 +1,120 @@
+"""A trusted app, unpacked on a device, and the node that it makes of the device's data."""
+
+import tomllib
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from fedsim.data.dataset import Dataset, load_dataset
+from fedsim.data.remote import made_up_samples
+from fedsim.data.samples import ClientData, Samples
+from fedsim.data.source import Wanted
+from fedsim.data.spec import DataSpec
+from fedsim.errors import InputError, RunError
+from fedsim.federation.node import NodeSetup
+from fedsim.fleet import apps, shares
+from fedsim.fleet.device_bundle import DeviceSettings
+from fedsim.fleet.enrolment import Enrolment, frozen_checksum
+from fedsim.fleet.portable import write_files
+from fedsim.models.assembly import assemble
+from fedsim.privacy.mechanism import Mechanism
+from fedsim.randomness import Integers
+from fedsim.recording.recorder import Recorder
+from fedsim.scenario.draft import Draft
+from fedsim.scenario.scenario import Scenario, check_scenario
+from fedsim.training.stage import Stage
+
+
+@dataclass(frozen=True)
+class InstalledApp:
+    scenario: Scenario
+    spec: DataSpec
+    evaluates: bool
+    holds_out: bool
+    data: Path
+
+    @classmethod
+    def of(
+        cls, app: apps.App, folder: Path, data: Path, simulated: dict[str, Any]
+    ) -> "InstalledApp":
+        write_files(folder, app.files)
+        sections = tomllib.loads(app.files[apps.SECTIONS].decode())
+        device = sections.pop("device")
+        if own := sections.get("data"):
+            own.pop("train_size", None)
+            own.pop("vocabulary", None)
+            own |= {"path": str(data)} if "path" in own else {}
+            own |= {} if device["holds_out"] else {"test_fraction": 0, "validation_fraction": 0}
+        scenario = check_scenario(Draft(sections | simulated, "app", folder / apps.SECTIONS), {})
+        spec = DataSpec.model_validate_json(app.files[apps.SPEC])
+        return cls(scenario, spec, device["evaluates"], device["holds_out"], data)
+
+    def samples(
+        self, clients: Integers, seed: int, dtype: torch.dtype
+    ) -> tuple[ClientData, dict[str, Samples]]:
+        """The device's training samples and those that it holds out, as the model sees them."""
+        if not self.data.exists():
+            raise InputError(
+                f"There is no {self.data}. Put the data there, or set `data` in device.toml."
+            )
+        if self.data.name == shares.SHARE:
+            share, held_out = shares.load_share(self.data, clients)
+            if share.samples.inputs.shape[1:] != self.spec.input_shape:
+                raise InputError(
+                    f"{self.data} is a share of other data. Copy this federation's here."
+                )
+            return share, {name: _cast(held, dtype) for name, held in held_out.items()}
+        data = load_dataset(self.scenario.data, Wanted(seed, spec=self.spec))
+        data, owners = self.scenario.selection.apply(
+            data, np.zeros(len(data.train), np.int64), seed
+        )
+        own = ClientData.from_owners(self.spec.prepare(data.train, dtype), owners, 1)
+        held_out = {name: self.spec.prepare(held, dtype) for name, held in data.held_out.items()}
+        return replace(own, clients=clients), held_out if self.holds_out else {}
+
+    def setup(self, enrolment: Enrolment, settings: DeviceSettings) -> NodeSetup:
+        scenario, terms = self.scenario, enrolment.terms
+        stand_in = Dataset(self.spec, made_up_samples(self.spec), {}, None)
+        assembled = assemble(scenario.model, scenario.loss, stand_in, terms.seed)
+        model = assembled.model
+        if (frozen_checksum(model.module), model.layout.parameters.size) != (
+            terms.frozen,
+            len(enrolment.start),
+        ):
+            raise RunError("it builds another model than the server. Give both the same weights")
+        model.layout.write(model.module, enrolment.start, enrolment.buffers)
+        data, held_out = self.samples(enrolment.clients, terms.seed, model.layout.dtype)
+        return NodeSetup(
+            model=model,
+            examples=assembled.examples,
+            backend=scenario.runtime.backend,
+            settings=terms.client,
+            strategy=scenario.strategy,
+            stages=self._stages(enrolment, settings),
+            seed=terms.seed,
+            data=replace(data, samples=_cast(data.samples, model.layout.dtype)),
+            held_out=held_out,
+        )
+
+    def _stages(self, enrolment: Enrolment, settings: DeviceSettings) -> tuple[Stage, ...]:
+        scenario, terms, scales = self.scenario, enrolment.terms, enrolment.noise_scales
+        stages: list[Stage] = []
+        if not scenario.strategy.pools_data:
+            stages.append(scenario.adversary.plot(terms.population, terms.seed))
+        if (privacy := scenario.privacy) is not None:
+            # Any scales are safe, since the step is clipped under them; but not such as vanish.
+            if not ((scales > 1e-6) & (scales < 1e6)).all():
+                raise RunError("it refuses noise whose scales lie beyond 1e-6 and 1e6")
+            noise = privacy.noise_multiplier or 0.0
+            stages.append(Mechanism.of(privacy, noise, scales, secret=not settings.simulated))
+        if terms.recorded:
+            allowed = settings.allow_recording_samples or settings.simulated
+            stages.append(Recorder(terms.recorded, terms.truth and allowed))
+        return tuple(stages)
+
+
+def _cast(samples: Samples, dtype: torch.dtype) -> Samples:
+    return Samples(*(t.to(dtype) if t.is_floating_point() else t for t in samples.tensors))

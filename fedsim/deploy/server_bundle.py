@@ -1,0 +1,133 @@
+"""The server's folder. Commands talk to a running server through it, and through no port."""
+
+import json
+import re
+import time
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fedsim.atomic import write_atomically
+from fedsim.deploy.addresses import Address
+from fedsim.errors import InputError, suggest
+from fedsim.text_files import read_text
+
+_SILENT_SECONDS = 20
+_NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,62}")
+
+
+def require_plain_name(name: str) -> None:
+    if name == "server":
+        raise InputError("The name 'server' is the server's own. Choose another.")
+    if not _NAME.fullmatch(name):
+        raise InputError(
+            f"'{name}' cannot be a name here. Use lower-case letters, digits, - and _."
+        )
+
+
+def natural_order(name: str) -> str:
+    return re.sub(r"\d+", lambda number: number[0].zfill(64), name)
+
+
+@dataclass(frozen=True)
+class Submission:
+    """A run that was asked for. It is `queued` until it ends, so a restarted server resumes it."""
+
+    folder: Path
+
+    @property
+    def scenario(self) -> Path:
+        return self.folder / "submitted" / "scenario.toml"
+
+    @property
+    def queued(self) -> Path:
+        return self.folder / "queued"
+
+    @property
+    def log(self) -> Path:
+        return self.folder / "log.txt"
+
+    @property
+    def error(self) -> Path:
+        return self.folder / "error.txt"
+
+
+@dataclass(frozen=True)
+class ServerBundle:
+    folder: Path
+
+    @classmethod
+    def existing(cls, folder: Path) -> "ServerBundle":
+        for place in (folder, folder / "server"):
+            if (place / "server.toml").is_file():
+                return cls(place.resolve())
+        raise InputError(
+            f"{folder} is not a server's bundle: it has no server.toml. Name the folder that "
+            "`fedsim deploy init` wrote."
+        )
+
+    @property
+    def scenario(self) -> Path:
+        return self.folder / "scenario" / "scenario.toml"
+
+    @property
+    def app(self) -> Path:
+        return self.folder / "app"
+
+    @property
+    def held_out(self) -> Path:
+        return self.folder / "held-out.safetensors"
+
+    def settings(self) -> tuple[Address, str]:
+        """The address that devices use, and where a new device looks for its data."""
+        path = self.folder / "server.toml"
+        try:
+            values = tomllib.loads(read_text(path))
+            return Address(str(values["host"]), int(values["port"])), str(values["device_data"])
+        except (KeyError, TypeError, ValueError) as error:
+            raise InputError(
+                f"{path} needs host, port and device_data ({error}). Correct it."
+            ) from error
+
+    def devices(self) -> dict[str, bytes]:
+        """Each device's public key, in the natural order of the names."""
+        paths = sorted(self.folder.glob("devices/[!.]*.pub"), key=lambda p: natural_order(p.stem))
+        return {path.stem: read_text(path).encode() for path in paths}
+
+    def admit(self, name: str, public_key: bytes) -> None:
+        (self.folder / "devices").mkdir(exist_ok=True)
+        write_atomically(self.folder / "devices" / f"{name}.pub", public_key)
+
+    def revoke(self, name: str) -> None:
+        if name not in self.devices():
+            raise InputError(f"There is no device '{name}'. {suggest(name, self.devices())}")
+        path = self.folder / "devices" / f"{name}.pub"
+        path.replace(path.with_suffix(".revoked"))
+
+    def submissions(self) -> list[Submission]:
+        """Oldest first."""
+        found = sorted(self.folder.glob("runs/[!.]*/submitted"), key=lambda p: p.stat().st_mtime_ns)
+        return [Submission(path.parent) for path in found]
+
+    def submission(self, name: str) -> Submission:
+        known = {submission.folder.name: submission for submission in self.submissions()}
+        if (name := Path(name).name) not in known:
+            hint = suggest(name, known) if known else "Submit one."
+            raise InputError(f"The server has no run '{name}'. {hint}")
+        return known[name]
+
+    def publish(self, online: dict[str, bool] | None) -> None:
+        """Say which devices are online; None says that the server has stopped."""
+        if online is None:
+            (self.folder / "status.json").unlink(missing_ok=True)
+        else:
+            status = {"time": time.time(), "online": online}
+            write_atomically(self.folder / "status.json", json.dumps(status))
+
+    def online(self) -> dict[str, bool] | None:
+        try:
+            status: dict[str, Any] = json.loads((self.folder / "status.json").read_text())
+        except FileNotFoundError:
+            return None
+        return status["online"] if time.time() - status["time"] < _SILENT_SECONDS else None
