@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test test-slow lint docs bench
+.PHONY: install demo test test-slow lint docs bench images try-images
 
 install: $(INSTALLED)
 
@@ -30,3 +30,9 @@ docs: install
 
 bench: install
 	$(BIN)/python benchmarks/against_plain_loop.py $(ARGS)
+
+images:
+	docker/build.sh $(ARGS)
+
+try-images: install
+	PATH=$(abspath $(BIN)):$$PATH docker/try.sh

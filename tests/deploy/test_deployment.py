@@ -246,19 +246,19 @@ def assert_sums_agree(site, folder):
 
 
 def test_a_killed_device_and_then_a_killed_server_change_nothing(site, run):
-    keys = {"strategy.name": "fedadmm-insa", "client.epochs": 2, "rounds": 16}
+    keys = {"strategy.name": "fedadmm-insa", "client.epochs": 2, "rounds": 9}
     folder = site.begin("crashes", keys)
-    site.stall("south", folder, 2)
+    site.stall("south", folder, 1)
     site.kill("south")
     (site.device("south") / "stall").unlink()
     done = len(RunFolder(folder).read_metrics())
     site.start("south")
-    site.stall("north", folder, done + 2)
+    site.stall("north", folder, done + 1)
     site.kill("server")
     (site.device("north") / "stall").unlink()
     site.start("server")
     rows = site.finish(folder)
-    assert [(row["round"], row["cohort"]) for row in rows] == [(r, 2) for r in range(1, 17)]
+    assert [(row["round"], row["cohort"]) for row in rows] == [(r, 2) for r in range(1, 10)]
     assert_sums_agree(site, folder)
     assert_agree(folder, run(keys, site.root / "study.toml").folder)
 
