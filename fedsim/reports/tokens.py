@@ -62,7 +62,7 @@ def draw_tokens(
                 )
             axes.axvline(0, c="black", linewidth=1, label="decision line")
             _draw_depth(axes, plane[: depth + 1], leaders)
-            axes.set(xlim=(-reach, reach), xlabel="Distance from the decision line", ymargin=0.15)
+            axes.set(xlim=(-reach, reach), xlabel="Distance from the decision line", ymargin=0.25)
             axes.set_title(f"After layer {depth}" if depth else "Embedded", fontsize="medium")
             axes.sharey(grid[0, 0])
         handles = grid[0, 0].get_legend_handles_labels()

@@ -125,9 +125,9 @@ def test_only_the_head_of_a_pretrained_model_travels_or_is_stored(run, monkeypat
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("dimension", "least"), [(2, 0.79), (16, 0.85)])
-def test_the_hardmax_transformer_learns_imdb(dimension, least, run, reference_data):
-    keys = {"data.path": reference_data / "imdb", "model.dimension": dimension}
-    summary = run(keys | {"server.evaluate_every": 0}, "hardmax-imdb").summary
+@pytest.mark.parametrize(("scenario", "least"), [("hardmax-imdb", 0.79), ("hardmax-imdb-16", 0.85)])
+def test_the_hardmax_transformer_learns_imdb(scenario, least, run, reference_data):
+    keys = {"data.path": reference_data / "imdb", "server.evaluate_every": 0}
+    summary = run(keys, scenario).summary
     assert summary["test_accuracy"] >= least
     assert len({"bad", "great", "worst", "excellent", "best"} & {*summary["model"]["leaders"]}) >= 3

@@ -1,7 +1,7 @@
 """Labelled texts: any CSV table of them, and the IMDb reviews."""
 
 from abc import abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -20,6 +20,7 @@ from fedsim.tables.reading import Table, read_table
 from fedsim.text_files import fold, read_text
 
 _MOST_CLASSES_IN_A_SMALL_TABLE = 20
+_SENTIMENTS = {"0": "negative", "neg": "negative", "1": "positive", "pos": "positive"}
 # Stop lists hold these, and they carry a review's verdict.
 _NEGATIONS = {"no", "nor", "not", "never", "nothing", "none", "cannot", "without"}
 
@@ -124,6 +125,12 @@ class Imdb(TextTable):
     """The aclImdb folder, or a folder with train.csv and test.csv (text,label), gzipped or not."""
 
     def _splits(self, wanted: Wanted) -> list[_Split]:
+        return [
+            replace(split, labels=tuple(_SENTIMENTS.get(fold(name), name) for name in split.labels))
+            for split in self._as_stored(wanted)
+        ]
+
+    def _as_stored(self, wanted: Wanted) -> list[_Split]:
         for root in (self.path, self.path / "aclImdb"):
             if (root / "train" / "pos").is_dir():
                 return [_reviews(root / s) for s in ("train", "test") if (root / s).is_dir()]
