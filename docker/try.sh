@@ -5,6 +5,9 @@ export STORAGE_DRIVER=vfs BUILDAH_ISOLATION=chroot
 folder=$(mktemp -d)
 server=$(buildah from --pull-never fedsim-server)
 device=$(buildah from --pull-never fedsim-device)
+# Unlike Docker, buildah puts an image's declared volumes over the ones that it is given.
+buildah config --volume /bundle- "$server"
+buildah config --volume /bundle/data- --volume /bundle/state- "$device"
 started=()
 finish() {
   kill "${started[@]}" || true
