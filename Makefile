@@ -28,8 +28,13 @@ test-slow: install
 docs: install
 	$(BIN)/python -m fedsim.scenario.reference > docs/scenario-reference.md
 
-bench: install
-	$(BIN)/python benchmarks/against_plain_loop.py $(ARGS)
+.venv-pfl:
+	$(PYTHON) -m venv $@
+	$@/bin/python -m pip install --quiet --constraint constraints.txt torch 'pfl==0.6.*'
+
+bench: install .venv-pfl
+	$(BIN)/python benchmarks/compare.py --pfl .venv-pfl/bin/python $(ARGS)
+	$(BIN)/python benchmarks/scale.py
 
 images:
 	docker/build.sh $(ARGS)

@@ -83,6 +83,17 @@ def weights(folder):
     return load_file(Path(folder, "model.safetensors"))
 
 
+def checkpoint(folder):
+    """The server's tensors, with each client's latest state as `clients` and `client/NAME`."""
+    tensors, latest = load_file(Path(folder, "checkpoint.safetensors")), {}
+    for number in tensors["segments"].tolist():
+        segment = load_file(Path(folder, f"states/segment-{number}.safetensors"))
+        for row, client in enumerate(segment["clients"].tolist()):
+            latest[client] = {name: values[row] for name, values in segment.items()}
+    rows = [latest[client] for client in sorted(latest)]
+    return tensors | {name: torch.stack([row[name] for row in rows]) for name in (rows or [{}])[0]}
+
+
 def untimed_metrics(folder):
     rows = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
     return [{key: value for key, value in row.items() if key != "seconds"} for row in rows]

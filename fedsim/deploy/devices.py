@@ -3,7 +3,7 @@
 import logging
 import secrets
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -149,11 +149,13 @@ class Devices(Nodes):
         self._conduct(round, list(range(len(self._sizes))), "Evaluation")
         return [round.scores[client] for client in sorted(round.scores)]
 
-    def snapshot(self) -> Snapshot:
-        return Snapshot(np.arange(len(self._sizes)), {_TICKET: torch.tensor(self._accepted)})
+    def changes(self) -> Iterator[Snapshot]:
+        yield Snapshot(np.arange(len(self._sizes)), {_TICKET: torch.tensor(self._accepted)})
 
-    def restore(self, snapshot: Snapshot) -> None:
-        self._accepted[:] = snapshot.rows[_TICKET].numpy() if snapshot.rows else 0
+    def restore(self, pieces: Iterable[Snapshot]) -> None:
+        self._accepted[:] = 0
+        for piece in pieces:
+            self._accepted[piece.clients] = piece.rows[_TICKET].numpy()
 
     def _round(
         self,

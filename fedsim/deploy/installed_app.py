@@ -96,6 +96,7 @@ class InstalledApp:
             stages=self._stages(enrolment, settings),
             seed=terms.seed,
             data=replace(data, samples=_cast(data.samples, model.layout.dtype)),
+            state_bytes=scenario.runtime.state_megabytes * 2**20,
             held_out=held_out,
         )
 
@@ -103,7 +104,7 @@ class InstalledApp:
         scenario, terms, scales = self.scenario, enrolment.terms, enrolment.noise_scales
         stages: list[Stage] = []
         if not scenario.strategy.pools_data:
-            stages.append(scenario.adversary.plot(terms.population, terms.seed))
+            stages += scenario.adversary.plot(terms.population, terms.seed).stages
         if (privacy := scenario.privacy) is not None:
             # Any scales are safe, since the step is clipped under them; but not such as vanish.
             if not ((scales > 1e-6) & (scales < 1e6)).all():

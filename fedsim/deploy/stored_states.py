@@ -1,32 +1,31 @@
 """A device's client state, on its own disk."""
 
+import sys
 from pathlib import Path
 
 from torch import Tensor
 
 from fedsim.errors import RunError
 from fedsim.federation.client_states import ClientStates, Snapshot
+from fedsim.randomness import Integers
 from fedsim.runs.tensor_files import load_tensors, save_tensors
 
 
 class StoredStates(ClientStates):
     """A file for the accepted ticket, and one for the newest. The server says which holds."""
 
-    def __init__(self, initial: dict[str, Tensor], folder: Path) -> None:
-        super().__init__(initial)
+    def __init__(self, initial: dict[str, Tensor], clients: Integers, folder: Path) -> None:
+        super().__init__(initial, clients, sys.maxsize)
         self._folder = folder
         self._accepted = 0
 
     def settle(self, accepted: int) -> None:
         self._accepted, path = accepted, self._path(accepted)
-        if not (self._initial and accepted):
-            super().restore(Snapshot.merge([]))
-        elif path.exists():
+        super().restore(None)
+        if self._initial and accepted:
+            if not path.exists():
+                raise RunError("its state for this run is gone. Restore it, or start a new run")
             super().restore(Snapshot.from_tensors(load_tensors(path, "Restore it from a copy.")))
-        else:
-            raise RunError(
-                "its state for this run is gone. Restore its state folder, or start a new run"
-            )
 
     def seal(self, ticket: int) -> None:
         """On disk before the reply leaves, so that the server never accepts what a crash loses."""
@@ -34,7 +33,9 @@ class StoredStates(ClientStates):
             return
         super().seal(ticket)
         super().settle(ticket)
-        save_tensors(self._path(ticket), super().snapshot().to_tensors())
+        save_tensors(
+            self._path(ticket), Snapshot(self._clients, self.gather(self._clients)).to_tensors()
+        )
         for path in self._folder.glob("*.safetensors"):
             if path not in (self._path(ticket), self._path(self._accepted)):
                 path.unlink()
@@ -42,7 +43,7 @@ class StoredStates(ClientStates):
     def snapshot(self) -> Snapshot:
         raise RunError("a device does not hand out its state")
 
-    def restore(self, snapshot: Snapshot) -> None:
+    def restore(self, snapshot: Snapshot | None) -> None:
         raise RunError("a device takes no state from the server")
 
     def _path(self, ticket: int) -> Path:

@@ -82,6 +82,10 @@ class Plot(Stage):
     adversary: Adversary
     clients: Integers
 
+    @property
+    def stages(self) -> list[Stage]:
+        return [self] if len(self.clients) else []
+
     def notes(self) -> dict[str, str]:
         if not len(self.clients):
             return {}

@@ -34,8 +34,8 @@ def build_client_app(node_for: Callable[[Context], Node]) -> ClientApp:
 
     @app.query("restore")
     def restore(message: Message, context: Context) -> Message:
-        snapshot = Snapshot.from_tensors(from_record(message.content, "snapshot"))
-        node_for(context).states.restore(snapshot)
+        tensors = from_record(message.content, "snapshot") if message.content else None
+        node_for(context).states.restore(Snapshot.from_tensors(tensors) if tensors else None)
         return Message(RecordDict(), reply_to=message)
 
     @app.query("snapshot")

@@ -14,8 +14,9 @@ from fedsim.training.stage import Descent, Stage
 class Cohort:
     """Some of a round's clients, trained together.
 
-    A node calls `Strategy.train` once for each chunk of its clients, so a row of the result must
-    depend on that client alone. Numbers that differ by client have the shape `[clients, 1]`,
+    A node calls `Strategy.train` once for each chunk of its clients, from several threads at
+    once, so a row of the result must depend on that client alone.
+    Numbers that differ by client have the shape `[clients, 1]`,
     which broadcasts against parameters, `[clients, P]`.
     """
 
@@ -86,8 +87,9 @@ class Cohort:
         tolerances = None if tolerance is None else self._column(tolerance)[:, 0]
         terms = Terms(pull, linear, penalty)
         result = self._training.descend(start, terms, tolerances)
-        descent = Descent(self._training, start.to(result).expand_as(result), terms, tolerances)
         for stage in self._stages:
+            result = result.contiguous()
+            descent = Descent(self._training, start.to(result).expand_as(result), terms, tolerances)
             result = stage.after_descent(descent, result)
         return result
 

@@ -12,9 +12,10 @@ from fedsim.federation.client_states import ClientStates
 from fedsim.federation.cohort import Cohort
 from fedsim.federation.messages import OWN_BUFFERS, Assignment, Broadcast, Report, Scores
 from fedsim.federation.strategy import Strategy, Update
-from fedsim.federation.tally import Tally
-from fedsim.randomness import borrowed_global_generators
+from fedsim.federation.tally import Count, Tally
+from fedsim.randomness import Integers, borrowed_global_generators
 from fedsim.training.backends.choice import BackendName, build_backend, choose_backend
+from fedsim.training.crew import Crew
 from fedsim.training.descent import LocalTraining
 from fedsim.training.model import Model
 from fedsim.training.settings import ClientSettings
@@ -34,6 +35,8 @@ class NodeSetup:
     stages: tuple[Stage, ...]
     seed: int
     data: ClientData
+    state_bytes: int
+    """The memory for the clients' state."""
     held_out: dict[str, Samples] = field(default_factory=dict)
     """Samples that only this node can evaluate on."""
 
@@ -43,32 +46,48 @@ class Node:
         on_gpu = device.type == "cuda"
         name, reason = choose_backend(setup.backend, setup.model, setup.examples, on_gpu)
         self.description = f"{name} on {device.type} ({reason})"
-        model = setup.model.copy_to(device)
-        backend = build_backend(name, model, setup.examples.inputs.dim() - 1)
-        self.trainer = Trainer(model, backend, setup.data.to(device), setup.settings, setup.seed)
+        data = setup.data.to(device)
+
+        def new_trainer() -> Trainer:
+            model = setup.model.copy_to(device)
+            backend = build_backend(name, model, setup.examples.to(device))
+            return Trainer(model, backend, data, setup.settings, setup.seed)
+
+        self._crew = Crew(new_trainer)
+        self.trainer = self._crew.trainer
         self._strategy = setup.strategy
         self._stages = setup.stages
-        self._splits = {"train": self.trainer.data.samples, **setup.held_out}
+        self._splits = {"train": data.samples, **setup.held_out}
         start, _ = setup.model.layout.read(setup.model.module)
-        self.states = ClientStates(setup.strategy.client_state(start))
+        self.states = ClientStates(
+            setup.strategy.client_state(start), data.clients, setup.state_bytes
+        )
 
     def train(self, broadcast: Broadcast, assignment: Assignment) -> Report:
         tally = Tally(broadcast.buffers, self._strategy.single_updates)
-        with borrowed_global_generators(self.trainer.device):
-            for rows in self.trainer.chunks(assignment.clients):
-                self._train_chunk(broadcast, assignment.select(rows), tally)
+
+        def train_chunk(trainer: Trainer, rows: Integers) -> Count:
+            return self._train_chunk(trainer, broadcast, assignment.select(rows), tally)
+
+        with (
+            borrowed_global_generators(self.trainer.device),
+            self.trainer.backend.settings(),
+            self._crew.doing(train_chunk, self.trainer.chunks(assignment.clients)) as counts,
+        ):
+            for count in counts:
+                tally.add(count)
         return tally.report()
 
-    def _train_chunk(self, broadcast: Broadcast, chunk: Assignment, tally: Tally) -> None:
-        device, clients = self.trainer.device, chunk.clients
+    def _train_chunk(
+        self, trainer: Trainer, broadcast: Broadcast, chunk: Assignment, tally: Tally
+    ) -> Count:
+        device, clients = trainer.device, chunk.clients
         # Copies, so that a strategy that works in place cannot affect the next chunk.
         received = {name: value.clone() for name, value in broadcast.extras.items()}
         received |= {name: value.to(device) for name, value in chunk.addressed.items()}
         floats = received.pop(OWN_BUFFERS, broadcast.buffers.floats)
         buffers = broadcast.buffers._replace(floats=floats)
-        training = LocalTraining(
-            self.trainer, clients, chunk.epochs, buffers, chunk.round, chunk.lr
-        )
+        training = LocalTraining(trainer, clients, chunk.epochs, buffers, chunk.round, chunk.lr)
         state = {name: value.to(device) for name, value in self.states.gather(clients).items()}
         cohort = Cohort(training, state, received, self._stages)
 
@@ -77,13 +96,12 @@ class Node:
         send = update.send
         for stage in self._stages:
             send = stage.before_sending(training, send)
-        tally.attachments |= training.attachments
-        buffers = self.trainer.model.layout.join_buffers(training.buffers, (len(clients),))
+        buffers = trainer.model.layout.join_buffers(training.buffers, (len(clients),))
         own = {OWN_BUFFERS: buffers.floats.to(device)} if OWN_BUFFERS in chunk.addressed else {}
         update = Update(send | own, update.keep, _work_done(training) | update.log)
-        good = tally.add(clients, training.reported_sizes, update, buffers)
-        kept = {name: value[good] for name, value in update.keep.items()}
-        self.states.propose(clients[good], kept)
+        count = tally.count(clients, training.reported_sizes, update, buffers, training.attachments)
+        self.states.propose(clients[count.good], {n: v[count.good] for n, v in update.keep.items()})
+        return count
 
     def score(self, broadcast: Broadcast) -> Scores:
         """The model's totals on all the samples that this node holds."""

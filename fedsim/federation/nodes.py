@@ -1,7 +1,7 @@
 """The server's line to its nodes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from fedsim.errors import RunError
@@ -44,8 +44,9 @@ class Nodes(ABC):
     def score(self, broadcast: Broadcast) -> list[Scores]: ...
 
     @abstractmethod
-    def snapshot(self) -> Snapshot:
-        """What `restore` needs to bring the clients back to their accepted state."""
+    def changes(self) -> Iterator[Snapshot]:
+        """The accepted state of the clients that changed since the last call, piece by piece."""
 
     @abstractmethod
-    def restore(self, snapshot: Snapshot) -> None: ...
+    def restore(self, pieces: Iterable[Snapshot]) -> None:
+        """Forget all state, and take these pieces in turn."""

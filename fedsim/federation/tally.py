@@ -1,7 +1,7 @@
 """Adding up a node's updates chunk by chunk, so that memory follows the chunk."""
 
-from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -11,45 +11,50 @@ from torch import Tensor
 from fedsim.federation.messages import OWN_BUFFERS, Report
 from fedsim.federation.strategy import Update
 from fedsim.randomness import Integers
+from fedsim.training.factored import Factored
 from fedsim.training.layout import Buffers
 
+_FLOATS = "fedsim.floats"
 
-class _WeightedMean:
-    """Sums a chunk in at least float32, and the chunks in float64."""
 
-    def __init__(self) -> None:
-        self._total: Tensor | float = 0.0
-        self._weight = 0
-        self._dtype = torch.float32
+@dataclass(frozen=True)
+class Count:
+    """One chunk's part of a report."""
 
-    def add(self, rows: Tensor, weights: Integers) -> None:
-        self._dtype = torch.promote_types(rows.dtype, torch.float32)
-        factors = torch.from_numpy(weights).to(rows.device, self._dtype)
-        self._total = torch.tensordot(factors, rows.to(self._dtype), dims=1).double() + self._total
-        self._weight += int(weights.sum())
+    clients: Integers
+    sizes: Integers
+    accepted: NDArray[np.bool_]
+    logs: dict[str, Tensor]
+    sums: dict[str, Tensor]
+    """Over the accepted clients, each times its samples."""
+    singles: dict[str, Tensor]
+    integers: Tensor
+    attachments: dict[str, Tensor]
 
-    def result(self) -> Tensor:
-        return torch.as_tensor(self._total / max(self._weight, 1), dtype=self._dtype)
+    @property
+    def good(self) -> slice | Integers:
+        return slice(None) if self.accepted.all() else np.flatnonzero(self.accepted)
 
 
 class Tally:
+    """Sums a chunk in at least float32, and the chunks in float64."""
+
     def __init__(self, sent: Buffers, keep_singles: bool) -> None:
-        self.attachments: dict[str, Tensor] = {}
         self._sent = sent
         self._keep_singles = keep_singles
-        self._clients = [np.empty(0, np.int64)]
-        self._sizes = [np.empty(0, np.int64)]
-        self._accepted = [np.empty(0, np.bool_)]
-        self._logs: dict[str, list[Tensor]] = defaultdict(list)
-        self._singles: dict[str, list[Tensor]] = defaultdict(list)
-        self._means: dict[str, _WeightedMean] = defaultdict(_WeightedMean)
-        self._float_changes = _WeightedMean()
-        self._integers: list[Tensor] = []
+        self._counts: list[Count] = []
+        self._totals: dict[str, Tensor] = {}
+        self._dtypes: dict[str, torch.dtype] = {}
 
-    def add(
-        self, clients: Integers, sizes: Integers, update: Update, buffers: Buffers
-    ) -> slice | Integers:
-        """Count a chunk's updates, and return which rows were finite and so accepted."""
+    def count(
+        self,
+        clients: Integers,
+        sizes: Integers,
+        update: Update,
+        buffers: Buffers,
+        attachments: dict[str, Tensor],
+    ) -> Count:
+        """Rows that are not finite are left out. Several threads may count at once."""
         for part, tensors in vars(update).items():
             for name, rows in tensors.items():
                 if not isinstance(rows, Tensor) or rows.shape[:1] != (len(clients),):
@@ -58,39 +63,79 @@ class Tally:
                     )
         floats, sent = buffers.floats.to(self._sent.floats), self._sent.floats
         # An unchanged buffer may hold infinities, as an attention mask does.
-        changes = torch.where(floats == sent, 0, floats - sent)
-        sent_by_strategy = (rows for name, rows in update.send.items() if name != OWN_BUFFERS)
-        accepted = _finite_rows([changes, *sent_by_strategy, *update.keep.values()])
-        self._clients.append(clients)
-        self._sizes.append(sizes)
-        self._accepted.append(accepted)
-        for name, values in update.log.items():
-            self._logs[name].append(values.detach().reshape(len(clients)).to("cpu", torch.float64))
-        good = slice(None) if accepted.all() else np.flatnonzero(accepted)
-        if accepted.any():
-            for name, rows in update.send.items():
-                self._means[name].add(rows[good], sizes[good])
-                if self._keep_singles:
-                    self._singles[name].append(rows[good].cpu())
-            self._float_changes.add(changes[good], sizes[good])
-            self._integers.append(buffers.integers[good].amax(dim=0).cpu())
-        return good
+        summed = update.send | {_FLOATS: torch.where(floats == sent, 0, floats - sent)}
+        checked = [name for name in summed if name != OWN_BUFFERS]
+        sums = {name: _weighted_sum(rows, sizes) for name, rows in summed.items()}
+        accepted = np.ones(len(clients), np.bool_)
+        # A sum is finite only if every term is, so as a rule no single row needs a look.
+        if not all(
+            t.sum().isfinite() for t in [*(sums[n] for n in checked), *update.keep.values()]
+        ):
+            accepted = _finite_rows([*(summed[name] for name in checked), *update.keep.values()])
+            rows = np.flatnonzero(accepted)
+            summed = {name: values[rows] for name, values in summed.items()} if len(rows) else {}
+            sums = {name: _weighted_sum(values, sizes[rows]) for name, values in summed.items()}
+        logs = {
+            n: v.detach().reshape(len(clients)).to("cpu", torch.float64)
+            for n, v in update.log.items()
+        }
+        singles = {n: v.cpu() for n, v in summed.items() if self._keep_singles and n != _FLOATS}
+        integers = buffers.integers.cpu()[np.flatnonzero(accepted)]
+        return Count(clients, sizes, accepted, logs, sums, singles, integers, attachments)
+
+    def add(self, count: Count) -> None:
+        """In the order of the chunks, which decides the rounding."""
+        for name in list(count.sums):
+            value = count.sums.pop(name)
+            self._dtypes[name] = value.dtype
+            if name in self._totals:
+                self._totals[name] += value
+            else:
+                self._totals[name] = value.double()
+        self._counts.append(count)
 
     def report(self) -> Report:
-        integers = torch.stack(self._integers or [self._sent.integers]).amax(dim=0)
+        counts = self._counts
+        clients = np.concatenate([np.empty(0, np.int64), *(count.clients for count in counts)])
+        sizes = np.concatenate([np.empty(0, np.int64), *(count.sizes for count in counts)])
+        accepted = np.concatenate([np.empty(0, np.bool_), *(count.accepted for count in counts)])
+        weight = max(int(sizes[accepted].sum()), 1)
+        means = {
+            name: (total / weight).to(self._dtypes[name]) for name, total in self._totals.items()
+        }
+        integers = (
+            torch.cat([c.integers for c in counts]).amax(dim=0)
+            if accepted.any()
+            else self._sent.integers
+        )
         return Report(
-            clients=np.concatenate(self._clients),
-            sizes=np.concatenate(self._sizes),
-            accepted=np.concatenate(self._accepted),
-            logs={name: torch.cat(parts) for name, parts in self._logs.items()},
-            means={name: mean.result() for name, mean in self._means.items()},
-            singles={name: torch.cat(parts) for name, parts in self._singles.items()},
-            buffers=Buffers(self._float_changes.result(), integers),
-            attachments=self.attachments,
+            clients=clients,
+            sizes=sizes,
+            accepted=accepted,
+            logs=_joined(count.logs for count in counts),
+            buffers=Buffers(means.pop(_FLOATS, torch.zeros(())), integers),
+            means=means,
+            singles=_joined(count.singles for count in counts),
+            attachments={name: value for c in counts for name, value in c.attachments.items()},
         )
 
 
+def _weighted_sum(rows: Tensor, sizes: Integers) -> Tensor:
+    dtype = torch.promote_types(rows.dtype, torch.float32)
+    factors = torch.from_numpy(sizes).to(rows.device, dtype)
+    if isinstance(rows, Factored):
+        return rows.weighted_sum(factors)
+    total: Tensor = torch.tensordot(factors, rows.detach().to(dtype), dims=1)
+    return total
+
+
+def _joined(parts: Iterable[dict[str, Tensor]]) -> dict[str, Tensor]:
+    filled = [part for part in parts if part]
+    return {
+        name: torch.cat([part[name] for part in filled]) for name in (filled[0] if filled else ())
+    }
+
+
 def _finite_rows(tensors: Iterable[Tensor]) -> NDArray[np.bool_]:
-    # A sum is finite only if every term is, and takes one pass with no temporary.
     sums = [rows.detach().unsqueeze(-1).flatten(1).sum(dim=1).isfinite() for rows in tensors]
     return torch.stack([finite.cpu() for finite in sums]).all(dim=0).numpy()

@@ -1,6 +1,6 @@
 """Nodes that simulate clients, over any Flower `Grid`. They are trusted, and all are waited for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from itertools import count
 
 import numpy as np
@@ -62,19 +62,25 @@ class Workers(Nodes):
         replies = self._ask_all(messages.EVALUATE, lambda _: RecordDict({"broadcast": shared}))
         return list(map(scores_from_content, replies))
 
-    def snapshot(self) -> Snapshot:
-        replies = self._ask_all(
-            messages.SNAPSHOT,
-            lambda node: RecordDict({"tickets": Tickets(0, self._accepted[node]).to_record()}),
-        )
-        return Snapshot.merge(Snapshot.from_tensors(from_record(r, "snapshot")) for r in replies)
+    def changes(self) -> Iterator[Snapshot]:
+        asked = self._ids
+        while asked:
+            tickets = {node: Tickets(0, self._accepted[node]).to_record() for node in asked}
+            contents = {node: RecordDict({"tickets": own}) for node, own in tickets.items()}
+            replies = self._exchange(messages.SNAPSHOT, contents)
+            pieces = [Snapshot.from_tensors(from_record(reply, "snapshot")) for reply in replies]
+            asked = [node for node, piece in zip(asked, pieces, strict=True) if piece.rows]
+            yield from (piece for piece in pieces if piece.rows)
 
-    def restore(self, snapshot: Snapshot) -> None:
-        contents = {
-            node: RecordDict({"snapshot": to_record(snapshot.select(positions).to_tensors())})
-            for node, positions in self._by_node(snapshot.clients).items()
-        }
-        self._exchange(messages.RESTORE, contents)
+    def restore(self, pieces: Iterable[Snapshot]) -> None:
+        self._ask_all(messages.RESTORE, lambda _: RecordDict())
+        for piece in pieces:
+            contents = {
+                node: RecordDict({"snapshot": to_record(piece.select(positions).to_tensors())})
+                for node, positions in self._by_node(piece.clients).items()
+                if len(positions)
+            }
+            self._exchange(messages.RESTORE, contents)
 
     def _by_node(self, clients: Integers) -> dict[int, Integers]:
         hosts = self._host_of[clients]

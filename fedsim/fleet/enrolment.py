@@ -64,7 +64,10 @@ class Enrolment:
     def of(cls, blueprint: Blueprint, setup: NodeSetup, run: str) -> "Enrolment":
         recorder = next((s for s in setup.stages if isinstance(s, Recorder)), Recorder({}, False))
         scales = next((s.scales for s in setup.stages if isinstance(s, Mechanism)), torch.ones(1))
-        runtime = {key: blueprint.document["runtime"][key] for key in ("device", "backend")}
+        runtime = {
+            key: blueprint.document["runtime"][key]
+            for key in ("device", "backend", "state_megabytes")
+        }
         terms = Terms(
             run=run,
             seed=setup.seed,

@@ -94,9 +94,10 @@ class Experiment:
             backend=scenario.runtime.backend,
             settings=scenario.client,
             strategy=scenario.strategy,
-            stages=(*([] if scenario.strategy.pools_data else [plot]), *guards),
+            stages=(*([] if scenario.strategy.pools_data else plot.stages), *guards),
             seed=scenario.seed,
             data=shares,
+            state_bytes=scenario.runtime.state_megabytes * 2**20,
         )
         if guards:
             rehearse(setup, coordinator, initial)

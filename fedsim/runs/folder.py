@@ -39,6 +39,7 @@ class RunFolder:
     start = _File("start.safetensors")
     metrics = _File("metrics.jsonl")
     checkpoint = _File("checkpoint.safetensors")
+    states = _File("states")
     model = _File("model.safetensors")
     own_models = _File("clients.safetensors")
     summary = _File("summary.json")

@@ -5,12 +5,11 @@ import time
 from contextlib import suppress
 
 from fedsim.errors import RunError
-from fedsim.federation.client_states import Snapshot
 from fedsim.federation.coordinator import Outcome
 from fedsim.federation.nodes import NodeLostError, Nodes
 from fedsim.privacy.ledger import Ledger
 from fedsim.recording.store import save_records
-from fedsim.runs.checkpoint import Checkpoint
+from fedsim.runs.checkpoint import Checkpoints
 from fedsim.runs.display import Display
 from fedsim.runs.experiment import Experiment
 from fedsim.runs.folder import RunFolder
@@ -34,8 +33,9 @@ class ServerLoop:
         self._folder = folder
         self._display = display
         self._signals = signals
-        checkpoint = self._last_checkpoint()
-        self.state = checkpoint.server
+        self._checkpoints = Checkpoints(folder, len(experiment.coordinator.federation.sizes))
+        self._can_save = False
+        self.state = self._checkpoints.server() or experiment.initial
         """The server after the last finished round."""
         privacy = experiment.coordinator.privacy
         self.ledger = None if privacy is None else Ledger(folder.ledger, privacy)
@@ -116,20 +116,19 @@ class ServerLoop:
         return outcome
 
     def _save(self, nodes: Nodes) -> None:
-        if self.state.round > self._saved_round:
+        if self._can_save and self.state.round > self._saved_round:
             with self._signals.deferred():
                 self._folder.sync_metrics()
-                Checkpoint(self.state, nodes.snapshot()).save(self._folder.checkpoint)
+                # Nodes give each change out once, so after a failure here no later try is whole.
+                self._can_save = False
+                self._checkpoints.save(self.state, nodes.changes())
+                self._can_save = True
                 self._saved_round, self._saved_at = self.state.round, time.monotonic()
 
     def _go_back_to_checkpoint(self, nodes: Nodes) -> None:
-        checkpoint = self._last_checkpoint()
+        state = self._checkpoints.server() or self._experiment.initial
         with self._signals.deferred():
-            self.state = checkpoint.server
-            self._folder.rewind_metrics(self.state.round)
-        nodes.restore(checkpoint.clients)
-
-    def _last_checkpoint(self) -> Checkpoint:
-        if self._folder.checkpoint.exists():
-            return Checkpoint.load(self._folder.checkpoint)
-        return Checkpoint(self._experiment.initial, Snapshot.merge([]))
+            self.state = state
+            self._folder.rewind_metrics(state.round)
+        nodes.restore(self._checkpoints.clients())
+        self._can_save = True

@@ -9,7 +9,7 @@ from typing import Literal
 
 import torch
 from flwr.serverapp import Grid
-from pydantic import NonNegativeFloat, PositiveInt
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from fedsim.errors import InputError
 from fedsim.federation.node import NodeSetup
@@ -27,6 +27,8 @@ class Runtime(Options):
     """Worker processes; the local runtime has none. Left out: one for each CPU or GPU."""
     checkpoint_seconds: NonNegativeFloat = 30
     """The time between checkpoints; 0 writes one after every round."""
+    state_megabytes: NonNegativeInt = 1024
+    """The memory of each worker for its clients' state. The rest goes to a temporary file."""
 
     def check(self) -> None:
         """Raise `InputError` for what can be known before the data is read."""

@@ -20,6 +20,8 @@ class Batch:
     targets: Tensor
     counts: Integers
     """How many of each client's examples are real."""
+    shares: Tensor
+    """Each example's weight in its client's mean: 1/count, or 0 for padding."""
     seeds: NDArray[np.uint64]
     """For a module that draws random numbers."""
     training: bool
@@ -28,22 +30,21 @@ class Batch:
     def is_padded(self) -> bool:
         return bool(self.counts.min() < self.inputs.shape[1])
 
-    def shares(self, dtype: torch.dtype) -> Tensor:
-        """Each example's weight in its client's mean: 1/count, or 0 for padding."""
-        counts = self.counts[:, None]
-        shares = (np.arange(self.inputs.shape[1]) < counts) / counts
-        return torch.from_numpy(shares).to(self.inputs.device, dtype)
+
+@dataclass(frozen=True)
+class Window:
+    """The samples of some steps in a row, for the clients that take the first of them."""
+
+    inputs: Tensor
+    batches: list[Batch]
+    """Views of `inputs`, one after the other along its second axis."""
 
 
 class Batcher:
-    """Gathers batches into one reused buffer, so a batch is valid only until the next.
-
-    Fresh memory for each step would cost a page fault for every 4 kB, more than the copy itself.
-    """
-
-    def __init__(self, data: ClientData) -> None:
+    def __init__(self, data: ClientData, dtype: torch.dtype) -> None:
         self._data = data
-        self._buffer = data.samples.inputs[:0].clone()
+        self._dtype = dtype
+        self._device = data.samples.inputs.device
 
     def one_pass(
         self,
@@ -52,30 +53,49 @@ class Batcher:
         width: int,
         seeds: NDArray[np.uint64],
         training: bool,
-    ) -> Iterator[Batch]:
-        """Each step's batch, for the clients that still have one. `steps` must be descending.
+        span: int = 1,
+    ) -> Iterator[Window]:
+        """Windows of `span` steps. `steps` must be descending.
 
-        For training each client's samples are shuffled by its seed; otherwise they are in order.
+        For training each client's samples are shuffled by its seed, unless they make one batch.
         """
         starts, sizes = self._data.locate(clients)
-        positions = np.arange(sizes.max())
-        if training:
-            keys = hashed(0, "shuffle", seeds[:, None], positions)
-            keys[positions >= sizes[:, None]] = np.iinfo(np.uint64).max
+        places = np.arange(sizes.max())
+        positions = places
+        if training and len(places) > width:
+            keys = hashed(0, "shuffle", seeds[:, None], places)
+            keys[sizes <= width] = places
+            keys[places >= sizes[:, None]] = np.iinfo(np.uint64).max
             positions = np.argsort(keys, axis=1)
         rows = self._data.indices[starts[:, None] + np.minimum(positions, sizes[:, None] - 1)]
-        order = torch.from_numpy(rows).to(self._buffer.device)
-        step_seeds = hashed(0, "module", seeds, np.arange(steps[0])[:, None])
-        for step in range(steps[0]):
-            active, start = int((steps > step).sum()), step * width
-            counts = np.minimum(sizes[:active] - start, width)
-            inputs, targets = self._gather(order[:active, start : start + counts.max()])
-            yield Batch(inputs, targets, counts, step_seeds[step, :active], training)
+        counts = np.clip(sizes - width * np.arange(-(-len(places) // width))[:, None], 1, width)
+        # Sent to a GPU once for the whole pass, so that no step waits for a copy.
+        order = torch.from_numpy(rows).to(self._device)
+        shares = (places < sizes[:, None]) / counts[places // width].T
+        weights = torch.from_numpy(shares).to(self._device, self._dtype)
+        active = (steps > np.arange(steps[0])[:, None]).sum(axis=1).tolist()
+        step_seeds = seeds + np.arange(steps[0], dtype=np.uint64)[:, None]
+        for first in range(0, steps[0], span):
+            taken = range(first, min(first + span, steps[0]))
+            widths = [int(counts[step, : active[step]].max()) for step in taken]
+            begin, end = first * width, taken[-1] * width + widths[-1]
+            inputs, targets = self._gather(order[: active[first], begin:end])
+            batches = []
+            for step, filled in zip(taken, widths, strict=True):
+                at, count = step * width - begin, active[step]
+                own = slice(count), slice(at, at + filled)
+                share = weights[:count, step * width : step * width + filled]
+                real = counts[step, :count]
+                batches.append(
+                    Batch(
+                        inputs[own], targets[own], real, share, step_seeds[step, :count], training
+                    )
+                )
+            yield Window(inputs, batches)
 
     def _gather(self, chosen: Tensor) -> tuple[Tensor, Tensor]:
-        inputs, targets = self._data.samples.tensors
         rows = chosen.reshape(-1)
-        if len(rows) > len(self._buffer):
-            self._buffer = inputs.new_empty((len(rows), *inputs.shape[1:]))
-        gathered = torch.index_select(inputs, 0, rows, out=self._buffer.detach()[: len(rows)])
-        return gathered.unflatten(0, chosen.shape), targets[chosen]
+        inputs, targets = (
+            t.index_select(0, rows).unflatten(0, chosen.shape) for t in self._data.samples.tensors
+        )
+        return inputs, targets

@@ -5,7 +5,7 @@ that they have left, so those still stepping are always the first rows of the st
 epochs, those who have finished leave it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 
@@ -17,6 +17,9 @@ from torch import Tensor
 from fedsim.randomness import Integers, hashed
 from fedsim.training import optimizers
 from fedsim.training.backends.base import Gradient, dense
+from fedsim.training.batches import Window
+from fedsim.training.deferral import Deferral
+from fedsim.training.factored import Factored
 from fedsim.training.layout import Buffers
 from fedsim.training.objective import Terms
 from fedsim.training.stack import Stack, norms, per_client
@@ -90,13 +93,21 @@ class LocalTraining:
         """Train from `start`; see `Cohort.descend`."""
         seeds = hashed(self.trainer.seed, "batches", self.round, self.clients, self.descents)
         self.descents += 1
-        stack = self._stack(start, terms)
+        start = start.to(self.trainer.device, self._layout.dtype)
+        defers = self.trainer.defers and terms.penalty is None
+        stack = self._stack(start, terms, borrow_first=defers)
         stack = replace(
             stack, moments=optimizers.initial_moments(self.trainer.settings, stack.weights)
         )
-        result = stack.weights[0].new_empty((len(stack), self._layout.parameters.size))
+        if defers and tolerance is None and self._is_one_window(start, stack):
+            (window,) = self._windows(stack, self._step_limit, hashed(0, "epoch", seeds), defers)
+            first = self._deferred_steps(stack, window, self.work.loss_sum)
+            return Factored.of(start.clone(), first, stack.weights[1:])
+        result = start.new_empty((len(stack), self._layout.parameters.size))
         if terms.penalty is not None:
             result.copy_(start)
+        if defers:  # the first matrix is the largest, so it is trained where it will end up
+            stack.weights[0] = self._layout.parameters.split(result)[0].copy_(stack.weights[0])
         threshold = None
         for epoch in count():
             steps = np.minimum(
@@ -116,7 +127,9 @@ class LocalTraining:
                 if len(stack) and self._full_gradient_is_the_step(stack):
                     self.work.full_examples[stack.rows] -= self.sizes[stack.rows]
                     self.work.step_examples[stack.rows] += self.sizes[stack.rows]
-                    self._step(stack, losses[kept], [gradient[kept] for gradient in gradients])
+                    self.work.steps[stack.rows] += 1
+                    self.work.loss_sum[stack.rows] += losses[kept]
+                    self._step(stack, [gradient[kept] for gradient in gradients])
                     continue
             if not len(stack):
                 break
@@ -125,7 +138,7 @@ class LocalTraining:
 
     def gradient(self, at: Tensor) -> Tensor:
         """Each client's gradient on all its data; see `Cohort.gradient`."""
-        stack = self._stack(at, Terms())
+        stack = self._stack(at, Terms(), borrow_first=self.trainer.backend.starts_with_matrix)
         totals = stack.with_terms(self._full_gradients(stack)[1])
         return self._layout.parameters.join(totals, (len(stack),))
 
@@ -140,13 +153,19 @@ class LocalTraining:
             row.normal_(generator=generator.manual_seed(seed))
         return rows.to(self.trainer.device)
 
-    def _stack(self, start: Tensor, terms: Terms) -> Stack:
+    def _stack(self, start: Tensor, terms: Terms, borrow_first: bool) -> Stack:
+        """With `borrow_first`, the first weight is a view of `start`, and not to be changed."""
         clients, packing = len(self.clients), self._layout.parameters
         start = start.to(self.trainer.device, packing.dtype).expand(clients, packing.size)
         curvature, offset = terms.as_affine(self.trainer.settings.weight_decay, start)
         return Stack(
             rows=np.arange(clients),
-            weights=packing.stack(start, clients),
+            weights=[
+                view
+                if borrow_first and not place
+                else view.clone(memory_format=torch.contiguous_format)
+                for place, view in enumerate(packing.split(start))
+            ],
             buffers=[buffer.clone() for buffer in self.buffers],
             moments=[],
             curvature=curvature,
@@ -171,26 +190,63 @@ class LocalTraining:
         rows = slice(None) if in_place else stack.rows
         targets = self._layout.parameters.split(result) + self.buffers
         for target, value in zip(targets, stack.weights + stack.buffers, strict=True):
-            target[rows] = value
+            if not (in_place and target.data_ptr() == value.data_ptr()):
+                target[rows] = value
 
     def _epoch(
         self, stack: Stack, steps: Integers, seeds: NDArray[np.uint64], terms: Terms, result: Tensor
     ) -> None:
-        clients, width = self.clients[stack.rows], int(self._widths.max())
-        for batch in self.trainer.batcher.one_pass(clients, steps, width, seeds[stack.rows], True):
+        defers = self.trainer.defers and terms.penalty is None
+        loss_sum = self.work.loss_sum.new_zeros(len(stack))
+        for window in self._windows(stack, steps, seeds[stack.rows], defers):
+            if defers:
+                active = stack.first(len(window.inputs))
+                self._deferred_steps(active, window, loss_sum).apply()
+                continue
+            (batch,) = window.batches
             active = stack.first(len(batch.counts))
             losses, gradients = self.trainer.backend.gradients(
                 active.weights, active.buffers, batch
             )
             if terms.penalty is not None:
                 gradients = self._with_penalty([dense(g) for g in gradients], active, terms, result)
-            self.work.step_examples[active.rows] += batch.counts
-            self._step(active, losses, gradients)
+            loss_sum[: len(active)] += losses
+            self._step(active, gradients)
+        self.work.loss_sum[stack.rows] += loss_sum
 
-    def _step(self, stack: Stack, losses: Tensor, gradients: Sequence[Gradient]) -> None:
+    def _windows(
+        self, stack: Stack, steps: Integers, seeds: NDArray[np.uint64], defers: bool
+    ) -> Iterator[Window]:
+        """An epoch's windows, whose steps are counted as done."""
+        rows, width = stack.rows, int(self._widths.max())
+        span = self.trainer.span(width) if defers else 1
+        self.work.steps[rows] += steps
+        self.work.step_examples[rows] += np.minimum(steps * width, self.sizes[rows])
+        return self.trainer.batcher.one_pass(self.clients[rows], steps, width, seeds, True, span)
+
+    def _deferred_steps(self, stack: Stack, window: Window, loss_sum: Tensor) -> Deferral:
+        first, rest = Deferral(stack, window.inputs, self.lr), stack.beyond_first()
+        for batch in window.batches:
+            active = rest.first(len(batch.counts))
+            outputs = first.outputs(*batch.inputs.shape[:2])
+            losses, error, gradients = self.trainer.backend.beyond_matrix(
+                outputs, active.weights, batch
+            )
+            first.step(error)
+            loss_sum[: len(active)] += losses
+            self._step(active, gradients)
+        return first
+
+    def _is_one_window(self, start: Tensor, stack: Stack) -> bool:
+        """Whether all clients go from one start, on their loss alone, through a single window."""
+        steps, span = self._step_limit, self.trainer.span(int(self._widths.max()))
+        fits = (steps <= np.minimum(span, self.steps_per_epoch)).all() and (
+            np.diff(steps) <= 0
+        ).all()
+        return bool(fits) and start.dim() == 1 and stack.curvature is None and not stack.offset
+
+    def _step(self, stack: Stack, gradients: Sequence[Gradient]) -> None:
         optimizers.step(self.trainer.settings, self.lr, stack, gradients)
-        self.work.steps[stack.rows] += 1
-        self.work.loss_sum[stack.rows] += losses
 
     def _full_gradients(self, stack: Stack) -> tuple[Tensor, list[Tensor]]:
         """Loss and gradient on all of each client's data, in evaluation mode, slice by slice."""
@@ -206,7 +262,8 @@ class LocalTraining:
         clients = self.clients[stack.rows]
         seeds = hashed(self.trainer.seed, "full pass", self.round, clients)
         totals: list[Tensor] = []
-        for batch in self.trainer.batcher.one_pass(clients, slices, width, seeds, False):
+        for window in self.trainer.batcher.one_pass(clients, slices, width, seeds, False):
+            (batch,) = window.batches
             active = stack.first(len(batch.counts))
             losses, parts = self.trainer.backend.gradients(active.weights, active.buffers, batch)
             values = [losses, *map(dense, parts)]

@@ -13,7 +13,7 @@ import pytest
 import torch
 from fedsim.attacks import attack
 from safetensors.torch import load_file
-from support import COMMAND, assert_agree, blobs, invoke, sets
+from support import COMMAND, assert_agree, blobs, checkpoint, invoke, sets
 
 from fedsim import RunError
 from fedsim.deploy import planning
@@ -141,9 +141,7 @@ class Deployment:
 
     def stored_state(self, name, folder):
         """The state of the device that the server's checkpoint says it accepted."""
-        ticket = load_file(folder / "checkpoint.safetensors")["client/fedsim.ticket"][
-            NAMES.index(name)
-        ]
+        ticket = checkpoint(folder)["client/fedsim.ticket"][NAMES.index(name)]
         run = json.loads((folder / "run.json").read_text())["devices"]["run"]
         files = self.device(name) / "state/runs" / run
         assert len(list(files.glob("ticket-*"))) <= 2
@@ -227,7 +225,7 @@ def test_late_and_misshapen_replies_leave_no_state_but_are_charged(site):
 
 def assert_sums_agree(site, folder):
     """The server's sums are those of alpha (beta u - lambda) and of alpha beta."""
-    server = load_file(folder / "checkpoint.safetensors")
+    server = checkpoint(folder)
     sizes = np.array(json.loads((folder / "run.json").read_text())["devices"]["sizes"])
     states = [site.stored_state(name, folder) for name in NAMES]
     terms = [

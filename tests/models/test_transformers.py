@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 from scipy.spatial import ConvexHull
-from support import REPOSITORY, assert_agree, invoke, weights, write_reviews
+from support import REPOSITORY, assert_agree, checkpoint, invoke, weights, write_reviews
 
 import fedsim
 from fedsim import InputError
@@ -117,7 +117,7 @@ def test_only_the_head_of_a_pretrained_model_travels_or_is_stored(run, monkeypat
     keys = {"data.path": "data", "data.tokens": 12, "partition.clients": 2, "client.lr": 0.1}
     result = run(keys, REPOSITORY / "examples/frozen_body.toml")
     assert result.summary["test_accuracy"] > 0.9
-    stored = load_file(result.folder / "checkpoint.safetensors")
+    stored = checkpoint(result.folder)
     assert max(tensor.numel() for tensor in stored.values()) == 2 * 770
     start, end = load_file(result.folder / "start.safetensors"), weights(result.folder)
     assert {n for n in end if not torch.equal(start[n], end[n])} == {"head.weight", "head.bias"}

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from support import (
     COMMAND,
     OWN_CLIENTS,
@@ -15,6 +15,7 @@ from support import (
     Point,
     assert_identical,
     blobs,
+    checkpoint,
     on_quadratic,
     quadratics,
     sets,
@@ -120,7 +121,7 @@ def test_defended_insa_keeps_its_sums_equal_to_its_clients_state(run):
     keys = on_quadratic(12, 0.1, centres=[0, 3, 9, 1]) | {"strategy.name": "fedadmm-insa"}
     keys |= CLIP_ONLY | {"privacy.noise_multiplier": 0.3, "privacy.noise_at": "client"}
     keys |= {"server.cohorts": [[0, 1], [2, 3], [1, 2]], "client.epochs": 10, "strategy.penalty": 9}
-    state = load_file(run(keys).folder / "checkpoint.safetensors")
+    state = checkpoint(run(keys).folder)
     penalty = state["client/penalty"]
     numerator = (penalty * state["client/model"] - state["client/dual"]).mean(dim=0)
     torch.testing.assert_close(state["server/numerator"], numerator)

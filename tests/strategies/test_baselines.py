@@ -2,8 +2,7 @@ import math
 
 import pytest
 import torch
-from safetensors.torch import load_file
-from support import assert_agree, on_quadratic, own_points
+from support import assert_agree, checkpoint, on_quadratic, own_points
 
 from fedsim import InputError
 from fedsim.scenario.sections import STRATEGY
@@ -70,7 +69,7 @@ def test_with_bias_correction_fedadam_is_adam(run):
 def test_two_of_ten_controls_move_the_servers_by_a_fifth(control, run):
     keys = on_quadratic(1, 0.1, 10, centres=-1, dimension=1) | {"server.clients_per_round": 2}
     folder = run(keys | {"strategy.name": "scaffold", "strategy.control": control}).folder
-    state = load_file(folder / "checkpoint.safetensors")
+    state = checkpoint(folder)
     assert state["client/control"].flatten().tolist() == pytest.approx([1, 1])
     assert state["server/control"].item() == pytest.approx(0.2)
 

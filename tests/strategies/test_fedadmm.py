@@ -3,11 +3,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import OWN_CLIENTS, QUADRATIC, Point, by_client, quadratics
+from support import OWN_CLIENTS, QUADRATIC, Point, by_client, checkpoint, quadratics
 from torch import nn
 
 import fedsim
-from fedsim.runs.checkpoint import Checkpoint
 from fedsim.scenario.sections import STRATEGY
 
 # What the authors' implementation computes on a small ridge regression (Song, Wang and Zuazua).
@@ -66,9 +65,9 @@ def test_absent_clients_keep_their_duals(run):
     live = {"model": Point(), "data": quadratics([1.0, 3.0, 9.0])}
     keys = {"strategy.name": "fedadmm", "server.cohorts": [[0, 1, 2], [1]], "rounds": 2}
     folder = run(QUADRATIC | keys, stop_after=1, **live).folder
-    before = Checkpoint.load(folder / "checkpoint.safetensors").clients.rows["dual"]
+    before = checkpoint(folder)["client/dual"]
     fedsim.resume(folder, quiet=True, **live)
-    after = Checkpoint.load(folder / "checkpoint.safetensors").clients.rows["dual"]
+    after = checkpoint(folder)["client/dual"]
     assert before.all()
     assert (before == after).flatten().tolist() == [True, False, True]
 

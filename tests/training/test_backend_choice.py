@@ -73,7 +73,7 @@ def test_a_back_end_that_cannot_work_is_refused_with_the_reason(run):
     with pytest.raises(fedsim.InputError, match="draws random numbers"):
         run({"runtime.backend": "vmap"}, model=dropout, data=blobs())
     with pytest.raises(fedsim.InputError, match="dense layers"):
-        run({"runtime.backend": "fused", "model.name": "lenet"})
+        run({"runtime.backend": "fused", "model.name": "resnet"})
 
 
 def test_dropout_is_seeded_for_each_client(run):

@@ -44,14 +44,17 @@ def normalised():
 
 
 def convolutional():
-    return nn.Sequential(nn.Unflatten(1, (1, 2, 2)), nn.Conv2d(1, 3, 2), nn.Flatten())
+    first = nn.Conv2d(2, 3, (2, 3), padding=(3, 4)), nn.ReLU(), nn.MaxPool2d(2, ceil_mode=True)
+    second = nn.Conv2d(3, 2, 2, stride=(1, 2), padding=1, bias=False), nn.Tanh(), nn.MaxPool2d(2, 1)
+    return nn.Sequential(*first, *second, nn.Flatten(), nn.Linear(12, 3))
 
 
 # name: (module, the user's loss, back ends)
 CASES = {
     "dense": (dense, None, ("loop", "vmap", "fused")),
+    "deferred": (dense, None, ("fused",)),
     "batch norm": (normalised, None, ("loop", "vmap")),
-    "convolution": (convolutional, None, ("loop", "vmap")),
+    "convolution": (convolutional, None, ("loop", "vmap", "fused")),
     "mixes examples": (lambda: Centring(4, 3), None, ("loop", "vmap")),
     "batch-wide loss": (dense, worst_example, ("loop", "vmap")),
 }
@@ -67,21 +70,29 @@ OPTIMISERS = [
 class Setting:
     def __init__(self, case, sizes, **options):
         build, self.user_loss, self.backends = CASES[case]
+        self.case = case
         torch.manual_seed(0)
         self.module = build().double()
         self.options = ClientSettings(**{"lr": 0.1} | options)
         owners = np.random.default_rng(0).permutation(np.repeat(np.arange(len(sizes)), sizes))
-        samples = Samples(torch.randn(len(owners), 4).double(), torch.randint(3, (len(owners),)))
+        shape = (2, 1, 2) if case == "convolution" else (4,)
+        inputs = torch.randn(len(owners) + 6, *shape).double()
+        self.examples = Samples(inputs[:6], torch.arange(6) % 3)
+        samples = Samples(inputs[6:], torch.randint(3, (len(owners),)))
         self.data = ClientData.from_owners(samples, owners, len(sizes))
         self.own = [samples[np.flatnonzero(owners == client)] for client in range(len(sizes))]
         task = Classification(self.user_loss)
-        traits = find_traits(self.module, task, torch.randn(6, 4).double(), torch.arange(6) % 3)
+        traits = find_traits(self.module, task, *self.examples.tensors)
         self.model = Model(self.module, task, traits, torch.float64)
         self.start, self.buffers = self.model.layout.read(self.module)
 
     def training(self, backend, clients, epochs):
         model = self.model.copy_to(torch.device("cpu"))
-        trainer = Trainer(model, build_backend(backend, model, 1), self.data, self.options, 0)
+        trainer = Trainer(
+            model, build_backend(backend, model, self.examples), self.data, self.options, 0
+        )
+        if self.case == "deferred":  # as if the first layer were wide
+            vars(trainer)["defers"] = backend == "fused" and self.options.is_plain_sgd
         epochs = np.array(epochs, dtype=float)
         return LocalTraining(trainer, np.array(clients), epochs, self.buffers, 1, self.options.lr)
 
@@ -129,6 +140,11 @@ class Setting:
         return module, steps
 
 
+@pytest.fixture(autouse=True)
+def short_windows(monkeypatch):
+    monkeypatch.setattr(trainer_module, "_WINDOW_SAMPLES", 8)
+
+
 @pytest.mark.parametrize("case", CASES)
 @settings(max_examples=20)
 @given(
@@ -145,6 +161,8 @@ def test_a_cohort_trains_as_its_clients_would_alone(
     case, clients, batch_size, optimiser, pulled, penalised, tolerance
 ):
     sizes, epochs = zip(*clients, strict=True)
+    if case == "deferred":
+        optimiser, penalised = {"weight_decay": optimiser.get("weight_decay", 0)}, False
     setting = Setting(case, sizes, batch_size=batch_size, **optimiser)
     anchors, linear = 0.1 * torch.randn(2, len(sizes), len(setting.start)).double()
     strengths = torch.linspace(0.5, 2, len(sizes)).double()[:, None]

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import torch
@@ -39,8 +40,22 @@ def differentiate(loss: Tensor, leaves: Sequence[Tensor]) -> list[Tensor]:
 
 
 class Backend(ABC):
+    starts_with_matrix = False
+    """Whether the first weight multiplies the inputs, and `beyond_matrix` works."""
+
     def __init__(self, model: Model) -> None:
         self.model = model
+        self.bytes_per_example = model.traits.bytes_per_example
+
+    def settings(self) -> AbstractContextManager[object]:
+        """What must hold, in the whole process, while this back end is at work."""
+        return nullcontext()
+
+    def beyond_matrix(
+        self, outputs: Tensor, weights: Sequence[Tensor], batch: Batch
+    ) -> tuple[Tensor, Tensor, list[Gradient]]:
+        """From the first layer's outputs: the losses, its error, and the other gradients."""
+        raise NotImplementedError
 
     @abstractmethod
     def gradients(

@@ -10,7 +10,8 @@ from fedsim.data.samples import Samples
 from fedsim.errors import InputError
 from fedsim.randomness import seeded
 from fedsim.training.backends.base import Backend
-from fedsim.training.backends.fused import FusedBackend, dense_chain
+from fedsim.training.backends.chains import chain_of
+from fedsim.training.backends.fused import FusedBackend
 from fedsim.training.backends.loop import LoopBackend
 from fedsim.training.backends.vmap import VmapBackend
 from fedsim.training.batches import Batch
@@ -29,16 +30,16 @@ def choose_backend(
     """The back end to use, and why."""
     if wanted == "loop":
         return "loop", "one client at a time, as asked"
-    fusable = dense_chain(model, examples.inputs.dim() - 1) is not None and model.task.per_example
-    if fusable and wanted != "vmap":
-        return "fused", "dense layers as batched products across clients"
+    heavy = wanted == "auto" and not on_gpu and model.traits.convolution_work > _HEAVY_CONVOLUTIONS
+    if heavy:
+        return "loop", "large convolutions gain nothing from batching on a CPU"
+    if wanted != "vmap" and chain_of(model, examples.inputs) is not None:
+        return "fused", "layers as batched products across clients"
     if wanted == "fused":
         raise InputError(
-            'runtime.backend: "fused" takes only an nn.Sequential of trainable dense layers with '
-            'ReLU, Tanh or Sigmoid, and a built-in loss. Set runtime.backend = "auto".'
+            'runtime.backend: "fused" takes only a chain of trainable dense layers, convolutions, '
+            'max-pooling, ReLU, Tanh and Sigmoid, with a built-in loss. Use "auto".'
         )
-    if wanted == "auto" and not on_gpu and model.traits.convolution_work > _HEAVY_CONVOLUTIONS:
-        return "loop", "large convolutions gain nothing from vmap on a CPU"
     obstacle = _obstacle_to_vmap(model, examples)
     if obstacle is None:
         return "vmap", "batched across clients"
@@ -47,31 +48,44 @@ def choose_backend(
     return "loop", obstacle
 
 
-def build_backend(name: BackendName, model: Model, input_dimensions: int) -> Backend:
+def build_backend(name: BackendName, model: Model, examples: Samples) -> Backend:
     if name == "fused":
-        layers = dense_chain(model, input_dimensions)
-        assert layers is not None
-        return FusedBackend(model, layers)
-    return VmapBackend(model) if name == "vmap" else LoopBackend(model)
+        chain = chain_of(model, examples.inputs)
+        assert chain is not None
+        return FusedBackend(model, chain)
+    if name == "vmap":
+        return VmapBackend(model)
+    # A module that calls `view` on an image fails with the channels last.
+    heavy = model.traits.convolution_work > _HEAVY_CONVOLUTIONS
+    works = heavy and _failure(LoopBackend(model.copy_to(model.device), True), examples) is None
+    return LoopBackend(model, channels_last=works)
 
 
 def _obstacle_to_vmap(model: Model, examples: Samples) -> str | None:
     if model.traits.draws_random_numbers:
         return "the module draws random numbers, and vmap cannot give each client its own seed"
-    parameters, buffers = model.layout.read(model.module)
+    with warnings.catch_warnings():
+        # vmap warns when it has to loop over an operator, which is slower than our loop.
+        warnings.filterwarnings("error", message="There is a performance drop")
+        reason = _failure(VmapBackend(model.copy_to(model.device)), examples)
+    return reason and f"vmap cannot run this module or loss ({reason})"
+
+
+def _failure(backend: Backend, examples: Samples) -> str | None:
+    layout = backend.model.layout
+    parameters, buffers = layout.read(backend.model.module)
     inputs, targets = (torch.stack([tensor, tensor]) for tensor in examples.tensors)
-    backend = VmapBackend(model.copy_to(model.device))
+    counts, shares = (
+        np.full(2, len(examples)),
+        parameters.new_full(inputs.shape[:2], 1 / len(examples)),
+    )
     try:
-        with warnings.catch_warnings(), seeded(0, "probe"):
-            # vmap warns when it has to loop over an operator, which is slower than our loop.
-            warnings.filterwarnings("error", message="There is a performance drop")
+        with backend.settings(), seeded(0, "probe"):
             for training in (True, False):
+                batch = Batch(inputs, targets, counts, shares, np.zeros(2, "u8"), training)
                 backend.gradients(
-                    model.layout.parameters.stack(parameters, 2),
-                    model.layout.stack_buffers(buffers, 2),
-                    Batch(inputs, targets, np.full(2, len(examples)), np.zeros(2, "u8"), training),
+                    layout.parameters.stack(parameters, 2), layout.stack_buffers(buffers, 2), batch
                 )
     except Exception as error:
-        reason = str(error).partition("\n")[0].partition(". ")[0][:160]
-        return f"vmap cannot run this module or loss ({reason})"
+        return str(error).partition("\n")[0].partition(". ")[0][:160] or type(error).__name__
     return None

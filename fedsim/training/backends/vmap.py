@@ -1,5 +1,7 @@
 """All clients in one call of the module, through `torch.vmap`."""
 
+from contextlib import AbstractContextManager
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -11,6 +13,9 @@ from fedsim.training.batches import Batch
 
 
 class VmapBackend(Backend):
+    def settings(self) -> AbstractContextManager[object]:
+        return sdpa_kernel(SDPBackend.MATH)  # vmap can batch attention only in its plain form
+
     def gradients(
         self, weights: list[Tensor], buffers: list[Tensor], batch: Batch
     ) -> tuple[Tensor, list[Tensor]]:
@@ -20,12 +25,11 @@ class VmapBackend(Backend):
         if batch.is_padded:
             if self.model.traits.mixes_examples or not self.model.task.per_example:
                 return self._by_real_size(weights, buffers, batch)
-            arguments.append(batch.shares(self.model.layout.dtype))
+            arguments.append(batch.shares)
         self.model.set_mode(batch.training, batch.inputs.shape[1])
         leaves = [weight.detach().requires_grad_() for weight in weights]
         own_buffers = [buffer.clone() for buffer in buffers]
-        # vmap can batch attention only in its plain form.
-        with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):
+        with torch.enable_grad():
             losses, own_buffers = torch.vmap(self.model.loss)(leaves, own_buffers, *arguments)
             gradients = differentiate(losses.sum(), leaves)
         for buffer, value in zip(buffers, own_buffers, strict=True):
@@ -44,6 +48,7 @@ class VmapBackend(Backend):
                 batch.inputs[rows, :count],
                 batch.targets[rows, :count],
                 batch.counts[rows],
+                batch.shares[rows, :count],
                 batch.seeds[rows],
                 batch.training,
             )

@@ -1,0 +1,145 @@
+"""Seconds a round on Fashion-MNIST: fedsim, Flower's simulator, pfl-research and a plain loop.
+
+python benchmarks/compare.py [--data FOLDER] [--pfl PYTHON] [--suites rivals methods ray]
+"""
+
+import argparse
+import json
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from rivals.workloads import LEARNING_RATE, WORKLOADS, network
+from timing import fedsim_run, header, row, timed
+from torch.utils.flop_counter import FlopCounterMode
+
+from fedsim.data.dataset import load_dataset
+from fedsim.data.partitions import Dirichlet
+from fedsim.data.source import Wanted
+from fedsim.data.sources.mnist import FashionMnist
+from fedsim.scenario.sections import STRATEGY
+
+RIVALS = Path(__file__).parent / "rivals"
+LONG_ENOUGH_FOR_A_CHECKPOINT = 35
+UNEQUAL = {"partition.kind": "dirichlet", "partition.alpha": 0.1}
+
+
+def export(data_path, folder):
+    data = load_dataset(FashionMnist(path=data_path), Wanted())
+    for split, held in (("train", data.train), ("test", data.held_out["test"])):
+        shuffled = held[np.random.default_rng(0).permutation(len(held))]
+        for part, values in zip(
+            "xy", data.spec.prepare(shuffled, torch.float32).tensors, strict=True
+        ):
+            np.save(f"{folder}/{split}-{part}.npy", values.numpy())
+    owners, _ = Dirichlet(clients=1000, alpha=UNEQUAL["partition.alpha"]).split(data, 0)
+    np.save(f"{folder}/sizes.npy", np.bincount(owners))
+    Path(folder, "insa.json").write_text(
+        json.dumps(STRATEGY.resolve("fedadmm-insa")().model_dump())
+    )
+    Path(folder, "ray_bootstrap_config.yaml").write_text("{}")  # or Ray probes cloud services
+
+
+def sgemm_rate():
+    matrix, times = torch.randn(2000, 2000), []
+    for _ in range(8):
+        started = time.perf_counter()
+        matrix @ matrix
+        times.append(time.perf_counter() - started)
+    return 2 * len(matrix) ** 3 / min(times)
+
+
+def operations(workload):
+    with FlopCounterMode(display=False) as counter:
+        network(workload.model)(torch.zeros(1, 1, 28, 28)).sum().backward()
+    return counter.get_total_flops() * 60_000 * workload.cohort / workload.clients
+
+
+def fedsim(options, workload, rounds, **keys):
+    keys |= {
+        "rounds": rounds,
+        "model.name": workload.model,
+        "partition.clients": workload.clients,
+        "server.clients_per_round": workload.cohort,
+        "server.evaluate_every": 0,
+        "client.batch_size": workload.batch_size,
+        "client.lr": LEARNING_RATE,
+    }
+    return fedsim_run("fashion-mlp", keys | ({"data.path": options.data} if options.data else {}))
+
+
+def rivals(options, folder):
+    offline = {"HOME": folder, "PYTHONPATH": str(RIVALS), "RAY_USAGE_STATS_ENABLED": "0"}
+    offline |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
+    programs = {
+        "plain loop": (sys.executable, "plain_loop.py"),
+        "pfl": (options.pfl, "pfl_research.py"),
+        "Flower": (sys.executable, "flower_simulator.py"),
+    }
+    rate = sgemm_rate()
+    print(f"sgemm: {rate / 1e9:.0f} GFLOP/s")
+    header("Workload", "Contender", "Seconds a round", "Times fedsim's", "Accuracy", "Peak GB")
+    for name in options.workloads:
+        workload = WORKLOADS[name]
+        short = fedsim(options, workload, workload.rounds)
+        rounds = 3 + int(LONG_ENOUGH_FOR_A_CHECKPOINT / short.seconds(without_last=True))
+        long = fedsim(options, workload, rounds)
+        ours = long.seconds(without_last=True)
+        row(
+            name,
+            "arithmetic",
+            operations(workload) / rate,
+            operations(workload) / rate / ours,
+            "",
+            "",
+        )
+        row(name, "fedsim", ours, 1, short.accuracy, long.peak)
+        for rival, (python, script) in programs.items():
+            if python:
+                run = timed([python, RIVALS / script, name, folder], os.environ | offline)
+                row(name, rival, run.seconds(), run.seconds() / ours, run.accuracy, run.peak)
+
+
+def methods(options, folder):
+    header("Case", "Epochs at most", "Plain loop", "fedsim", "Ratio")
+    cases = [("unequal", 1), ("scaffold", 1), ("isgd", 1), ("fedadmm-insa", 5), ("fedadmm", 5)]
+    for method, epochs in cases:
+        keys = UNEQUAL if method == "unequal" else {"strategy.name": method}
+        run = fedsim(options, WORKLOADS["mlp"], 13, **keys, **{"client.epochs": epochs})
+        ours = run.seconds(without_last=True)
+        if method == "fedadmm":  # only to show what FedADMM-InSa saves
+            row(method, epochs, "", ours, "")
+            continue
+        plain = timed([sys.executable, RIVALS / "plain_loop.py", "mlp", folder, method, epochs, 12])
+        row(method, epochs, plain.seconds(), ours, plain.seconds() / ours)
+
+
+def ray(options, folder):
+    header("Runtime", "Seconds a round of cnn")
+    for kind in ("local", "ray"):
+        run = fedsim(options, WORKLOADS["cnn"], 6, **{"runtime.kind": kind, "runtime.workers": 2})
+        row(kind, run.seconds(without_last=True))
+
+
+def main():
+    suites = {suite.__name__: suite for suite in (rivals, methods, ray)}
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--data", help="the folder with Fashion-MNIST; default: download it")
+    parser.add_argument(
+        "--pfl", help="the Python of an environment with pfl; default: leave it out"
+    )
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--suites", nargs="+", choices=suites, default=list(suites))
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        export(options.data, folder)
+        for name in options.suites:
+            suites[name](options, folder)
+
+
+if __name__ == "__main__":
+    main()
