@@ -22,7 +22,7 @@ def read(source=TextTable, **options):
     "content",
     [
         CLEAN.encode(),
-        gzip.compress(CLEAN.encode()),
+        gzip.compress(CLEAN.encode(), mtime=0),
         CLEAN.replace("\n", "\r\n").replace("'", "\u2019").encode("cp1252"),
         "Reviews\n\n Label ;Review\npos;Good, GOOD film\nneg;Didn't like the café scene\n"
         "Neg;not good\n;unlabelled\n".encode("utf-16"),

@@ -8,6 +8,7 @@ from support import assert_identical, checkpoint
 import fedsim
 from fedsim.federation import client_states
 from fedsim.federation.client_states import ClientStates
+from fedsim.runtimes.local import LocalGrid
 
 CLIENTS = np.array([1, 4, 5, 9, 12])
 ROUND = st.tuples(
@@ -67,3 +68,20 @@ def test_a_checkpoint_writes_only_the_clients_that_changed(run):
     fedsim.resume(folder, quiet=True)
     assert bytes_in(folder / "states") - before == pytest.approx(3 * 650 * 4, abs=300)
     assert_identical(folder, run(KEYS).folder)
+
+
+def test_under_fedavg_a_larger_cohort_adds_only_its_numbers_and_logs(run, monkeypatch):
+    """Every grid carries the same messages, so this holds on Ray too."""
+    deliver, traffic = LocalGrid.deliver, []
+
+    def counting(self, messages):
+        replies = deliver(self, messages)
+        records = [r for m in (*messages, *replies) for r in m.content.array_records.values()]
+        if messages[0].metadata.message_type == "train":
+            traffic.append(sum(record.count_bytes() for record in records))
+        return replies
+
+    monkeypatch.setattr(LocalGrid, "deliver", counting)
+    for cohort in (2, 202):
+        run({"rounds": 1, "partition.clients": 300, "server.clients_per_round": cohort})
+    assert (traffic[1] - traffic[0]) / 200 == pytest.approx(73, abs=1)

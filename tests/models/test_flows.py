@@ -93,6 +93,13 @@ def test_an_ode_separates_non_iid_moons_and_is_drawn(run):
     assert "takes a run with" in invoke("sample", result.folder).stderr
 
 
+def test_a_turnpike_model_needs_only_half_its_depth(run):
+    summary = run(
+        {"rounds": 25, "server.evaluate_every": 0, "model.turnpike": True}, "ode-moons"
+    ).summary
+    assert summary["model"]["half_depth_accuracy"] > summary["test_accuracy"] - 0.02 > 0.95
+
+
 def test_turnpike_training_takes_the_gradient_of_the_loss_along_the_path(run):
     labels = torch.arange(7) % 2
     model = {"name": "neural-ode", "turnpike": True, "control_penalty": 0.3, "pieces": 2}
