@@ -28,6 +28,13 @@ def scratch_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("FEDSIM_CACHE", str(tmp_path / "cache"))
 
 
+@pytest.fixture(autouse=True)
+def curves_only_where_wanted(request, monkeypatch):
+    """Drawing them takes longer than most of the tests' runs."""
+    if not request.node.get_closest_marker("curves"):
+        monkeypatch.setattr("fedsim.runs.result.draw_curves", lambda *_: None)
+
+
 @pytest.fixture
 def run(tmp_path):
     """`fedsim.run` into a fresh folder, with dotted keys over the defaults."""

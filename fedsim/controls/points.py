@@ -10,7 +10,9 @@ Matrix = NDArray[np.float64]
 
 
 def as_points(values: ArrayLike, what: str) -> Matrix:
-    points = np.array(values.detach() if isinstance(values, torch.Tensor) else values, np.float64)
+    points = np.array(
+        values.detach().numpy() if isinstance(values, torch.Tensor) else values, np.float64
+    )
     if points.ndim != 2 or not points.size or not np.isfinite(points).all():
         raise InputError(f"The {what} must be a matrix of finite numbers, with a row for each.")
     return points

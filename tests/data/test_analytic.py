@@ -56,7 +56,7 @@ def test_particles_in_the_plane_are_drawn(run):
     ("keys", "message"),
     [
         ({"data.centres": [1, 2], "partition.clients": 3}, "one entry for each"),
-        ({"model.name": "mlp"}, "Leave model.name out"),
+        ({"model.name": "mlp"}, "leaving model.name out"),
         ({"model.start": [1, 2, 3]}, "give 2 coordinates"),
         ({"model.loss": "mse"}, "its own loss"),
     ],

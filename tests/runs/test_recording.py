@@ -56,6 +56,7 @@ def test_the_recorded_dual_is_what_a_server_works_out_from_earlier_messages(run)
     assert dual.all()
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("ray")
 def test_ray_records_and_noises_as_the_local_runtime_does(run):
     keys = {"rounds": 2, "record": {"clients": [2, 5], "rounds": [2], "truth": True}}

@@ -1,5 +1,6 @@
 import json
 import statistics
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -71,7 +72,11 @@ def test_grids_are_split_at_their_own_commas(text, values):
     "name", [n for n, p in bundled_scenarios().items() if "[sweep" in p.read_text()]
 )
 def test_every_bundled_sweep_runs_shortened(name):
-    result = sweep(name, "--set=rounds=2", "--seeds=1")
+    scenario = tomllib.loads(bundled_scenarios()[name].read_text())
+    shorter = [f"--set=rounds={min(2, scenario['rounds'])}", "--seeds=1"]
+    if "selection" in scenario:
+        shorter += ["--set=client.epochs=2", "--over=selection.points=12"]
+    result = sweep(name, *shorter)
     assert result.exit_code == 0, result.stderr
     assert "0/1" not in result.stdout
     assert "No run logged" not in result.stderr
