@@ -35,6 +35,7 @@ docs: install
 bench: install .venv-pfl
 	$(BIN)/python benchmarks/compare.py --pfl .venv-pfl/bin/python $(ARGS)
 	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/deployment.py
 
 images:
 	docker/build.sh $(ARGS)
