@@ -68,7 +68,7 @@ def recorded_case(path: Path, round: int | None, client: int | None, live: dict[
     folder = RunFolder.existing(path)
     round, client = _choose(folder, round, client)
     document = tomllib.loads(read_text(folder.scenario))
-    spec = DataSpec(**folder.read_json(folder.manifest)["data"])
+    spec = folder.spec()
     if spec.kind == "objective":
         raise InputError(
             f"{path} minimised an analytic objective, which has no samples to recover."

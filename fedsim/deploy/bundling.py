@@ -13,7 +13,6 @@ from fedsim.atomic import atomic_folder
 from fedsim.data.dataset import Dataset
 from fedsim.data.remote import Remote
 from fedsim.data.samples import ClientData
-from fedsim.data.spec import DataSpec
 from fedsim.deploy import compose, planning
 from fedsim.deploy.addresses import Address
 from fedsim.deploy.server_bundle import ServerBundle, natural_order, require_plain_name
@@ -67,12 +66,7 @@ def initialise(order: Order, out: Path) -> tuple[list[str], bool]:
                 "--spec reads no data. Give it --devices, data with a path, and no --split."
             )
         else:
-            run = RunFolder.existing(order.spec_from)
-            spec, held_out, clients = (
-                DataSpec(**run.read_json(run.manifest)["data"]),
-                {},
-                len(names),
-            )
+            spec, held_out, clients = RunFolder.existing(order.spec_from).spec(), {}, len(names)
         names = names or _names(str(clients))
         if split and (clients != len(names) or len(np.unique(owners)) < clients):
             raise InputError(

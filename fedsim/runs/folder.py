@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tomli_w
 from filelock import FileLock, Timeout
@@ -17,6 +17,9 @@ from filelock import FileLock, Timeout
 from fedsim.atomic import PARTIAL_SUFFIX, write_atomically
 from fedsim.errors import InputError
 from fedsim.text_files import read_text
+
+if TYPE_CHECKING:
+    from fedsim.data.spec import DataSpec
 
 FORMAT = 1
 _LOCK = ".lock"
@@ -113,6 +116,11 @@ class RunFolder:
             yield
         finally:
             lock.release()
+
+    def spec(self) -> "DataSpec":
+        from fedsim.data.spec import DataSpec  # it loads PyTorch, which a status query does without
+
+        return DataSpec(**self.read_json(self.manifest)["data"])
 
     def status(self) -> str:
         return str(self.read_json(self.summary)["status"]) if self.summary.exists() else "running"

@@ -37,7 +37,7 @@ class SavedModel:
             raise InputError(f"{path} holds no model yet. Finish the run with `fedsim resume`.")
         section = tomllib.loads(read_text(folder.scenario))["model"]
         section.pop("loss", None)
-        return cls(folder, section, DataSpec(**folder.read_json(folder.manifest)["data"]))
+        return cls(folder, section, folder.spec())
 
     def require(self, name: str, command: str) -> "SavedModel":
         if self.section["name"] != name:

@@ -6,14 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import COMMAND, cli
-from typer.testing import CliRunner
-
-from fedsim.cli.app import app
-
-
-def invoke(*arguments):
-    return CliRunner().invoke(app, arguments)
+from support import COMMAND, cli, invoke
 
 
 def test_the_demo_passes_90_percent_with_results_and_progress_apart():
