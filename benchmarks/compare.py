@@ -1,6 +1,6 @@
 """Seconds a round on Fashion-MNIST: fedsim, Flower's simulator, pfl-research and a plain loop.
 
-python benchmarks/compare.py [--data FOLDER] [--pfl PYTHON] [--suites rivals methods ray]
+python benchmarks/compare.py [--data FOLDER] [--pfl PYTHON] [--suites rivals methods ray gpu]
 """
 
 import argparse
@@ -60,6 +60,7 @@ def operations(workload):
 
 
 def fedsim(options, workload, rounds, **keys):
+    keys = {"runtime.device": "cpu"} | keys
     keys |= {
         "rounds": rounds,
         "model.name": workload.model,
@@ -125,8 +126,21 @@ def ray(options, folder):
         row(kind, run.seconds(without_last=True))
 
 
+def gpu(options, folder):
+    if not torch.cuda.is_available():
+        return
+    print(f"\n{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
+    header("Workload", "Plain loop", "fedsim", "Ratio", "Plain loop's accuracy", "fedsim's")
+    for name in options.workloads:
+        command = [sys.executable, RIVALS / "plain_loop.py", name, folder, "fedavg", 1, 20]
+        plain = timed(command, os.environ | {"BENCHMARK_DEVICE": "cuda"})
+        run = fedsim(options, WORKLOADS[name], 20, **{"runtime.device": "cuda"})
+        ours = run.seconds(without_last=True)
+        row(name, plain.seconds(), ours, plain.seconds() / ours, plain.accuracy, run.accuracy)
+
+
 def main():
-    suites = {suite.__name__: suite for suite in (rivals, methods, ray)}
+    suites = {suite.__name__: suite for suite in (rivals, methods, ray, gpu)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", help="the folder with Fashion-MNIST; default: download it")
     parser.add_argument(

@@ -1,6 +1,7 @@
 """What the rivals share: the workloads, models and data. It needs only PyTorch."""
 
 import functools
+import os
 import sys
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 
 LEARNING_RATE = 0.05
+DEVICE = os.environ.get("BENCHMARK_DEVICE", "cpu")
 
 
 class Workload(NamedTuple):
@@ -36,14 +38,14 @@ def network(name):
     }[name]
     layers = [m for f in filters for m in (nn.Conv2d(*f, 5), nn.ReLU(), nn.MaxPool2d(2))]
     dense = [m for k in range(len(widths) - 1) for m in (nn.Linear(*widths[k : k + 2]), nn.ReLU())]
-    return nn.Sequential(*layers, nn.Flatten(), *dense[:-1])
+    return nn.Sequential(*layers, nn.Flatten(), *dense[:-1]).to(DEVICE)
 
 
 @functools.cache
 def samples(folder, split):
     """Scaled and shuffled already, so that a client's share is a slice."""
     arrays = (np.load(f"{folder}/{split}-{part}.npy", mmap_mode="c") for part in "xy")
-    return tuple(map(torch.from_numpy, arrays))
+    return tuple(torch.from_numpy(array).to(DEVICE) for array in arrays)
 
 
 def share(folder, workload, client):
@@ -52,11 +54,13 @@ def share(folder, workload, client):
 
 
 def batches(inputs, labels, batch_size):
-    for rows in torch.randperm(len(inputs)).split(batch_size):
+    for rows in torch.randperm(len(inputs), device=DEVICE).split(batch_size):
         yield inputs[rows], labels[rows]
 
 
 def round_done():
+    if DEVICE == "cuda":
+        torch.cuda.synchronize()
     print("round ", file=sys.stderr, flush=True)
 
 

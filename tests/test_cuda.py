@@ -1,0 +1,94 @@
+"""On a GPU, the same runs as on the CPU. Skipped without one."""
+
+import warnings
+
+import pytest
+import torch
+from support import assert_agree, assert_identical, blobs, untimed_metrics, write_mnist
+from torch import nn
+
+import fedsim
+from fedsim.scenario.sections import STRATEGY
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+SMALL = {"rounds": 3, "partition.kind": "dirichlet", "partition.clients": 6, "client.epochs": 2}
+CUDA, CPU = {"runtime.device": "cuda"}, {"runtime.device": "cpu"}
+
+
+def wide(*middle):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(80, 64), *middle, nn.ReLU(), nn.Linear(64, 3)).double()
+
+
+def assert_as_on_the_cpu(run, keys, **live):
+    on_gpu, on_cpu = (run(SMALL | keys | device, **live) for device in (CUDA, CPU))
+    assert_agree(on_gpu.folder, on_cpu.folder, 1e-9)
+    assert on_gpu.summary["test_loss"] == pytest.approx(on_cpu.summary["test_loss"], abs=1e-9)
+
+
+@pytest.mark.parametrize("name", [n for n in STRATEGY.names() if not n.startswith("langevin")])
+def test_strategies_agree_with_the_cpu(run, name):
+    assert_as_on_the_cpu(run, {"strategy.name": name}, model=wide(), data=blobs(200, 80))
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"runtime.backend": "loop"},
+        {"runtime.backend": "vmap"},
+        {"client.optimizer": "adam", "client.clip_norm": 1.0},
+        {"client.momentum": 0.9, "client.weight_decay": 0.01},
+        {"adversary.kind": "noise", "adversary.scale": 0.01},
+        {"privacy.noise_multiplier": 0.1, "server.sampling": "poisson"},
+        {"record.rounds": [2], "record.truth": True},
+        {"strategy.name": "scaffold", "runtime.state_megabytes": 0},
+    ],
+    ids=lambda keys: next(iter(keys)),
+)
+def test_settings_agree_with_the_cpu(run, keys):
+    assert_as_on_the_cpu(run, keys, model=wide(), data=blobs(200, 80))
+
+
+def test_batch_norm_agrees_with_the_cpu(run):
+    assert_as_on_the_cpu(run, {}, model=wide(nn.BatchNorm1d(64)), data=blobs(200, 80))
+
+
+@pytest.mark.parametrize("backend", ["fused", "vmap", "loop"])
+def test_convolutions_agree_with_the_cpu(run, tmp_path, backend):
+    write_mnist(tmp_path / "mnist")
+    keys = {"data.name": "mnist", "data.path": "mnist", "runtime.backend": backend}
+    model = nn.Sequential(
+        nn.Conv2d(1, 4, 5), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(4, 2, 5, stride=2), nn.Flatten()
+    )
+    assert_as_on_the_cpu(run, keys, model=model.append(nn.Linear(32, 10)).double())
+
+
+@pytest.mark.parametrize("middle", [[], [nn.Dropout()]], ids=["fused", "dropout"])
+def test_a_resumed_run_is_the_unbroken_one(run, middle):
+    live = {"model": wide(*middle).float(), "data": blobs(200, 80)}
+    keys = SMALL | CUDA | {"strategy.name": "fedadmm-insa"}
+    whole, part = run(keys, **live), run(keys, stop_after=1, **live)
+    fedsim.resume(part.folder, quiet=True, **live)
+    assert_identical(whole.folder, part.folder)
+
+
+@pytest.mark.parametrize("backend", ["fused", "vmap", "loop"])
+def test_no_step_waits_for_the_gpu(run, backend):
+    def waits_and_steps(batch_size):
+        keys = SMALL | CUDA | {"runtime.backend": backend, "client.batch_size": batch_size}
+        keys |= {"partition.kind": "iid", "strategy.name": "fedprox"}
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                result = run(keys, model=wide(), data=blobs(900, 80))
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        waits = sum("called a synchronizing" in str(warning.message) for warning in caught)
+        return waits, untimed_metrics(result.folder)[0]["local_steps"]
+
+    waits_and_steps(40)  # the libraries' own first calls
+    (few_waits, few), (many_waits, many) = waits_and_steps(40), waits_and_steps(4)
+    assert many == 10 * few
+    assert 0 < many_waits == few_waits
