@@ -20,8 +20,7 @@ class EASGD(OwnModels):
     """How far the centre moves toward the cohort's mean in a round (beta in the paper)."""
 
     def aggregate(self, server: Server, replies: Replies) -> Aggregate:
-        models, centre = server.state["models"], server.model
-        rate = self.elasticity / len(replies)
-        stretch = rate * (models[replies.clients] - centre.to(models.dtype))
-        models.index_add_(0, replies.clients, replies.each("step") - stretch)
-        return publish(server, models, centre + stretch.sum(dim=0))
+        x, centre = server.rows("models", replies.clients), server.model
+        stretch = self.elasticity / len(replies) * (x - centre.to(x.dtype))
+        x += replies.each("step") - stretch
+        return publish(server, replies, x, centre + stretch.sum(dim=0))

@@ -25,12 +25,15 @@ class Graph:
         ends, weights = self.links.T.flatten(), self.weights.repeat(2)
         return self.weights.new_zeros(self.size).index_add_(0, ends, weights)
 
-    def among(self, clients: Tensor, alive: Tensor) -> "Graph":
-        """The `alive` links between `clients`, who are renumbered from 0."""
+    def with_links(self, kept: Tensor) -> "Graph":
+        return Graph(self.size, self.links[kept], self.weights[kept])
+
+    def among(self, clients: Tensor) -> "Graph":
+        """The links between `clients`, who are renumbered from 0."""
         numbers = torch.full((self.size,), -1).index_copy_(0, clients, torch.arange(len(clients)))
-        links = numbers[self.links]
-        kept = alive & (links >= 0).all(dim=1)
-        return Graph(len(clients), links[kept], self.weights[kept])
+        present = (numbers >= 0).numpy()[self.links.numpy()]
+        inner = self.with_links(torch.from_numpy(np.flatnonzero(present[:, 0] & present[:, 1])))
+        return Graph(len(clients), numbers[inner.links], inner.weights)
 
     def laplacian(self, dtype: torch.dtype) -> Tensor:
         """L = diag(degrees) - A, sparse unless most clients are linked."""

@@ -67,37 +67,42 @@ class InteractingSGD(OwnModels, Topology):
         graph = self.graph(len(federation.sizes), federation.seed)
         strength = torch.tensor(self._strength(graph, federation.settings.lr), dtype=torch.float64)
         state = {"links": graph.links, "weights": graph.weights, "strength": strength}
-        state |= super().server_state(federation)
+        return state | ({} if self.mirror == "euclidean" else {"Q": self._metric(federation)})
+
+    def server_rows(self, federation: Federation) -> dict[str, Tensor]:
+        rows = super().server_rows(federation)
         if self.mirror != "euclidean":
-            state["Q"] = positive_definite(
-                self.preconditioner, len(federation.start), "strategy.preconditioner"
-            )
-            state["duals"] = to_dual(self.mirror, state["models"], state["Q"])
-            state["models"] = to_model(self.mirror, state["duals"], state["Q"])
+            metric = self._metric(federation)
+            rows["duals"] = to_dual(self.mirror, rows["models"], metric)
+            rows["models"] = to_model(self.mirror, rows["duals"], metric)
         if self.exact:
             # L y itself is stored, so that it stays right when the links change.
-            state["Ly"] = torch.zeros_like(state["models"])
-        return state
+            rows["Ly"] = torch.zeros_like(rows["models"])
+        return rows
 
     def aggregate(self, server: Server, replies: Replies) -> Aggregate:
-        state, present, lr = server.state, replies.clients, server.lr
-        duals = state.get("duals", state["models"])
-        graph = Graph(len(duals), state["links"], state["weights"])
-        up = torch.rand(len(graph.links), generator=server.generator("links")) >= self.link_loss
-        laplacian = graph.among(present, up).laplacian(duals.dtype)
+        state, present, lr, rows = server.state, replies.clients, server.lr, {}
+        x = server.rows("models" if self.mirror == "euclidean" else "duals", present)
+        graph = Graph(len(server.federation.sizes), state["links"], state["weights"])
+        if self.link_loss:
+            draws = torch.rand(len(graph.links), generator=server.generator("links"))
+            graph = graph.with_links(draws >= self.link_loss)
+        laplacian = graph.among(present).laplacian(x.dtype)
 
-        x = duals[present]
-        x += replies.each("step").sub_(laplacian @ x, alpha=lr * float(state["strength"]))
+        x += replies.each("step").addmm_(laplacian, x, alpha=-lr * float(state["strength"]))
         if self.noise:
             x += brownian(server, self.noise, x)
         if self.exact:
-            x -= lr * state["Ly"][present]
-            state["Ly"][present] += lr * (laplacian @ (laplacian @ x))
-        duals[present] = x
+            pull = server.rows("Ly", present)
+            x -= lr * pull
+            rows["Ly"] = pull + lr * (laplacian @ (laplacian @ x))
         if self.mirror != "euclidean":
-            state["models"][present] = to_model(self.mirror, x, state["Q"])
-        changed = {name: state[name] for name in ("duals", "Ly") if name in state}
-        return publish(server, state["models"], None, **changed)
+            rows["duals"], x = x, to_model(self.mirror, x, state["Q"])
+        return publish(server, replies, x, None, **rows)
+
+    def _metric(self, federation: Federation) -> Tensor:
+        size = len(federation.start)
+        return positive_definite(self.preconditioner, size, "strategy.preconditioner")
 
     def _limit(self, federation: Federation, largest: float) -> float:
         """The strength from which the mode of L's `largest` eigenvalue grows at any curvature."""

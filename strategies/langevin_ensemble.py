@@ -35,12 +35,12 @@ class EnsembleLangevin(OwnModels):
         return {}
 
     def aggregate(self, server: Server, replies: Replies) -> Aggregate:
-        models = server.state["models"]
-        ensemble = models[server.federation.sizes > 0]
+        x = server.rows("models", replies.clients)
+        ensemble = server.rows("models", server.federation.sizes.nonzero()[:, 0])
         (count, dimension), mean = ensemble.shape, ensemble.mean(dim=0)
         deviations = ensemble - mean
         drift = replies.each("step") @ (deviations.T @ deviations / count)
-        repulsion = self.noise**2 / 2 * (dimension + 1) / count * (models[replies.clients] - mean)
-        mixing = brownian(server, self.noise, models.new_empty(len(replies), count))
+        repulsion = self.noise**2 / 2 * (dimension + 1) / count * (x - mean)
+        mixing = brownian(server, self.noise, x.new_empty(len(replies), count))
         move = drift + server.lr * repulsion + mixing @ deviations / math.sqrt(count)
-        return publish(server, models.index_add_(0, replies.clients, move))
+        return publish(server, replies, x + move)

@@ -38,4 +38,4 @@ class NonReversibleLangevin(OwnModels):
             turned[:, 0:paired:2] = self.rotation * step[:, 1:paired:2]
             turned[:, 1:paired:2] = -self.rotation * step[:, 0:paired:2]
         move = step - turned + brownian(server, self.noise, step)
-        return publish(server, server.state["models"].index_add_(0, replies.clients, move))
+        return publish(server, replies, server.rows("models", replies.clients) + move)

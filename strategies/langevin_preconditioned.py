@@ -68,8 +68,8 @@ class PreconditionedLangevin(OwnModels):
         return Update(send={"step": times(k, cohort.descend(x) - x) + drift + noise})
 
     def aggregate(self, server: Server, replies: Replies) -> Aggregate:
-        models = server.state["models"].index_add_(0, replies.clients, replies.each("step"))
-        return publish(server, models)
+        x = server.rows("models", replies.clients)
+        return publish(server, replies, x + replies.each("step"))
 
 
 def _jacobian(function: Callable[[Tensor], Tensor], at: Tensor) -> Tensor:

@@ -13,5 +13,9 @@ class LocalOnly(OwnModels):
     shares_model = False
 
     def aggregate(self, server: Server, replies: Replies) -> Aggregate:
-        models = server.state["models"].index_add_(0, replies.clients, replies.each("step"))
-        return publish(server, models, models[server.federation.sizes.argmax()])
+        x = server.rows("models", replies.clients).add_(replies.each("step"))
+        largest = server.federation.sizes.argmax(dim=0, keepdim=True)
+        saved = x[replies.clients == largest]
+        return publish(
+            server, replies, x, (saved if len(saved) else server.rows("models", largest))[0]
+        )

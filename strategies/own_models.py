@@ -1,12 +1,15 @@
 """What the methods share in which every client keeps a model of its own."""
 
 import math
+from collections.abc import Iterable
 
 import torch
 from pydantic import NonNegativeFloat
 from torch import Tensor
 
-from fedsim import Aggregate, Cohort, Federation, Server, Strategy, Update
+from fedsim import Aggregate, Cohort, Federation, Replies, Server, Strategy, Update
+
+_BLOCK_VALUES = 2**20
 
 
 class OwnModels(Strategy):
@@ -22,7 +25,7 @@ class OwnModels(Strategy):
     single_updates = True
     own_models = True
 
-    def server_state(self, federation: Federation) -> dict[str, Tensor]:
+    def server_rows(self, federation: Federation) -> dict[str, Tensor]:
         models = federation.start.to(federation.layout.dtype).repeat(len(federation.sizes), 1)
         if self.spread:
             generator = federation.generator("spread")
@@ -30,7 +33,7 @@ class OwnModels(Strategy):
         return {"models": models}
 
     def address(self, server: Server) -> dict[str, Tensor]:
-        return {"model": server.state["models"][server.clients]}
+        return {"model": server.rows("models", server.clients)}
 
     def train(self, cohort: Cohort, z: Tensor) -> Update:
         x = cohort.received["model"]
@@ -44,17 +47,48 @@ def brownian(server: Server, sigma: float, like: Tensor) -> Tensor:
 
 
 def publish(
-    server: Server, models: Tensor, model: Tensor | None = None, **keep: Tensor
+    server: Server, replies: Replies, models: Tensor, model: Tensor | None = None, **rows: Tensor
 ) -> Aggregate:
-    """Store `models`, and publish `model` or else their mean. Clients without data do not count."""
-    has_data = server.federation.sizes > 0
-    counted = models if has_data.all() else models[has_data]
-    # Taken from one of them, the mean of equal models is exact.
-    offsets = counted - counted[0]
-    shift = offsets.mean(dim=0)
-    consensus = torch.linalg.vector_norm(offsets.sub_(shift), dim=1).double().square().mean()
+    """Store the replying clients' new `models`, and publish `model` or else the mean of all.
+
+    Clients without data do not count. So that a round's work follows its cohort, the mean and the
+    variance are updated, and counted afresh only as often as a client takes part.
+    """
+    everyone = server.federation.sizes.nonzero()[:, 0]
+    if len(models) == len(everyone):
+        mean, variance = _moments([models], models[0], len(everyone))
+    else:
+        if "mean" in server.state and server.round % math.ceil(len(everyone) / len(models)):
+            mean, variance = server.state["mean"], server.state["variance"]
+        else:
+            blocks = everyone.split(1 + _BLOCK_VALUES // models.shape[1])
+            first = server.rows("models", everyone[:1])[0]
+            mean, variance = _moments(
+                (server.rows("models", b) for b in blocks), first, len(everyone)
+            )
+        before = server.rows("models", replies.clients)
+        moves = models - before
+        shift = moves.sum(dim=0).double() / len(everyone)
+        growth = 2 * before.sub_(mean.to(before)).mul_(moves).sum() + moves.square_().sum()
+        variance = (variance + growth / len(everyone) - shift @ shift).clamp(min=0)
+        mean = mean + shift
     return Aggregate(
-        model=counted[0] + shift if model is None else model,
-        keep={"models": models, **keep},
-        log={"consensus_distance": consensus},
+        model=mean if model is None else model,
+        keep={"mean": mean, "variance": variance},
+        log={"consensus_distance": variance},
+        rows={"models": models, **rows},
     )
+
+
+def _moments(blocks: Iterable[Tensor], origin: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The models' mean, and mean squared distance to it. From one of them, equal ones are exact."""
+    total, squares = (
+        torch.zeros(len(origin), dtype=torch.float64),
+        torch.zeros((), dtype=torch.float64),
+    )
+    for block in blocks:
+        offsets = block - origin
+        total += offsets.sum(dim=0)
+        squares += torch.linalg.vector_norm(offsets, dim=1).double().square().sum()
+    shift = total / count
+    return origin + shift, (squares / count - shift @ shift).clamp(min=0)

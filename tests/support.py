@@ -159,7 +159,8 @@ def watched(name, **options):
     class Watched(STRATEGY.resolve(name)):
         def aggregate(self, server, replies):
             result = super().aggregate(server, replies)
-            history.append(result.keep["models"].clone())
+            models = server.rows("models", torch.arange(len(server.federation.sizes)))
+            history.append(models.index_copy_(0, replies.clients, result.rows["models"]))
             return result
 
     return Watched(**options), history

@@ -37,6 +37,7 @@ def test_strategies_agree_with_the_cpu(run, name):
     [
         {"runtime.backend": "loop"},
         {"runtime.backend": "vmap"},
+        {"strategy.name": "fedadmm-insa", "strategy.convexity": 0.1, "client.epochs": 12},
         {"client.optimizer": "adam", "client.clip_norm": 1.0},
         {"client.momentum": 0.9, "client.weight_decay": 0.01},
         {"adversary.kind": "noise", "adversary.scale": 0.01},
@@ -92,3 +93,13 @@ def test_no_step_waits_for_the_gpu(run, backend):
     (few_waits, few), (many_waits, many) = waits_and_steps(40), waits_and_steps(4)
     assert many == 10 * few
     assert 0 < many_waits == few_waits
+
+
+def test_a_model_that_works_only_on_the_cpu_is_refused_before_the_run(run, tmp_path):
+    class Shifted(nn.Linear):
+        def forward(self, x):
+            return super().forward(x + torch.arange(5))
+
+    with pytest.raises(fedsim.InputError, match=r'fails on the GPU.*runtime.device = "cpu"'):
+        run(SMALL, model=Shifted(5, 3), data=blobs(), out=tmp_path / "run")
+    assert not (tmp_path / "run").exists()

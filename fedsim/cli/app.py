@@ -1,5 +1,7 @@
 """The `fedsim` command."""
 
+import atexit
+import gc
 import json
 import logging
 import math
@@ -177,4 +179,6 @@ for _entry in sorted(entry_points(group="fedsim.commands"), key=lambda entry: en
 
 
 def main() -> None:
+    gc.set_threshold(200_000)  # importing PyTorch makes a million objects, and no garbage
+    atexit.register(gc.freeze)  # nor need they be searched on the way out
     app(prog_name="fedsim")

@@ -61,9 +61,10 @@ class Coordinator:
         federation = replace(self.federation, start=self.federation.start.clone())
         with seeded(federation.seed, "server", 0):
             state = self.strategy.server_state(federation)
+            rows = self.strategy.server_rows(federation)
         if self.strategy.own_models:
-            state[OWN_BUFFERS] = buffers.floats.repeat(len(federation.sizes), 1)
-        return ServerState(0, self.federation.start, buffers, state)
+            rows[OWN_BUFFERS] = buffers.floats.repeat(len(federation.sizes), 1)
+        return ServerState(0, self.federation.start, buffers, state, rows)
 
     def play(self, before: ServerState, nodes: Nodes) -> Outcome:
         started = time.perf_counter()
@@ -112,6 +113,7 @@ class Coordinator:
             clients=torch.from_numpy(self.cohort(round)),
             model=state.model.clone(),
             state={name: value.clone() for name, value in state.strategy.items()},
+            _rows=state.rows,
         )
 
     def instructions(self, server: Server, before: ServerState) -> tuple[Broadcast, Assignment]:
@@ -121,7 +123,7 @@ class Coordinator:
             epochs = self.efforts.epochs(server.round, cohort)
         addressed = self._for_nodes(self.strategy.address(server))
         if self.strategy.own_models:
-            addressed[OWN_BUFFERS] = before.strategy[OWN_BUFFERS][cohort]
+            addressed[OWN_BUFFERS] = before.rows[OWN_BUFFERS][cohort]
         extras = self._for_nodes(self.strategy.broadcast(server))
         broadcast = Broadcast(before.model.to(self._dtype), before.buffers, extras)
         assignment = Assignment(server.round, server.lr, cohort, epochs, addressed)
@@ -151,15 +153,15 @@ class Coordinator:
                 f"{list(before.model.shape)}"
             )
         metrics |= {name: float(value) for name, value in result.log.items()}
-        kept = before.strategy | result.keep
-        if self.strategy.own_models:
-            rows = replies.each(OWN_BUFFERS)
-            kept[OWN_BUFFERS] = kept[OWN_BUFFERS].index_copy(0, replies.clients, rows)
+        own = {OWN_BUFFERS: replies.each(OWN_BUFFERS)} if self.strategy.own_models else {}
         after = ServerState(
             round=server.round,
             model=result.model.detach().double(),
             buffers=_merge_buffers(before.buffers, [r for r in reports if r.weight]),
-            strategy=kept,
+            strategy=before.strategy | result.keep,
+            rows=before.rows,
+            changed=replies.clients,
+            changes=_fitted(result.rows | own, before.rows, len(replies)),
         )
         finite = after.model.to(self._dtype).sum().isfinite()
         return after, None if finite else "the new model was not finite"
@@ -177,6 +179,16 @@ class Coordinator:
 
     def _for_nodes(self, tensors: Tensors) -> Tensors:
         return {n: t.to(self._dtype) if t.is_floating_point() else t for n, t in tensors.items()}
+
+
+def _fitted(changes: Tensors, rows: Tensors, count: int) -> Tensors:
+    for name, values in changes.items():
+        if name not in rows or values.shape != (count, *rows[name].shape[1:]):
+            raise ValueError(
+                f"Aggregate.rows['{name}'] has the shape {list(values.shape)}. It must have a row "
+                "for each reply, like those that server_rows declares"
+            )
+    return {name: values.detach().to(rows[name]) for name, values in changes.items()}
 
 
 def _merge_buffers(before: Buffers, reports: list[Report]) -> Buffers:

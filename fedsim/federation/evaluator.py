@@ -67,8 +67,7 @@ class Evaluator:
     def _sampled_models(self, state: ServerState) -> list[tuple[Tensor, Buffers]]:
         if not self.strategy.own_models:
             return []
-        models, floats = state.own_models
-        return [(models[c], state.buffers._replace(floats=floats[c])) for c in self._sample]
+        return [state.own_model(client) for client in self._sample]
 
     def _measure(
         self, parameters: Tensor, buffers: Buffers, nodes: Nodes | None

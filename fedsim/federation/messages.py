@@ -14,7 +14,8 @@ from fedsim.randomness import Integers
 from fedsim.tensor_groups import flatten, group
 from fedsim.training.layout import Buffers
 
-_BLOB = "safetensors"
+_BLOB, _RAW = "safetensors", "raw"
+_LARGEST_IN_BLOB = 2**20
 
 ROSTER = "query.roster"
 RESTORE = "query.restore"
@@ -28,17 +29,30 @@ OWN_BUFFERS = "fedsim.buffers"
 
 
 def to_record(values: dict[str, Any]) -> ArrayRecord:
-    """All the arrays as one safetensors blob: Flower spends 0.2 ms on each array of a record."""
+    """Small arrays share a blob, because Flower spends 0.2 ms on each array of a record.
+
+    A large one goes as it is, because the blob would copy it twice more.
+    """
     arrays = {
         name: np.asarray(v.detach().cpu() if isinstance(v, Tensor) else v, order="C")
         for name, v in values.items()
     }
-    blob = safetensors.numpy.save(arrays)
-    return ArrayRecord({_BLOB: Array("uint8", (len(blob),), _BLOB, blob)})
+    large = {
+        name: Array(array.dtype.str, array.shape, _RAW, array.tobytes())
+        for name, array in arrays.items()
+        if array.nbytes > _LARGEST_IN_BLOB
+    }
+    blob = safetensors.numpy.save({n: array for n, array in arrays.items() if n not in large})
+    return ArrayRecord({_BLOB: Array("uint8", (len(blob),), _BLOB, blob), **large})
 
 
 def from_record(content: RecordDict, name: str) -> dict[str, Tensor]:
-    arrays = safetensors.numpy.load(content.array_records[name][_BLOB].data)
+    record = content.array_records[name]
+    arrays = safetensors.numpy.load(record[_BLOB].data) | {
+        key: np.frombuffer(array.data, array.dtype).reshape(array.shape).copy()
+        for key, array in record.items()
+        if key != _BLOB
+    }
     # Sorted, because the blob's own order differs from one process to the next.
     return {key: torch.from_numpy(arrays[key]) for key in sorted(arrays)}
 
@@ -73,7 +87,8 @@ class Assignment:
     addressed: dict[str, Tensor]
 
     def select(self, rows: Integers) -> "Assignment":
-        addressed = {name: values[rows] for name, values in self.addressed.items()}
+        index = torch.from_numpy(rows)
+        addressed = {name: values.index_select(0, index) for name, values in self.addressed.items()}
         return replace(
             self, clients=self.clients[rows], epochs=self.epochs[rows], addressed=addressed
         )

@@ -14,7 +14,12 @@ from fedsim.federation.messages import OWN_BUFFERS, Assignment, Broadcast, Repor
 from fedsim.federation.strategy import Strategy, Update
 from fedsim.federation.tally import Count, Tally
 from fedsim.randomness import Integers, borrowed_global_generators
-from fedsim.training.backends.choice import BackendName, build_backend, choose_backend
+from fedsim.training.backends.choice import (
+    BackendName,
+    build_backend,
+    choose_backend,
+    require_gpu_support,
+)
 from fedsim.training.crew import Crew
 from fedsim.training.descent import LocalTraining
 from fedsim.training.model import Model
@@ -46,6 +51,8 @@ class Node:
         on_gpu = device.type == "cuda"
         name, reason = choose_backend(setup.backend, setup.model, setup.examples, on_gpu)
         self.description = f"{name} on {device.type} ({reason})"
+        if on_gpu:
+            require_gpu_support(setup.model.copy_to(device), setup.examples.to(device))
         data = setup.data.to(device)
 
         def new_trainer() -> Trainer:
@@ -115,7 +122,7 @@ class Node:
 def _work_done(training: LocalTraining) -> dict[str, Tensor]:
     work = training.work
     counts = {
-        "local_epochs": work.steps / training.steps_per_epoch,
+        "local_epochs": work.steps / training.plan.steps_per_epoch,
         "local_steps": work.steps,
         "gradient_evaluations": work.step_examples + work.full_examples,
         "criterion_evaluations": work.full_examples,

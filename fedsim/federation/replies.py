@@ -39,7 +39,8 @@ class Replies:
         """A row for each of `clients`, in the model's precision. Needs `single_updates`."""
         if not self._reports[0].singles:
             raise LookupError("Replies.each needs `single_updates = True` on the strategy's class")
-        return torch.cat([report.singles[name] for report in self._reports])[self._order]
+        rows = torch.cat([report.singles[name] for report in self._reports])
+        return rows if (np.diff(self._order) > 0).all() else rows[self._order]
 
     def _weighted(self, name: str) -> Tensor:
         parts = [report.means[name].double() * report.weight for report in self._reports]

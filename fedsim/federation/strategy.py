@@ -53,6 +53,11 @@ class Server:
     model: Tensor
     """The trainable parameters that the round starts from, `[P]`, in float64."""
     state: Tensors
+    _rows: Tensors = field(repr=False)
+
+    def rows(self, name: str, clients: Tensor) -> Tensor:
+        """These clients' rows of a tensor from `Strategy.server_rows`."""
+        return self._rows[name].index_select(0, clients)
 
     def generator(self, purpose: str) -> torch.Generator:
         """Random numbers for this round, the same on every runtime and after a resume."""
@@ -81,6 +86,8 @@ class Aggregate:
     """The entries of the server's state that change."""
     log: dict[str, float | Tensor] = field(default_factory=dict)
     """Numbers for the round's metrics."""
+    rows: Tensors = field(default_factory=dict)
+    """New rows of the tensors from `Strategy.server_rows`, one for each of `Replies.clients`."""
 
 
 class Strategy(Options):
@@ -93,7 +100,7 @@ class Strategy(Options):
     single_updates: ClassVar[bool] = False
     """Whether `aggregate` needs `Replies.each`. If not, nodes send only their clients' sums."""
     own_models: ClassVar[bool] = False
-    """Whether each client has a model of its own, a row of the server's state `models`. The engine
+    """Whether each client has a model of its own, in the server's rows `models`. The engine
     then keeps buffers for each client, and evaluates and saves those models too."""
     shares_model: ClassVar[bool] = True
     """If not, the reported metrics are the mean of the clients' own models'."""
@@ -108,6 +115,10 @@ class Strategy(Options):
 
     def server_state(self, federation: Federation) -> Tensors:
         """The server's state before round 1."""
+        return {}
+
+    def server_rows(self, federation: Federation) -> Tensors:
+        """What the server keeps for each client, a row for each. A round touches its own alone."""
         return {}
 
     def client_state(self, start: Tensor) -> Tensors:

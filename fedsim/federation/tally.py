@@ -131,6 +131,8 @@ def _weighted_sum(rows: Tensor, sizes: Integers) -> Tensor:
 
 def _joined(parts: Iterable[dict[str, Tensor]]) -> dict[str, Tensor]:
     filled = [part for part in parts if part]
+    if len(filled) == 1:
+        return filled[0]
     return {
         name: torch.cat([part[name] for part in filled]) for name in (filled[0] if filled else ())
     }

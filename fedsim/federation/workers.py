@@ -44,15 +44,16 @@ class Workers(Nodes):
     def train(self, broadcast: Broadcast, assignment: Assignment, score: bool) -> Answers:
         shared, ticket = broadcast.to_record(), next(self._tickets)
         contents = {
-            node: assignment.select(positions).to_content(shared)
+            node: (assignment.select(positions) if len(self._ids) > 1 else assignment).to_content(
+                shared
+            )
             for node, positions in self._by_node(assignment.clients).items()
             if len(positions)
         }
         for node, content in contents.items():
             content["tickets"] = Tickets(ticket, self._accepted[node]).to_record()
         self._offered = dict.fromkeys(contents, ticket)
-        reports = list(map(Report.from_content, self._exchange(messages.TRAIN, contents)))
-        return Answers(reports, scores=self.score(broadcast) if score else [])
+        return Answers(list(map(Report.from_content, self._exchange(messages.TRAIN, contents))))
 
     def accept(self) -> None:
         self._accepted |= self._offered

@@ -32,9 +32,8 @@ class Checkpoints:
             return None
         tensors = self._load()
         buffers = Buffers(**group(tensors, "buffers"))
-        return ServerState(
-            int(tensors["round"]), tensors["model"], buffers, group(tensors, "server")
-        )
+        strategy, rows = group(tensors, "server"), group(tensors, "rows")
+        return ServerState(int(tensors["round"]), tensors["model"], buffers, strategy, rows)
 
     def clients(self) -> Iterator[Snapshot]:
         """Oldest first. They must all be read before the next `save`."""
@@ -52,7 +51,9 @@ class Checkpoints:
                 self._write(old.select(np.flatnonzero(self._segment_of[old.clients] == number)))
             del self._rows[number]
         tensors = {"round": torch.tensor(server.round), "model": server.model}
-        tensors |= flatten(buffers=server.buffers._asdict(), server=server.strategy)
+        tensors |= flatten(
+            buffers=server.buffers._asdict(), server=server.strategy, rows=server.rows
+        )
         tensors["segments"] = torch.tensor(list(self._rows), dtype=torch.int64)
         save_tensors(self._folder.checkpoint, tensors)
         for path in set(self._folder.states.glob("*")) - set(map(self._path, self._rows)):

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fedsim.federation.messages import OWN_BUFFERS
 from fedsim.federation.round_log import SUMMED
 from fedsim.federation.server_state import ServerState
 from fedsim.models.source import Trained
@@ -53,7 +54,8 @@ def summarise_run(status: str, rounds: int, rows: list[dict[str, Any]]) -> dict[
         "versions": {
             "fedsim": version("fedsim-lab"),
             "python": platform.python_version(),
-            **{package: version(package) for package in ("torch", "flwr", "numpy")},
+            "torch": str(torch.__version__),
+            **{package: version(package) for package in ("flwr", "numpy")},
         },
     }
 
@@ -103,6 +105,6 @@ def _inspect(
 
 def _own_models(experiment: Experiment, state: ServerState) -> dict[str, Tensor]:
     layout = experiment.assembled.model.layout
-    models, floats = state.own_models
+    models, floats = state.rows["models"], state.rows[OWN_BUFFERS]
     values = layout.parameters.split(models) + layout.floats.split(floats)
     return dict(zip(layout.parameters.names + layout.floats.names, values, strict=True))

@@ -82,7 +82,7 @@ class ServerLoop:
                     if outcome.late_scores:
                         self._folder.amend_metrics(outcome.late_scores)
                     self._folder.append_metrics(outcome.metrics)
-                    self.state = outcome.state
+                    self.state = outcome.state.settled()
                     if outcome.counts:
                         nodes.accept()
                     self._display.advance(outcome.metrics, outcome.late_scores)
@@ -126,7 +126,7 @@ class ServerLoop:
                 self._saved_round, self._saved_at = self.state.round, time.monotonic()
 
     def _go_back_to_checkpoint(self, nodes: Nodes) -> None:
-        state = self._checkpoints.server() or self._experiment.initial
+        state = self._checkpoints.server() or self._experiment.initial.copy()
         with self._signals.deferred():
             self.state = state
             self._folder.rewind_metrics(state.round)

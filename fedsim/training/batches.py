@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedsim.data.samples import ClientData
+from fedsim.data.samples import ClientData, Samples
 from fedsim.randomness import Integers, hashed
 
 
@@ -92,6 +92,13 @@ class Batcher:
                     )
                 )
             yield Window(inputs, batches)
+
+    def whole(self, clients: Integers) -> tuple[Samples, Integers]:
+        """All their samples, `[clients, most, ...]` and padded as a batch is, and their sizes."""
+        starts, sizes = self._data.locate(clients)
+        places = np.minimum(np.arange(sizes.max()), sizes[:, None] - 1)
+        rows = torch.from_numpy(self._data.indices[starts[:, None] + places])
+        return Samples(*self._gather(rows.to(self._device))), sizes
 
     def _gather(self, chosen: Tensor) -> tuple[Tensor, Tensor]:
         rows = chosen.reshape(-1)

@@ -15,13 +15,16 @@ from fedsim.training.stack import Stack, per_client
 class Deferral:
     """For a window's steps. With the objective's terms, the matrix is scale W + shift O + E' X."""
 
-    def __init__(self, stack: Stack, inputs: Tensor, lr: float) -> None:
+    def __init__(self, stack: Stack, inputs: Tensor, width: int, lr: float) -> None:
         self.inputs, self._lr = inputs.flatten(2), lr
         self._matrix = stack.weights[0]
         self._outputs = times_transposed(self.inputs, self._matrix)
         self.errors = torch.zeros_like(self._outputs)
         """E: each sample's error times -lr, shrunk since by the curvature."""
-        self._done = 0
+        self._done, self._width = 0, width
+        # The first batch has none before it, and the last none after it.
+        before_last = (inputs.shape[1] - 1) // width * width
+        self._gram = torch.bmm(self.inputs[:, width:], self.inputs[:, :before_last].mT)
         self._offset = stack.offset[0] if stack.offset else None
         self._decay = (
             None if stack.curvature is None else per_client(1 - lr * stack.curvature, self.errors)
@@ -42,7 +45,7 @@ class Deferral:
             outputs = outputs * self._scale[:clients]
         if self._offset is not None:
             outputs = outputs.addcmul(self._pulled[:clients, rows], self._shift[:clients])
-        gram = torch.bmm(self.inputs[:clients, rows], self.inputs[:clients, :done].mT)
+        gram = self._gram[:clients, done - self._width : done - self._width + width, :done]
         return torch.baddbmm(outputs, gram, self.errors[:clients, :done])
 
     def step(self, error: Tensor) -> None:

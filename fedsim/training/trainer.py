@@ -22,6 +22,7 @@ _NARROWEST_SLICE = 4
 # Samples whose steps on a first matrix are applied together, and the least matrix worth that.
 _WINDOW_SAMPLES = 64
 _SMALLEST_DEFERRED = 4096
+_LARGEST_SAMPLE_SPACE = 256
 
 
 @cache
@@ -56,6 +57,12 @@ class Trainer:
     def span(self, width: int) -> int:
         """The steps in a window, for batches of this width."""
         return max(1, _WINDOW_SAMPLES // width) if self.defers else 1
+
+    def prefers_sample_space(self, samples: int, passes: float) -> bool:
+        """Whether `SampleSpace` takes fewer multiplications than so many passes in windows."""
+        outputs, inputs = self.model.layout.parameters.shapes[0]
+        saved = (passes - 1) * inputs * (2 * outputs + _WINDOW_SAMPLES / 2)
+        return samples <= _LARGEST_SAMPLE_SPACE and samples * (inputs + passes * outputs) < saved
 
     def chunks(self, clients: Integers) -> list[Integers]:
         """Positions in `clients` to train together: alike in size, largest first, none empty."""

@@ -131,7 +131,9 @@ class Text(nn.Module):
         )
 
     def forward(self, tokens):
-        return self.head((self.positions(torch.arange(6)) + self.words(tokens)).tanh().mean(dim=1))
+        return self.head(
+            (self.positions(torch.arange(6).to(tokens)) + self.words(tokens)).tanh().mean(dim=1)
+        )
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ def test_the_proximal_gradient_is_mu_times_the_offset(run):
     class Displaced(STRATEGY.resolve("fedprox")):
         def train(self, cohort, z):
             descend = cohort.descend
-            cohort.descend = lambda start, pull: descend(start + torch.tensor([3, 4]), pull)
+            cohort.descend = lambda start, pull: descend(start + z.new_tensor([3, 4]), pull)
             return super().train(cohort, z)
 
     result = run(on_quadratic(1, 0.25, 1, curvatures=1e-300), strategy=Displaced(mu=1))

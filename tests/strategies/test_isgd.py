@@ -218,3 +218,13 @@ def test_mirror_descent_acts_and_interacts_on_the_dual(mirror, to_model, run):
 def test_the_clients_own_accuracy_is_logged_beside_the_mean_models(run):
     ring, alone = (run({"strategy.topology": t}, "isgd-digits").summary for t in ("ring", "none"))
     assert ring["test_accuracy"] > ring["own_test_accuracy"] > alone["own_test_accuracy"] + 0.2
+
+
+@pytest.mark.parametrize("rounds", [4, 5, 6])
+def test_with_few_taking_part_the_mean_and_the_consensus_are_those_of_all(rounds, run):
+    keys = on_quadratic(rounds, 0.1, 10, centres=0) | {"server.clients_per_round": 2}
+    result = run(keys | {"strategy": {"name": "isgd", "spread": 1.0, "noise": 0.3}})
+    points = own_points(result)
+    torch.testing.assert_close(result.model.x.detach(), points.mean(dim=0), rtol=0, atol=1e-14)
+    variance = points.var(dim=0, correction=0).sum().item()
+    assert result.metrics[-1]["consensus_distance"] == pytest.approx(variance, rel=1e-12)

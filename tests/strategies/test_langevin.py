@@ -43,11 +43,9 @@ def test_an_ensemble_step_has_the_mean_and_covariance_of_its_equation():
             return -0.5 * models
 
     def move(round):
-        server = fedsim.Server(
-            federation, round, 0.5, Steps.clients, None, {"models": models.clone()}
-        )
+        server = fedsim.Server(federation, round, 0.5, Steps.clients, None, {}, {"models": models})
         return (
-            EnsembleLangevin(noise=math.sqrt(2)).aggregate(server, Steps()).keep["models"] - models
+            EnsembleLangevin(noise=math.sqrt(2)).aggregate(server, Steps()).rows["models"] - models
         )
 
     moves = torch.stack([move(round) for round in range(4000)])
@@ -64,9 +62,9 @@ def test_the_ensemble_samples_a_standard_normal(corrected, variance, run):
 
     class Uncorrected(type(strategy)):
         def aggregate(self, server, replies):
-            before = server.state["models"].clone()
+            before = server.rows("models", replies.clients)
             result = super().aggregate(server, replies)
-            result.keep["models"] -= 0.01 * 3 / 8 * (before - before.mean(dim=0))
+            result.rows["models"] -= 0.01 * 3 / 8 * (before - before.mean(dim=0))
             return result
 
     keys = on_quadratic(60_000, 0.01, 8, centres=0)

@@ -4,14 +4,17 @@ import pytest
 import torch
 from fedsim.strategies.fedavg import FedAvg
 from fedsim.strategies.scaffold import Scaffold
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from support import assert_agree, blobs
 from torch import nn
 from torch.nn import functional
 
 import fedsim
 from fedsim.training import trainer
-from fedsim.training.backends import choice
+from fedsim.training.backends import choice, spectral
 from fedsim.training.factored import Factored
+from fedsim.training.sample_space import SampleSpace
 
 
 class Tutorial(nn.Module):
@@ -60,7 +63,7 @@ USES = {
     "both": lambda u, z: 0.5 * (u - z) + 0.5 * u - 0.5 * z,
     "another start": lambda u, z: (u - 2 * z) + z,
     "changed first": lambda u, z: u.mul_(2).sub_(z).sub_(z) / 2,
-    "through numpy": lambda u, z: torch.as_tensor(u.numpy()) - z,
+    "through numpy": lambda u, z: torch.as_tensor(u.cpu().numpy()).to(z) - z,
     "as a tensor": lambda u, z: torch.as_tensor(u).clone() - z,
 }
 
@@ -107,7 +110,7 @@ def test_chunks_on_several_threads_give_the_bits_of_one(backend, run, monkeypatc
             threads.add(threading.current_thread().name)
             return super().train(cohort, z)
 
-    keys = SMALL | {"partition.clients": 9, "runtime.backend": backend}
+    keys = SMALL | {"partition.clients": 9, "runtime.backend": backend, "runtime.device": "cpu"}
     one = run(keys, strategy=Watched())
     torch.set_num_threads(2)
     try:
@@ -117,3 +120,79 @@ def test_chunks_on_several_threads_give_the_bits_of_one(backend, run, monkeypatc
         torch.set_num_threads(1)
     assert len(threads) > 1
     assert_agree(one.folder, two.folder, 0)
+
+
+@settings(max_examples=40)
+@given(
+    size=st.tuples(st.integers(4, 9), st.integers(4, 9)),
+    kernel=st.tuples(st.integers(1, 4), st.integers(1, 4)),
+    padding=st.tuples(st.integers(0, 2), st.integers(0, 2)),
+)
+def test_a_spectral_convolution_is_pytorchs(size, kernel, padding):
+    torch.manual_seed(0)
+    images = torch.randn(2, 5, 3, *size, dtype=torch.float64, requires_grad=True)
+    filters = torch.randn(2, 4, 3, *kernel, dtype=torch.float64, requires_grad=True)
+    outputs = torch.stack(
+        [functional.conv2d(x, w, padding=padding) for x, w in zip(images, filters, strict=True)]
+    )
+    outputs.backward(error := torch.randn_like(outputs))
+    layer, batch_last = spectral.SpectralConvolution(padding), (0, 2, 3, 4, 1)
+    with torch.no_grad():
+        found, kept = layer.forward(images.permute(batch_last), filters)
+        gradient = layer.gradient(error.permute(batch_last), kept)
+        passed_on = layer.backward(error.permute(batch_last), kept, filters)
+    wanted = [outputs.permute(batch_last), filters.grad, images.grad.permute(batch_last)]
+    torch.testing.assert_close([found, gradient, passed_on], wanted, rtol=0, atol=1e-12)
+
+
+def counting(monkeypatch, owner, method):
+    calls, original = [], getattr(owner, method)
+    monkeypatch.setattr(owner, method, lambda *a: calls.append(1) or original(*a))
+    return calls
+
+
+def test_convolutions_with_many_channels_train_spectrally_as_in_the_loop(run, monkeypatch):
+    calls = counting(monkeypatch, spectral.SpectralConvolution, "forward")
+    layers = nn.Conv2d(1, 32, 1), nn.Tanh(), nn.Conv2d(32, 64, 5, padding=2), nn.ReLU()
+    model = nn.Sequential(*layers, nn.MaxPool2d(4), nn.Flatten(), nn.Linear(256, 10)).double()
+    keys = SMALL | {"rounds": 1, "data.test_fraction": 0.01}
+    fast = run(keys, model=model)
+    assert calls
+    assert_agree(fast.folder, run(keys | {"runtime.backend": "loop"}, model=model).folder, 1e-12)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {},
+        {"client.weight_decay": 0.1, "client.epochs": 2.5},
+        {"strategy.name": "scaffold"},
+        {"strategy.name": "isgd", "strategy.spread": 0.1},
+        {"strategy.name": "fedadmm-insa", "strategy.convexity": 0.1, "client.epochs": 12},
+        {"strategy.name": "fedadmm-in", "strategy.convexity": 1, "client.batch_size": "full"},
+    ],
+)
+def test_training_in_the_span_of_the_samples_is_the_loop(keys, run, monkeypatch):
+    calls = counting(monkeypatch, SampleSpace, "write")
+    model = nn.Sequential(nn.Flatten(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10)).double()
+    keys = SMALL | {"client.epochs": 6, "client.batch_size": 7} | keys
+    fast, loop = (run(keys | {"runtime.backend": b}, model=model) for b in ("auto", "loop"))
+    assert calls
+    assert_agree(fast.folder, loop.folder, 1e-12)
+    for work in ("local_steps", "criterion_evaluations"):
+        assert fast.summary[work] == loop.summary[work]
+
+
+def test_a_stopping_test_keeps_its_digits_near_a_solution(run):
+    class Exact(FedAvg):
+        def train(self, cohort, z):
+            tilt = torch.full_like(z, 0.1)
+            u = cohort.descend(z, fedsim.Pull(z, 8.0), linear=tilt, tolerance=1e-11)
+            return fedsim.Update({"delta": u - z})
+
+    # Inputs that are all alike lie along the tilt, so that the two can cancel.
+    data = torch.full((8, 70), 0.1), torch.arange(8) % 2
+    keys = {"rounds": 1, "partition.clients": 2, "client.epochs": 200, "client.batch_size": "full"}
+    live = {"model": nn.Linear(70, 64).double(), "data": data, "strategy": Exact()}
+    fast, loop = (run(keys | {"runtime.backend": b}, **live) for b in ("auto", "loop"))
+    assert 40 < fast.summary["local_steps"] == loop.summary["local_steps"] < 400

@@ -1,5 +1,8 @@
 """The 8x8 handwritten digits that ship with scikit-learn."""
 
+from importlib.metadata import distribution
+
+import numpy as np
 import torch
 
 from fedsim.data.samples import Samples
@@ -11,10 +14,11 @@ class Digits(DataSource):
     """1,797 handwritten digits of 8x8 pixels (Alpaydin and Kaynak); needs no download."""
 
     def load(self, wanted: Wanted) -> RawData:
-        from sklearn.datasets import load_digits
-
-        pixels, labels = load_digits(return_X_y=True)
-        images = torch.from_numpy(pixels).to(torch.uint8).reshape(-1, 1, 8, 8)
+        # Importing scikit-learn takes longer than the whole demo trains.
+        file = distribution("scikit-learn").locate_file("sklearn/datasets/data/digits.csv.gz")
+        table = np.loadtxt(str(file), np.uint8, delimiter=",")
+        pixels, labels = table[:, :-1].copy(), table[:, -1]
+        images = torch.from_numpy(pixels).reshape(-1, 1, 8, 8)
         spec = DataSpec(
             kind="image",
             input_shape=(1, 8, 8),

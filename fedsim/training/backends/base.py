@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fedsim.randomness import Integers
+from fedsim.training import stack
 from fedsim.training.batches import Batch
 from fedsim.training.model import Model
 
@@ -19,18 +21,31 @@ class Product(NamedTuple):
     right: Tensor
 
 
-Gradient = Tensor | Product
+class Rows(NamedTuple):
+    """A gradient of `size` rows that is zero outside these `places`, `[clients, batch]`."""
+
+    places: Tensor
+    values: Tensor
+    size: int
+
+
+Gradient = Tensor | Product | Rows
 
 
 def dense(gradient: Gradient) -> Tensor:
+    if isinstance(gradient, Rows):
+        clients, _, columns = gradient.values.shape
+        return add_to(gradient.values.new_zeros(clients, gradient.size, columns), gradient, 1)
     return torch.bmm(*gradient) if isinstance(gradient, Product) else gradient
 
 
-def add_to(target: Tensor, gradient: Gradient, factor: float) -> None:
+def add_to(target: Tensor, gradient: Gradient, factor: float) -> Tensor:
+    if isinstance(gradient, Rows):
+        places = gradient.places[..., None].expand_as(gradient.values)
+        return target.scatter_add_(1, places, factor * gradient.values)
     if isinstance(gradient, Product):
-        target.baddbmm_(*gradient, alpha=factor)
-    else:
-        target.add_(gradient, alpha=factor)
+        return target.baddbmm_(*gradient, alpha=factor)
+    return target.add_(gradient, alpha=factor)
 
 
 def differentiate(loss: Tensor, leaves: Sequence[Tensor]) -> list[Tensor]:
@@ -56,6 +71,10 @@ class Backend(ABC):
     ) -> tuple[Tensor, Tensor, list[Gradient]]:
         """From the first layer's outputs: the losses, its error, and the other gradients."""
         raise NotImplementedError
+
+    def norms(self, rows: Integers, gradients: Sequence[Tensor]) -> Tensor:
+        """The norm of each gradient, for the clients at these `rows` of the chunk."""
+        return stack.norms(gradients)
 
     @abstractmethod
     def gradients(

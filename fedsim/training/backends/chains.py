@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional
 
-from fedsim.training.backends import layers
+from fedsim.training.backends import layers, spectral
 from fedsim.training.backends.layers import Layer
 from fedsim.training.model import Model
 
@@ -62,7 +62,7 @@ def chain_of(model: Model, examples: Tensor) -> list[Layer] | None:
         return None
     used = [id(parameter) for module in modules for parameter in module.parameters()]
     trainable = [id(model.module.get_parameter(name)) for name in model.layout.parameters.names]
-    return _batched(modules, examples.dim() - 1) if same and used == trainable else None
+    return _batched(modules, examples.clone()) if same and used == trainable else None
 
 
 def _in_turn(module: nn.Module) -> Iterator[nn.Module]:
@@ -88,16 +88,17 @@ def _in_turn(module: nn.Module) -> Iterator[nn.Module]:
                 yield _FUNCTIONS[node.target](*node.args[1:], **node.kwargs)
 
 
-def _batched(modules: list[nn.Module], dimensions: int) -> list[Layer] | None:
+@torch.no_grad()
+def _batched(modules: list[nn.Module], values: Tensor) -> list[Layer] | None:
     chain: list[Layer] = []
     for module in modules:
+        inputs, values, dimensions = values.shape, module(values), values.dim() - 1
         if type(module) is nn.Flatten and (module.start_dim, module.end_dim) == (1, -1):
             chain += [layers.ImagesToRows()] if chain and dimensions == 3 else []
-            dimensions = 1
         elif type(module) is nn.Linear and dimensions == 1:
             chain += [layers.Dense(), *([layers.Bias()] if module.bias is not None else [])]
         elif type(module) is nn.Conv2d and dimensions == 3 and _is_plain(module):
-            convolution = layers.Convolution(_pair(module.stride), _pair(module.padding))
+            convolution = _convolution(module, inputs, values.shape)
             chain += [convolution, *([layers.Bias()] if module.bias is not None else [])]
         elif type(module) is nn.MaxPool2d and chain and dimensions == 3:
             sizes = module.kernel_size, module.stride, module.padding, module.dilation
@@ -111,7 +112,15 @@ def _batched(modules: list[nn.Module], dimensions: int) -> list[Layer] | None:
             chain.append(_ACTIVATIONS[type(module)])
         elif type(module) is not nn.Identity:
             return None
-    return chain if dimensions == 1 else None
+    return chain if values.dim() == 2 else None
+
+
+def _convolution(layer: nn.Conv2d, inputs: torch.Size, outputs: torch.Size) -> Layer:
+    stride, padding, filters = _pair(layer.stride), _pair(layer.padding), layer.weight.shape
+    image = inputs[2] + 2 * padding[0], inputs[3] + 2 * padding[1]
+    if stride == (1, 1) and spectral.is_worthwhile(filters, image):
+        return spectral.SpectralConvolution(padding)
+    return layers.Convolution(stride, padding, filters.numel() * outputs[2:].numel())
 
 
 def _is_plain(layer: nn.Conv2d) -> bool:

@@ -12,6 +12,7 @@ from fedsim.randomness import seeded
 from fedsim.training.backends.base import Backend
 from fedsim.training.backends.chains import chain_of
 from fedsim.training.backends.fused import FusedBackend
+from fedsim.training.backends.layers import Convolution
 from fedsim.training.backends.loop import LoopBackend
 from fedsim.training.backends.vmap import VmapBackend
 from fedsim.training.batches import Batch
@@ -30,10 +31,12 @@ def choose_backend(
     """The back end to use, and why."""
     if wanted == "loop":
         return "loop", "one client at a time, as asked"
-    heavy = wanted == "auto" and not on_gpu and model.traits.convolution_work > _HEAVY_CONVOLUTIONS
-    if heavy:
+    chain = None if wanted == "vmap" else chain_of(model, examples.inputs)
+    unfolded = sum(layer.work for layer in chain or [] if isinstance(layer, Convolution))
+    work = unfolded if chain else model.traits.convolution_work
+    if wanted == "auto" and not on_gpu and work > _HEAVY_CONVOLUTIONS:
         return "loop", "large convolutions gain nothing from batching on a CPU"
-    if wanted != "vmap" and chain_of(model, examples.inputs) is not None:
+    if chain is not None:
         return "fused", "layers as batched products across clients"
     if wanted == "fused":
         raise InputError(
@@ -61,6 +64,14 @@ def build_backend(name: BackendName, model: Model, examples: Samples) -> Backend
     return LoopBackend(model, channels_last=works)
 
 
+def require_gpu_support(model: Model, examples: Samples) -> None:
+    if reason := _failure(LoopBackend(model), examples):
+        raise InputError(
+            f"runtime.device: the model or its loss fails on the GPU ({reason}). Create its "
+            'tensors on the device of its inputs, or set runtime.device = "cpu".'
+        )
+
+
 def _obstacle_to_vmap(model: Model, examples: Samples) -> str | None:
     if model.traits.draws_random_numbers:
         return "the module draws random numbers, and vmap cannot give each client its own seed"
@@ -80,7 +91,7 @@ def _failure(backend: Backend, examples: Samples) -> str | None:
         parameters.new_full(inputs.shape[:2], 1 / len(examples)),
     )
     try:
-        with backend.settings(), seeded(0, "probe"):
+        with backend.settings(), seeded(0, "probe", device=backend.model.device):
             for training in (True, False):
                 batch = Batch(inputs, targets, counts, shares, np.zeros(2, "u8"), training)
                 backend.gradients(

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from fedsim.training.backends.base import Backend, Gradient
-from fedsim.training.backends.layers import Convolution, Dense, Layer
+from fedsim.training.backends.layers import Dense, Layer
 from fedsim.training.batches import Batch
 from fedsim.training.model import Model
 
@@ -21,9 +21,7 @@ class FusedBackend(Backend):
         self, weights: list[Tensor], buffers: list[Tensor], batch: Batch
     ) -> tuple[Tensor, list[Gradient]]:
         first, inputs = self._chain[0], batch.inputs
-        inputs = (
-            inputs.permute(0, 2, 3, 4, 1) if isinstance(first, Convolution) else inputs.flatten(2)
-        )
+        inputs = inputs.permute(0, 2, 3, 4, 1) if first.takes_images else inputs.flatten(2)
         outputs, kept = first.forward(inputs, weights[0])
         losses, error, gradients = self.beyond_matrix(outputs, weights[1:], batch)
         return losses, [first.gradient(error, kept), *gradients]

@@ -21,6 +21,7 @@ Pair = tuple[int, int]
 class Layer(ABC):
     weights = 0
     """How many of the stack's tensors are this layer's."""
+    takes_images = False
 
     @abstractmethod
     def forward(self, x: Tensor, weight: Any) -> tuple[Tensor, Any]:
@@ -37,7 +38,7 @@ class Layer(ABC):
 def times_transposed(x: Tensor, weight: Tensor) -> Tensor:
     """x @ weight.mT, as one large product if all clients still share the weight."""
     if weight.stride(0) == 0 and x.is_contiguous():
-        return x @ weight[0].T
+        return x @ weight[0].T.contiguous()
     return torch.bmm(x, weight.mT)
 
 
@@ -87,15 +88,16 @@ class Convolution(Layer):
 
     stride: Pair
     padding: Pair
+    work: int
+    """Multiplications for each example."""
 
     weights = 1
+    takes_images = True
 
     def forward(
         self, x: Tensor, weight: Tensor
     ) -> tuple[Tensor, tuple[Tensor, torch.Size, torch.Size]]:
-        if any(self.padding):
-            x = functional.pad(x, (0, 0, *[self.padding[1]] * 2, *[self.padding[0]] * 2))
-        x = x.contiguous()
+        x = padded(x, self.padding).contiguous()
         windows = x.unfold(2, weight.shape[3], self.stride[0]).unfold(
             3, weight.shape[4], self.stride[1]
         )
@@ -114,9 +116,17 @@ class Convolution(Layer):
         patches = patches.view(len(error), *weight.shape[2:], *error.shape[2:])
         # [clients, channels, kh, kw, rows, columns, batch]: first fold the rows, then the columns.
         by_rows = _fold(patches, 2, 3, height, self.stride[0])
-        folded = _fold(by_rows, 2, 3, width, self.stride[1])
-        top, left = self.padding
-        return folded[:, :, top : height - top, left : width - left]
+        return unpadded(_fold(by_rows, 2, 3, width, self.stride[1]), self.padding)
+
+
+def padded(images: Tensor, padding: Pair) -> Tensor:
+    top, left = padding
+    return functional.pad(images, (0, 0, left, left, top, top)) if top or left else images
+
+
+def unpadded(images: Tensor, padding: Pair) -> Tensor:
+    top, left = padding
+    return images[:, :, top : images.shape[2] - top, left : images.shape[3] - left]
 
 
 def _fold(parts: Tensor, across: int, along: int, size: int, stride: int) -> Tensor:
