@@ -1,6 +1,6 @@
 """Seconds a round on Fashion-MNIST: fedsim, Flower's simulator, pfl-research and a plain loop.
 
-python benchmarks/compare.py [--data FOLDER] [--pfl PYTHON] [--suites rivals methods ray gpu]
+python benchmarks/compare.py [--data FOLDER] [--pfl PYTHON] [--suites NAME...]
 """
 
 import argparse
@@ -107,16 +107,24 @@ def rivals(options, folder):
 
 def methods(options, folder):
     header("Case", "Epochs at most", "Plain loop", "fedsim", "Ratio")
-    cases = [("unequal", 1), ("scaffold", 1), ("isgd", 1), ("fedadmm-insa", 5), ("fedadmm", 5)]
+    cases = [("unequal", 1), ("scaffold", 1), ("isgd", 1), ("fedadmm-insa", 5)]
     for method, epochs in cases:
         keys = UNEQUAL if method == "unequal" else {"strategy.name": method}
-        run = fedsim(options, WORKLOADS["mlp"], 13, **keys, **{"client.epochs": epochs})
+        run = fedsim(options, WORKLOADS["mlp"], 22, **keys, **{"client.epochs": epochs})
         ours = run.seconds(without_last=True)
-        if method == "fedadmm":  # only to show what FedADMM-InSa saves
-            row(method, epochs, "", ours, "")
-            continue
-        plain = timed([sys.executable, RIVALS / "plain_loop.py", "mlp", folder, method, epochs, 12])
+        plain = timed([sys.executable, RIVALS / "plain_loop.py", "mlp", folder, method, epochs, 11])
         row(method, epochs, plain.seconds(), ours, plain.seconds() / ours)
+
+
+def savings(options, folder):
+    header("Cohort", "Strategy", "Epochs a round", "Seconds a round", "Accuracy")
+    keys = {"data.name": "fashion-mnist", "runtime.device": "cpu", "server.evaluate_every": 0}
+    keys |= {"rounds": 50} | ({"data.path": options.data} if options.data else {})
+    for cohort in (10, 100):
+        for method in ("fedadmm", "fedadmm-insa"):
+            choice = {"server.clients_per_round": cohort, "strategy.name": method}
+            run = fedsim_run("admm-mnist-mlp", keys | choice)
+            row(cohort, method, run.epochs // 50, run.seconds(without_last=True), run.accuracy)
 
 
 def ray(options, folder):
@@ -140,7 +148,7 @@ def gpu(options, folder):
 
 
 def main():
-    suites = {suite.__name__: suite for suite in (rivals, methods, ray, gpu)}
+    suites = {suite.__name__: suite for suite in (rivals, methods, savings, ray, gpu)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", help="the folder with Fashion-MNIST; default: download it")
     parser.add_argument(

@@ -5,10 +5,11 @@ from timing import fedsim_run, header, row
 header("Clients", "Strategy", "Seconds a round", "GB at round 100", "GB at round 450", "Peak GB")
 for strategy in ("fedavg", "scaffold"):
     for clients in (10_000, 1_000_000):
-        keys = {"data": {"name": "synthetic", "samples": 5 * clients, "test_fraction": 0.0002}}
-        keys |= {"partition": {"clients": clients}, "model": {"name": "linear"}, "rounds": 501}
-        keys |= {"server": {"clients_per_round": 1000}, "client": {"lr": 0.01}}
-        run = fedsim_run("demo", keys | {"strategy": {"name": strategy}})
+        keys = {"data.name": "synthetic", "data.samples": 5 * clients + 1000, "rounds": 501}
+        keys |= {"data.test_fraction": 1000 / keys["data.samples"], "model.name": "linear"}
+        keys |= {"partition.kind": "iid", "partition.clients": clients, "client.lr": 0.01}
+        keys |= {"server.clients_per_round": 1000, "strategy.name": strategy, "client.epochs": 1}
+        run = fedsim_run("demo", keys)
         used = [
             min(run.memory, key=lambda m, r=r: abs(m[0] - run.moments[r]))[1] for r in (99, 450)
         ]

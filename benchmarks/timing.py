@@ -34,6 +34,10 @@ class Timed:
     def accuracy(self):
         return float(re.search(r"test accuracy\s+([\d.]+)", self.output)[1])
 
+    @property
+    def epochs(self):
+        return int(re.search(r"local epochs\s+([\d,]+)", self.output)[1].replace(",", ""))
+
 
 def gigabytes(process):
     total = 0
