@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from fedsim.atomic import write_atomically
-from fedsim.errors import InputError
+from fedsim.errors import InputError, RunError
+from fedsim.pictures.figures import COLOURS, fit_scale, panels
 from fedsim.recording.store import recorded
-from fedsim.reports.figures import COLOURS, fit_scale, panels
 from fedsim.runs.folder import RunFolder
 from fedsim.runs.tensor_files import load_tensors
 from fedsim.scenario.draft import Draft
@@ -61,16 +61,19 @@ def run_audit(
         "privacy.epsilon": None,
         _NOISE: 0,
         "record.truth": True,
+        f"sweep.over.{_NOISE}": levels or _DEFAULT_LEVELS,
     }
     forced |= {} if "noise_at" in privacy else {"privacy.noise_at": "client"}
     forced |= {} if {"clients", "rounds"} & set(record) else {"record.clients": [0]}
     out = out or Path("runs", f"{draft.name}-audit")
-    sweep = Sweep.plan(scenario, overrides | forced, {_NOISE: levels or _DEFAULT_LEVELS}, out)
+    sweep = Sweep.plan(scenario, overrides | forced, out)
+    cells = sweep.run().cells
+    for cell in cells:
+        if RunFolder(out / cell.folder).status() not in ("completed", "diverged"):
+            raise RunError(f"The run {cell.folder} failed. {cell.error}")
     results = [
-        _attack_level(
-            RunFolder(out / run.cell.folder_name), run.cell.point[_NOISE], method, options
-        )
-        for run in sweep.run()
+        _attack_level(RunFolder(out / cell.folder), cell.point[_NOISE], method, options)
+        for cell in cells
     ]
     rows = [level.figures for level in results]
     text = io.StringIO()

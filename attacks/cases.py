@@ -1,7 +1,6 @@
 """A case to attack, from a run folder. The truth is kept apart from the observation."""
 
 import logging
-import tomllib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from fedsim import user_code
+from fedsim.compression.codecs import codec_of
 from fedsim.data.dataset import Dataset
 from fedsim.data.remote import made_up_samples
 from fedsim.data.samples import Samples
@@ -20,7 +20,6 @@ from fedsim.runs.folder import RunFolder
 from fedsim.runs.tensor_files import load_tensors
 from fedsim.scenario.draft import Draft
 from fedsim.scenario.scenario import check_scenario
-from fedsim.text_files import read_text
 from fedsim.training.layout import Buffers
 from fedsim.training.model import Model
 from fedsim.training.objective import Pull, Terms
@@ -67,7 +66,7 @@ def recorded_case(path: Path, round: int | None, client: int | None, live: dict[
     """`live` may replace the `model` or the `loss`, with an object or a "file.py:function"."""
     folder = RunFolder.existing(path)
     round, client = _choose(folder, round, client)
-    document = tomllib.loads(read_text(folder.scenario))
+    document = folder.read_scenario()
     spec = folder.spec()
     if spec.kind == "objective":
         raise InputError(
@@ -81,6 +80,9 @@ def recorded_case(path: Path, round: int | None, client: int | None, live: dict[
     record = load_tensors(update_path(folder, round, client), remedy)
     pull = Pull(record["anchor"], record["strength"]) if "anchor" in record else None
     privacy = folder.read_json(folder.summary).get("privacy") or document.get("privacy")
+    defences = [] if privacy is None else [_defence(privacy)]
+    if codec := document.get("compression"):
+        defences.append(codec_of(codec).describe())
     seen = Observation(
         model=model,
         space=Space(spec, model.layout.dtype),
@@ -92,14 +94,14 @@ def recorded_case(path: Path, round: int | None, client: int | None, live: dict[
         steps=int(record["steps"]),
         settings=ClientSettings(**document["client"] | {"lr": float(record["lr"])}),
         terms=Terms(pull, record.get("linear")),
-        defence=None if privacy is None else _defence(privacy),
+        defence=", and ".join(defences) or None,
     )
     truth = None
     if (truth_file := truth_path(folder, round, client)).exists():
         stored = load_tensors(truth_file, "Delete it, and the attack will go unscored.")
         truth = Samples(seen.space.from_model(stored["inputs"]), stored["labels"])
     origin = {
-        "run": str(path),
+        "run": str(path.resolve()),
         "round": round,
         "client": client,
         "strategy": document["strategy"]["name"],

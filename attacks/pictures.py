@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fedsim.data.samples import Samples
 from fedsim.data.spec import DataSpec
-from fedsim.reports.figures import panels
+from fedsim.pictures.figures import panels
 
 from .scoring import pairing
 

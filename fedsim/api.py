@@ -11,6 +11,7 @@ from fedsim.errors import InputError
 from fedsim.federation.strategy import Strategy
 from fedsim.runs.lifecycle import Request, resume_run, start_run
 from fedsim.runs.result import Result
+from fedsim.runs.server_loop import Callback
 from fedsim.scenario.draft import ScenarioSource
 from fedsim.training.task import Loss
 
@@ -25,6 +26,7 @@ def run(
     data: Any = None,
     strategy: Strategy | None = None,
     loss: Loss | None = None,
+    callback: Callback | None = None,
     quiet: bool = False,
 ) -> Result:
     """Train a federation and write its run folder.
@@ -38,6 +40,7 @@ def run(
         data: In place of `[data]`, anything that a data function may return.
         strategy: A strategy in place of `[strategy]`.
         loss: A function of (outputs, targets) that returns the batch mean.
+        callback: Called with each round's metrics. If it returns True, the run stops there.
         quiet: Show no summary and no progress.
 
     Raises:
@@ -45,8 +48,11 @@ def run(
         RunError: The run diverged or failed; its folder holds the rounds that were finished.
     """
     live = _live(model=model, data=data, strategy=strategy, loss=loss)
+    _require_callable(callback)
     folder = None if out is None else Path(out).expanduser()
-    return start_run(scenario, folder, Request(dict(overrides or {}), live, stop_after, quiet))
+    return start_run(
+        scenario, folder, Request(dict(overrides or {}), live, stop_after, quiet, callback)
+    )
 
 
 def resume(
@@ -58,6 +64,7 @@ def resume(
     data: Any = None,
     strategy: Strategy | None = None,
     loss: Loss | None = None,
+    callback: Callback | None = None,
     quiet: bool = False,
 ) -> Result:
     """Continue a run from its checkpoint, to the result that it would have had unbroken.
@@ -66,8 +73,14 @@ def resume(
     `data.path` and the runtime.
     """
     live = _live(model=model, data=data, strategy=strategy, loss=loss)
-    request = Request(dict(overrides or {}), live, stop_after, quiet)
+    _require_callable(callback)
+    request = Request(dict(overrides or {}), live, stop_after, quiet, callback)
     return resume_run(Path(folder).expanduser(), request)
+
+
+def _require_callable(callback: object) -> None:
+    if callback is not None and not callable(callback):
+        raise InputError(f"callback= takes a function of a round's metrics, not {callback!r}.")
 
 
 def _live(**objects: Any) -> dict[str, Any]:

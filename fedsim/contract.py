@@ -10,8 +10,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from fedsim.api import resume, run
 from fedsim.errors import InputError, RunError
+from fedsim.runs.lifecycle import Request, resume_run, start_run
 from fedsim.runs.result import Result
 from fedsim.scenario.draft import Draft
 from fedsim.scenario.scenario import check_scenario
@@ -42,9 +42,10 @@ class Bench:
         self._folders = (folder / str(number) for number in count())
         self.strategy = check_scenario(Draft.read({"strategy": strategy}), {}).strategy
 
-    def run(self, overrides: dict[str, Any], **arguments: Any) -> Result:
+    def run(self, overrides: dict[str, Any], stop_after: int | None = None, **live: Any) -> Result:
         scenario = {"strategy": self._section, "server": {"evaluate_every": 0}}
-        return run(scenario, overrides=overrides, out=next(self._folders), quiet=True, **arguments)
+        request = Request(overrides, live, stop_after, quiet=True, curves=False)
+        return start_run(scenario, next(self._folders), request)
 
     def minimise(self, centres: list[float], overrides: dict[str, Any]) -> Tensor:
         keys = {"data.name": "quadratic", "data.centres": centres, "client.lr": 0.3}
@@ -131,7 +132,8 @@ def resume_equals_unbroken(bench: Bench) -> None:
     model = _network(nn.BatchNorm1d(2))
     stopped = bench.classify(model, {}, stop_after=2)
     unbroken = bench.classify(model, {})
-    resumed = resume(stopped.folder, model=model, data=_data(), quiet=True)
+    live = {"model": model, "data": _data()}
+    resumed = resume_run(stopped.folder, Request(live=live, quiet=True, curves=False))
     advice = "Keep all state in server_state and client_state, and take random numbers from fedsim."
     _require_same(resumed, unbroken, 0, advice)
 

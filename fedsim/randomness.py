@@ -33,6 +33,11 @@ def _mix(bits: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return bits ^ (bits >> np.uint64(31))
 
 
+def uniform(seed: int, purpose: str, *counters: ArrayLike) -> NDArray[np.float64]:
+    """Numbers in [0, 1), likewise."""
+    return (hashed(seed, purpose, *counters) >> np.uint64(11)) / 2.0**53
+
+
 def generator(seed: int, purpose: str, *counters: int) -> np.random.RandomState:
     """A generator for one job, such as a split. NumPy keeps `RandomState` streams frozen."""
     return np.random.RandomState(hashed(seed, purpose, *counters).view(np.uint32))

@@ -4,7 +4,6 @@ from pathlib import Path
 
 import numpy as np
 
-from fedsim.errors import InputError
 from fedsim.tables.numbers import DecimalMark, Numbers
 from fedsim.tables.reading import read_table
 
@@ -23,23 +22,17 @@ def read_clients(
     headers = {name: table.find(name) for name in (*names, *(["round"] if by_round else []))}
     columns = {name: numbers.column(header) for name, header in headers.items()}
 
-    def require(name: str, holds: np.ndarray, wanted: str) -> None:
-        if not holds.all():
-            row = int(np.argmin(holds))
-            cell = table.columns[headers[name]][row]
-            raise InputError(f"{table.place(headers[name], row)}: '{cell}' must be {wanted}.")
-
     for name, values in columns.items():
         reason = f"; {ZERO_EFFORT}" if name == "min_effort" else ""
-        require(name, values > 0, f"a number above zero{reason}")
-    require("max_effort", columns["max_effort"] >= columns["min_effort"], "at least min_effort")
+        table.require(headers[name], values > 0, f"a number above zero{reason}")
+    ordered = columns["max_effort"] >= columns["min_effort"]
+    table.require(headers["max_effort"], ordered, "at least min_effort")
     if not by_round:
         return [columns]
     rounds = columns.pop("round")
     count = len(np.unique(rounds))
-    require(
-        "round", np.isin(rounds, np.arange(1, count + 1)), "one of 1, 2, 3 and so on, without gaps"
-    )
+    known = np.isin(rounds, np.arange(1, count + 1))
+    table.require(headers["round"], known, "one of 1, 2, 3 and so on, without gaps")
     return [
         {name: values[rounds == r] for name, values in columns.items()} for r in range(1, count + 1)
     ]

@@ -21,7 +21,7 @@ settings.load_profile("seeded")
 # Tests run side by side on small tensors, where threads only get in each other's way.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
-gc.set_threshold(200_000)
+gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True)

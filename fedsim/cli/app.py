@@ -13,11 +13,10 @@ from typing import Annotated
 import typer
 
 import fedsim
-from fedsim.cli import deploying, workloads
-from fedsim.cli.common import Overrides, exit_codes, parse_overrides, print_summary
+from fedsim.cli import deploying, starting, sweeping, workloads
+from fedsim.cli.common import Overrides, exit_codes, parse_overrides, print_summary, quick_imports
 from fedsim.errors import InputError
 from fedsim.privacy import accounting
-from fedsim.scenario.draft import parse_grid
 
 app = typer.Typer(
     help="Simulate federated learning. Try `fedsim run`, then `fedsim list`.",
@@ -36,15 +35,8 @@ StopAfter = Annotated[
 class _StandardError(logging.Handler):
     """Looks `sys.stderr` up each time, because a live progress bar replaces it."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._said: set[str] = set()
-
     def emit(self, record: logging.LogRecord) -> None:
-        message, is_event = record.getMessage(), record.name.startswith("fedsim.deploy")
-        if is_event or message not in self._said:  # a sweep's runs repeat notices
-            self._said |= set() if is_event else {message}
-            print(message, file=sys.stderr)
+        print(record.getMessage(), file=sys.stderr)
 
 
 def _print_version(wanted: bool) -> None:
@@ -74,11 +66,20 @@ def run(
         typer.Option(metavar="DIR", help="The run folder. Default: a new one under runs/."),
     ] = None,
     stop_after: StopAfter = None,
+    dry_run: Annotated[
+        bool,
+        typer.Option("--dry-run", help="Check the scenario and show its split; write nothing."),
+    ] = False,
 ) -> None:
     """Train a federation and write its run folder."""
     with exit_codes():
         changes = parse_overrides(overrides)
-        _print_result(fedsim.run(scenario, overrides=changes, out=out, stop_after=stop_after))
+        with quick_imports():
+            from fedsim.cli.previewing import preview
+        if dry_run:
+            preview(scenario, changes, out)
+        else:
+            _print_result(fedsim.run(scenario, overrides=changes, out=out, stop_after=stop_after))
 
 
 @app.command()
@@ -96,28 +97,9 @@ def resume(
         _print_result(fedsim.resume(folder, overrides=changes, stop_after=stop_after))
 
 
-@app.command()
-def sweep(
-    scenario: Annotated[str, typer.Argument(help="A TOML file or a bundled name.")],
-    over: Annotated[
-        list[str] | None,
-        typer.Option(metavar="KEY=A,B,C", help="Values to try for a key. May be repeated."),
-    ] = None,
-    seeds: Annotated[int | None, typer.Option(metavar="N", help="How many seeds.")] = None,
-    overrides: Overrides = None,
-    out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="The folder. Default: runs/SCENARIO.")
-    ] = None,
-) -> None:
-    """Run a scenario with several settings and compare them.
-
-    Run again, it does only what is missing.
-    """
-    from fedsim.cli.sweeping import sweep_and_compare
-
-    with exit_codes():
-        changes = parse_overrides(overrides) | ({} if seeds is None else {"sweep.seeds": seeds})
-        sweep_and_compare(scenario, changes, dict(map(parse_grid, over or [])), out)
+app.command()(starting.init)
+app.command()(sweeping.sweep)
+app.command()(sweeping.report)
 
 
 @app.command()
@@ -179,6 +161,5 @@ for _entry in sorted(entry_points(group="fedsim.commands"), key=lambda entry: en
 
 
 def main() -> None:
-    gc.set_threshold(200_000)  # importing PyTorch makes a million objects, and no garbage
-    atexit.register(gc.freeze)  # nor need they be searched on the way out
+    atexit.register(gc.freeze)  # or the last collection would search all of PyTorch
     app(prog_name="fedsim")

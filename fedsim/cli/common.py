@@ -1,5 +1,6 @@
 """What all commands share, those of plug-ins included."""
 
+import gc
 import signal
 import sys
 from collections.abc import Iterator
@@ -34,6 +35,19 @@ def exit_codes() -> Iterator[None]:
     except KeyboardInterrupt as stop:
         number = stop.signal_number if isinstance(stop, Interrupted) else signal.SIGINT
         raise typer.Exit(128 + number) from stop
+
+
+@contextmanager
+def quick_imports() -> Iterator[None]:
+    """Importing PyTorch makes a million objects and no garbage, so none is looked for."""
+    is_first = "torch" not in sys.modules
+    gc.disable()
+    try:
+        yield
+    finally:
+        if is_first:
+            gc.freeze()
+        gc.enable()
 
 
 def parse_overrides(overrides: list[str] | None) -> dict[str, Any]:

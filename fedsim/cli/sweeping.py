@@ -1,26 +1,86 @@
-"""`fedsim sweep`."""
+"""`fedsim sweep` and `fedsim report`."""
 
+import shlex
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from fedsim.cli.common import print_table
+import typer
+
+from fedsim.cli.common import Overrides, exit_codes, parse_overrides, print_table, quick_imports
 from fedsim.errors import RunError, abridge
-from fedsim.sweeps import comparison
-from fedsim.sweeps.running import Sweep
+from fedsim.scenario.draft import parse_grid
 
 
-def sweep_and_compare(
-    scenario: str, overrides: dict[str, Any], grid: dict[str, list[Any]], out: Path | None
+def _grid_option(help: str) -> Any:
+    return typer.Option(metavar="KEY=A,B,C", help=f"{help} May be repeated.")
+
+
+def sweep(
+    scenario: Annotated[str, typer.Argument(help="A TOML file or a bundled name.")],
+    over: Annotated[list[str] | None, _grid_option("Values to compare for a key.")] = None,
+    tune: Annotated[list[str] | None, _grid_option("Values to choose from by validation.")] = None,
+    seeds: Annotated[int | None, typer.Option(metavar="N", help="How many seeds.")] = None,
+    overrides: Overrides = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="The folder. Default: runs/SCENARIO.")
+    ] = None,
 ) -> None:
-    sweep = Sweep.plan(scenario, overrides, grid, out)
-    runs, settings = sweep.run(), sweep.base.sweep
-    rows = comparison.table(settings, runs)
-    print_table(rows)
-    if unknown := [metric for metric in settings.metrics if metric not in rows[0]]:
-        print(f"No run logged {abridge(unknown)}, which sweep.metrics names.", file=sys.stderr)
-    picture = sweep.folder / "comparison.png"
-    if comparison.draw(settings, runs, sweep.base.name, picture):
-        print(f"\npicture  {picture}")
-    if failed := [run.cell.folder_name for run in runs if run.status == "failed"]:
-        raise RunError(f"These runs failed: {abridge(failed)}. Run the sweep again to retry them.")
+    """Run a scenario with several settings and compare them.
+
+    Run again, it does only what is missing. runtime.workers sets how many run at a time.
+    """
+    with exit_codes():
+        with quick_imports():
+            from fedsim.reports import charts, summary
+            from fedsim.reports.study import Study
+            from fedsim.sweeps.running import Sweep
+
+        changes = parse_overrides(overrides) | ({} if seeds is None else {"sweep.seeds": seeds})
+        for part, grids in (("over", over), ("tune", tune)):
+            changes |= {f"sweep.{part}.{k}": values for k, values in map(parse_grid, grids or [])}
+        planned = Sweep.plan(scenario, changes, out)
+        planned.run()
+        study = Study.read(planned.folder)
+        print_table(summary.as_lines(study))
+        if unknown := [m for m in study.settings.metrics if m not in study.metrics]:
+            print(f"No run logged {abridge(unknown)}, which sweep.metrics names.", file=sys.stderr)
+        if charts.draw_comparison(study, picture := planned.folder / "comparison.png"):
+            print(
+                f"\npicture  {picture}\nFor more: fedsim report {shlex.quote(str(planned.folder))}"
+            )
+        if failed := [run for run in study.runs if run.status not in ("completed", "diverged")]:
+            causes = {run.error: run.folder.name for run in reversed(failed)}
+            lines = [f"{name}: {cause}" for cause, name in causes.items()][:5]
+            count = f"{len(failed)} of the {len(study.runs)} runs failed."
+            raise RunError("\n".join([f"{count} Run the sweep again to retry them.", *lines]))
+
+
+def report(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run's or a sweep's folder.")],
+    metric: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The main metric, such as test_loss.")
+    ] = None,
+    target: Annotated[
+        float | None, typer.Option(metavar="VALUE", help="Count the rounds to this value of it.")
+    ] = None,
+    attack: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="DIR", help="An attack folder that is neither in DIR nor beside it."),
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Where to write. Default: in DIR.")
+    ] = None,
+) -> None:
+    """Write a page, figures and tables for a run or a sweep. It runs none of the run's code."""
+    with exit_codes():
+        with quick_imports():
+            from fedsim.reports import summary
+            from fedsim.reports.page import write_report
+            from fedsim.reports.study import Study
+
+        study = Study.read(folder, metric, target)
+        written = write_report(study, out or folder, attack or [])
+    print_table([*summary.as_lines(study)])
+    print()
+    print_table([[what, str(path)] for what, path in written.items()])

@@ -93,7 +93,7 @@ def explain(
 ) -> None:
     """Show how a trained hardmax transformer reaches its verdict on a text."""
     from fedsim.models.explanation import Explanation
-    from fedsim.reports.figures import new_picture
+    from fedsim.pictures.figures import new_picture
     from fedsim.runs.saved_model import SavedModel
 
     with exit_codes():

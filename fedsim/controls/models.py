@@ -17,7 +17,7 @@ from fedsim.data.spec import DataSpec
 from fedsim.errors import InputError
 from fedsim.models.controlled_flow import Activation, ControlledFlow, OdeNetwork, Solver, affine
 from fedsim.models.source import ModelSource, Trained
-from fedsim.reports.trajectories import draw_controls, draw_regions
+from fedsim.pictures.trajectories import draw_controls, draw_regions
 
 
 class Construction(ModelSource):

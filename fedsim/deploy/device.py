@@ -95,9 +95,7 @@ class Device:
         if not settings.simulated:
             folder = self._bundle.state / "runs" / enrolment.terms.run
             _require_same_data(folder, checksum(setup.data.samples))
-            node.states = StoredStates(
-                setup.strategy.client_state(enrolment.start), enrolment.clients, folder
-            )
+            node.states = StoredStates(setup.client_state(), enrolment.clients, folder)
         self._node, self._evaluates = node, installed.evaluates
         logger.warning(
             "Enrolled in the run %s as client %d.", enrolment.terms.run, enrolment.clients[0]

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from flwr.app import ArrayRecord, RecordDict
 
+from fedsim.compression.compressor import Compressor
 from fedsim.deploy import vetting
 from fedsim.deploy.post import Post
 from fedsim.errors import RunError
@@ -26,6 +27,9 @@ logger = logging.getLogger(__name__)
 
 _TICKET = "fedsim.ticket"
 _MOST_VOID_ROUNDS = 3
+
+# From what a client sent to the report to use, or to what is wrong with it.
+_Check = Callable[[Report, int], Report | str]
 
 
 @dataclass
@@ -64,7 +68,7 @@ class _Round:
     assignment: Assignment | None
     accepted: Integers
     quorum: int
-    check_report: Callable[[Report, int], str | None] | None
+    check_report: _Check | None
     score_form: dict[str, float] | None
     before_resending: Callable[[Integers], None] | None
     tickets: dict[int, Tickets] = field(default_factory=dict)
@@ -88,9 +92,9 @@ class _Round:
             if self.check_report is not None and client in self.tickets:
                 if Tickets.from_content(content) != self.tickets[client]:
                     return "repeated"
-                report = Report.from_content(content)
-                if fault := self.check_report(report, client):
-                    return fault
+                report = self.check_report(Report.from_content(content), client)
+                if isinstance(report, str):
+                    return report
                 self.reports[client] = report
             if self.score_form is not None:
                 scores = messages.scores_from_content(content)
@@ -117,6 +121,7 @@ class Devices(Nodes):
         """`setup` has made-up samples for each client, on which every round is tried first."""
         self._post, self._sizes, self._settings = post, sizes, settings
         self._recorded = next((s.plan for s in setup.stages if isinstance(s, Recorder)), {})
+        self._compressor = next((s for s in setup.stages if isinstance(s, Compressor)), None)
         self._trial = Node(replace(setup, backend="loop"), torch.device("cpu"))
         self._accepted = np.zeros(len(sizes), np.int64)
         self._offered: dict[int, int] = {}
@@ -161,7 +166,7 @@ class Devices(Nodes):
         self,
         broadcast: Broadcast,
         assignment: Assignment | None,
-        check: Callable[[Report, int], str | None] | None,
+        check: _Check | None,
         score: bool,
     ) -> _Round:
         trainer, asked = (
@@ -190,9 +195,7 @@ class Devices(Nodes):
             logger.warning("%s goes on without %s (%s).", title, self._post.names[client], why)
         return dropped
 
-    def _checker(
-        self, broadcast: Broadcast, assignment: Assignment
-    ) -> Callable[[Report, int], str | None]:
+    def _checker(self, broadcast: Broadcast, assignment: Assignment) -> _Check:
         one_step = replace(assignment.select(np.zeros(1, np.int64)), epochs=np.zeros(1))
         trial = self._trial.train(broadcast, one_step)
         self._trial.states.settle(0)
@@ -201,8 +204,12 @@ class Devices(Nodes):
         trial = Report.from_content(trial.to_content())
         hides_sizes, recorded = trial.sizes[0] == 1, self._recorded.get(assignment.round, set())
 
-        def check(report: Report, client: int) -> str | None:
+        def check(report: Report, client: int) -> Report | str:
+            if self._compressor is not None:
+                report = self._compressor.decoded(report, trial, broadcast.parameters)
             size = 1 if hides_sizes else int(self._sizes[client])
-            return vetting.fault_in_report(report, trial, client, size, client in recorded)
+            return (
+                vetting.fault_in_report(report, trial, client, size, client in recorded) or report
+            )
 
         return check

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from fedsim.compression.codecs import codec_of
+from fedsim.compression.compressor import Compressor
 from fedsim.data.dataset import Dataset, load_dataset
 from fedsim.data.remote import made_up_samples
 from fedsim.data.samples import ClientData, Samples
@@ -15,6 +17,7 @@ from fedsim.data.source import Wanted
 from fedsim.data.spec import DataSpec
 from fedsim.errors import InputError, RunError
 from fedsim.federation.node import NodeSetup
+from fedsim.federation.stage import Stage
 from fedsim.fleet import apps, shares
 from fedsim.fleet.device_bundle import DeviceSettings
 from fedsim.fleet.enrolment import Enrolment, frozen_checksum
@@ -25,7 +28,6 @@ from fedsim.randomness import Integers
 from fedsim.recording.recorder import Recorder
 from fedsim.scenario.draft import Draft
 from fedsim.scenario.scenario import Scenario, check_scenario
-from fedsim.training.stage import Stage
 
 
 @dataclass(frozen=True)
@@ -111,6 +113,8 @@ class InstalledApp:
                 raise RunError("it refuses noise whose scales lie beyond 1e-6 and 1e6")
             noise = privacy.noise_multiplier or 0.0
             stages.append(Mechanism.of(privacy, noise, scales, secret=not settings.simulated))
+        if terms.codec is not None:
+            stages.append(Compressor(codec_of(terms.codec), terms.fed_back, not settings.simulated))
         if terms.recorded:
             allowed = settings.allow_recording_samples or settings.simulated
             stages.append(Recorder(terms.recorded, terms.truth and allowed))

@@ -180,4 +180,4 @@ class _Server:
             connection = Connection(
                 nodes, f"devices: {abridge(roster['names'])}", "fedsim deploy resume"
             )
-            serve_run(experiment, connection, folder, Request({}, {}, None, False), self._signals)
+            serve_run(experiment, connection, folder, Request(), self._signals)

@@ -10,10 +10,10 @@ from torch import Tensor
 from fedsim.data.samples import Samples
 from fedsim.data.spec import DataSpec
 from fedsim.errors import InputError, abridge
+from fedsim.federation.stage import Descent, Stage
 from fedsim.options import Options
 from fedsim.randomness import Integers, choose
 from fedsim.training.descent import LocalTraining
-from fedsim.training.stage import Descent, Stage
 
 
 class Adversary(Options):

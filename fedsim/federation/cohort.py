@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from fedsim.federation.stage import Descent, Stage
 from fedsim.training.descent import LocalTraining
 from fedsim.training.objective import Pull, Terms
 from fedsim.training.settings import ClientSettings
-from fedsim.training.stage import Descent, Stage
 
 
 class Cohort:

@@ -10,10 +10,11 @@ import numpy as np
 import torch
 
 from fedsim.errors import abridge
+from fedsim.federation.clock import Clock
 from fedsim.federation.efforts import Efforts
 from fedsim.federation.evaluator import Evaluator
-from fedsim.federation.messages import OWN_BUFFERS, Assignment, Broadcast, Report
-from fedsim.federation.nodes import Nodes
+from fedsim.federation.messages import OWN_BUFFERS, PACES, Assignment, Broadcast, Report
+from fedsim.federation.nodes import Answers, Nodes
 from fedsim.federation.replies import Replies
 from fedsim.federation.round_log import summarise
 from fedsim.federation.server_state import ServerState
@@ -52,6 +53,7 @@ class Coordinator:
     evaluator: Evaluator
     privacy: Privacy | None
     efforts: Efforts | None
+    clock: Clock | None
 
     @property
     def _dtype(self) -> torch.dtype:
@@ -72,14 +74,17 @@ class Coordinator:
         owed = nodes.are_devices and evaluator.asks_clients and self.strategy.shares_model
         owed = owed and before.round > 0 and self.settings.evaluates(before.round, self.rounds)
         with seeded(self.federation.seed, "server", server.round, device=evaluator.model.device):
-            answers = nodes.train(*self.instructions(server, before), owed)
+            answers = self._ask(nodes, *self.instructions(server, before), owed)
             reports = answers.reports
             attachments = {name: value for r in reports for name, value in r.attachments.items()}
-            metrics = {"round": server.round, "lr": server.lr}
-            metrics |= summarise(answers, self.settings.log_clients)
+            metrics: dict[str, Any] = {"round": server.round, "lr": server.lr}
+            metrics |= {} if self.clock is None else {"simulated_seconds": 0.0}
+            deadline = self.settings.deadline or math.inf
+            metrics |= summarise(answers, self.settings.log_clients, deadline)
             if self.efforts is not None:
                 trained = np.concatenate([np.empty(0, np.int64), *(r.clients for r in reports)])
-                metrics |= self.efforts.metrics(server.round, np.sort(trained))
+                late = metrics.get("dropped", {}).get("late", [])
+                metrics |= self.efforts.metrics(server.round, np.setdiff1d(trained, late))
             after, divergence = self._aggregate(server, before, reports, metrics)
             after = self._add_risk(after, attachments, metrics)
             if divergence is None and self.settings.evaluates(server.round, self.rounds):
@@ -90,9 +95,13 @@ class Coordinator:
                     divergence = "the new model's loss was not finite"
         metrics["seconds"] = time.perf_counter() - started
         counts = divergence is None and "void" not in metrics
-        late = evaluator.pool(answers.scores)
         return Outcome(
-            before if divergence else after, metrics, attachments, counts, late, divergence
+            before if divergence else after,
+            metrics,
+            attachments,
+            counts,
+            evaluator.pool(answers.scores),
+            divergence,
         )
 
     def assess_start(self, state: ServerState, nodes: Nodes) -> dict[str, Any]:
@@ -129,6 +138,20 @@ class Coordinator:
         assignment = Assignment(server.round, server.lr, cohort, epochs, addressed)
         return broadcast, assignment
 
+    def _ask(
+        self, nodes: Nodes, broadcast: Broadcast, assignment: Assignment, score: bool
+    ) -> Answers:
+        if self.clock is None:
+            return nodes.train(broadcast, assignment, score)
+        clients = assignment.clients
+        offline = self.clock.offline(assignment.round, clients)
+        timed = replace(
+            assignment, addressed=assignment.addressed | {PACES: self.clock.paces(clients)}
+        )
+        answers = nodes.train(broadcast, timed.select(np.flatnonzero(~offline)), score)
+        dropped = {"offline": clients[offline].tolist()} if offline.any() else {}
+        return replace(answers, dropped=dropped)
+
     def _aggregate(
         self, server: Server, before: ServerState, reports: list[Report], metrics: dict[str, Any]
     ) -> tuple[ServerState, str | None]:
@@ -144,6 +167,8 @@ class Coordinator:
             )
         cohort = int(self.federation.sizes[server.clients].count_nonzero())
         if not private and len(replies) < max(1, min(self.settings.quorum, cohort)):
+            if self.clock is not None and "late" in metrics.get("dropped", {}):
+                logger.warning("Too few clients met server.deadline, so a round did not count.")
             metrics["void"] = True
             return replace(before, round=server.round), None
         result = self.strategy.aggregate(server, replies)

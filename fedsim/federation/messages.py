@@ -26,6 +26,8 @@ EVALUATE = "evaluate"
 
 # Where clients have models of their own, their float buffers travel among the strategy's tensors.
 OWN_BUFFERS = "fedsim.buffers"
+# And so do their simulated speeds.
+PACES = "fedsim.paces"
 
 
 def to_record(values: dict[str, Any]) -> ArrayRecord:

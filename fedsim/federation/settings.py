@@ -20,11 +20,11 @@ class ServerSettings(Options):
     cohorts: list[list[NonNegativeInt]] | None = Field(None, min_length=1)
     """Each round's clients, in place of sampling. The list repeats when it runs out."""
     deadline: PositiveFloat | None = None
-    """On devices, the seconds after which a round goes on without those that have not answered.
-    Left out: it waits for every device that is online."""
+    """The seconds after which a round goes on without those that have not answered: real ones on
+    devices, and simulated ones with `[devices]`. Left out: it waits for all who are online."""
     quorum: PositiveInt = 1
     """The fewest accepted updates with which a round counts; at most the whole cohort. Until it
-    has them, a round also waits for devices that are offline."""
+    has them, a round also waits for real devices that are offline."""
     evaluate_every: NonNegativeInt = 1
     """Rounds between evaluations. The last round is always evaluated; 0 means only that one."""
     evaluate_clients: bool = False

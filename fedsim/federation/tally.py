@@ -11,6 +11,7 @@ from torch import Tensor
 from fedsim.federation.messages import OWN_BUFFERS, Report
 from fedsim.federation.strategy import Update
 from fedsim.randomness import Integers
+from fedsim.training.descent import LocalTraining
 from fedsim.training.factored import Factored
 from fedsim.training.layout import Buffers
 
@@ -47,41 +48,33 @@ class Tally:
         self._dtypes: dict[str, torch.dtype] = {}
 
     def count(
-        self,
-        clients: Integers,
-        sizes: Integers,
-        update: Update,
-        buffers: Buffers,
-        attachments: dict[str, Tensor],
+        self, training: LocalTraining, update: Update, buffers: Buffers, in_time: NDArray[np.bool_]
     ) -> Count:
-        """Rows that are not finite are left out. Several threads may count at once."""
-        for part, tensors in vars(update).items():
-            for name, rows in tensors.items():
-                if not isinstance(rows, Tensor) or rows.shape[:1] != (len(clients),):
-                    raise ValueError(
-                        f"Update.{part}['{name}'] must be a tensor with a row a client"
-                    )
+        """Rows that are late or not finite are left out. Several threads may count at once."""
+        clients, sizes = training.clients, training.reported_sizes
         floats, sent = buffers.floats.to(self._sent.floats), self._sent.floats
         # An unchanged buffer may hold infinities, as an attention mask does.
         summed = update.send | {_FLOATS: torch.where(floats == sent, 0, floats - sent)}
         checked = [name for name in summed if name != OWN_BUFFERS]
-        sums = {name: _weighted_sum(rows, sizes) for name, rows in summed.items()}
-        accepted = np.ones(len(clients), np.bool_)
+        sums = {name: _weighted_sum(rows, sizes * in_time) for name, rows in summed.items()}
+        accepted, kept = in_time, list(update.keep.values())
         # A sum is finite only if every term is, so as a rule no single row needs a look.
-        if not all(
-            t.sum().isfinite() for t in [*(sums[n] for n in checked), *update.keep.values()]
-        ):
-            accepted = _finite_rows([*(summed[name] for name in checked), *update.keep.values()])
+        if not all(t.sum().isfinite() for t in [*(sums[name] for name in checked), *kept]):
+            accepted = in_time & _finite_rows([*(summed[name] for name in checked), *kept])
             rows = np.flatnonzero(accepted)
-            summed = {name: values[rows] for name, values in summed.items()} if len(rows) else {}
-            sums = {name: _weighted_sum(values, sizes[rows]) for name, values in summed.items()}
+            sums = {name: _weighted_sum(v[rows], sizes[rows]) for name, v in summed.items()}
+        good = slice(None) if accepted.all() else np.flatnonzero(accepted)
+        if not accepted.any():
+            summed, sums = {}, {}
         logs = {
             n: v.detach().reshape(len(clients)).to("cpu", torch.float64)
             for n, v in update.log.items()
         }
-        singles = {n: v.cpu() for n, v in summed.items() if self._keep_singles and n != _FLOATS}
-        integers = buffers.integers.cpu()[np.flatnonzero(accepted)]
-        return Count(clients, sizes, accepted, logs, sums, singles, integers, attachments)
+        singles = {
+            n: v[good].cpu() for n, v in summed.items() if self._keep_singles and n != _FLOATS
+        }
+        integers = buffers.integers.cpu()[good]
+        return Count(clients, sizes, accepted, logs, sums, singles, integers, training.attachments)
 
     def add(self, count: Count) -> None:
         """In the order of the chunks, which decides the rounding."""

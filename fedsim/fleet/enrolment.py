@@ -11,6 +11,7 @@ from flwr.app import ConfigRecord, RecordDict
 from pydantic import BaseModel, Field, NonNegativeInt
 from torch import Tensor, nn
 
+from fedsim.compression.compressor import Compressor
 from fedsim.federation.messages import from_record, to_record
 from fedsim.federation.node import NodeSetup
 from fedsim.fleet.apps import App, Blueprint
@@ -45,6 +46,8 @@ class Terms(BaseModel):
     client: ClientSettings
     recorded: dict[int, set[int]]
     truth: bool
+    codec: dict[str, Any] | None
+    fed_back: tuple[str, ...]
     frozen: int
     population: NonNegativeInt
     simulated: dict[str, Any]
@@ -74,6 +77,8 @@ class Enrolment:
             client=setup.settings,
             recorded=recorder.plan,
             truth=recorder.truth,
+            codec=blueprint.document.get("compression"),
+            fed_back=next((s.fed_back for s in setup.stages if isinstance(s, Compressor)), ()),
             frozen=frozen_checksum(setup.model.module),
             population=len(setup.data.clients),
             simulated={"adversary": blueprint.document["adversary"], "runtime": runtime},

@@ -11,7 +11,7 @@ from fedsim.data.vocabulary import encode, words_of
 from fedsim.errors import InputError
 from fedsim.models.hardmax import HardmaxClassifier
 from fedsim.models.hardmax_dynamics import leaders
-from fedsim.reports.tokens import draw_tokens
+from fedsim.pictures.tokens import draw_tokens
 
 
 @dataclass(frozen=True)

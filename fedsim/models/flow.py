@@ -13,7 +13,7 @@ from fedsim.errors import InputError
 from fedsim.models.controlled_flow import Activation, ControlledFlow, Method
 from fedsim.models.neural_ode import FlowOptions
 from fedsim.models.source import Trained
-from fedsim.reports.densities import draw_density
+from fedsim.pictures.densities import draw_density
 from fedsim.training.task import Likelihood, Task
 
 _SHOWN = 1000

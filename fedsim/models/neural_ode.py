@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fedsim.data.spec import DataSpec
 from fedsim.models.controlled_flow import Activation, ControlledFlow, Method, OdeNetwork, Solver
 from fedsim.models.source import ModelSource, Trained
-from fedsim.reports.trajectories import draw_trajectories
+from fedsim.pictures.trajectories import draw_trajectories
 from fedsim.training.task import Task
 
 _BATCH = 500

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from fedsim.errors import InputError, suggest
+from fedsim.federation.stage import Descent, Outgoing, Stage
 from fedsim.privacy.settings import PrivacySettings
 from fedsim.randomness import secret_normal
 from fedsim.runs.tensor_files import load_tensors
 from fedsim.training.descent import LocalTraining
 from fedsim.training.layout import Packing
-from fedsim.training.stage import Descent, Stage
 
 
 @dataclass(frozen=True)
@@ -58,16 +58,17 @@ class Mechanism(Stage):
         if self.on_client:
             raise _uncovered("takes gradients outside local training")
 
-    def before_sending(self, training: LocalTraining, send: dict[str, Tensor]) -> dict[str, Tensor]:
+    def before_sending(self, training: LocalTraining, outgoing: Outgoing) -> None:
         training.withhold(buffers=self.withhold_buffers, size=not self.on_client)
         if self.on_client:
-            return send
+            return
+        send = outgoing.send
         if list(send) != ["delta"]:
             raise InputError(
                 'privacy.noise_at: noise at the server covers a message that is one step, "delta", '
                 f'and this strategy sends {", ".join(send)}. Set privacy.noise_at = "client".'
             )
-        return {"delta": self.clip(send["delta"])}  # the strategy may have changed it
+        send["delta"] = self.clip(send["delta"])  # the strategy may have changed it
 
 
 def _uncovered(what: str) -> InputError:

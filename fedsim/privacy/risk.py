@@ -14,8 +14,8 @@ from torch import Tensor
 
 from fedsim.data.samples import ClientData, Samples
 from fedsim.errors import InputError
+from fedsim.federation.stage import Descent, Stage
 from fedsim.privacy.mechanism import Mechanism
-from fedsim.training.stage import Descent, Stage
 
 RELATIVE_ENTROPY = "relative_entropy"
 

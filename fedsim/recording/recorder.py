@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 
 from fedsim.errors import InputError
+from fedsim.federation.stage import Descent, Outgoing, Stage
 from fedsim.tensor_groups import flatten
 from fedsim.training.descent import LocalTraining
-from fedsim.training.stage import Descent, Stage
 
 UPDATE, TRUTH = "update", "truth"
 
 
 @dataclass(frozen=True)
 class Recorder(Stage):
-    """It is the last stage, so it sees the model after clipping, noise and tampering."""
+    """It is the last stage, so it sees the model after tampering, noise and compression."""
 
     plan: dict[int, set[int]]
     truth: bool
@@ -39,13 +39,22 @@ class Recorder(Stage):
                 training.attachments |= flatten(**parts)
         return result
 
-    def before_sending(self, training: LocalTraining, send: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Add the float buffers now, when it is settled whether they are withheld."""
+    def before_sending(self, training: LocalTraining, outgoing: Outgoing) -> None:
+        """Only now is it settled whether buffers are withheld, and what compression leaves."""
+        coded = next((n for n in ("delta", "step", "model") if n in outgoing.compressed), None)
+        if outgoing.compressed and coded is None:
+            raise InputError(
+                "record: this strategy does not send its clients' step itself, so after "
+                "compression there is none to attack. Remove [record] or [compression]."
+            )
         for row, client in enumerate(training.clients.tolist()):
-            if f"{UPDATE}/{client}/end" in training.attachments:
+            record, kept = f"{UPDATE}/{client}", training.attachments
+            if f"{record}/end" in kept:
                 own = training.trainer.model.layout.join_buffers([b[row] for b in training.buffers])
-                training.attachments[f"{UPDATE}/{client}/end_floats"] = own.floats
-        return send
+                kept[f"{record}/end_floats"] = own.floats
+                if coded is not None:
+                    origin = 0 if coded == "model" else kept[f"{record}/start"]
+                    kept[f"{record}/end"] = origin + outgoing.send[coded][row]
 
     def _update(self, descent: Descent, result: Tensor, row: int) -> dict[str, Tensor]:
         training, rows = descent.training, np.array([row])

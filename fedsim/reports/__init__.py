@@ -1,1 +1,1 @@
-"""Pictures and tables, made from a run folder alone."""
+"""Reports: from run folders alone to a page, figures and tables. Nothing here loads PyTorch."""

@@ -22,7 +22,8 @@ from fedsim.fleet.apps import Blueprint
 from fedsim.models.assembly import Assembled, assemble
 from fedsim.privacy.plan import Privacy
 from fedsim.randomness import Integers
-from fedsim.runs.guards import guard_stages, rehearse
+from fedsim.runs.board import require_tensorboard
+from fedsim.runs.guards import guard_stages, rehearsed
 from fedsim.scenario.scenario import Scenario
 from fedsim.training.backends.choice import choose_backend
 from fedsim.training.model import Model
@@ -59,6 +60,8 @@ class Experiment:
         With `remote` no data is read, and the clients of `setup` hold made-up samples.
         """
         scenario.runtime.check()
+        if scenario.runtime.tensorboard:
+            require_tensorboard()
         data, owners, clients = split_data(scenario) if remote is None else remote.stand_in()
         checksum = data.checksum(owners) if remote is None else ""
         scenario.server.check(clients)
@@ -100,8 +103,11 @@ class Experiment:
             state_bytes=scenario.runtime.state_megabytes * 2**20,
         )
         if guards:
-            rehearse(setup, coordinator, initial)
+            setup = rehearsed(setup, coordinator, initial)
         notes |= guard_notes | (coordinator.efforts.notes() if coordinator.efforts else {})
+        notes |= coordinator.clock.notes() if coordinator.clock else {}
+        if scenario.devices is not None and remote is not None:
+            notes["devices"] = "real ones, so [devices] is not used"
         return cls(
             scenario, data.spec, checksum, assembled, setup, coordinator, initial, notes, remote
         )
@@ -141,7 +147,10 @@ def _coordinator(
             on_devices,
         )
     efforts = _efforts(scenario, federation)
-    return Coordinator(federation, strategy, server, rounds, evaluator, privacy, efforts)
+    clock = None
+    if scenario.devices is not None and not on_devices and not strategy.pools_data:
+        clock = scenario.devices.clock(len(federation.sizes), scenario.seed, server.deadline)
+    return Coordinator(federation, strategy, server, rounds, evaluator, privacy, efforts, clock)
 
 
 def _efforts(scenario: Scenario, federation: Federation) -> Efforts | None:

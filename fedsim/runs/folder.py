@@ -4,6 +4,7 @@ import json
 import math
 import os
 import time
+import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -53,6 +54,8 @@ class RunFolder:
     ledger = _File("ledger.jsonl")
     updates = _File("updates")
     truth = _File("truth")
+    population = _File("population.json")
+    tensorboard = _File("tensorboard")
     attacks = _File("attacks")
 
     @classmethod
@@ -74,11 +77,7 @@ class RunFolder:
                 f"{path} is not a run folder: it has no run.json. Name the folder that "
                 "`fedsim run` printed."
             )
-        version = folder.read_json(folder.manifest).get("format")
-        if version != FORMAT:
-            raise InputError(
-                f"{path} has format {version}, and this fedsim reads {FORMAT}. Upgrade fedsim."
-            )
+        folder.read_versioned(folder.manifest)
         return folder
 
     def require_empty(self) -> None:
@@ -136,6 +135,23 @@ class RunFolder:
             return dict(json.loads(read_text(path)))
         except (ValueError, TypeError) as error:
             raise InputError(f"{path} is damaged ({error}). Restore it from a copy.") from error
+
+    def read_versioned(self, path: Path) -> dict[str, Any]:
+        values = self.read_json(path)
+        if (version := values.get("format")) != FORMAT:
+            raise InputError(
+                f"{self.path} has format {version}, and this fedsim reads {FORMAT}. Upgrade fedsim."
+            )
+        return values
+
+    def read_scenario(self) -> dict[str, Any]:
+        """As plain values: nothing that it names is loaded."""
+        try:
+            return tomllib.loads(read_text(self.scenario))
+        except tomllib.TOMLDecodeError as error:
+            raise InputError(
+                f"{self.scenario} is damaged ({error}). Restore it from a copy."
+            ) from error
 
     def append_metrics(self, row: dict[str, Any]) -> None:
         with self.metrics.open("a", encoding="utf-8") as file:

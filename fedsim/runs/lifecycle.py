@@ -3,8 +3,8 @@
 import logging
 import shlex
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,11 +12,12 @@ from fedsim.atomic import write_atomically
 from fedsim.errors import InputError, RunError, explain
 from fedsim.federation.nodes import Nodes
 from fedsim.federation.workers import Workers
+from fedsim.runs.board import Board
 from fedsim.runs.display import Display
 from fedsim.runs.experiment import Experiment
 from fedsim.runs.folder import FORMAT, RunFolder
 from fedsim.runs.result import Result, summarise_run, write_results
-from fedsim.runs.server_loop import DivergedError, ServerLoop
+from fedsim.runs.server_loop import Callback, DivergedError, ServerLoop
 from fedsim.runs.stopping import Signals
 from fedsim.runs.tensor_files import load_tensors, save_tensors
 from fedsim.runtimes.process import training_process
@@ -32,10 +33,13 @@ _CHANGEABLE_AT_RESUME = ("rounds.", "data.path.", "runtime.")
 class Request:
     """What the caller asks for beside the scenario."""
 
-    overrides: dict[str, Any]
-    live: dict[str, Any]
-    stop_after: int | None
-    quiet: bool
+    overrides: dict[str, Any] = field(default_factory=dict)
+    live: dict[str, Any] = field(default_factory=dict)
+    stop_after: int | None = None
+    quiet: bool = False
+    callback: Callback | None = None
+    curves: bool = True
+    """Drawing them takes longer than a small run, and one of many needs none of its own."""
 
     def __post_init__(self) -> None:
         if self.stop_after is not None and self.stop_after < 1:
@@ -57,14 +61,19 @@ def start_run(source: ScenarioSource, out: Path | None, request: Request) -> Res
         if scenario.sweep.compares:
             logger.warning("This is one run. `fedsim sweep` runs the scenario's whole comparison.")
         RunFolder.new(out, scenario.name)  # refuse a taken folder before any long work
-        experiment = Experiment.prepare(scenario)
-        with _workers(experiment) as workers:
-            folder = RunFolder.new(out, scenario.name)
-            with folder.locked():
-                with signals.deferred():
-                    folder.require_empty()  # again, now that no other run can take it
-                    create_run(folder, experiment)
-                return serve_run(experiment, workers, folder, request, signals)
+        return run_prepared(Experiment.prepare(scenario), out, request, signals)
+
+
+def run_prepared(
+    experiment: Experiment, out: Path | None, request: Request, signals: Signals
+) -> Result:
+    with _workers(experiment) as workers:
+        folder = RunFolder.new(out, experiment.scenario.name)
+        with folder.locked():
+            with signals.deferred():
+                folder.require_empty()  # again, now that no other run can take it
+                create_run(folder, experiment)
+            return serve_run(experiment, workers, folder, request, signals)
 
 
 def resume_run(path: Path, request: Request) -> Result:
@@ -141,20 +150,24 @@ def serve_run(
 ) -> Result:
     rounds = experiment.scenario.rounds
     display = Display(rounds, request.quiet)
-    loop = ServerLoop(experiment, folder, display, signals)
+    board = Board(folder.tensorboard) if experiment.scenario.runtime.tensorboard else None
+    callbacks = [callback for callback in (board, request.callback) if callback is not None]
+    loop = ServerLoop(experiment, folder, display, signals, callbacks)
     if loop.state.round > rounds:
         raise InputError(f"rounds: the run has already had {loop.state.round}. Give at least that.")
     how_to_resume = f"Continue with: {connection.resume_command} {shlex.quote(str(folder.path))}"
 
     def finish(status: str) -> Result:
         with signals.deferred():
-            return write_results(status, experiment, loop.state, loop.ledger, folder)
+            return write_results(
+                status, experiment, loop.state, loop.ledger, folder, request.curves
+            )
 
     try:
         folder.write_scenario(experiment.scenario.document)
         rows = folder.read_metrics()[: loop.state.round]
         folder.write_json(folder.summary, summarise_run("running", loop.state.round, rows))
-        with display:
+        with display, board or nullcontext():
             loop.run(
                 connection.nodes, connection.description, min(request.stop_after or rounds, rounds)
             )

@@ -13,16 +13,18 @@ from fedsim.federation.messages import OWN_BUFFERS
 from fedsim.federation.round_log import SUMMED
 from fedsim.federation.server_state import ServerState
 from fedsim.models.source import Trained
+from fedsim.pictures.curves import draw_curves
+from fedsim.pictures.fits import can_draw_fit, draw_fit
+from fedsim.pictures.paths import draw_paths
 from fedsim.privacy.ledger import Ledger
 from fedsim.randomness import seeded
-from fedsim.reports.curves import draw_curves
-from fedsim.reports.fits import can_draw_fit, draw_fit
-from fedsim.reports.paths import draw_paths
 from fedsim.runs.experiment import Experiment
 from fedsim.runs.folder import RunFolder
+from fedsim.runs.population import survey, tails
 from fedsim.runs.tensor_files import save_tensors
 
 _EVALUATED = ("test_", "validation_", "train_", "own_", "risk_", "secret_noise")
+_OPTIONAL = ("payment", "simulated_seconds")
 
 
 @dataclass(frozen=True)
@@ -45,11 +47,7 @@ def summarise_run(status: str, rounds: int, rows: list[dict[str, Any]]) -> dict[
         "rounds": rounds,
         **latest,
         **{name: sum(row.get(name, 0) for row in rows) for name in (*SUMMED, "seconds")},
-        **(
-            {"payment": sum(row["payment"] for row in rows)}
-            if rows and "payment" in rows[0]
-            else {}
-        ),
+        **{name: sum(row[name] for row in rows) for name in _OPTIONAL if rows and name in rows[0]},
         "rejected_updates": sum(len(row.get("rejected", ())) for row in rows),
         "versions": {
             "fedsim": version("fedsim-lab"),
@@ -66,6 +64,7 @@ def write_results(
     state: ServerState,
     ledger: Ledger | None,
     folder: RunFolder,
+    curves: bool,
 ) -> Result:
     """Write the model, the pictures and, last, the summary."""
     scenario, assembled = experiment.scenario, experiment.assembled
@@ -74,11 +73,14 @@ def write_results(
     if scenario.strategy.own_models:
         save_tensors(folder.own_models, _own_models(experiment, state))
     rows, title = folder.read_metrics(), f"{scenario.name}: {scenario.label}"
-    if scenario.rounds:
+    if scenario.rounds and curves:
         draw_curves(rows, title, folder.curves)
     if experiment.spec.kind == "objective" and len(state.model) == 2:
         draw_paths(rows, experiment.coordinator.evaluator.surface, title, folder.paths)
     summary = summarise_run(status, state.round, rows) | (ledger.summary() if ledger else {})
+    if population := survey(experiment, state, summary["gradient_evaluations"], status):
+        folder.write_json(folder.population, population)
+        summary |= tails(population)
     has_samples = experiment.remote is None or experiment.remote.held_out
     if (
         status == "completed"

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import tomllib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,6 @@ from fedsim.runs.folder import RunFolder
 from fedsim.runs.tensor_files import load_tensors
 from fedsim.scenario.draft import Draft
 from fedsim.scenario.scenario import check_scenario
-from fedsim.text_files import read_text
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +33,7 @@ class SavedModel:
         folder = RunFolder.existing(path)
         if not folder.model.exists():
             raise InputError(f"{path} holds no model yet. Finish the run with `fedsim resume`.")
-        section = tomllib.loads(read_text(folder.scenario))["model"]
+        section = folder.read_scenario()["model"]
         section.pop("loss", None)
         return cls(folder, section, folder.spec())
 

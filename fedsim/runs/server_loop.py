@@ -1,8 +1,13 @@
 """The one server loop: rounds over a Flower `Grid`, with checkpoints and recovery."""
 
+import copy
 import logging
 import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import Any
+
+import numpy as np
 
 from fedsim.errors import RunError
 from fedsim.federation.coordinator import Outcome
@@ -20,6 +25,8 @@ logger = logging.getLogger(__name__)
 
 _LOSSES_WITHOUT_PROGRESS = 3
 
+Callback = Callable[[dict[str, Any]], object]
+
 
 class DivergedError(RunError):
     """Training produced numbers that are not finite."""
@@ -27,8 +34,14 @@ class DivergedError(RunError):
 
 class ServerLoop:
     def __init__(
-        self, experiment: Experiment, folder: RunFolder, display: Display, signals: Signals
+        self,
+        experiment: Experiment,
+        folder: RunFolder,
+        display: Display,
+        signals: Signals,
+        callbacks: Sequence[Callback],
     ) -> None:
+        self._callbacks = callbacks
         self._experiment = experiment
         self._folder = folder
         self._display = display
@@ -86,12 +99,15 @@ class ServerLoop:
                     if outcome.counts:
                         nodes.accept()
                     self._display.advance(outcome.metrics, outcome.late_scores)
+                answers = [tell(copy.deepcopy(outcome.metrics)) for tell in self._callbacks]
                 if outcome.divergence:
                     raise DivergedError(
                         f"The run diverged in round {self.state.round + 1}: {outcome.divergence}. "
                         "The model from before that round is kept. Lower client.lr, or set "
                         "client.clip_norm."
                     )
+                if any(isinstance(answer, bool | np.bool_) and answer for answer in answers):
+                    break
                 if time.monotonic() - self._saved_at >= interval:
                     self._save(nodes)
         except NodeLostError:

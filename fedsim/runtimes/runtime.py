@@ -24,11 +24,13 @@ class Runtime(Options):
     backend: Literal["auto", "fused", "vmap", "loop"] = "auto"
     """How gradients are computed. "auto" chooses by the module's structure."""
     workers: PositiveInt | None = None
-    """Worker processes; the local runtime has none. Left out: one for each CPU or GPU."""
+    """Worker processes, or in a sweep the runs at a time. Left out: one for each CPU or GPU."""
     checkpoint_seconds: NonNegativeFloat = 30
     """The time between checkpoints; 0 writes one after every round."""
     state_megabytes: NonNegativeInt = 1024
     """The memory of each worker for its clients' state. The rest goes to a temporary file."""
+    tensorboard: bool = False
+    """Also write the metrics to `tensorboard/` in the run folder."""
 
     def check(self) -> None:
         """Raise `InputError` for what can be known before the data is read."""

@@ -57,7 +57,7 @@ def _values(annotation: Any, constraints: Iterable[Any] = ()) -> str:
         return " or ".join(_values(part, constraints) for part in parts if part is not NoneType)
     if origin is Literal:
         return ", ".join(map(json.dumps, parts))
-    if origin is dict:
+    if origin is dict or (isinstance(annotation, type) and issubclass(annotation, Options)):
         return "table"
     if origin in (list, tuple):
         return f"list of {_values(parts[0])}"

@@ -10,10 +10,12 @@ import tomli_w
 from pydantic import ValidationError
 
 from fedsim import user_code
+from fedsim.compression.codecs import Codec
 from fedsim.data.partitions import Partition
 from fedsim.data.source import DataSource
 from fedsim.errors import InputError, blame_input
 from fedsim.federation.adversary import Adversary
+from fedsim.federation.clock import SimulatedDevices
 from fedsim.federation.settings import ServerSettings
 from fedsim.federation.strategy import Strategy
 from fedsim.models.source import ModelSource
@@ -46,6 +48,8 @@ class Scenario:
     client: ClientSettings
     server: ServerSettings
     strategy: Strategy
+    devices: SimulatedDevices | None
+    compression: Codec | None
     adversary: Adversary
     privacy: PrivacySettings | None
     record: RecordSettings | None

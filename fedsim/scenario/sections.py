@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import Field, NonNegativeInt
 
 from fedsim import user_code
+from fedsim.compression.codecs import CODECS
 from fedsim.controls import models as controls
 from fedsim.data import partitions
 from fedsim.data.sources import (
@@ -26,6 +27,7 @@ from fedsim.data.sources import (
 )
 from fedsim.errors import InputError, blame_input, suggest
 from fedsim.federation import adversary
+from fedsim.federation.clock import SimulatedDevices
 from fedsim.federation.settings import ServerSettings
 from fedsim.federation.strategy import Strategy
 from fedsim.flower import strategies as flower_strategies
@@ -229,6 +231,7 @@ ADVERSARY = Family(
         "noise": adversary.Noise,
     },
 )
+COMPRESSION = Family("compression", "Compression", "kind", "quantize", CODECS)
 
 PLUGIN_SECTIONS = {entry.name: entry.load() for entry in entry_points(group="fedsim.sections")}
 SECTIONS: dict[str, Family | type[Options]] = {
@@ -240,11 +243,13 @@ SECTIONS: dict[str, Family | type[Options]] = {
     "server": ServerSettings,
     "strategy": STRATEGY,
     **PLUGIN_SECTIONS,
+    "devices": SimulatedDevices,
+    "compression": COMPRESSION,
     "adversary": ADVERSARY,
     "privacy": PrivacySettings,
     "record": RecordSettings,
     "runtime": RUNTIME,
     "sweep": SweepSettings,
 }
-OPTIONAL_SECTIONS = ("privacy", "record", *PLUGIN_SECTIONS)
+OPTIONAL_SECTIONS = ("devices", "compression", "privacy", "record", *PLUGIN_SECTIONS)
 FAMILIES = [section for section in SECTIONS.values() if isinstance(section, Family)]

@@ -1,58 +1,85 @@
 """The runs that a sweep is made of."""
 
+import math
 import re
-from dataclasses import dataclass
+import zlib
+from collections import Counter
 from itertools import product
 from typing import Any
 
+from pydantic import BaseModel
+
 from fedsim.errors import InputError, suggest
-from fedsim.sweeps.settings import SweepSettings
+from fedsim.sweeps.settings import TUNE, SweepSettings
+
+_MOST_CELLS = 100_000
+_LONGEST_NAME = 160
 
 
-@dataclass(frozen=True)
-class Cell:
+class Cell(BaseModel, frozen=True):
     variant: str
     point: dict[str, Any]
     """Its value of each key of the grid."""
+    tuned: dict[str, Any]
     seed: int
-    overrides: dict[str, Any]
-
-    def label(self, *without: str | None) -> str:
-        """What sets it apart from the other cells, the seed aside."""
-        parts = [describe(key, value) for key, value in self.point.items() if key not in without]
-        return ", ".join(filter(None, [self.variant, *parts]))
 
     @property
     def folder_name(self) -> str:
-        parts = [self.variant, *(f"{key}={_compact(value)}" for key, value in self.point.items())]
-        name = ",".join(filter(None, [*parts, f"seed={self.seed}"]))
-        return re.sub(r"[^\w.,=+-]+", "_", name).lstrip(".-")
+        values = (f"{key}={_compact(value)}" for key, value in (self.point | self.tuned).items())
+        setting = ",".join(filter(None, [self.variant, *values]))
+        name = re.sub(r"[^\w.,=+-]+", "_", setting).lstrip(".-=+")
+        # Names that differ only in what a folder's name cannot hold still get a folder each.
+        if name != setting.replace(" ", "_") or len(name.encode()) > _LONGEST_NAME:
+            start = name.encode()[:_LONGEST_NAME].decode(errors="ignore")
+            name = f"{start}-{zlib.crc32(setting.encode()):08x}".lstrip("-")
+        return ",".join(filter(None, [name, f"seed={self.seed}"]))
+
+    def overrides(self, settings: SweepSettings) -> dict[str, Any]:
+        own = settings.variants.get(self.variant, {})
+        fixed = {key: value for key, value in own.items() if not key.startswith(TUNE)}
+        return fixed | self.point | self.tuned | {"seed": self.seed}
 
 
 def _compact(value: Any) -> str:
     return "x".join(map(_compact, value)) if isinstance(value, list) else str(value)
 
 
-def describe(key: str, value: Any) -> str:
-    last = key.rpartition(".")[2]
-    return str(value) if last in ("name", "kind") else f"{last} = {value}"
-
-
 def cells_of(settings: SweepSettings, first_seed: int) -> list[Cell]:
-    if "seed" in settings.over:
-        raise InputError("--over seed: seeds are not a key of the grid. Use --seeds N.")
+    tunings = {name: _tuning(settings, own) for name, own in settings.variants.items()}
+    tunings = tunings or {"": settings.tune}
+    for keys in tunings.values():
+        if "seed" in settings.over | keys:
+            raise InputError("--over seed: seeds are not a key of the grid. Use --seeds N.")
+        if both := keys.keys() & settings.over.keys():
+            raise InputError(f"sweep.tune: {both.pop()} is in sweep.over too. Keep it in one.")
     if settings.against is not None and settings.against not in settings.over:
         hint = suggest(settings.against, settings.over) if settings.over else "Add it there."
         raise InputError(f"sweep.against: '{settings.against}' is not in sweep.over. {hint}")
-    points = [dict(zip(settings.over, v, strict=True)) for v in product(*settings.over.values())]
+    count = settings.seeds * _size(settings.over) * sum(map(_size, tunings.values()))
+    if count > _MOST_CELLS:
+        raise InputError(f"sweep: that is {count:,} runs. Split it into sweeps of {_MOST_CELLS:,}.")
     cells = [
-        Cell(variant, point, seed, overrides | point | {"seed": seed})
+        Cell(variant=variant, point=point, tuned=tuned, seed=seed)
         for seed in range(first_seed, first_seed + settings.seeds)
-        for variant, overrides in (settings.variants or {"": {}}).items()
-        for point in points
+        for variant, tuning in tunings.items()
+        for point in _points(settings.over)
+        for tuned in _points(tuning)
     ]
-    names = [cell.folder_name.casefold() for cell in cells]
-    if len(set(names)) < len(names):
-        twice = next(name for name in names if names.count(name) > 1)
-        raise InputError(f"sweep: two runs would share the folder {twice}. Rename or remove one.")
+    ((name, uses),) = Counter(cell.folder_name.casefold() for cell in cells).most_common(1)
+    if uses > 1:
+        raise InputError(f"sweep: two runs would share the folder {name}. Rename or remove one.")
     return cells
+
+
+def _tuning(settings: SweepSettings, variant: dict[str, Any]) -> dict[str, Any]:
+    """What a variant fixes is not tuned for it."""
+    common = {key: values for key, values in settings.tune.items() if key not in variant}
+    return common | {k.removeprefix(TUNE): v for k, v in variant.items() if k.startswith(TUNE)}
+
+
+def _points(grid: dict[str, Any]) -> list[dict[str, Any]]:
+    return [dict(zip(grid, values, strict=True)) for values in product(*grid.values())]
+
+
+def _size(grid: dict[str, Any]) -> int:
+    return math.prod(map(len, grid.values()))

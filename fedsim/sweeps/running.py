@@ -1,31 +1,27 @@
-"""Running a sweep's cells. Run again, it does only what is missing."""
+"""Planning and running a sweep. Run again, it does only what is missing."""
 
 import logging
-import tomllib
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fedsim.errors import InputError, RunError
+from fedsim.errors import InputError, abridge
+from fedsim.options import dotted
 from fedsim.runs.folder import RunFolder
-from fedsim.runs.lifecycle import Request, drafted, resume_run, start_run
+from fedsim.runs.lifecycle import Request, drafted
+from fedsim.runs.stopping import Signals
+from fedsim.runtimes.process import allocated_cpus
+from fedsim.runtimes.ray_runtime import RayRuntime
 from fedsim.scenario.scenario import Scenario, check_scenario
+from fedsim.sweeps import index
 from fedsim.sweeps.cells import Cell, cells_of
-from fedsim.text_files import read_text
+from fedsim.sweeps.cluster import on_cluster
+from fedsim.sweeps.index import Entry, Index
+from fedsim.sweeps.jobs import Ending, Job, attempt, collected_notices
+from fedsim.sweeps.processes import in_processes
 
 logger = logging.getLogger(__name__)
-
-_MARK = "sweep.json"
-
-
-@dataclass(frozen=True)
-class Finished:
-    cell: Cell
-    status: str
-    metrics: list[dict[str, Any]]
-    """The last row also has the model's own figures from the summary."""
 
 
 @dataclass(frozen=True)
@@ -35,77 +31,131 @@ class Sweep:
     overrides: dict[str, Any]
     cells: list[Cell]
     folder: Path
+    _said: set[str] = field(default_factory=set)
 
     @classmethod
-    def plan(
-        cls, source: str, overrides: dict[str, Any], grid: dict[str, list[Any]], out: Path | None
-    ) -> "Sweep":
+    def plan(cls, source: str, overrides: dict[str, Any], out: Path | None) -> "Sweep":
         """Check every cell's scenario, and that `out` holds no other runs under their names."""
-        overrides = overrides | {f"sweep.over.{key}": values for key, values in grid.items()}
-        base = _check(source, overrides)
-        folder = out or Path("runs") / base.name
-        if not (folder / _MARK).exists():
-            RunFolder(folder).require_empty()
-        sweep = cls(source, base, overrides, cells_of(base.sweep, base.seed), folder)
-        for cell in sweep.cells:
-            with _naming(cell):
-                sweep._refuse_another_run(cell, _check(source, sweep._overrides(cell)))
+        with collected_notices() as notices:
+            base = _check(source, overrides)
+            folder = out or Path("runs") / base.name
+            if not (folder / index.NAME).exists():
+                RunFolder(folder).require_empty()
+            sweep = cls(source, base, overrides, cells_of(base.sweep, base.seed), folder)
+            for cell in sweep.cells:
+                sweep._check_cell(cell)
+        sweep._say(notices)
         return sweep
 
-    def run(self) -> list[Finished]:
-        folder = RunFolder(self.folder)
-        with folder.locked():
-            index = [
-                {"folder": c.folder_name, "label": c.label(), "seed": c.seed} for c in self.cells
-            ]
-            folder.write_json(self.folder / _MARK, {"name": self.base.name, "cells": index})
-            finished = []
-            for number, cell in enumerate(self.cells, start=1):
-                with _naming(cell):
-                    finished.append(self._finish(cell))
-                logger.warning(
-                    "%d/%d  %s: %s", number, len(self.cells), cell.folder_name, finished[-1].status
-                )
-            return finished
+    def run(self) -> Index:
+        """A cell that fails does not stop the rest. If every one is refused, so is the sweep."""
+        jobs = list(map(self._job, self.cells))
+        missing, endings = [job for job in jobs if not job.is_done], {}
+        with Signals().handled(), RunFolder(self.folder).locked():
+            self._index({}).write(self.folder)
+            self._mention_other_runs(jobs)
+            if done := len(jobs) - len(missing):
+                logger.warning("%d of the %d runs are done already.", done, len(jobs))
+            for number, (job, ending) in enumerate(self._carry_out(missing), start=done + 1):
+                endings[job.folder.name] = ending
+                status = RunFolder(job.folder).status() if job.is_done else "failed"
+                if not ending.is_refusal:
+                    self._say(ending.notices)
+                    logger.warning("%d/%d  %s: %s", number, len(jobs), job.folder.name, status)
+            finished = self._index(endings)
+            finished.write(self.folder)
+        refusals = [ending.error for ending in endings.values() if ending.is_refusal]
+        if len(refusals) == len(jobs):
+            self._remove_if_empty()
+            raise InputError(refusals[0])
+        return finished
 
-    def _finish(self, cell: Cell) -> Finished:
-        folder = RunFolder(self.folder / cell.folder_name)
-        try:
-            if not folder.manifest.exists():
-                start_run(self.source, folder.path, Request(self._overrides(cell), {}, None, True))
-            elif folder.status() not in ("completed", "diverged"):
-                resume_run(folder.path, Request({}, {}, None, True))
-        except RunError as error:
-            logger.warning("%s", error)
-        rows = folder.read_metrics()
-        if rows and folder.summary.exists():
-            rows[-1] |= folder.read_json(folder.summary).get("model", {})
-        return Finished(cell, folder.status(), rows)
+    def _carry_out(self, jobs: list[Job]) -> Iterator[tuple[Job, Ending]]:
+        runtime, cpus = self.base.runtime, allocated_cpus()
+        if not jobs:
+            return iter(())
+        if self._is_on_cluster:
+            assert isinstance(runtime, RayRuntime)
+            return on_cluster(jobs, runtime, len(self.cells))
+        alone = self.base.document["runtime"]["kind"] != "local" or self._varies_the_runtime
+        most = runtime.workers or (cpus if runtime.device_here().type == "cpu" else 1)
+        # By all cells and not the missing ones, since the threads decide the rounding.
+        workers = 1 if alone else min(most, len(self.cells))
+        if workers == 1:
+            return ((job, attempt(job.finish)) for job in jobs)
+        return in_processes(jobs, workers, max(1, cpus // workers))
 
-    def _overrides(self, cell: Cell) -> dict[str, Any]:
+    @property
+    def _varies_the_runtime(self) -> bool:
+        settings = self.base.sweep
+        keys = {*settings.over, *(key for own in settings.variants.values() for key in own)}
+        return bool(keys & {"runtime.kind", "runtime.workers", "runtime.address"})
+
+    @property
+    def _is_on_cluster(self) -> bool:
+        return isinstance(self.base.runtime, RayRuntime) and not self._varies_the_runtime
+
+    def _job(self, cell: Cell) -> Job:
         own = {k: v for k, v in self.overrides.items() if not k.startswith("sweep.")}
-        return {"sweep": None} | own | cell.overrides
+        own |= {"runtime.kind": "local", "runtime.address": None} if self._is_on_cluster else {}
+        overrides = {"sweep": None} | own | cell.overrides(self.base.sweep)
+        return Job(self.source, overrides, self.folder / cell.folder_name)
 
-    def _refuse_another_run(self, cell: Cell, scenario: Scenario) -> None:
-        folder = RunFolder(self.folder / cell.folder_name)
-        if not folder.manifest.exists():
-            return
-        stored = tomllib.loads(read_text(folder.scenario))
-        if stored | {"runtime": {}} != scenario.document | {"runtime": {}}:
+    def _check_cell(self, cell: Cell) -> None:
+        job = self._job(cell)
+        try:
+            scenario = _check(self.source, job.overrides)
+        except InputError as error:
+            raise InputError(f"{error} (In the run {cell.folder_name}.)") from error
+        if cell.tuned and not scenario.data.validation_fraction:
             raise InputError(
-                f"{folder.path} holds a run with other settings, and nothing is overwritten. "
-                "Choose another --out."
+                "sweep.tune: settings are chosen on validation samples, never on the test samples. "
+                "Set data.validation_fraction = 0.1."
             )
+        if job.has_begun:
+            stored = RunFolder.existing(job.folder).read_scenario()
+            if changed := _differences(stored, scenario.document):
+                raise InputError(
+                    f"{job.folder} holds a run with other settings ({abridge(changed)}), and "
+                    "nothing is overwritten. Choose another --out."
+                )
+
+    def _index(self, endings: dict[str, Ending]) -> Index:
+        entries = [
+            Entry(**dict(cell), folder=name, error=endings.get(name, Ending()).error)
+            for cell in self.cells
+            for name in [cell.folder_name]
+        ]
+        return Index(name=self.base.name, settings=self.base.sweep, cells=entries)
+
+    def _mention_other_runs(self, jobs: list[Job]) -> None:
+        present = {path.parent for path in self.folder.glob("*/run.json")}
+        if others := len(present - {job.folder for job in jobs}):
+            logger.warning(
+                "%s also holds %d runs that this sweep does not ask for. They are kept, and left "
+                "out of its table and report.",
+                *(self.folder, others),
+            )
+
+    def _remove_if_empty(self) -> None:
+        entries = list(self.folder.iterdir())
+        if {entry.name for entry in entries} <= {index.NAME, ".lock"}:
+            for entry in entries:
+                entry.unlink()
+
+    def _say(self, notices: list[str]) -> None:
+        for notice in notices:
+            if notice not in self._said:
+                self._said.add(notice)
+                logger.warning("%s", notice)
 
 
 def _check(source: str, overrides: dict[str, Any]) -> Scenario:
-    with drafted(source, Request(overrides, {}, None, True)) as draft:
+    with drafted(source, Request(overrides)) as draft:
         return check_scenario(draft, {})
 
 
-@contextmanager
-def _naming(cell: Cell) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{error} (In the run {cell.folder_name}.)") from error
+def _differences(stored: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
+    old, new = dotted(stored), dotted(wanted)
+    keys = (key for key in old | new if not key.startswith("runtime."))
+    return [key for key in keys if old.get(key) != new.get(key)]

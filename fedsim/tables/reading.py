@@ -1,10 +1,11 @@
 """Finding the header and the rows in a delimited text file."""
 
 import csv
+import difflib
 import io
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,17 +29,37 @@ class Table:
     lines: tuple[int, ...]
     """The line of the file on which each row starts."""
 
+    def match(self, name: str) -> str | None:
+        """The column called `name`, whatever its case and spacing."""
+        alike = (column for column in self.columns if _fold_header(column) == _fold_header(name))
+        return name if name in self.columns else next(alike, None)
+
     def find(self, name: str, key: str | None = None) -> str:
-        """The column called `name`, whatever its case and spacing. Errors cite `key`."""
-        if name in self.columns:
-            return name
-        for column in self.columns:
-            if _fold_header(column) == _fold_header(name):
-                return column
+        """The same, for a column that must be there. Errors cite `key`."""
+        if column := self.match(name):
+            return column
         cited = f"{key}: " if key else ""
         raise InputError(
             f"{cited}{self.path} has no column '{name}'. {suggest(name, self.columns)}"
         )
+
+    def refuse_near_misses(self, optional: Iterable[str], used: Iterable[str]) -> None:
+        """A misspelt optional column would otherwise be passed over in silence."""
+        missing = [name for name in optional if not self.match(name)]
+        for column in self.columns.keys() - set(used):
+            letters = re.sub(r"\W", "", fold(column))
+            close = difflib.get_close_matches(letters, missing, 1, 0.75)
+            if meant := close or [name for name in missing if name in letters]:
+                raise InputError(
+                    f"{self.path} has a column '{column}'. If that is '{meant[0]}', call it just "
+                    "that; if not, remove it."
+                )
+
+    def require(self, column: str, holds: Iterable[bool], wanted: str) -> None:
+        for row, good in enumerate(holds):
+            if not good:
+                cell = self.columns[column][row]
+                raise InputError(f"{self.place(column, row)}: '{cell}' must be {wanted}.")
 
     def place(self, column: str, row: int) -> str:
         return f"{self.path}, line {self.lines[row]}, column '{column}'"
@@ -136,4 +157,4 @@ def _is_row_index(cells: tuple[str, ...]) -> bool:
 
 
 def _fold_header(name: str) -> str:
-    return re.sub(r"[\s_-]+", " ", fold(name))
+    return re.sub(r"[\s_-]+", "", fold(name))

@@ -110,13 +110,17 @@ class LocalTraining:
 
     def normal(self, purpose: str) -> Tensor:
         """Standard normal `[clients, P]`; a client's row does not depend on who else trains."""
-        rows = torch.empty(
-            len(self.clients), self._layout.parameters.size, dtype=self._layout.dtype
-        )
-        generator = torch.Generator()
+        return self._random(purpose, Tensor.normal_)
+
+    def uniform(self, purpose: str) -> Tensor:
+        return self._random(purpose, Tensor.uniform_)
+
+    def _random(self, purpose: str, fill: Callable[..., Tensor]) -> Tensor:
+        size, generator = self._layout.parameters.size, torch.Generator()
+        rows = torch.empty(len(self.clients), size, dtype=self._layout.dtype)
         seeds = hashed(self.trainer.seed, purpose, self.round, self.clients)
         for row, seed in zip(rows, seeds.tolist(), strict=True):
-            row.normal_(generator=generator.manual_seed(seed))
+            fill(row, generator=generator.manual_seed(seed))
         return rows.to(self.trainer.device)
 
     def _stack(self, start: Tensor, terms: Terms, borrow_first: bool) -> Stack:

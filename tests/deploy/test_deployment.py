@@ -52,6 +52,7 @@ def to_content(report, honest=vars(Report).get("honest", Report.to_content)):
     while Path("stall").exists():
         Path("stalled").touch()
         time.sleep(0.02)
+    Path("sent").write_text(" ".join(report.means))
     if Path("garble").exists():
         report.means.update({name: value[1:] for name, value in report.means.items()})
     return honest(report)
@@ -118,7 +119,7 @@ class Deployment:
 
     def trust(self, overrides):
         bundle = ServerBundle(self.server)
-        with drafted(bundle.scenario, Request(overrides, {}, None, True)) as draft:
+        with drafted(bundle.scenario, Request(overrides)) as draft:
             planned = planning.plan(check_scenario(draft, {}), planning.remote_of(bundle, 2))
         for name in NAMES:
             with (self.device(name) / "trusted-apps.txt").open("a") as file:
@@ -178,13 +179,21 @@ def test_an_app_runs_only_once_the_owners_trust_it(site):
     assert site.status()["runs"]["new"] == {"status": "completed", "round": 3, "rounds": 3}
 
 
-@pytest.mark.parametrize("strategy", ["fedavg", "fedadmm-insa", "isgd"])
-def test_devices_give_the_simulations_model_and_metrics(strategy, site, run):
-    keys = {"strategy.name": strategy, "client.epochs": 2}
+@pytest.mark.parametrize(
+    ("strategy", "compression"),
+    [
+        ("fedavg", {"compression.kind": "top-k", "compression.fraction": 0.3}),
+        ("fedadmm-insa", {}),
+        ("isgd", {"compression.bits": 5}),
+    ],
+)
+def test_devices_give_the_simulations_model_and_metrics(strategy, compression, site, run):
+    keys = {"strategy.name": strategy, "client.epochs": 2} | compression
     folder, local = site.begin(strategy, keys), run(keys, site.root / "study.toml")
     rows = site.finish(folder)
     assert_agree(folder, local.folder)
-    for name in ("train_loss", "train_accuracy", "local_epochs"):
+    assert bool((site.device("north") / "sent").read_text()) != bool(compression)
+    for name in ("train_loss", "train_accuracy", "local_epochs", "bytes_up"):
         assert [row[name] for row in rows] == pytest.approx(
             [row[name] for row in local.metrics], abs=1e-5
         )

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import COMMAND, assert_agree, assert_identical, cli, sets, wait_for_rounds
+from support import COMMAND, assert_agree, assert_identical, cli, invoke, sets, wait_for_rounds
 
 import fedsim
 from fedsim.runtimes.ray_cluster import Cluster, Plan, loopback_settings
@@ -131,9 +131,21 @@ def test_two_nodes_run_code_whose_files_they_do_not_have(own_code, two_nodes, ru
     assert finished.returncode == 0, finished.stderr
     assert len(list(tmp_path.glob("node-*"))) == 2
     assert_agree("cluster", local.folder, 1e-9)
-    crowded = cli("run", *sets(RAY | {"runtime.address": two_nodes.address, "runtime.workers": 3}))
-    assert crowded.returncode == 2
-    assert "the cluster has 2" in crowded.stderr
+
+
+def test_a_sweep_spreads_its_runs_over_a_cluster(own_code, two_nodes, run, tmp_path):
+    keys = own_code | RAY | {"runtime.address": two_nodes.address}
+    grid = ["--over=client.lr=0.05,0.1", "--over=partition.clients=20,9999", "--out=out"]
+    result = invoke("sweep", "demo", *sets(keys), *grid)
+    assert "2 of the 4 runs failed" in result.stderr
+    assert len(list(tmp_path.glob("node-*"))) == 2
+    alone = run(own_code | {"client.lr": 0.1}, "demo")
+    assert_identical("out/client.lr=0.1,partition.clients=20,seed=0", alone.folder)
+
+
+def test_more_workers_than_the_cluster_has_cpus_are_refused():
+    with pytest.raises(fedsim.InputError, match="the cluster has 2"):
+        Cluster([1, 1], 0).plan(3, clients=100, use_gpus=True)
 
 
 def test_ctrl_c_stops_a_ray_run_that_then_resumes_locally(run):

@@ -1,13 +1,15 @@
+import csv
 import json
+import signal
 import statistics
+import subprocess
 import tomllib
 from pathlib import Path
 
 import pytest
-from support import assert_identical
-from typer.testing import CliRunner
+from filelock import FileLock
+from support import COMMAND, assert_identical, invoke, wait_for_rounds, write_mnist
 
-from fedsim.cli.app import app
 from fedsim.scenario.bundled import bundled_scenarios
 from fedsim.scenario.draft import parse_grid
 
@@ -15,7 +17,7 @@ GRID = ["demo", "--set=rounds=2", "--over=strategy.name=fedavg,scaffold", "--out
 
 
 def sweep(*arguments):
-    return CliRunner().invoke(app, ["sweep", *arguments])
+    return invoke("sweep", *arguments)
 
 
 def stamps():
@@ -38,7 +40,7 @@ def test_run_again_it_does_only_what_is_missing():
     assert sweep(*GRID, "--seeds=2").exit_code == 0
     assert (len(stamps()), before.items() <= stamps().items()) == (4, True)
     changed = sweep(*GRID, "--set=client.lr=0.2")
-    assert (changed.exit_code, "other settings" in changed.stderr) == (2, True)
+    assert (changed.exit_code, "other settings (client.lr)" in changed.stderr) == (2, True)
 
 
 def test_a_diverged_cell_is_recorded_and_does_not_stop_the_rest():
@@ -46,7 +48,100 @@ def test_a_diverged_cell_is_recorded_and_does_not_stop_the_rest():
     assert result.exit_code == 0
     statuses = [json.loads(p.read_text())["status"] for p in sorted(Path("out").glob("Krum*/sum*"))]
     assert statuses == ["completed", "diverged"]
-    assert "0/1" in result.stdout
+    assert "0 of 1" in result.stdout
+
+
+def test_every_method_meets_the_same_split_start_and_cohorts():
+    sweep(*GRID, "--set=server.clients_per_round=4", "--set=server.log_clients=true")
+
+    def setting(name):
+        folder = Path(f"out/strategy.name={name},seed=0")
+        rows = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+        labels = json.loads((folder / "population.json").read_text())["labels"]
+        return (
+            labels,
+            (folder / "start.safetensors").read_bytes(),
+            [r["clients"]["id"] for r in rows],
+        )
+
+    assert setting("fedavg") == setting("scaffold")
+
+
+FAULTY = """
+import os
+from fedsim.strategies.fedavg import FedAvg
+
+class Faulty(FedAvg):
+    fault: str = "none"
+
+    def aggregate(self, server, replies):
+        if os.path.exists("broken") and self.fault != "none":
+            1 / 0 if self.fault == "error" else os._exit(9)
+        return super().aggregate(server, replies)
+"""
+
+
+def test_cells_that_fail_crash_or_are_refused_are_recorded_and_tried_again():
+    Path("faulty.py").write_text(FAULTY)
+    Path("broken").touch()
+    arguments = ["demo", "--set=rounds=1", "--set=strategy.name=faulty.py:Faulty", "--out=out"]
+    arguments += ["--over=strategy.fault=crash,error,none", "--set=runtime.workers=2"]
+    result = sweep(*arguments, "--over=partition.clients=3,9999")
+    errors = [cell.get("error") for cell in json.loads(Path("out/sweep.json").read_text())["cells"]]
+    assert (result.exit_code, "5 of the 6 runs failed" in result.stderr) == (1, True)
+    assert ("code 9" in errors[0], "ZeroDivision" in errors[2], errors[4]) == (True, True, None)
+    assert "Lower partition.clients" in errors[1]
+    Path("broken").unlink()
+    assert sweep(*arguments, "--over=partition.clients=3").exit_code == 0
+
+
+def test_a_mistake_that_every_cell_shares_is_one_error_and_leaves_nothing():
+    result = sweep(*GRID, "--set=partition.clients=9999")
+    assert (result.exit_code, result.stderr.count("Lower partition.clients")) == (2, 1)
+    assert not list(Path("out").iterdir())
+
+
+@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM])
+def test_killed_halfway_and_run_again_it_ends_with_the_same_table(ending):
+    grid = ["demo", "--set=rounds=25", "--over=strategy.name=fedavg,scaffold", "--seeds=2"]
+    grid += ["--set=client.epochs=1", "--set=runtime.workers=2"]
+    unbroken = sweep(*grid, "--out=unbroken").stdout.partition("\n\n")[0]
+    with subprocess.Popen([*COMMAND, "sweep", *grid, "--out=out"]) as process:
+        wait_for_rounds(process, "out/strategy.name=fedavg,seed=1", 3)
+        process.send_signal(ending)
+    for lock in Path("out").glob("*/.lock"):
+        FileLock(lock, timeout=30).acquire().lock.release()
+    assert len(stamps()) < 4 or ending == signal.SIGTERM
+    assert sweep(*grid, "--out=out").stdout.partition("\n\n")[0] == unbroken
+
+
+def test_tuning_reports_the_value_that_is_best_on_the_validation_samples():
+    Path("s.toml").write_text(
+        "rounds = 2\n[sweep.variants]\nplain = {}\n"
+        'pulled = {strategy.name = "fedprox", client.lr = 0.1, tune.strategy.mu = [15, 0.01]}'
+    )
+    tuning = ["s.toml", "--tune=client.lr=0.0001,0.2"]
+    assert "Set data.validation_fraction" in sweep(*tuning).stderr
+    lines = sweep(*tuning, "--set=data.validation_fraction=0.2").stdout.splitlines()
+    assert [line.split()[:4] for line in lines[1:3]] == [
+        ["plain", "lr", "=", "0.2"],
+        ["pulled", "mu", "=", "0.01"],
+    ]
+
+
+def test_names_that_differ_only_in_odd_characters_get_a_folder_each():
+    Path("s.toml").write_text('rounds = 1\n[sweep.variants]\n"a<b" = {}\n"a&b" = {}\n"../a" = {}')
+    assert sweep("s.toml", "--out=out").exit_code == 0
+    assert len(stamps()) == 3
+
+
+@pytest.mark.slow
+def test_five_methods_learn_fashion_mnist_at_two_skews(fashion_mnist):
+    assert sweep("fashion-methods", f"--set=data.path={fashion_mnist}", "--out=out").exit_code == 0
+    assert invoke("report", "out").exit_code == 0
+    rows = list(csv.DictReader(Path("out/summary.csv").read_text().splitlines()))
+    assert [row["n"] for row in rows] == ["3"] * 10
+    assert all(float(r["test_accuracy_mean"]) > 0.75 for r in rows if r["partition.alpha"] == "1.0")
 
 
 def test_a_bad_cell_is_refused_before_any_other_runs():
@@ -76,8 +171,11 @@ def test_every_bundled_sweep_runs_shortened(name):
     shorter = [f"--set=rounds={min(2, scenario['rounds'])}", "--seeds=1"]
     if "selection" in scenario:
         shorter += ["--set=client.epochs=2", "--over=selection.points=12"]
+    if scenario.get("data", {}).get("name") == "fashion-mnist":
+        write_mnist(Path("images"), train=200)
+        shorter += ["--set=data.path=images"]
     result = sweep(name, *shorter)
     assert result.exit_code == 0, result.stderr
-    assert "0/1" not in result.stdout
+    assert "0 of 1" not in result.stdout
     assert "No run logged" not in result.stderr
     assert Path("runs", name, "comparison.png").exists()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fedsim.data.samples import Samples
 from fedsim.data.spec import DataSpec
-from fedsim.reports.figures import COLOURS, panels
+from fedsim.pictures.figures import COLOURS, panels
 
 _MOST_POINTS = 10_000
 

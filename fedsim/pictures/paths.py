@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedsim.reports.figures import COLOURS, panels
+from fedsim.pictures.figures import COLOURS, panels
 
 _GRID = 160
 _MARGIN = 0.15

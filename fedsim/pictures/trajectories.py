@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fedsim.data.samples import Samples
 from fedsim.data.spec import DataSpec
-from fedsim.reports.figures import COLOURS, class_colours, class_legend, fit_scale, panels
+from fedsim.pictures.figures import COLOURS, class_colours, class_legend, fit_scale, panels
 
 _METRICS = {"loss": "Loss", "accuracy": "Accuracy", "rmse": "Root mean squared error"}
 _MOST_PATHS = 300

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedsim.reports.figures import class_colours, class_legend, panels
+from fedsim.pictures.figures import class_colours, class_legend, panels
 
 
 def draw_leaders(

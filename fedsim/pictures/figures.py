@@ -1,5 +1,6 @@
 """What all of fedsim's pictures have in common."""
 
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
@@ -16,7 +17,12 @@ _LOG_SCALE_RATIO = 100
 
 @contextmanager
 def panels(
-    path: Path, title: str, rows: int, columns: int, size: tuple[float, float] = (4.5, 3.4)
+    path: Path,
+    title: str,
+    rows: int,
+    columns: int,
+    size: tuple[float, float] = (4.5, 3.4),
+    also_pdf: bool = False,
 ) -> Iterator[Any]:
     """A grid of axes, saved to `path` afterwards. No text in it is read as a formula."""
     from matplotlib import rc_context
@@ -29,14 +35,21 @@ def panels(
         "axes.formatter.use_mathtext": False,
         "legend.frameon": False,
         "grid.alpha": 0.25,
+        "pdf.fonttype": 42,  # publishers refuse the default, Type 3
     }
-    with rc_context(style):
+    with rc_context(style), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # it is drawn as a box
         inches = 0.8 + size[0] * columns, 0.3 + size[1] * rows
-        figure = Figure(figsize=inches, dpi=130, layout="constrained")
-        figure.suptitle(title, wrap=True)
+        figure = Figure(figsize=inches, dpi=200 if also_pdf else 130, layout="constrained")
+        if title:
+            figure.suptitle(title, wrap=True)
         yield figure.subplots(rows, columns, squeeze=False)
         with atomic_file(path) as file:
             figure.savefig(file, format=path.suffix[1:])
+        if also_pdf:
+            figure.set_layout_engine("none")  # it is laid out already
+            with atomic_file(path.with_suffix(".pdf")) as file:
+                figure.savefig(file, format="pdf", metadata={"CreationDate": None})
 
 
 def new_picture(wanted: Path | None, default: Path) -> Path:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from fedsim.reports.figures import COLOURS, fit_scale, label_rounds, panels, series
+from fedsim.pictures.figures import COLOURS, fit_scale, label_rounds, panels, series
 
 _SOURCES = {
     "test_": ("test", COLOURS[0]),

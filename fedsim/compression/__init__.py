@@ -1,0 +1,1 @@
+"""Smaller updates: quantisation, top-k, and error feedback."""

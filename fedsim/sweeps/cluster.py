@@ -1,0 +1,70 @@
+"""A sweep's cells on a Ray cluster, whose machines need neither the data nor a shared disk."""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from fedsim.atomic import atomic_folder
+from fedsim.fleet.portable import Files, write_files
+from fedsim.runs.experiment import Experiment
+from fedsim.runs.lifecycle import Request, drafted, run_prepared
+from fedsim.runs.stopping import Signals
+from fedsim.runtimes.process import training_process
+from fedsim.runtimes.ray_cluster import connected
+from fedsim.runtimes.ray_runtime import RayRuntime
+from fedsim.scenario.scenario import check_scenario
+from fedsim.sweeps.jobs import Ending, Job, attempt
+
+
+def on_cluster(jobs: list[Job], runtime: RayRuntime, cells: int) -> Iterator[tuple[Job, Ending]]:
+    """A cell comes back whole or not at all, so one that has begun is finished here."""
+    runtime.check()
+    with connected(runtime.address, runtime.workers) as cluster:
+        from fedsim.runtimes.ray_tasks import as_tasks
+
+        runtime.require_gpu_if_asked(cluster.gpus > 0)
+        plan = cluster.plan(runtime.workers, cells, runtime.device != "cpu")
+        ended_here: list[tuple[Job, Ending]] = []
+
+        def works() -> Iterator[tuple[Job, bytes]]:
+            for job in jobs:
+                packed: list[bytes] = []
+                ending = attempt(job.finish if job.has_begun else partial(_pack, job, packed))
+                if packed:
+                    yield job, packed.pop()
+                else:
+                    ended_here.append((job, ending))
+
+        for job, result in as_tasks(works(), plan):
+            endings: list[Ending] = []
+            failure = attempt(partial(_store, job, result, endings))
+            yield job, endings[0] if endings else failure
+        yield from ended_here
+
+
+def _pack(job: Job, into: list[bytes]) -> None:
+    from fedsim.runtimes.ray_shipping import pack
+
+    with training_process(), drafted(job.source, Request(job.overrides)) as draft:
+        scenario = check_scenario(draft, {})
+        # Tensors on this machine's GPU could not be unpacked on one without.
+        on_cpu = replace(scenario, runtime=scenario.runtime.model_copy(update={"device": "cpu"}))
+        into.append(pack(partial(_run, replace(Experiment.prepare(on_cpu), scenario=scenario))))
+
+
+def _run(experiment: Experiment) -> tuple[Ending, Files]:
+    with tempfile.TemporaryDirectory() as out, training_process():
+        request = Request(quiet=True, curves=False)
+        ending = attempt(lambda: run_prepared(experiment, Path(out), request, Signals()))
+        files = (path for path in Path(out).rglob("[!.]*") if path.is_file())
+        return ending, {path.relative_to(out).as_posix(): path.read_bytes() for path in files}
+
+
+def _store(job: Job, result: Callable[[], tuple[Ending, Files]], into: list[Ending]) -> None:
+    ending, files = result()
+    if files:
+        with atomic_folder(job.folder) as folder:
+            write_files(folder, files)
+    into.append(ending)

@@ -1,0 +1,71 @@
+"""Bringing one cell of a sweep to its end."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from fedsim.errors import InputError, RunError, explain
+from fedsim.runs.folder import RunFolder
+from fedsim.runs.lifecycle import Request, resume_run, start_run
+
+
+@dataclass(frozen=True)
+class Ending:
+    error: str | None = None
+    is_refusal: bool = False
+    notices: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Job:
+    source: str
+    overrides: dict[str, Any]
+    folder: Path
+
+    @property
+    def has_begun(self) -> bool:
+        return RunFolder(self.folder).manifest.exists()
+
+    @property
+    def is_done(self) -> bool:
+        return self.has_begun and RunFolder(self.folder).status() in ("completed", "diverged")
+
+    def finish(self) -> None:
+        if self.has_begun:
+            runtime = {k: v for k, v in self.overrides.items() if k.startswith("runtime.")}
+            resume_run(self.folder, Request(runtime, quiet=True, curves=False))
+        else:
+            start_run(self.source, self.folder, Request(self.overrides, quiet=True, curves=False))
+
+
+def attempt(work: Callable[[], object]) -> Ending:
+    with collected_notices() as notices:
+        try:
+            work()
+        except (InputError, RunError) as error:
+            cause = str(error).partition("\nThe run failed after")[0]
+            return Ending(cause, isinstance(error, InputError), notices)
+        except Exception as error:
+            return Ending(explain(error), notices=notices)
+    return Ending(notices=notices)
+
+
+@contextmanager
+def collected_notices() -> Iterator[list[str]]:
+    """Every cell repeats the same ones, so they are held back to be said once."""
+    notices: list[str] = []
+
+    class Collector(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            notices.append(record.getMessage())
+
+    logger = logging.getLogger("fedsim")
+    before = logger.handlers, logger.propagate
+    logger.handlers, logger.propagate = [Collector()], False
+    try:
+        yield notices
+    finally:
+        logger.handlers, logger.propagate = before
