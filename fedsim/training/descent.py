@@ -93,8 +93,8 @@ class LocalTraining:
             replace(epochs, trainer=space.trainer).run(space.stack, seeds, tolerance, into)
             space.write(trained, weights)
             return result
-        if defers:  # the first matrix is the largest, so it is trained where it will end up
-            stack.weights[0] = weights[0].copy_(stack.weights[0])
+        if defers:  # it was borrowed
+            stack.weights[0] = stack.weights[0].clone(memory_format=torch.contiguous_format)
         if terms.penalty is not None:
             gradient = partial(self._penalty_gradient, terms.penalty, result.copy_(start))
             epochs = replace(epochs, penalty=gradient)

@@ -33,7 +33,8 @@ class Epochs:
 
     @property
     def defers(self) -> bool:
-        return self.trainer.defers and self.penalty is None
+        """A window of one step would only add a product for the objective's terms."""
+        return self.trainer.span(self.plan.width) > 1 and self.penalty is None
 
     def run(
         self, stack: Stack, seeds: NDArray[np.uint64], tolerance: Tensor | None, into: list[Tensor]

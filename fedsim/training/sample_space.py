@@ -59,14 +59,17 @@ class SampleSpace(Backend):
     def norms(self, rows: Integers, gradients: Sequence[Tensor]) -> Tensor:
         """|t R + E' X|^2 = t^2 |R|^2 + 2 t <E, X R'> + <E, X X' E>."""
         amount, errors, *rest = gradients
-        square = (torch.bmm(self._gram[rows], errors) * errors).sum(dim=(1, 2))
-        scale = self._gram.diagonal(dim1=1, dim2=2)[rows].mul(errors.square().sum(dim=2)).sum(dim=1)
+        index = torch.from_numpy(rows).to(errors.device)
+        gram = self._gram.index_select(0, index)
+        images, own = torch.bmm(gram, errors), errors.new_zeros(())
         if self._drift is not None and self._drifted is not None:
             if self._drift_norms is None:
                 self._drift_norms = norms([self._drift])
-            own = (amount.flatten() * self._drift_norms[rows]).square()
-            square += own + 2 * (amount * errors * self._drifted[rows]).sum(dim=(1, 2))
-            scale += own
+            own = (amount.flatten() * self._drift_norms[index]).square()
+            images.addcmul_(self._drifted.index_select(0, index), amount, value=2)
+        square = images.mul_(errors).sum(dim=(1, 2)) + own
+        lengths = torch.linalg.vector_norm(errors, dim=2).square_()
+        scale = lengths.mul_(gram.diagonal(dim1=1, dim2=2)).sum(dim=1) + own
         if (square < torch.finfo(square.dtype).eps ** 0.5 * scale).any():
             # Near a solution the terms cancel, and their squares have lost too many digits.
             return norms([self._change(rows, amount, errors), *rest])

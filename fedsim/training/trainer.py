@@ -77,7 +77,10 @@ class Trainer:
             window = min(largest, width * self.span(width)) * self.data.samples.inputs[0].nbytes
             per_client = weight_bytes + window + width * self.backend.bytes_per_example
             most = max(1, self._chunk_bytes // per_client)
-            count = -(-len(order) // -(-len(order) // most))  # evenly, with no small remainder
+            pieces = -(-len(order) // most)
+            if pieces > 1 and (len(chunks) + pieces) % 2:
+                pieces += 1  # cores come in pairs, and an odd chunk would leave one idle
+            count = -(-len(order) // pieces)  # evenly, with no small remainder
             chunks.append(order[:count])
             order = order[count:]
         return chunks

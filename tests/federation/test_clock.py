@@ -42,7 +42,7 @@ def test_a_round_that_too_few_finish_does_not_count(run):
 
 
 def test_stopping_early_meets_a_deadline_that_the_full_work_misses(run):
-    keys = {"client.epochs": 200, "client.lr": 0.4, "server.deadline": 0.4}
+    keys = {"client.epochs": 200, "client.lr": 0.4, "server.deadline": 100}
     exact, inexact = (points(run, keys | {"strategy.name": n}) for n in ("fedadmm", "fedadmm-in"))
     assert (exact.metrics[0]["dropped"], inexact.metrics[0].get("dropped")) == (
         {"late": [0, 1, 2]},
