@@ -16,14 +16,14 @@ from torch import Tensor, nn
 
 from fedsim.data.samples import Samples
 from fedsim.errors import InputError, suggest
+from fedsim.process import training_process
 from fedsim.randomness import seeded
-from fedsim.runs.folder import RunFolder
 from fedsim.runs.stopping import Signals
-from fedsim.runs.tensor_files import save_tensors
-from fedsim.runtimes.process import training_process
 from fedsim.scenario.draft import Draft
 from fedsim.scenario.scenario import validate_section
-from fedsim.training.task import Loss
+from fedsim.storage.folder import RunFolder
+from fedsim.storage.tensor_files import save_tensors
+from fedsim.tasks import Loss
 
 from .cases import Case, recorded_case
 from .external import external_case

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fedsim.atomic import write_atomically
 from fedsim.errors import InputError, RunError
 from fedsim.pictures.figures import COLOURS, fit_scale, panels
 from fedsim.recording.store import recorded
-from fedsim.runs.folder import RunFolder
-from fedsim.runs.tensor_files import load_tensors
 from fedsim.scenario.draft import Draft
+from fedsim.storage.atomic import write_atomically
+from fedsim.storage.folder import RunFolder
+from fedsim.storage.tensor_files import load_tensors
 from fedsim.sweeps.running import Sweep
 
 from .api import attack, choose_method

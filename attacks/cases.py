@@ -1,6 +1,5 @@
 """A case to attack, from a run folder. The truth is kept apart from the observation."""
 
-import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,10 +15,10 @@ from fedsim.data.spec import DataSpec
 from fedsim.errors import InputError, abridge
 from fedsim.models.assembly import assemble
 from fedsim.recording.store import recorded, truth_path, update_path
-from fedsim.runs.folder import RunFolder
-from fedsim.runs.tensor_files import load_tensors
 from fedsim.scenario.draft import Draft
 from fedsim.scenario.scenario import check_scenario
+from fedsim.storage.folder import RunFolder
+from fedsim.storage.tensor_files import load_tensors
 from fedsim.training.layout import Buffers
 from fedsim.training.model import Model
 from fedsim.training.objective import Pull, Terms
@@ -27,8 +26,6 @@ from fedsim.training.settings import ClientSettings
 
 from .observation import Observation
 from .space import Space
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -46,9 +43,7 @@ def rebuild_model(
     draft: Draft, spec: DataSpec, start: dict[str, Tensor], live: dict[str, Any]
 ) -> Model:
     """The model of a draft's `[model]` section at `start`, checked on made-up data."""
-    for value in draft.values.get("model", {}).values():
-        if user_code.is_reference(value):
-            logger.warning("Running the code of %s.", value)
+    user_code.announce(draft.values)
     scenario = check_scenario(draft, live)
     data = Dataset(spec, made_up_samples(spec), {}, None)
     model = assemble(scenario.model, scenario.loss, data, 0, start).model
@@ -65,12 +60,16 @@ def sorted_labels(labels: Tensor) -> Tensor:
 def recorded_case(path: Path, round: int | None, client: int | None, live: dict[str, Any]) -> Case:
     """`live` may replace the `model` or the `loss`, with an object or a "file.py:function"."""
     folder = RunFolder.existing(path)
-    round, client = _choose(folder, round, client)
+    with folder.reading():
+        return _read_case(folder, *_choose(folder, round, client), live)
+
+
+def _read_case(folder: RunFolder, round: int, client: int, live: dict[str, Any]) -> Case:
     document = folder.read_scenario()
-    spec = folder.spec()
+    spec = DataSpec.of_run(folder)
     if spec.kind == "objective":
         raise InputError(
-            f"{path} minimised an analytic objective, which has no samples to recover."
+            f"{folder.path} minimised an analytic objective, which has no samples to recover."
         )
     draft = Draft({"model": document["model"]}, "model", folder.scenario)
     if isinstance(live.get("model"), str):
@@ -79,7 +78,8 @@ def recorded_case(path: Path, round: int | None, client: int | None, live: dict[
     model = rebuild_model(draft, spec, load_tensors(folder.start, remedy), live)
     record = load_tensors(update_path(folder, round, client), remedy)
     pull = Pull(record["anchor"], record["strength"]) if "anchor" in record else None
-    privacy = folder.read_json(folder.summary).get("privacy") or document.get("privacy")
+    summary = folder.read_json(folder.summary) if folder.summary.exists() else {}
+    privacy = summary.get("privacy") or document.get("privacy")
     defences = [] if privacy is None else [_defence(privacy)]
     if codec := document.get("compression"):
         defences.append(codec_of(codec).describe())
@@ -101,7 +101,7 @@ def recorded_case(path: Path, round: int | None, client: int | None, live: dict[
         stored = load_tensors(truth_file, "Delete it, and the attack will go unscored.")
         truth = Samples(seen.space.from_model(stored["inputs"]), stored["labels"])
     origin = {
-        "run": str(path.resolve()),
+        "run": str(folder.path.resolve()),
         "round": round,
         "client": client,
         "strategy": document["strategy"]["name"],

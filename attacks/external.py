@@ -13,9 +13,9 @@ from fedsim.data.samples import Samples
 from fedsim.data.spec import DataSpec, Scaling
 from fedsim.errors import InputError, abridge
 from fedsim.options import Options
-from fedsim.runs.tensor_files import load_tensors
 from fedsim.scenario.draft import Draft
 from fedsim.scenario.scenario import validate_section
+from fedsim.storage.tensor_files import load_tensors
 from fedsim.training.objective import Pull, Terms
 from fedsim.training.settings import ClientSettings
 

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from fedsim.federation.cohort import Cohort
     from fedsim.federation.replies import Replies
     from fedsim.federation.strategy import Aggregate, Federation, Server, Strategy, Update
-    from fedsim.flower.apps import run_flower
+    from fedsim.flower_apps import run_flower
     from fedsim.runs.result import Result
     from fedsim.runs.saved_model import load_model
     from fedsim.training.objective import Pull
@@ -43,7 +43,7 @@ _HOMES = {
     "fedsim.federation.cohort": ("Cohort",),
     "fedsim.federation.replies": ("Replies",),
     "fedsim.federation.strategy": ("Aggregate", "Federation", "Server", "Strategy", "Update"),
-    "fedsim.flower.apps": ("run_flower",),
+    "fedsim.flower_apps": ("run_flower",),
     "fedsim.runs.result": ("Result",),
     "fedsim.runs.saved_model": ("load_model",),
     "fedsim.training.objective": ("Pull",),

@@ -13,7 +13,7 @@ from fedsim.runs.lifecycle import Request, resume_run, start_run
 from fedsim.runs.result import Result
 from fedsim.runs.server_loop import Callback
 from fedsim.scenario.draft import ScenarioSource
-from fedsim.training.task import Loss
+from fedsim.tasks import Loss
 
 
 def run(

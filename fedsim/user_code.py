@@ -1,6 +1,7 @@
 """Loading the objects that a scenario names as "file.py:name"."""
 
 import importlib.util
+import logging
 import re
 import sys
 import zlib
@@ -9,6 +10,8 @@ from types import ModuleType
 from typing import Any
 
 from fedsim.errors import InputError, blame_input, suggest
+
+logger = logging.getLogger(__name__)
 
 _REFERENCE = re.compile(r".+\.py:\w+")
 _LIVE = "python:"
@@ -61,6 +64,15 @@ def load(reference: str, key: str) -> Any:
         hint = suggest(name, defined) if defined else "Define it there."
         raise InputError(f"{key}: {path} has no function or class '{name}'. {hint}")
     return found
+
+
+def announce(document: object) -> None:
+    """A run folder may be a stranger's, so say whose code is about to run, before it does."""
+    if is_reference(document):
+        logger.warning("Running the code of %s.", document)
+    if isinstance(document, dict):
+        for value in document.values():
+            announce(value)
 
 
 def forget(folder: Path) -> None:

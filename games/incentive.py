@@ -8,8 +8,8 @@ import numpy as np
 from pydantic import Field, NonNegativeFloat, field_validator
 
 from fedsim.errors import InputError
-from fedsim.federation.efforts import EffortRule, Efforts
 from fedsim.randomness import Integers, generator
+from fedsim.server.efforts import EffortRule, Efforts
 from fedsim.tables.numbers import DecimalMark
 
 from .client_tables import TERMS, read_clients

@@ -8,10 +8,13 @@ import torch
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from fedsim import InputError
+from fedsim.limits import require_memory
 from fedsim.options import Options
 
 from .edge_lists import read_edge_list
 from .graphs import Graph
+
+_BYTES_A_LINK = 160  # with the Laplacian and the work on its spectrum
 
 
 class Topology(Options):
@@ -43,12 +46,18 @@ class Topology(Options):
             raise InputError(
                 'strategy.edges: a file of links and topology = "edge-list" go together. Set both.'
             )
+        pairs = {"complete": 1 / 2, "barbell": 1 / 4, "erdos-renyi": self.probability / 2}
+        require_memory(
+            _BYTES_A_LINK * pairs.get(self.topology, 0) * size**2,
+            f"strategy.topology: this graph of {size:,} clients",
+            'Use a sparse one, such as "ring" or "random-regular".',
+        )
         listed = read_edge_list(self.edges, size) if self.edges else {}
         if self.topology == "complete":
             links = torch.triu_indices(size, size, 1).T
         else:
-            pairs = list(listed) or [(a, b) for a, b in self._network(size, seed).edges if a != b]
-            links = torch.tensor(pairs, dtype=torch.int64).reshape(-1, 2)
+            ends = list(listed) or [(a, b) for a, b in self._network(size, seed).edges if a != b]
+            links = torch.tensor(ends, dtype=torch.int64).reshape(-1, 2)
         if listed and None not in listed.values():
             weights = torch.tensor(list(listed.values()), dtype=torch.float64)
         elif self.weights == "metropolis":

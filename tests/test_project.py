@@ -29,7 +29,10 @@ def imports(folder):
             if isinstance(node, ast.Import):
                 yield from ((str(path.relative_to(REPOSITORY)), alias.name) for alias in node.names)
             elif isinstance(node, ast.ImportFrom) and not node.level:
-                yield str(path.relative_to(REPOSITORY)), node.module
+                # `from fedsim import limits` names a module, and `from fedsim import run` none.
+                inner = [f"fedsim.{a.name}" for a in node.names if a.name not in fedsim.__all__]
+                for module in inner if node.module == "fedsim" else [node.module]:
+                    yield str(path.relative_to(REPOSITORY)), module
 
 
 @pytest.mark.parametrize("folder", ["fedsim", *PLUGINS])
@@ -38,12 +41,43 @@ def test_nothing_imports_a_plugin_folder(folder):
     assert [pair for pair in imports(folder) if pair[1].startswith(forbidden)] == []
 
 
+# A module imports only from its own package and from lines above its own.
+LAYERS = """
+locations randomness process tasks tensor_groups flower_internals
+errors
+limits options user_code
+storage
+tables
+data
+pictures selection training
+federation models
+compression controls node privacy recording
+server fleet
+runtimes
+flower
+scenario
+runs flower_apps
+sweeps deploy
+api contract experimental reports
+cli
+__init__ __main__
+"""
+
+
+def test_imports_point_one_way():
+    height = {name: n for n, line in enumerate(LAYERS.splitlines()) for name in line.split()}
+    for file, module in imports("fedsim"):
+        own = Path(file).parts[1].removesuffix(".py")
+        if module.startswith("fedsim.") and (other := module.split(".")[1]) != own:
+            assert height[other] < height[own], f"{file} imports {module}"
+
+
 def test_ray_and_flowers_private_names_are_each_kept_in_their_place():
     public = ("flwr.app", "flwr.clientapp", "flwr.serverapp")
     for file, module in (pair for folder in FOLDERS for pair in imports(folder)):
         package = module.partition(".")[0]
         assert package != "ray" or file.startswith("fedsim/runtimes/ray_")
-        assert package != "flwr" or module in public or file.startswith("fedsim/flower/private/")
+        assert package != "flwr" or module in public or file.startswith("fedsim/flower_internals/")
 
 
 def test_every_public_name_can_be_imported():

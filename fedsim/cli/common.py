@@ -1,5 +1,6 @@
 """What all commands share, those of plug-ins included."""
 
+import errno
 import gc
 import signal
 import sys
@@ -32,6 +33,12 @@ def exit_codes() -> Iterator[None]:
     except (InputError, RunError) as error:
         print(f"Error: {error}", file=sys.stderr)
         raise typer.Exit(2 if isinstance(error, InputError) else 1) from error
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES):
+            raise
+        place = f" ({error.filename})" if error.filename else ""
+        print(f"Error: {error.strerror}{place}. Put that right, and try again.", file=sys.stderr)
+        raise typer.Exit(1) from error
     except KeyboardInterrupt as stop:
         number = stop.signal_number if isinstance(stop, Interrupted) else signal.SIGINT
         raise typer.Exit(128 + number) from stop
@@ -71,4 +78,5 @@ def print_summary(summary: dict[str, Any], folder: Path) -> None:
 def print_table(rows: list[list[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+        line = "  ".join(map(str.ljust, row, widths)).rstrip()
+        print("".join(c if c.isprintable() else " " for c in line))  # no escape codes from a name

@@ -15,7 +15,7 @@ from fedsim.scenario.reference import description, option_rows
 from fedsim.scenario.sections import FAMILIES, SECTIONS, STRATEGY, Family
 
 
-def _families() -> list[Family]:
+def families() -> list[Family]:
     return [*FAMILIES, *(entry.load() for entry in entry_points(group="fedsim.listings"))]
 
 
@@ -25,7 +25,7 @@ def show(name: str | None) -> None:
         console.width = 120
     if name is None:
         _print_scenarios(console)
-        for family in _families():
+        for family in families():
             _print_family(console, family)
         console.print(
             "`fedsim list NAME` shows the options of one of these, or of a section such as privacy."
@@ -36,8 +36,8 @@ def show(name: str | None) -> None:
 
 def _print_one(console: Console, name: str) -> None:
     scenarios = bundled_scenarios()
-    choices = {choice: family for family in _families() for choice in family.names()}
-    groups = {**SECTIONS, **{family.title.lower(): family for family in _families()}}
+    choices = {choice: family for family in families() for choice in family.names()}
+    groups = {**SECTIONS, **{family.title.lower(): family for family in families()}}
     if name in choices or ":" in name:
         family = choices.get(name, STRATEGY)
         resolved = user_code.anchor(name, Path.cwd()) if user_code.is_reference(name) else name

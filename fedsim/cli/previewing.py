@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from fedsim.cli.common import print_table
+from fedsim.process import training_process
 from fedsim.runs.display import aligned
 from fedsim.runs.experiment import Experiment
-from fedsim.runs.folder import RunFolder
 from fedsim.runs.lifecycle import Request, drafted
 from fedsim.runs.overview import overview
 from fedsim.runs.population import label_counts
-from fedsim.runtimes.process import training_process
 from fedsim.scenario.scenario import check_scenario
+from fedsim.storage.folder import RunFolder
 from fedsim.training.backends.choice import choose_backend
 
 _SHOWN_CLIENTS, _SHOWN_CLASSES = 20, 12

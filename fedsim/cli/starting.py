@@ -7,9 +7,9 @@ from typing import Annotated
 
 import typer
 
-from fedsim.atomic import write_atomically
 from fedsim.cli.common import exit_codes
 from fedsim.errors import InputError
+from fedsim.storage.atomic import write_atomically
 
 _BUILT_IN = {
     "model": 'name = "mlp"  # or linear, lenet, cnn, resnet, "file.py:function"\nhidden = [64]',

@@ -78,9 +78,11 @@ def report(
             from fedsim.reports import summary
             from fedsim.reports.page import write_report
             from fedsim.reports.study import Study
+            from fedsim.storage.folder import RunFolder
 
-        study = Study.read(folder, metric, target)
-        written = write_report(study, out or folder, attack or [])
-    print_table([*summary.as_lines(study)])
+        with RunFolder(folder).reading():
+            study = Study.read(folder, metric, target)
+            written = write_report(study, out or folder, attack or [])
+    print_table(summary.as_lines(study))
     print()
     print_table([[what, str(path)] for what, path in written.items()])

@@ -11,8 +11,8 @@ import typer
 import fedsim
 from fedsim.cli.common import Overrides, exit_codes, parse_overrides, print_table
 from fedsim.errors import InputError, abridge
+from fedsim.storage.text_files import read_text
 from fedsim.tables.writing import as_text
-from fedsim.text_files import read_text
 
 Run = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]
 

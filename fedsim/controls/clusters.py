@@ -8,8 +8,8 @@ import torch
 from numpy.typing import ArrayLike
 from torch import nn
 
-from fedsim.controls.points import Matrix, as_labels, as_points, require_distinct
 from fedsim.controls.shears import Shears, flow_of, reached
+from fedsim.data.points import Matrix, as_labels, as_points, require_distinct
 from fedsim.errors import InputError
 from fedsim.models.controlled_flow import OdeNetwork, affine
 from fedsim.randomness import Integers, generator

@@ -11,7 +11,7 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from fedsim.controls import clusters, simultaneous, width_two
-from fedsim.controls.points import Matrix
+from fedsim.data.points import Matrix
 from fedsim.data.samples import Samples
 from fedsim.data.spec import DataSpec
 from fedsim.errors import InputError

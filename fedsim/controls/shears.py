@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from fedsim.controls.points import Matrix
+from fedsim.data.points import Matrix
 from fedsim.models.controlled_flow import Activation, ControlledFlow, Solver
 
 

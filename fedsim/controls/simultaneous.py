@@ -6,14 +6,14 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fedsim.controls.points import (
+from fedsim.controls.shears import Shears, flow_of, reached
+from fedsim.data.points import (
     Matrix,
     as_points,
     require_distinct,
     separating_direction,
     smallest_gap,
 )
-from fedsim.controls.shears import Shears, flow_of, reached
 from fedsim.errors import InputError
 from fedsim.models.controlled_flow import ControlledFlow
 from fedsim.randomness import generator

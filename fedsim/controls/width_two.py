@@ -5,7 +5,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from fedsim.controls.points import as_labels, as_points, require_distinct, separating_direction
+from fedsim.data.points import as_labels, as_points, require_distinct, separating_direction
 from fedsim.errors import InputError
 from fedsim.models.controlled_flow import affine
 from fedsim.randomness import generator

@@ -13,7 +13,7 @@ from fedsim.data.source import DataSource, RawData, Wanted
 from fedsim.data.spec import DataSpec, Scaling
 from fedsim.errors import InputError
 from fedsim.randomness import Integers, choose
-from fedsim.training.task import Task
+from fedsim.tasks import Task
 
 _BLOCK_VALUES = 2**19
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fedsim.randomness import Integers
-from fedsim.text_files import fold
+from fedsim.storage.text_files import fold
 
 
 def number_labels(labels: Sequence[str]) -> tuple[Integers, tuple[str, ...]]:

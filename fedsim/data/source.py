@@ -11,7 +11,7 @@ from fedsim.data.spec import DataSpec
 from fedsim.data.vocabulary import Texts
 from fedsim.options import Options
 from fedsim.randomness import Integers
-from fedsim.training.task import Task
+from fedsim.tasks import Task
 
 
 @dataclass(frozen=True)

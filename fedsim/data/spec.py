@@ -7,6 +7,8 @@ from pydantic import BaseModel, ConfigDict
 from torch import Tensor
 
 from fedsim.data.samples import Samples
+from fedsim.limits import require_memory
+from fedsim.storage.folder import RunFolder
 
 Kind = Literal["image", "table", "tensor", "tokens", "objective"]
 
@@ -65,6 +67,11 @@ class DataSpec(BaseModel):
     input_scaling: Scaling = Scaling()
     target_scaling: Scaling = Scaling()
 
+    @classmethod
+    def of_run(cls, folder: RunFolder) -> "DataSpec":
+        with folder.reading():
+            return cls(**folder.read_json(folder.manifest)["data"])
+
     @property
     def outputs(self) -> int:
         return len(self.classes or self.targets)
@@ -77,6 +84,11 @@ class DataSpec(BaseModel):
     def prepare(self, raw: Samples, dtype: torch.dtype) -> Samples:
         """Samples as the model sees them. Integer inputs, such as token ids, stay as they are."""
         inputs, targets = raw.tensors
+        require_memory(
+            inputs.nbytes + inputs.numel() * dtype.itemsize,
+            f"data.name: {len(inputs):,} samples, scaled,",
+            "Set data.train_size, or make the samples smaller.",
+        )
         if self.fill:
             inputs = torch.where(inputs.isnan(), inputs.new_tensor(self.fill), inputs)
         if inputs.is_floating_point() or inputs.dtype == torch.uint8:

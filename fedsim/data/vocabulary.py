@@ -13,7 +13,7 @@ from torch import Tensor
 from fedsim.data.samples import Samples
 from fedsim.data.spec import DataSpec
 from fedsim.errors import InputError
-from fedsim.text_files import fold, read_text
+from fedsim.storage.text_files import fold, read_text
 
 PADDING = 0
 

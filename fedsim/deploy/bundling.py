@@ -9,10 +9,10 @@ import numpy as np
 import tomli_w
 import torch
 
-from fedsim.atomic import atomic_folder
 from fedsim.data.dataset import Dataset
 from fedsim.data.remote import Remote
 from fedsim.data.samples import ClientData
+from fedsim.data.spec import DataSpec
 from fedsim.deploy import compose, planning
 from fedsim.deploy.addresses import Address
 from fedsim.deploy.server_bundle import ServerBundle, natural_order, require_plain_name
@@ -23,9 +23,10 @@ from fedsim.fleet.device_bundle import DeviceBundle
 from fedsim.fleet.portable import write_files
 from fedsim.randomness import Integers
 from fedsim.runs.experiment import split_data
-from fedsim.runs.folder import RunFolder
 from fedsim.runs.lifecycle import Request, drafted
 from fedsim.scenario.scenario import Scenario, check_scenario
+from fedsim.storage.atomic import atomic_folder
+from fedsim.storage.folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
@@ -66,7 +67,11 @@ def initialise(order: Order, out: Path) -> tuple[list[str], bool]:
                 "--spec reads no data. Give it --devices, data with a path, and no --split."
             )
         else:
-            spec, held_out, clients = RunFolder.existing(order.spec_from).spec(), {}, len(names)
+            spec, held_out, clients = (
+                DataSpec.of_run(RunFolder.existing(order.spec_from)),
+                {},
+                len(names),
+            )
         names = names or _names(str(clients))
         if split and (clients != len(names) or len(np.unique(owners)) < clients):
             raise InputError(

@@ -10,20 +10,20 @@ import torch
 from flwr.app import Context, Error, Message, RecordDict
 
 from fedsim import user_code
-from fedsim.atomic import write_atomically
 from fedsim.data.dataset import checksum
 from fedsim.deploy.installed_app import InstalledApp
 from fedsim.deploy.stored_states import StoredStates
 from fedsim.errors import InputError, RunError, explain
 from fedsim.federation import messages
-from fedsim.federation.client_app import build_client_app
-from fedsim.federation.node import Node
 from fedsim.fleet import enrolment as enrolling
 from fedsim.fleet.apps import App
 from fedsim.fleet.device_bundle import TRUSTED, DeviceBundle
 from fedsim.fleet.enrolment import Enrolment
 from fedsim.fleet.portable import write_files
-from fedsim.flower.private import CLIENT_APP_RAISED, NODE_UNAVAILABLE
+from fedsim.flower_internals import CLIENT_APP_RAISED, NODE_UNAVAILABLE
+from fedsim.node.client_app import build_client_app
+from fedsim.node.node import Node
+from fedsim.storage.atomic import write_atomically
 
 logger = logging.getLogger(__name__)
 

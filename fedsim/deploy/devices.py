@@ -15,13 +15,13 @@ from fedsim.deploy import vetting
 from fedsim.deploy.post import Post
 from fedsim.errors import RunError
 from fedsim.federation import messages
-from fedsim.federation.client_states import Snapshot
 from fedsim.federation.messages import Assignment, Broadcast, Report, Scores, Tickets
-from fedsim.federation.node import Node, NodeSetup
-from fedsim.federation.nodes import Answers, Nodes
 from fedsim.federation.settings import ServerSettings
+from fedsim.node.client_states import Snapshot
+from fedsim.node.node import Node, NodeSetup
 from fedsim.randomness import Integers
 from fedsim.recording.recorder import Recorder
+from fedsim.server.nodes import Answers, Nodes
 
 logger = logging.getLogger(__name__)
 

@@ -16,13 +16,13 @@ from fedsim.data.samples import ClientData, Samples
 from fedsim.data.source import Wanted
 from fedsim.data.spec import DataSpec
 from fedsim.errors import InputError, RunError
-from fedsim.federation.node import NodeSetup
 from fedsim.federation.stage import Stage
 from fedsim.fleet import apps, shares
 from fedsim.fleet.device_bundle import DeviceSettings
 from fedsim.fleet.enrolment import Enrolment, frozen_checksum
 from fedsim.fleet.portable import write_files
 from fedsim.models.assembly import assemble
+from fedsim.node.node import NodeSetup
 from fedsim.privacy.mechanism import Mechanism
 from fedsim.randomness import Integers
 from fedsim.recording.recorder import Recorder

@@ -10,20 +10,20 @@ from pathlib import Path
 
 import httpx
 
-from fedsim.atomic import write_atomically
 from fedsim.deploy.addresses import Address
 from fedsim.deploy.device import Device
 from fedsim.errors import InputError, RunError
 from fedsim.fleet import keys
 from fedsim.fleet.children import Child, free_port
 from fedsim.fleet.device_bundle import DeviceBundle
-from fedsim.flower.private.door import is_registered
-from fedsim.flower.private.polling import Patience
-from fedsim.flower.private.tasks import Tasks
-from fedsim.runs.folder import RunFolder
+from fedsim.flower_internals.door import is_registered
+from fedsim.flower_internals.polling import Patience
+from fedsim.flower_internals.tasks import Tasks
+from fedsim.process import training_process
 from fedsim.runs.stopping import Signals
-from fedsim.runtimes.process import training_process
-from fedsim.text_files import read_bytes
+from fedsim.storage.atomic import write_atomically
+from fedsim.storage.folder import RunFolder
+from fedsim.storage.text_files import read_bytes
 
 logger = logging.getLogger(__name__)
 

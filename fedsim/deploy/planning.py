@@ -18,9 +18,9 @@ from fedsim.fleet.portable import portable, write_files
 from fedsim.fleet.shares import splits_in
 from fedsim.randomness import Integers
 from fedsim.runs.experiment import Experiment
-from fedsim.runs.tensor_files import load_tensors
 from fedsim.scenario.scenario import Scenario
-from fedsim.text_files import read_text
+from fedsim.storage.tensor_files import load_tensors
+from fedsim.storage.text_files import read_text
 
 _PRESUMED_SIZE = 100
 

@@ -14,9 +14,9 @@ from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 
 from fedsim.errors import abridge
-from fedsim.flower.private import CLIENT_APP_RAISED
-from fedsim.flower.private.link import Presence
-from fedsim.flower.private.polling import Patience
+from fedsim.flower_internals import CLIENT_APP_RAISED
+from fedsim.flower_internals.link import Presence
+from fedsim.flower_internals.polling import Patience
 
 logger = logging.getLogger(__name__)
 

@@ -14,7 +14,6 @@ import httpx
 import numpy as np
 
 from fedsim import user_code
-from fedsim.atomic import write_atomically
 from fedsim.deploy import planning
 from fedsim.deploy.addresses import Address
 from fedsim.deploy.devices import Devices, call_roll
@@ -25,14 +24,15 @@ from fedsim.errors import InputError, RunError, abridge, explain
 from fedsim.fleet.children import Child
 from fedsim.fleet.enrolment import Enrolment
 from fedsim.fleet.superlink import SuperLink, superlink
-from fedsim.flower.private.link import Presence
-from fedsim.runs.folder import RunFolder
+from fedsim.flower_internals.link import Presence
+from fedsim.process import training_process
 from fedsim.runs.lifecycle import Connection, Request, create_run, serve_run
 from fedsim.runs.stopping import Signals
-from fedsim.runs.tensor_files import load_tensors
-from fedsim.runtimes.process import training_process
 from fedsim.scenario.draft import Draft
 from fedsim.scenario.scenario import check_scenario
+from fedsim.storage.atomic import write_atomically
+from fedsim.storage.folder import RunFolder
+from fedsim.storage.tensor_files import load_tensors
 
 logger = logging.getLogger(__name__)
 

@@ -6,9 +6,9 @@ from pathlib import Path
 from torch import Tensor
 
 from fedsim.errors import RunError
-from fedsim.federation.client_states import ClientStates, Snapshot
+from fedsim.node.client_states import ClientStates, Snapshot
 from fedsim.randomness import Integers
-from fedsim.runs.tensor_files import load_tensors, save_tensors
+from fedsim.storage.tensor_files import load_tensors, save_tensors
 
 
 class StoredStates(ClientStates):

@@ -3,19 +3,19 @@
 import logging
 import sys
 import time
-import tomllib
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 import tomli_w
 
-from fedsim.atomic import atomic_folder, write_atomically
 from fedsim.deploy.server_bundle import ServerBundle, Submission, require_plain_name
 from fedsim.errors import InputError, RunError
 from fedsim.runs.display import Display
-from fedsim.runs.folder import RunFolder
-from fedsim.text_files import read_text
+from fedsim.storage.atomic import atomic_folder, write_atomically
+from fedsim.storage.documents import read_document
+from fedsim.storage.folder import RunFolder
+from fedsim.storage.text_files import read_text
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ def submit(
         raise InputError(f"The server has a run '{name}' already. Choose another --name.")
     with drafted(source or bundle.scenario, Request(overrides, {}, None, True)) as draft:
         scenario = check_scenario(draft, {})
-        fixed = tomllib.loads(read_text(bundle.scenario))
+        fixed = read_document(bundle.scenario)
         if portable(scenario.document)[0]["data"] != fixed["data"]:
             raise InputError(
                 "data: the section differs from the one that the bundles were made for. Keep that "
@@ -58,7 +58,7 @@ def requeue(submission: Submission, rounds: int | None) -> None:
     if submission.queued.exists():
         return
     if rounds is not None:
-        document = tomllib.loads(read_text(submission.scenario)) | {"rounds": rounds}
+        document = read_document(submission.scenario) | {"rounds": rounds}
         write_atomically(submission.scenario, tomli_w.dumps(document))
     submission.error.unlink(missing_ok=True)
     submission.queued.touch()
@@ -75,7 +75,7 @@ def progress(submission: Submission) -> tuple[str, int, int]:
     return (
         status,
         len(folder.read_metrics()),
-        tomllib.loads(read_text(submission.scenario))["rounds"],
+        read_document(submission.scenario)["rounds"],
     )
 
 

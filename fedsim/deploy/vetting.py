@@ -6,7 +6,7 @@ import re
 from torch import Tensor
 
 from fedsim.federation.messages import OWN_BUFFERS, Report, Scores
-from fedsim.federation.round_log import SUMMED
+from fedsim.server.round_log import SUMMED
 
 MISSHAPEN, NOT_FINITE = "misshapen", "not finite"
 _SPLITS = {"train", "validation", "test"}

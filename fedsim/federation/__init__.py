@@ -1,1 +1,1 @@
-"""The Flower app: the server's rounds, the nodes, and what strategies see of both."""
+"""What the server, the nodes and strategies share: the interface, the messages, the settings."""

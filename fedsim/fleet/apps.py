@@ -15,8 +15,8 @@ import tomli_w
 
 from fedsim.data.spec import DataSpec
 from fedsim.errors import InputError
-from fedsim.federation.node import NodeSetup
 from fedsim.fleet.portable import Files, portable
+from fedsim.node.node import NodeSetup
 from fedsim.privacy.mechanism import Mechanism
 
 SECTIONS, SPEC = "app.toml", "data-spec.json"

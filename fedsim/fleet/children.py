@@ -40,7 +40,7 @@ class Child:
     @classmethod
     def of_flower(cls, program: str, options: Mapping[str, object], home: Path) -> Self:
         """An option whose value is True is a flag."""
-        command = [sys.executable, "-P", "-m", "fedsim.flower.private.launch", program]
+        command = [sys.executable, "-P", "-m", "fedsim.flower_internals.launch", program]
         command += [f"--{n}" if value is True else f"--{n}={value}" for n, value in options.items()]
         environment = _QUIET_FLOWER | {"FLWR_HOME": str(home)}
         return cls(f"Flower's {program}", command, home / f"{program}.log", environment)

@@ -14,7 +14,7 @@ from fedsim.fleet import keys
 from fedsim.fleet.apps import App
 from fedsim.fleet.portable import write_files
 from fedsim.options import Options
-from fedsim.text_files import read_text
+from fedsim.storage.text_files import read_text
 
 _SETTINGS, TRUSTED = "device.toml", "trusted-apps.txt"
 _TEMPLATE = """\

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from fedsim.compression.compressor import Compressor
 from fedsim.federation.messages import from_record, to_record
-from fedsim.federation.node import NodeSetup
 from fedsim.fleet.apps import App, Blueprint
+from fedsim.node.node import NodeSetup
 from fedsim.privacy.mechanism import Mechanism
 from fedsim.randomness import Integers
 from fedsim.recording.recorder import Recorder

@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from fedsim.errors import InputError
-from fedsim.text_files import read_bytes
+from fedsim.storage.text_files import read_bytes
 
 AUTHORITY, CERTIFICATE, SERVER_KEY, DEVICE_KEY = "ca.crt", "server.crt", "server.key", "device.key"
 

@@ -8,7 +8,7 @@ import torch
 from fedsim.data.samples import ClientData, Samples
 from fedsim.errors import InputError
 from fedsim.randomness import Integers
-from fedsim.runs.tensor_files import load_tensors, save_tensors
+from fedsim.storage.tensor_files import load_tensors, save_tensors
 from fedsim.tensor_groups import flatten, group
 
 SHARE = "share.safetensors"

@@ -11,7 +11,7 @@ import httpx
 
 from fedsim.fleet import keys
 from fedsim.fleet.children import Child, free_port
-from fedsim.flower.private.link import Control
+from fedsim.flower_internals.link import Control
 
 
 class SuperLink(NamedTuple):

@@ -1,1 +1,1 @@
-"""Running Flower's own strategies and apps, and the one place for its private names."""
+"""Flower's own strategies, on this engine."""

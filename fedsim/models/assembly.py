@@ -13,14 +13,17 @@ from fedsim.data.dataset import Dataset
 from fedsim.data.samples import Samples
 from fedsim.data.spec import DataSpec
 from fedsim.errors import InputError, abridge, blame_input
+from fedsim.limits import require_memory
 from fedsim.models.source import ModelSource
 from fedsim.randomness import seeded
+from fedsim.tasks import Classification, Likelihood, Loss, Regression, Task
 from fedsim.training.layout import Buffers, copy_sharing_frozen
 from fedsim.training.model import Model
-from fedsim.training.task import Classification, Likelihood, Loss, Regression, Task
 from fedsim.training.traits import find_traits
 
 _PROBE_SAMPLES = 6
+# Modules for training and evaluation, messages, a gradient, and the server's in float64.
+_COPIES_OF_A_WEIGHT = 16
 _MODELS_FOR = {
     "objective": 'An analytic objective takes "point", which you get by leaving model.name out',
     "tokens": 'Text takes "transformer", "hardmax-transformer" or a model of your own',
@@ -65,6 +68,7 @@ def assemble(
             if start is None
             else source.restore(data.spec, start)
         )
+        _require_room(built)
         with blame_input("model.name: the module cannot be copied", "Keep only tensors in it."):
             module = copy.deepcopy(built).cpu()
         stored = {n: v.dtype for n, v in module.state_dict().items() if isinstance(v, Tensor)}
@@ -83,6 +87,13 @@ def assemble(
     with blame_input("model.name: a training step failed", "Correct the module or its loss."):
         traits = find_traits(module, task, *examples.tensors)
     return Assembled(Model(module, task, traits, dtype), examples, stored)
+
+
+def _require_room(module: nn.Module) -> None:
+    known = [value for value in module.parameters() if not is_lazy(value)]
+    needed = sum(v.nbytes * (_COPIES_OF_A_WEIGHT if v.requires_grad else 2) for v in known)
+    what = f"model.name: training {sum(value.numel() for value in known):,} parameters"
+    require_memory(needed, what, "Make the model smaller, or freeze more of it.")
 
 
 def load_weights(module: nn.Module, start: dict[str, Tensor]) -> None:

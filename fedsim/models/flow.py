@@ -14,7 +14,7 @@ from fedsim.models.controlled_flow import Activation, ControlledFlow, Method
 from fedsim.models.neural_ode import FlowOptions
 from fedsim.models.source import Trained
 from fedsim.pictures.densities import draw_density
-from fedsim.training.task import Likelihood, Task
+from fedsim.tasks import Likelihood, Task
 
 _SHOWN = 1000
 

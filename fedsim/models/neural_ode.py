@@ -13,7 +13,7 @@ from fedsim.data.spec import DataSpec
 from fedsim.models.controlled_flow import Activation, ControlledFlow, Method, OdeNetwork, Solver
 from fedsim.models.source import ModelSource, Trained
 from fedsim.pictures.trajectories import draw_trajectories
-from fedsim.training.task import Task
+from fedsim.tasks import Task
 
 _BATCH = 500
 

@@ -13,7 +13,7 @@ from fedsim.data.samples import Samples
 from fedsim.data.spec import DataSpec, Kind
 from fedsim.errors import InputError, suggest
 from fedsim.options import FunctionOptions, Options
-from fedsim.training.task import Task
+from fedsim.tasks import Task
 
 LOSSES = ("cross-entropy", "mse", "half-mse")
 

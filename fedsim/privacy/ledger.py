@@ -6,10 +6,10 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from fedsim.atomic import write_atomically
 from fedsim.errors import InputError
 from fedsim.privacy.plan import Privacy
 from fedsim.randomness import Integers
+from fedsim.storage.atomic import write_atomically
 
 
 class Ledger:

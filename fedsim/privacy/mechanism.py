@@ -9,7 +9,7 @@ from fedsim.errors import InputError, suggest
 from fedsim.federation.stage import Descent, Outgoing, Stage
 from fedsim.privacy.settings import PrivacySettings
 from fedsim.randomness import secret_normal
-from fedsim.runs.tensor_files import load_tensors
+from fedsim.storage.tensor_files import load_tensors
 from fedsim.training.descent import LocalTraining
 from fedsim.training.layout import Packing
 

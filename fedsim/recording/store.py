@@ -6,8 +6,8 @@ from pathlib import Path
 from torch import Tensor
 
 from fedsim.recording.recorder import TRUTH, UPDATE
-from fedsim.runs.folder import RunFolder
-from fedsim.runs.tensor_files import save_tensors
+from fedsim.storage.folder import RunFolder
+from fedsim.storage.tensor_files import save_tensors
 from fedsim.tensor_groups import group
 
 _NAME = re.compile(r"round-(\d+)-client-(\d+)\.safetensors")

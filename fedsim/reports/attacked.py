@@ -9,7 +9,7 @@ from typing import Any
 from fedsim.errors import InputError
 from fedsim.reports.records import is_number
 from fedsim.reports.study import Study
-from fedsim.runs.folder import RunFolder
+from fedsim.storage.folder import RunFolder
 
 _RESULT = "result.json"
 _SCORES = {

@@ -11,7 +11,16 @@ from fedsim.reports.records import Record
 from fedsim.reports.study import Setting, Study, is_gain, shown
 from fedsim.reports.words import ROUNDS, Cost, in_words
 
-_LINE_STYLES = ("-", "--", "-.", ":")
+_LINE_STYLES = (
+    "-",
+    "--",
+    "-.",
+    (0, (6, 3)),
+    ":",
+    (0, (3, 1, 1, 1, 1, 1)),
+    (0, (1, 3)),
+    (0, (9, 2)),
+)
 _FEW_POINTS = 12
 _MOST_MAPPED_CLIENTS, _MOST_NAMED_CLASSES = 100, 20
 
@@ -146,7 +155,7 @@ def draw_comparison(study: Study, path: Path, for_paper: bool = False) -> bool:
         for metric, row in zip(metrics, grid.reshape(len(metrics), -1), strict=True):
             for (name, settings), axes in zip(study.panels.items(), row, strict=True):
                 draw_result(axes, study, settings, metric)
-                axes.set_title(name, fontsize="medium")
+                axes.set_title(name if metric == metrics[0] else "", fontsize="medium")
                 if axes is not row[0]:
                     axes.sharey(row[0])
             scale_rows(row, metric)

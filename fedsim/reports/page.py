@@ -5,15 +5,15 @@ from collections import defaultdict
 from pathlib import Path
 
 import tomli_w
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import ChainableUndefined, Environment, PackageLoader
 
-from fedsim.atomic import write_atomically
 from fedsim.errors import InputError
 from fedsim.reports import charts, summary
 from fedsim.reports.attacked import attacks_on
 from fedsim.reports.gallery import draw_figures
 from fedsim.reports.study import Study
 from fedsim.reports.words import in_words
+from fedsim.storage.atomic import write_atomically
 
 _PNG = b"\x89PNG\r\n\x1a\n"
 
@@ -50,7 +50,7 @@ def _page(study: Study, **parts: object) -> str:
     environment = Environment(
         loader=PackageLoader("fedsim.reports"),
         autoescape=True,
-        undefined=StrictUndefined,
+        undefined=ChainableUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )

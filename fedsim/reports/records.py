@@ -7,7 +7,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from fedsim.runs.folder import RunFolder
+from fedsim.storage.folder import RunFolder
 
 
 def is_number(value: object) -> bool:

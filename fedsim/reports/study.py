@@ -11,9 +11,9 @@ from typing import Any
 
 from fedsim.errors import InputError, suggest
 from fedsim.reports.records import Record
-from fedsim.runs.folder import RunFolder
+from fedsim.scenario.sweep import SweepSettings
+from fedsim.storage.folder import RunFolder
 from fedsim.sweeps import index
-from fedsim.sweeps.settings import SweepSettings
 
 _MOST_PANELS = 4
 

@@ -10,15 +10,14 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from fedsim.errors import InputError
-from fedsim.federation.client_states import Snapshot
-from fedsim.federation.server_state import ServerState
-from fedsim.runs.folder import RunFolder
-from fedsim.runs.tensor_files import load_tensors, save_tensors
+from fedsim.node.client_states import Snapshot
+from fedsim.server.state import ServerState
+from fedsim.storage.folder import RunFolder
+from fedsim.storage.tensor_files import load_tensors, require_whole, save_tensors
 from fedsim.tensor_groups import flatten, group
 from fedsim.training.layout import Buffers
 
-_REMEDY = "Delete it and checkpoint.safetensors, and the run will replay from round 1."
+_REMEDY = "Restore it, or delete checkpoint.safetensors and the run will replay from round 1."
 
 
 class Checkpoints:
@@ -31,9 +30,12 @@ class Checkpoints:
         if not self._folder.checkpoint.exists():
             return None
         tensors = self._load()
-        buffers = Buffers(**group(tensors, "buffers"))
-        strategy, rows = group(tensors, "server"), group(tensors, "rows")
-        return ServerState(int(tensors["round"]), tensors["model"], buffers, strategy, rows)
+        with self._folder.reading():
+            for number in tensors["segments"].tolist():
+                require_whole(self._path(number), _REMEDY)
+            buffers = Buffers(**group(tensors, "buffers"))
+            strategy, rows = group(tensors, "server"), group(tensors, "rows")
+            return ServerState(int(tensors["round"]), tensors["model"], buffers, strategy, rows)
 
     def clients(self) -> Iterator[Snapshot]:
         """Oldest first. They must all be read before the next `save`."""
@@ -70,11 +72,6 @@ class Checkpoints:
         return snapshot
 
     def _read(self, number: int) -> Snapshot:
-        if not self._path(number).exists():
-            raise InputError(
-                f"{self._path(number)} is missing. Restore it, or delete checkpoint.safetensors to "
-                "replay from round 1."
-            )
         return Snapshot.from_tensors(load_tensors(self._path(number), _REMEDY))
 
     def _load(self) -> dict[str, torch.Tensor]:

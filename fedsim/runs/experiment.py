@@ -11,20 +11,22 @@ from fedsim.data.remote import Remote
 from fedsim.data.samples import ClientData
 from fedsim.data.spec import DataSpec
 from fedsim.errors import InputError, blame_input
-from fedsim.federation.coordinator import Coordinator
-from fedsim.federation.efforts import EffortRule, Efforts
-from fedsim.federation.evaluator import Evaluator
-from fedsim.federation.node import NodeSetup
-from fedsim.federation.server_state import ServerState
 from fedsim.federation.settings import ServerSettings
 from fedsim.federation.strategy import Federation
 from fedsim.fleet.apps import Blueprint
+from fedsim.limits import within_memory
 from fedsim.models.assembly import Assembled, assemble
+from fedsim.node.node import NodeSetup
 from fedsim.privacy.plan import Privacy
 from fedsim.randomness import Integers
 from fedsim.runs.board import require_tensorboard
+from fedsim.runs.footprint import require_room_for_training
 from fedsim.runs.guards import guard_stages, rehearsed
 from fedsim.scenario.scenario import Scenario
+from fedsim.server.coordinator import Coordinator
+from fedsim.server.efforts import EffortRule, Efforts
+from fedsim.server.evaluator import Evaluator
+from fedsim.server.state import ServerState
 from fedsim.training.backends.choice import choose_backend
 from fedsim.training.model import Model
 
@@ -59,6 +61,13 @@ class Experiment:
 
         With `remote` no data is read, and the clients of `setup` hold made-up samples.
         """
+        with within_memory("This scenario", "Use less data, fewer clients or a smaller model."):
+            return cls._prepare(scenario, start, remote)
+
+    @classmethod
+    def _prepare(
+        cls, scenario: Scenario, start: dict[str, Tensor] | None, remote: Remote | None
+    ) -> "Experiment":
         scenario.runtime.check()
         if scenario.runtime.tensorboard:
             require_tensorboard()
@@ -85,6 +94,7 @@ class Experiment:
             seed=scenario.seed,
             layout=layout,
         )
+        require_room_for_training(scenario, federation, model.traits.bytes_per_example)
         coordinator = _coordinator(scenario, server, federation, model, data, remote is not None)
         with blame_input("strategy.name: setting the strategy up failed", "Correct it."):
             notes = scenario.strategy.check(federation) | plot.notes()

@@ -8,15 +8,15 @@ import torch
 from fedsim.compression.compressor import Compressor
 from fedsim.data.samples import ClientData
 from fedsim.errors import InputError, blame_input
-from fedsim.federation.coordinator import Coordinator
 from fedsim.federation.messages import OWN_BUFFERS
-from fedsim.federation.node import Node, NodeSetup
-from fedsim.federation.server_state import ServerState
 from fedsim.federation.stage import Stage
+from fedsim.node.node import Node, NodeSetup
 from fedsim.privacy.risk import RiskEstimate
 from fedsim.randomness import seeded
 from fedsim.recording.recorder import Recorder
 from fedsim.scenario.scenario import Scenario
+from fedsim.server.coordinator import Coordinator
+from fedsim.server.state import ServerState
 
 
 def guard_stages(

@@ -1,5 +1,6 @@
 """Starting and resuming a run: from a draft scenario to a finished folder."""
 
+import errno
 import logging
 import shlex
 from collections.abc import Iterator
@@ -8,24 +9,29 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fedsim.atomic import write_atomically
+from fedsim import user_code
 from fedsim.errors import InputError, RunError, explain
-from fedsim.federation.nodes import Nodes
-from fedsim.federation.workers import Workers
+from fedsim.options import dotted
+from fedsim.process import training_process
 from fedsim.runs.board import Board
 from fedsim.runs.display import Display
 from fedsim.runs.experiment import Experiment
-from fedsim.runs.folder import FORMAT, RunFolder
+from fedsim.runs.footprint import require_room_for_state
 from fedsim.runs.result import Result, summarise_run, write_results
 from fedsim.runs.server_loop import Callback, DivergedError, ServerLoop
 from fedsim.runs.stopping import Signals
-from fedsim.runs.tensor_files import load_tensors, save_tensors
-from fedsim.runtimes.process import training_process
 from fedsim.scenario.draft import Draft, ScenarioSource
 from fedsim.scenario.scenario import check_scenario
+from fedsim.server.nodes import Nodes
+from fedsim.server.workers import Workers
+from fedsim.storage.atomic import write_atomically
+from fedsim.storage.folder import FORMAT, RunFolder
+from fedsim.storage.tensor_files import load_tensors, save_tensors
 
 logger = logging.getLogger(__name__)
 
+_FORBIDDEN = (errno.EROFS, errno.EACCES)
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _CHANGEABLE_AT_RESUME = ("rounds.", "data.path.", "runtime.")
 
 
@@ -67,8 +73,10 @@ def start_run(source: ScenarioSource, out: Path | None, request: Request) -> Res
 def run_prepared(
     experiment: Experiment, out: Path | None, request: Request, signals: Signals
 ) -> Result:
+    federation, scenario = experiment.coordinator.federation, experiment.scenario
+    require_room_for_state(scenario, federation, experiment.setup, out or Path("runs"))
     with _workers(experiment) as workers:
-        folder = RunFolder.new(out, experiment.scenario.name)
+        folder = RunFolder.new(out, scenario.name)
         with folder.locked():
             with signals.deferred():
                 folder.require_empty()  # again, now that no other run can take it
@@ -86,6 +94,10 @@ def resume_run(path: Path, request: Request) -> Result:
                 f"{key}: a run that has begun can change only rounds, data.path and runtime. "
                 f"For other settings start a new run from {folder.scenario}."
             )
+    stored = folder.read_scenario()
+    user_code.announce(stored)
+    if address := (dotted(stored) | request.overrides).get("runtime.address"):
+        logger.warning("Joining the Ray cluster at %s.", address)
     with (
         signals.handled(),
         training_process(),
@@ -93,10 +105,11 @@ def resume_run(path: Path, request: Request) -> Result:
         drafted(folder.scenario, request) as draft,
     ):
         manifest = folder.read_json(folder.manifest)
-        draft.name = manifest["name"]
+        with folder.reading():
+            draft.name, checksum = manifest["name"], manifest["data_checksum"]
         start = load_tensors(folder.start, "Restore it from a copy, or start a new run.")
         experiment = Experiment.prepare(check_scenario(draft, request.live), start)
-        if experiment.data_checksum != manifest["data_checksum"]:
+        if experiment.data_checksum != checksum:
             raise InputError(
                 f"The data, or its split, is not what the run in {path} began with. Put the old "
                 "data back (--set data.path=... if it has moved), or start a new run."
@@ -128,17 +141,26 @@ def drafted(source: ScenarioSource, request: Request) -> Iterator[Draft]:
 def create_run(folder: RunFolder, experiment: Experiment, **more: Any) -> None:
     """`more` goes into the manifest."""
     assembled = experiment.assembled
-    folder.write_scenario(experiment.scenario.document)
-    save_tensors(folder.start, assembled.state_dict(assembled.model.module))
-    if words := experiment.spec.vocabulary[1:]:
-        write_atomically(folder.vocabulary, "\n".join(words) + "\n")
     manifest = {
         "format": FORMAT,
         "name": experiment.scenario.name,
         "data_checksum": experiment.data_checksum,
         "data": experiment.spec.model_dump(mode="json"),
     }
-    folder.write_json(folder.manifest, manifest | more)
+    try:
+        folder.write_scenario(experiment.scenario.document)
+        save_tensors(folder.start, assembled.state_dict(assembled.model.module))
+        if words := experiment.spec.vocabulary[1:]:
+            write_atomically(folder.vocabulary, "\n".join(words) + "\n")
+        folder.write_json(folder.manifest, manifest | more)
+    except OSError as error:
+        folder.clear()
+        raise InputError(_cannot_write(folder, error)) from error
+
+
+def _cannot_write(folder: RunFolder, error: OSError) -> str:
+    remedy = "Make it writable." if error.errno in _FORBIDDEN else "Make room on its disk."
+    return f"Cannot write to {folder.path}: {error.strerror}. {remedy}"
 
 
 def serve_run(
@@ -155,6 +177,11 @@ def serve_run(
     loop = ServerLoop(experiment, folder, display, signals, callbacks)
     if loop.state.round > rounds:
         raise InputError(f"rounds: the run has already had {loop.state.round}. Give at least that.")
+    if len(folder.read_metrics()) < loop.state.round:
+        raise InputError(
+            f"{folder.metrics} lacks rounds that the checkpoint has. Restore it, or delete "
+            "checkpoint.safetensors and the run will replay from round 1."
+        )
     how_to_resume = f"Continue with: {connection.resume_command} {shlex.quote(str(folder.path))}"
 
     def finish(status: str) -> Result:
@@ -171,20 +198,25 @@ def serve_run(
             loop.run(
                 connection.nodes, connection.description, min(request.stop_after or rounds, rounds)
             )
+        result = finish("completed" if loop.state.round == rounds else "stopped")
     except KeyboardInterrupt:
-        finish("stopped")
+        with suppress(OSError):
+            finish("completed" if loop.state.round == rounds else "stopped")
         logger.warning("Stopped after round %d. %s", loop.state.round, how_to_resume)
         raise
     except DivergedError:
-        finish("diverged")
+        with suppress(OSError):
+            finish("diverged")
         raise
     except Exception as error:
         with suppress(OSError):
             finish("failed")
-        cause = str(error).rstrip() if isinstance(error, RunError) else explain(error)
+        cause = str(error).rstrip() if isinstance(error, InputError | RunError) else explain(error)
+        if isinstance(error, OSError) and error.errno in (*_FORBIDDEN, *_NO_ROOM):
+            cause = _cannot_write(folder, error)
         raise RunError(
             f"{cause}\nThe run failed after round {loop.state.round}. {how_to_resume}"
         ) from error
     if loop.state.round < rounds:
         logger.warning("Stopped after round %d. %s", loop.state.round, how_to_resume)
-    return finish("completed" if loop.state.round == rounds else "stopped")
+    return result

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from fedsim.federation.server_state import ServerState
 from fedsim.randomness import Integers, choose, hashed, seeded
 from fedsim.runs.experiment import Experiment
+from fedsim.server.state import ServerState
 
 _MOST_CLIENTS = 1000
 # Scoring stops after this many samples, or in a long run after this share of its gradients.

@@ -10,8 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from fedsim.federation.messages import OWN_BUFFERS
-from fedsim.federation.round_log import SUMMED
-from fedsim.federation.server_state import ServerState
 from fedsim.models.source import Trained
 from fedsim.pictures.curves import draw_curves
 from fedsim.pictures.fits import can_draw_fit, draw_fit
@@ -19,9 +17,11 @@ from fedsim.pictures.paths import draw_paths
 from fedsim.privacy.ledger import Ledger
 from fedsim.randomness import seeded
 from fedsim.runs.experiment import Experiment
-from fedsim.runs.folder import RunFolder
 from fedsim.runs.population import survey, tails
-from fedsim.runs.tensor_files import save_tensors
+from fedsim.server.round_log import SUMMED
+from fedsim.server.state import ServerState
+from fedsim.storage.folder import RunFolder
+from fedsim.storage.tensor_files import save_tensors
 
 _EVALUATED = ("test_", "validation_", "train_", "own_", "risk_", "secret_noise")
 _OPTIONAL = ("payment", "simulated_seconds")

@@ -1,6 +1,5 @@
 """A run's final model, from its folder alone."""
 
-import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,12 +12,10 @@ from fedsim.data.spec import DataSpec
 from fedsim.errors import InputError
 from fedsim.models.assembly import load_weights
 from fedsim.randomness import seeded
-from fedsim.runs.folder import RunFolder
-from fedsim.runs.tensor_files import load_tensors
 from fedsim.scenario.draft import Draft
 from fedsim.scenario.scenario import check_scenario
-
-logger = logging.getLogger(__name__)
+from fedsim.storage.folder import RunFolder
+from fedsim.storage.tensor_files import load_tensors
 
 
 @dataclass(frozen=True)
@@ -33,9 +30,10 @@ class SavedModel:
         folder = RunFolder.existing(path)
         if not folder.model.exists():
             raise InputError(f"{path} holds no model yet. Finish the run with `fedsim resume`.")
-        section = folder.read_scenario()["model"]
-        section.pop("loss", None)
-        return cls(folder, section, folder.spec())
+        with folder.reading():
+            section = folder.read_scenario()["model"]
+            section.pop("loss", None)
+        return cls(folder, section, DataSpec.of_run(folder))
 
     def require(self, name: str, command: str) -> "SavedModel":
         if self.section["name"] != name:
@@ -46,8 +44,7 @@ class SavedModel:
         return self
 
     def module(self) -> nn.Module:
-        if user_code.is_reference(self.section["name"]):
-            logger.warning("Running the code of %s.", self.section["name"])
+        user_code.announce(self.section)
         draft = Draft({"model": self.section}, "model", self.folder.scenario)
         source = check_scenario(draft, {}).model
         state = load_tensors(self.folder.model, "`fedsim resume` writes it again.")

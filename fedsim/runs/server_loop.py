@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 
 from fedsim.errors import RunError
-from fedsim.federation.coordinator import Outcome
-from fedsim.federation.nodes import NodeLostError, Nodes
 from fedsim.privacy.ledger import Ledger
 from fedsim.recording.store import save_records
 from fedsim.runs.checkpoint import Checkpoints
 from fedsim.runs.display import Display
 from fedsim.runs.experiment import Experiment
-from fedsim.runs.folder import RunFolder
 from fedsim.runs.overview import overview
 from fedsim.runs.stopping import Signals
+from fedsim.server.coordinator import Outcome
+from fedsim.server.nodes import NodeLostError, Nodes
+from fedsim.storage.folder import RunFolder
 
 logger = logging.getLogger(__name__)
 

@@ -10,9 +10,9 @@ import torch
 from flwr.app import ArrayRecord, Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 
-from fedsim.federation.client_app import build_client_app
-from fedsim.federation.node import Node, NodeSetup
-from fedsim.flower.private import CLIENT_APP_RAISED
+from fedsim.flower_internals import CLIENT_APP_RAISED
+from fedsim.node.client_app import build_client_app
+from fedsim.node.node import Node, NodeSetup
 
 RUN_ID = 1
 FIRST_NODE_ID = 2  # Flower reserves 0 and 1

@@ -13,10 +13,10 @@ from flwr.serverapp import Grid
 
 from fedsim.errors import RunError
 from fedsim.federation import messages
-from fedsim.federation.node import NodeSetup
 from fedsim.fleet.apps import Blueprint
 from fedsim.fleet.children import Child
-from fedsim.runtimes.process import allocated_cpus
+from fedsim.node.node import NodeSetup
+from fedsim.process import allocated_cpus
 from fedsim.runtimes.runtime import Runtime
 
 

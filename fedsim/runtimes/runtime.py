@@ -12,8 +12,8 @@ from flwr.serverapp import Grid
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from fedsim.errors import InputError
-from fedsim.federation.node import NodeSetup
 from fedsim.fleet.apps import Blueprint
+from fedsim.node.node import NodeSetup
 from fedsim.options import Options
 from fedsim.runtimes.host import FIRST_NODE_ID, Host, Hosting
 

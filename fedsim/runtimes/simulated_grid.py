@@ -8,7 +8,7 @@ from typing import Any
 from flwr.app import Error, Message, RecordDict
 from flwr.serverapp import Grid
 
-from fedsim.flower.private import NODE_UNAVAILABLE, Run, begin_run, set_message_id
+from fedsim.flower_internals import NODE_UNAVAILABLE, Run, begin_run, set_message_id
 from fedsim.runtimes.host import RUN_ID, detached
 
 

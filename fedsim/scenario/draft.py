@@ -12,7 +12,8 @@ from typing import Any
 
 from fedsim.errors import InputError, suggest
 from fedsim.scenario.bundled import DEFAULT, bundled_scenarios
-from fedsim.text_files import read_text
+from fedsim.storage import documents
+from fedsim.storage.text_files import read_text
 
 ScenarioSource = str | os.PathLike[str] | Mapping[str, Any] | None
 
@@ -32,11 +33,12 @@ class Draft:
             return cls(_plain(source), "scenario")
         file = _find(DEFAULT if source is None else os.fspath(source))
         # Text copied from a web page brings no-break spaces, which TOML allows only in quotes.
-        text = re.sub(r"(?m)^[^\"'\n]*", lambda m: m[0].replace("\xa0", " "), read_text(file))
+        text = read_text(file, documents.MOST_BYTES)
+        text = re.sub(r"(?m)^[^\"'\n]*", lambda m: m[0].replace("\xa0", " "), text)
         if not text.strip():
-            raise InputError(f"{file} is empty. `fedsim list demo` prints one to start from.")
+            raise InputError(f"{file} is empty. `fedsim init` writes one to start from.")
         try:
-            return cls(tomllib.loads(text), file.stem, file, text)
+            return cls(documents.parse(text, file), file.stem, file, text)
         except tomllib.TOMLDecodeError as error:
             raise InputError(f"{file}: {error}. {_syntax_hint(text, str(error))}") from error
 
@@ -84,7 +86,7 @@ def parse_override(text: str) -> tuple[str, Any]:
     if not equals or not all(key.split(".")):
         raise InputError(f"--set {text}: expected KEY=VALUE, for example --set client.lr=0.1")
     try:
-        value = tomllib.loads(f"value = {written}")["value"]
+        value = documents.parse(f"value = {written}", f"--set {key}")["value"]
     except tomllib.TOMLDecodeError:
         return key, written or None
     is_text = isinstance(value, datetime.date | datetime.time) or (
@@ -97,7 +99,7 @@ def parse_grid(text: str) -> tuple[str, list[Any]]:
     """KEY=A,B,C. A comma inside brackets or quotes belongs to its value."""
     key, equals, written = text.partition("=")
     try:
-        values = tomllib.loads(f"values = [{written}]")["values"]
+        values = documents.parse(f"values = [{written}]", f"--over {key}")["values"]
     except tomllib.TOMLDecodeError:
         parts = re.findall(r"""(?:"[^"]*"|\[[^]]*]|[^,])+""", written)
         values = [parse_override(f"key={part}")[1] for part in parts]

@@ -26,10 +26,10 @@ from fedsim.runtimes.runtime import Runtime
 from fedsim.scenario import complaints
 from fedsim.scenario.draft import Draft
 from fedsim.scenario.sections import OPTIONAL_SECTIONS, PLUGIN_SECTIONS, SECTIONS, Family, Top
+from fedsim.scenario.sweep import SweepSettings
 from fedsim.selection.settings import Selection
-from fedsim.sweeps.settings import SweepSettings
+from fedsim.tasks import Loss
 from fedsim.training.settings import ClientSettings
-from fedsim.training.task import Loss
 
 logger = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from importlib.metadata import entry_points
 from typing import Any
 
-from pydantic import Field, NonNegativeInt
+from pydantic import Field
 
 from fedsim import user_code
 from fedsim.compression.codecs import CODECS
@@ -48,8 +48,8 @@ from fedsim.recording.settings import RecordSettings
 from fedsim.runtimes.local import LocalRuntime
 from fedsim.runtimes.processes import ProcessRuntime
 from fedsim.runtimes.ray_runtime import RayRuntime
+from fedsim.scenario.sweep import SweepSettings
 from fedsim.selection import settings as selection
-from fedsim.sweeps.settings import SweepSettings
 from fedsim.training.settings import ClientSettings
 
 
@@ -58,7 +58,7 @@ class Top(Options):
 
     seed: int = Field(0, ge=0, lt=2**63)
     """Decides the split, the initial weights, the cohorts and the batches."""
-    rounds: NonNegativeInt = 30
+    rounds: int = Field(30, ge=0, le=10**8)
     """How many rounds to run. With 0 the initial model is evaluated and saved."""
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from fedsim.errors import InputError, suggest
-from fedsim.sweeps.settings import TUNE, SweepSettings
+from fedsim.scenario.sweep import TUNE, SweepSettings
 
 _MOST_CELLS = 100_000
 _LONGEST_NAME = 160

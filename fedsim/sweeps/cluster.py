@@ -6,15 +6,15 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from fedsim.atomic import atomic_folder
 from fedsim.fleet.portable import Files, write_files
+from fedsim.process import training_process
 from fedsim.runs.experiment import Experiment
 from fedsim.runs.lifecycle import Request, drafted, run_prepared
 from fedsim.runs.stopping import Signals
-from fedsim.runtimes.process import training_process
 from fedsim.runtimes.ray_cluster import connected
 from fedsim.runtimes.ray_runtime import RayRuntime
 from fedsim.scenario.scenario import check_scenario
+from fedsim.storage.atomic import atomic_folder
 from fedsim.sweeps.jobs import Ending, Job, attempt
 
 

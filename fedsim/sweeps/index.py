@@ -5,9 +5,9 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 
 from fedsim.errors import InputError
-from fedsim.runs.folder import FORMAT, RunFolder
+from fedsim.scenario.sweep import SweepSettings
+from fedsim.storage.folder import FORMAT, RunFolder
 from fedsim.sweeps.cells import Cell
-from fedsim.sweeps.settings import SweepSettings
 
 NAME = "sweep.json"
 

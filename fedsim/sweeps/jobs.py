@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from fedsim.errors import InputError, RunError, explain
-from fedsim.runs.folder import RunFolder
 from fedsim.runs.lifecycle import Request, resume_run, start_run
+from fedsim.storage.folder import RunFolder
 
 
 @dataclass(frozen=True)

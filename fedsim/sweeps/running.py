@@ -8,12 +8,12 @@ from typing import Any
 
 from fedsim.errors import InputError, abridge
 from fedsim.options import dotted
-from fedsim.runs.folder import RunFolder
+from fedsim.process import allocated_cpus
 from fedsim.runs.lifecycle import Request, drafted
 from fedsim.runs.stopping import Signals
-from fedsim.runtimes.process import allocated_cpus
 from fedsim.runtimes.ray_runtime import RayRuntime
 from fedsim.scenario.scenario import Scenario, check_scenario
+from fedsim.storage.folder import RunFolder
 from fedsim.sweeps import index
 from fedsim.sweeps.cells import Cell, cells_of
 from fedsim.sweeps.cluster import on_cluster
@@ -114,6 +114,9 @@ class Sweep:
             )
         if job.has_begun:
             stored = RunFolder.existing(job.folder).read_scenario()
+            if _only_lacks_keys(stored, scenario.document):
+                # It may be from before some key existed, and then had that key's default.
+                stored = _check(str(RunFolder(job.folder).scenario), {}).document
             if changed := _differences(stored, scenario.document):
                 raise InputError(
                     f"{job.folder} holds a run with other settings ({abridge(changed)}), and "
@@ -153,6 +156,11 @@ class Sweep:
 def _check(source: str, overrides: dict[str, Any]) -> Scenario:
     with drafted(source, Request(overrides)) as draft:
         return check_scenario(draft, {})
+
+
+def _only_lacks_keys(stored: dict[str, Any], wanted: dict[str, Any]) -> bool:
+    changed = _differences(stored, wanted)
+    return bool(changed) and not dotted(stored).keys() & changed
 
 
 def _differences(stored: dict[str, Any], wanted: dict[str, Any]) -> list[str]:

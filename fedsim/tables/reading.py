@@ -10,9 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedsim.errors import InputError, suggest
-from fedsim.text_files import fold, read_text
+from fedsim.limits import memory
+from fedsim.storage.text_files import fold, read_text
 
 _DELIMITERS = "\t;|,"  # the comma last: it may also be a decimal mark
+_BYTES_A_CHARACTER = 16  # once every cell is a Python string
 _SNIFFED_ROWS = 200
 _SNIFFED_CHARACTERS = 2**20
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\n', re.IGNORECASE)
@@ -71,7 +73,7 @@ class Table:
 
 def read_table(path: Path) -> Table:
     """Read a table, passing over titles, comments, blank rows and columns, and repeated headers."""
-    text = read_text(path)
+    text = read_text(path, memory() // _BYTES_A_CHARACTER)
     if hint := _EXCEL_HINT.match(text):
         delimiter, text = hint[1], text[hint.end() - 1 :]
     else:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from fedsim.data.samples import Samples
+from fedsim.tasks import Task, added
 from fedsim.training.layout import Buffers, Layout, copy_sharing_frozen
-from fedsim.training.task import Task, added
 from fedsim.training.traits import Traits
 
 _EVALUATION_BYTES = 16 * 2**20

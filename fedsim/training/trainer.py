@@ -68,7 +68,8 @@ class Trainer:
         """Positions in `clients` to train together: alike in size, largest first, none empty."""
         _, sizes = self.data.locate(clients)
         order = np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes)]
-        layout, chunks = self.model.layout, []
+        layout = self.model.layout
+        chunks: list[Integers] = []
         # A deferred matrix is read once a window, and need not stay in the cache.
         weight_bytes = layout.parameters.size * layout.dtype.itemsize // (4 if self.defers else 1)
         while len(order):

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedsim.randomness import seeded
+from fedsim.tasks import Task
 from fedsim.training.layout import copy_sharing_frozen
-from fedsim.training.task import Task
 
 
 @dataclass(frozen=True)

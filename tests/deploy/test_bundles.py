@@ -22,7 +22,7 @@ from fedsim.deploy.addresses import Address
 from fedsim.deploy.device import Device
 from fedsim.fleet.apps import App
 from fedsim.fleet.device_bundle import DeviceBundle
-from fedsim.flower.private import begin_run
+from fedsim.flower_internals import begin_run
 
 
 def init(*arguments):

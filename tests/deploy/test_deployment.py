@@ -22,9 +22,9 @@ from fedsim.deploy.server_bundle import ServerBundle
 from fedsim.fleet import keys
 from fedsim.fleet.apps import App
 from fedsim.fleet.children import free_port
-from fedsim.runs.folder import RunFolder
 from fedsim.runs.lifecycle import Request, drafted
 from fedsim.scenario.scenario import check_scenario
+from fedsim.storage.folder import RunFolder
 
 pytestmark = [
     pytest.mark.xdist_group("processes"),

@@ -7,8 +7,8 @@ import torch
 
 from fedsim.deploy.vetting import fault_in_report, fault_in_scores
 from fedsim.federation.messages import Report
-from fedsim.federation.round_log import SUMMED
 from fedsim.randomness import secret_normal
+from fedsim.server.round_log import SUMMED
 from fedsim.training.layout import Buffers
 
 LOGS = dict.fromkeys(SUMMED, torch.ones(1))

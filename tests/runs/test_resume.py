@@ -9,13 +9,14 @@ from support import (
     assert_identical,
     blobs,
     cli,
+    invoke,
     sets,
     untimed_metrics,
     wait_for_rounds,
 )
 
 import fedsim
-from fedsim.runs.folder import RunFolder
+from fedsim.storage.folder import RunFolder
 
 KEYS = {"rounds": 6, "strategy.name": "fedadmm-insa", "server.clients_per_round": 6}
 
@@ -61,12 +62,12 @@ def test_a_run_killed_in_the_middle_of_a_write_resumes_to_the_same_bits(
         patch.setenv("DIE_AT", moment)
         killed = cli("run", "--out", "killed", *sets(keys | {"runtime.checkpoint_seconds": 0}))
     assert killed.returncode == -signal.SIGKILL
-    assert cli("resume", "killed").returncode == 0
+    assert invoke("resume", "killed").exit_code == 0
     assert_identical("killed", unbroken.folder)
     assert not list(Path("killed").glob("*.partial"))
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_loses_nothing(number, run):
     keys = KEYS | {"rounds": 10_000}
     command = [*COMMAND, "run", "--out", "my run", *sets(keys)]
@@ -75,12 +76,11 @@ def test_a_signal_loses_nothing(number, run):
         process.send_signal(number)
         errors = process.communicate(timeout=60)[1]
     finished = Path("my run/metrics.jsonl").read_text().count("\n")
-    if number != signal.SIGKILL:
-        summary = json.loads(Path("my run/summary.json").read_text())
-        assert (summary["status"], summary["rounds"]) == ("stopped", finished)
-        assert process.returncode == 128 + number
-        assert "fedsim resume 'my run'" in errors
-        assert "Traceback" not in errors
+    summary = json.loads(Path("my run/summary.json").read_text())
+    assert (summary["status"], summary["rounds"]) == ("stopped", finished)
+    assert process.returncode == 128 + number
+    assert "fedsim resume 'my run'" in errors
+    assert "Traceback" not in errors
     fedsim.resume("my run", stop_after=finished + 2, quiet=True)
     assert_identical("my run", run(keys, "demo", stop_after=finished + 2).folder)
 
@@ -118,13 +118,17 @@ def test_resume_refuses_what_would_make_another_run(run):
     assert len(untimed_metrics(folder)) == 2
 
 
-def test_a_damaged_checkpoint_is_named_and_its_remedy_works(run):
+@pytest.mark.parametrize(
+    "name", ["checkpoint.safetensors", "states/segment-1.safetensors", "metrics.jsonl"]
+)
+def test_a_truncated_file_is_named_nothing_is_changed_and_the_remedy_works(name, run):
     folder = run(KEYS, stop_after=2).folder
-    checkpoint = folder / "checkpoint.safetensors"
-    checkpoint.write_bytes(checkpoint.read_bytes()[:-100])
-    with pytest.raises(fedsim.InputError, match=r"checkpoint\.safetensors is damaged.*Delete it"):
+    (folder / name).write_bytes((folder / name).read_bytes()[:-100])
+    before = {path: path.read_bytes() for path in folder.rglob("*.*")}
+    with pytest.raises(fedsim.InputError, match=f"{name} .*replay from round 1"):
         fedsim.resume(folder)
-    checkpoint.unlink()
+    assert {path: path.read_bytes() for path in folder.rglob("*.*")} == before
+    (folder / "checkpoint.safetensors").unlink()
     assert_identical(fedsim.resume(folder, quiet=True).folder, run(KEYS).folder)
 
 

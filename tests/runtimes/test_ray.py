@@ -175,7 +175,7 @@ def test_a_record_that_all_nodes_get_is_shipped_once():
     from flwr.app import Message, RecordDict
 
     from fedsim.federation.messages import to_record
-    from fedsim.flower.private import begin_run
+    from fedsim.flower_internals import begin_run
     from fedsim.runtimes import ray_grid
     from fedsim.runtimes.ray_cluster import connected
 

@@ -5,14 +5,16 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given
+from fedsim.strategies.edge_lists import read_edge_list
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fedsim import InputError
 from fedsim.data.dataset import load_dataset
 from fedsim.data.source import Wanted
 from fedsim.data.sources.table import CsvTable
-from fedsim.tables.numbers import parse
+from fedsim.scenario.draft import Draft
+from fedsim.tables.numbers import Numbers, parse
 from fedsim.tables.reading import read_table
 
 CLEAN = """\
@@ -147,3 +149,42 @@ def test_any_quoted_text_is_read_back(rows, delimiter):
     with Path("t.csv").open("w", newline="", encoding="utf-8") as file:
         csv.writer(file, delimiter=delimiter, quoting=csv.QUOTE_ALL).writerows([list("xyz"), *rows])
     assert list(read_table(Path("t.csv")).columns.values()) == list(zip(*rows, strict=True))
+
+
+@settings(max_examples=60)
+@given(
+    values=st.lists(st.integers(-999, 999), min_size=6, max_size=6),
+    delimiter=st.sampled_from(",;\t|"),
+    comma=st.booleans(),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
+    line_end=st.sampled_from(["\n", "\r\n", "\r"]),
+    above=st.sampled_from([[], ["Messwerte März"], ["# exported", ""]]),
+    spelling=st.sampled_from([str, str.upper, " {} ".format]),
+    blank_rows=st.booleans(),
+)
+def test_any_mix_of_a_spreadsheets_habits_gives_the_same_numbers(
+    values, delimiter, comma, encoding, line_end, above, spelling, blank_rows
+):
+    rows = [[f"{value / 4:.2f}" for value in values[k : k + 2]] for k in (0, 2, 4)]
+    rows = [[f'"{c.replace(".", ",")}"' if comma else c for c in row] for row in rows]
+    lines = [delimiter.join(map(spelling, ["länge", "min_effort"])), *map(delimiter.join, rows)]
+    lines[2:2] = ["", delimiter] * blank_rows
+    Path("t.csv").write_bytes(line_end.join(above + lines).encode(encoding))
+    table = read_table(Path("t.csv"))
+    columns = [Numbers(table, None, "").column(table.find(n)) for n in ("länge", "min_effort")]
+    assert [v * 4 for row in zip(*columns, strict=True) for v in row] == values
+
+
+@settings(max_examples=300)
+@given(st.binary(max_size=40) | st.text('01.,;\t\n"# a-', max_size=40).map(str.encode))
+def test_whatever_a_file_holds_each_reader_reads_it_or_says_why_not(content):
+    def numbers(path):
+        table = read_table(path)
+        return [Numbers(table, None, "").column(name) for name in table.columns]
+
+    Path("any").write_bytes(content)
+    for reader in (numbers, Draft.read, lambda path: read_edge_list(path, 12)):
+        try:
+            assert reader(Path("any"))
+        except InputError as error:
+            assert "any" in str(error)  # noqa: PT017

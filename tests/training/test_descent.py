@@ -13,12 +13,12 @@ from torch.nn.utils import clip_grad_norm_, parameters_to_vector
 
 from fedsim import Cohort, Pull
 from fedsim.data.samples import ClientData, Samples
+from fedsim.tasks import Classification
 from fedsim.training import trainer as trainer_module
 from fedsim.training.backends.choice import build_backend
 from fedsim.training.descent import LocalTraining
 from fedsim.training.model import Model
 from fedsim.training.settings import ClientSettings
-from fedsim.training.task import Classification
 from fedsim.training.trainer import Trainer
 from fedsim.training.traits import find_traits
 

@@ -13,7 +13,7 @@ from fedsim.data.source import DataSource, RawData, Wanted
 from fedsim.data.spec import DataSpec
 from fedsim.errors import InputError
 from fedsim.randomness import generator
-from fedsim.training.task import Objective
+from fedsim.tasks import Objective
 
 _DEFAULT_CLIENTS = 10
 

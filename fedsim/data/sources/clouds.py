@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from pydantic import Field, PositiveInt, model_validator
 
-from fedsim.controls.transport import optimal_pairing
+from fedsim.data.pairing import optimal_pairing
 from fedsim.data.samples import Samples
 from fedsim.data.source import DataSource, RawData, Wanted
 from fedsim.data.spec import DataSpec

@@ -16,7 +16,8 @@ from fedsim.data.samples import Samples
 from fedsim.data.source import DataSource, RawData, Wanted
 from fedsim.data.spec import DataSpec, Scaling
 from fedsim.errors import InputError, abridge
-from fedsim.text_files import fold
+from fedsim.limits import require_memory
+from fedsim.storage.text_files import fold
 
 logger = logging.getLogger(__name__)
 
@@ -88,6 +89,8 @@ class ImageFolder(DataSource):
 
     def _pixels(self, paths: list[Path], spec: DataSpec | None) -> NDArray[np.uint8]:
         mode, size = self._format(paths) if spec is None else _format_of(spec)
+        needed = 5 * len(paths) * len(mode) * size[0] * size[1]  # as bytes, and then scaled
+        require_memory(needed, f"data.path: {len(paths):,} images", "Lower data.image_size.")
         pixels = np.empty((len(paths), len(mode), size[1], size[0]), np.uint8)
         for row, path in enumerate(paths):
             pixels[row] = np.atleast_3d(np.asarray(_decode(path, mode, size))).transpose(2, 0, 1)

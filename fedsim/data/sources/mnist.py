@@ -10,7 +10,7 @@ from torch import Tensor
 from fedsim.data.samples import Samples
 from fedsim.data.sources.published import PublishedImages
 from fedsim.errors import InputError
-from fedsim.text_files import read_bytes
+from fedsim.storage.text_files import read_bytes
 
 _FILES = (
     "train-images-idx3-ubyte.gz",

@@ -7,6 +7,7 @@ from pydantic import NonNegativeFloat, PositiveInt
 from fedsim.data.samples import Samples
 from fedsim.data.source import DataSource, RawData, Wanted
 from fedsim.data.spec import DataSpec
+from fedsim.limits import require_memory
 from fedsim.randomness import generator
 
 _BLOCK_VALUES = 2**22
@@ -26,6 +27,8 @@ class Synthetic(DataSource):
     """The deviation of the Gaussian noise on the targets."""
 
     def load(self, wanted: Wanted) -> RawData:
+        needed, what = 12 * self.samples * self.features, "data.samples: so many rows"
+        require_memory(needed, what, "Lower it, or data.features.")
         random = generator(wanted.seed, "synthetic")
         weights = random.standard_normal(self.features) / np.sqrt(self.features)
         inputs = np.empty((self.samples, self.features), np.float32)

@@ -13,10 +13,11 @@ from fedsim.data.samples import Samples
 from fedsim.data.source import DataSource, RawData, Wanted
 from fedsim.data.spec import DataSpec
 from fedsim.errors import InputError, abridge
+from fedsim.limits import require_memory
 from fedsim.randomness import Integers
+from fedsim.storage.text_files import fold
 from fedsim.tables.numbers import DecimalMark, Numbers, is_missing, is_number
 from fedsim.tables.reading import Table, read_table
-from fedsim.text_files import fold
 
 logger = logging.getLogger(__name__)
 
@@ -141,6 +142,11 @@ class CsvTable(DataSource):
                     f"({abridge(levels, 3)}), like names or dates. List it in data.ignore, or in "
                     "data.categorical to keep it."
                 )
+            require_memory(
+                32 * len(cells) * (len(indicators) + len(levels)),
+                f"{self.path}: an indicator for each of the {len(levels):,} values of '{name}'",
+                "List it in data.ignore.",
+            )
             categories[name] = tuple(level for level in levels if level)
             indicators |= {
                 f"{name}={level}": (codes == code).astype(np.float64)

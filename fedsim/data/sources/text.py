@@ -16,8 +16,8 @@ from fedsim.data.spec import DataSpec
 from fedsim.data.vocabulary import Texts, read_vocabulary, words_of
 from fedsim.errors import InputError, abridge
 from fedsim.randomness import Integers, generator
+from fedsim.storage.text_files import fold, read_text
 from fedsim.tables.reading import Table, read_table
-from fedsim.text_files import fold, read_text
 
 _MOST_CLASSES_IN_A_SMALL_TABLE = 20
 _SENTIMENTS = {"0": "negative", "neg": "negative", "1": "positive", "pos": "positive"}

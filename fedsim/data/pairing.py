@@ -1,0 +1,19 @@
+"""Optimal transport between two clouds of equally many points."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fedsim.data.points import as_points
+from fedsim.errors import InputError
+from fedsim.randomness import Integers
+
+
+def optimal_pairing(points: ArrayLike, goals: ArrayLike) -> Integers:
+    """The goal of each point, such that the sum of the squared distances is least."""
+    from scipy.optimize import linear_sum_assignment
+    from scipy.spatial.distance import cdist
+
+    points, goals = as_points(points, "points"), as_points(goals, "goals")
+    if points.shape != goals.shape:
+        raise InputError("The two clouds must have equally many points, of one dimension.")
+    return np.asarray(linear_sum_assignment(cdist(points, goals, "sqeuclidean"))[1], np.int64)

@@ -1,0 +1,1 @@
+"""A node: the Flower `ClientApp`, and the clients that it hosts, with their state."""

@@ -1,0 +1,1 @@
+"""The server: its rounds, its state, and its line to the nodes."""

@@ -1,0 +1,226 @@
+"""The server's round: from one state to the next, without changing the first."""
+
+import logging
+import math
+import time
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from fedsim.errors import abridge
+from fedsim.federation.clock import Clock
+from fedsim.federation.messages import OWN_BUFFERS, PACES, Assignment, Broadcast, Report
+from fedsim.federation.replies import Replies
+from fedsim.federation.settings import ServerSettings
+from fedsim.federation.strategy import Federation, Server, Strategy, Tensors
+from fedsim.privacy.accounting import membership_advantage
+from fedsim.privacy.plan import Privacy
+from fedsim.privacy.risk import RELATIVE_ENTROPY
+from fedsim.randomness import Integers, seeded
+from fedsim.server.efforts import Efforts
+from fedsim.server.evaluator import Evaluator
+from fedsim.server.nodes import Answers, Nodes
+from fedsim.server.round_log import summarise
+from fedsim.server.state import ServerState
+from fedsim.training.layout import Buffers
+
+logger = logging.getLogger(__name__)
+
+_RISK = "fedsim.risk"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    state: ServerState
+    metrics: dict[str, Any]
+    attachments: Tensors
+    counts: bool
+    """Whether the clients' replies went into `state`."""
+    late_scores: dict[str, float]
+    """Metrics of the round before, where clients evaluate a round late."""
+    divergence: str | None
+    """If set, why the round was of no use; `state` is then the one that it started from."""
+
+
+@dataclass(frozen=True)
+class Coordinator:
+    federation: Federation
+    strategy: Strategy
+    settings: ServerSettings
+    rounds: int
+    evaluator: Evaluator
+    privacy: Privacy | None
+    efforts: Efforts | None
+    clock: Clock | None
+
+    @property
+    def _dtype(self) -> torch.dtype:
+        return self.federation.layout.dtype
+
+    def initial_state(self, buffers: Buffers) -> ServerState:
+        federation = replace(self.federation, start=self.federation.start.clone())
+        with seeded(federation.seed, "server", 0):
+            state = self.strategy.server_state(federation)
+            rows = self.strategy.server_rows(federation)
+        if self.strategy.own_models:
+            rows[OWN_BUFFERS] = buffers.floats.repeat(len(federation.sizes), 1)
+        return ServerState(0, self.federation.start, buffers, state, rows)
+
+    def play(self, before: ServerState, nodes: Nodes) -> Outcome:
+        started = time.perf_counter()
+        server, evaluator = self.view(before), self.evaluator
+        owed = nodes.are_devices and evaluator.asks_clients and self.strategy.shares_model
+        owed = owed and before.round > 0 and self.settings.evaluates(before.round, self.rounds)
+        with seeded(self.federation.seed, "server", server.round, device=evaluator.model.device):
+            answers = self._ask(nodes, *self.instructions(server, before), owed)
+            reports = answers.reports
+            attachments = {name: value for r in reports for name, value in r.attachments.items()}
+            metrics: dict[str, Any] = {"round": server.round, "lr": server.lr}
+            metrics |= {} if self.clock is None else {"simulated_seconds": 0.0}
+            deadline = self.settings.deadline or math.inf
+            metrics |= summarise(answers, self.settings.log_clients, deadline)
+            if self.efforts is not None:
+                trained = np.concatenate([np.empty(0, np.int64), *(r.clients for r in reports)])
+                late = metrics.get("dropped", {}).get("late", [])
+                metrics |= self.efforts.metrics(server.round, np.setdiff1d(trained, late))
+            after, divergence = self._aggregate(server, before, reports, metrics)
+            after = self._add_risk(after, attachments, metrics)
+            if divergence is None and self.settings.evaluates(server.round, self.rounds):
+                can_wait = nodes.are_devices and server.round < self.rounds
+                scores = evaluator.evaluate(after, None if can_wait else nodes)
+                metrics |= scores | evaluator.positions(after)
+                if not all(map(math.isfinite, scores.values())):
+                    divergence = "the new model's loss was not finite"
+        metrics["seconds"] = time.perf_counter() - started
+        counts = divergence is None and "void" not in metrics
+        return Outcome(
+            before if divergence else after,
+            metrics,
+            attachments,
+            counts,
+            evaluator.pool(answers.scores),
+            divergence,
+        )
+
+    def assess_start(self, state: ServerState, nodes: Nodes) -> dict[str, Any]:
+        """The one line of metrics of a run without rounds."""
+        started = time.perf_counter()
+        scores = self.evaluator.evaluate(state, nodes)
+        return {"round": 0, **scores, "seconds": time.perf_counter() - started}
+
+    def cohort(self, round: int) -> Integers:
+        return self.settings.cohort(self.federation.seed, round, len(self.federation.sizes))
+
+    def view(self, state: ServerState) -> Server:
+        federation, round = self.federation, state.round + 1
+        return Server(
+            federation=federation,
+            round=round,
+            lr=federation.settings.rate(round, self.rounds),
+            clients=torch.from_numpy(self.cohort(round)),
+            model=state.model.clone(),
+            state={name: value.clone() for name, value in state.strategy.items()},
+            _rows=state.rows,
+        )
+
+    def instructions(self, server: Server, before: ServerState) -> tuple[Broadcast, Assignment]:
+        cohort = server.clients.numpy()
+        epochs = np.full(len(cohort), float(self.federation.settings.epochs))
+        if self.efforts is not None:
+            epochs = self.efforts.epochs(server.round, cohort)
+        addressed = self._for_nodes(self.strategy.address(server))
+        if self.strategy.own_models:
+            addressed[OWN_BUFFERS] = before.rows[OWN_BUFFERS][cohort]
+        extras = self._for_nodes(self.strategy.broadcast(server))
+        broadcast = Broadcast(before.model.to(self._dtype), before.buffers, extras)
+        assignment = Assignment(server.round, server.lr, cohort, epochs, addressed)
+        return broadcast, assignment
+
+    def _ask(
+        self, nodes: Nodes, broadcast: Broadcast, assignment: Assignment, score: bool
+    ) -> Answers:
+        if self.clock is None:
+            return nodes.train(broadcast, assignment, score)
+        clients = assignment.clients
+        offline = self.clock.offline(assignment.round, clients)
+        timed = replace(
+            assignment, addressed=assignment.addressed | {PACES: self.clock.paces(clients)}
+        )
+        answers = nodes.train(broadcast, timed.select(np.flatnonzero(~offline)), score)
+        dropped = {"offline": clients[offline].tolist()} if offline.any() else {}
+        return replace(answers, dropped=dropped)
+
+    def _aggregate(
+        self, server: Server, before: ServerState, reports: list[Report], metrics: dict[str, Any]
+    ) -> tuple[ServerState, str | None]:
+        private = self.privacy.replies(reports, server) if self.privacy else None
+        replies = private or Replies(reports, self.federation.total_samples)
+        rejected = metrics.get("rejected")
+        if not replies and rejected and "dropped" not in metrics:
+            return before, "no client's update was finite"
+        if rejected:
+            logger.warning(
+                "Round %d: rejected updates that are not finite, from client %s.",
+                *(server.round, abridge(rejected)),
+            )
+        cohort = int(self.federation.sizes[server.clients].count_nonzero())
+        if not private and len(replies) < max(1, min(self.settings.quorum, cohort)):
+            if self.clock is not None and "late" in metrics.get("dropped", {}):
+                logger.warning("Too few clients met server.deadline, so a round did not count.")
+            metrics["void"] = True
+            return replace(before, round=server.round), None
+        result = self.strategy.aggregate(server, replies)
+        if result.model.shape != before.model.shape:
+            raise ValueError(
+                f"Aggregate.model has the shape {list(result.model.shape)}, and must have "
+                f"{list(before.model.shape)}"
+            )
+        metrics |= {name: float(value) for name, value in result.log.items()}
+        own = {OWN_BUFFERS: replies.each(OWN_BUFFERS)} if self.strategy.own_models else {}
+        after = ServerState(
+            round=server.round,
+            model=result.model.detach().double(),
+            buffers=_merge_buffers(before.buffers, [r for r in reports if r.weight]),
+            strategy=before.strategy | result.keep,
+            rows=before.rows,
+            changed=replies.clients,
+            changes=_fitted(result.rows | own, before.rows, len(replies)),
+        )
+        finite = after.model.to(self._dtype).sum().isfinite()
+        return after, None if finite else "the new model was not finite"
+
+    def _add_risk(
+        self, state: ServerState, attachments: Tensors, metrics: dict[str, Any]
+    ) -> ServerState:
+        if self.privacy is None or self.privacy.settings.risk_client is None:
+            return state
+        zero = torch.zeros((), dtype=torch.float64)
+        total = state.strategy.get(_RISK, zero) + attachments.get(RELATIVE_ENTROPY, zero)
+        metrics["risk_relative_entropy"] = float(total)
+        metrics["risk_advantage"] = membership_advantage(float(total))
+        return replace(state, strategy=state.strategy | {_RISK: total})
+
+    def _for_nodes(self, tensors: Tensors) -> Tensors:
+        return {n: t.to(self._dtype) if t.is_floating_point() else t for n, t in tensors.items()}
+
+
+def _fitted(changes: Tensors, rows: Tensors, count: int) -> Tensors:
+    for name, values in changes.items():
+        if name not in rows or values.shape != (count, *rows[name].shape[1:]):
+            raise ValueError(
+                f"Aggregate.rows['{name}'] has the shape {list(values.shape)}. It must have a row "
+                "for each reply, like those that server_rows declares"
+            )
+    return {name: values.detach().to(rows[name]) for name, values in changes.items()}
+
+
+def _merge_buffers(before: Buffers, reports: list[Report]) -> Buffers:
+    """Floats take the weighted mean, past any server optimiser; counters take the largest."""
+    if not reports:
+        return before
+    weight = sum(report.weight for report in reports)
+    change = sum(report.buffers.floats.double() * (report.weight / weight) for report in reports)
+    integers = torch.stack([report.buffers.integers for report in reports]).amax(dim=0)
+    return Buffers((before.floats + change).to(before.floats.dtype), integers)

@@ -1,0 +1,1 @@
+"""Files: atomic writes, text and tensors, and the run folder."""

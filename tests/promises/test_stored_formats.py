@@ -1,0 +1,56 @@
+"""What a release stored must open in every later one. Never rewrite the files under `formats/`."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from fedsim.attacks import attack
+from safetensors.torch import load_file
+from support import assert_agree, invoke
+
+import fedsim
+from fedsim.deploy.stored_states import StoredStates
+from fedsim.storage.folder import FORMAT
+
+FORMATS = Path(__file__).parent / "formats"
+
+
+@pytest.fixture(params=range(1, FORMAT + 1), autouse=True)
+def stored(request, scratch_folder):
+    shutil.copytree(FORMATS / str(request.param), ".", dirs_exist_ok=True)
+
+
+def test_the_model_loads():
+    torch.testing.assert_close(
+        fedsim.load_model("run").state_dict(), load_file("run/model.safetensors"), rtol=0, atol=0
+    )
+
+
+@pytest.mark.parametrize("folder", ["run", "sweep/seed=1"])
+def test_a_stopped_run_resumes_to_the_model_that_its_release_reached(folder):
+    assert fedsim.resume(folder, quiet=True).summary["status"] == "completed"
+    assert_agree(folder, f"finished/{folder}")
+
+
+def test_a_sweep_goes_on_and_its_runs_are_reported():
+    assert invoke("sweep", "sweep.toml", "--out=sweep", "--set=runtime.workers=1").exit_code == 0
+    assert_agree("sweep/seed=1", "finished/sweep/seed=1")
+    for folder, shown in (("run", "Mean penalty"), ("sweep", "Epsilon")):
+        assert invoke("report", folder).exit_code == 0
+        assert shown in Path(folder, "report.html").read_text()
+
+
+def test_a_recorded_update_gives_its_sample_away():
+    result = attack("run", options={"iterations": 150}, quiet=True)
+    assert (result["label_accuracy"], result["psnr"] > 25) == (1, True)
+    before = json.loads(next(Path("run/attacks").glob("*-sme/result.json")).read_text())
+    assert result["blind_guess"] == pytest.approx(before["blind_guess"])
+
+
+def test_a_devices_state_opens():
+    states = StoredStates({"dual": torch.zeros(3)}, np.array([4]), Path("device"))
+    states.settle(7)
+    assert states.gather(np.array([4]))["dual"].tolist() == [[1, 2, 3]]
