@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test test-slow lint docs bench images try-images
+.PHONY: install demo test pytest test-slow lint docs bench images try-images
 
 install: $(INSTALLED)
 
@@ -19,8 +19,11 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-test: lint
+pytest: install
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+
+test: install
+	$(MAKE) --jobs 2 lint pytest
 
 test-slow: install
 	$(BIN)/pytest -m slow

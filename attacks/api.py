@@ -16,7 +16,6 @@ from torch import Tensor, nn
 
 from fedsim.data.samples import Samples
 from fedsim.errors import InputError, suggest
-from fedsim.process import training_process
 from fedsim.randomness import seeded
 from fedsim.runs.stopping import Signals
 from fedsim.scenario.draft import Draft
@@ -24,6 +23,7 @@ from fedsim.scenario.scenario import validate_section
 from fedsim.storage.folder import RunFolder
 from fedsim.storage.tensor_files import save_tensors
 from fedsim.tasks import Loss
+from fedsim.training_process import training_process
 
 from .cases import Case, recorded_case
 from .external import external_case

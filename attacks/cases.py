@@ -1,5 +1,6 @@
 """A case to attack, from a run folder. The truth is kept apart from the observation."""
 
+import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -101,7 +102,10 @@ def _read_case(folder: RunFolder, round: int, client: int, live: dict[str, Any])
         stored = load_tensors(truth_file, "Delete it, and the attack will go unscored.")
         truth = Samples(seen.space.from_model(stored["inputs"]), stored["labels"])
     origin = {
-        "run": str(folder.path.resolve()),
+        "run": str(folder.path),
+        "update_sha256": hashlib.sha256(
+            update_path(folder, round, client).read_bytes()
+        ).hexdigest(),
         "round": round,
         "client": client,
         "strategy": document["strategy"]["name"],

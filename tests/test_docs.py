@@ -1,19 +1,25 @@
 """The examples in the documentation run as they are printed."""
 
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 from support import REPOSITORY
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
+TUTORIALS = [page for page in PAGES if page.name.startswith("tutorial")]
 
 
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if blocks(p, "python") and p not in TUTORIALS], ids=lambda p: p.name
+)
 def test_examples_run(page, run, capsys):
     """A block that starts with a file's name is saved as that file; scenarios are then run."""
     for block in blocks(page, "python") + blocks(page, "toml"):
@@ -26,7 +32,25 @@ def test_examples_run(page, run, capsys):
     assert all(accuracy > 0.9 for accuracy in accuracies)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("page", TUTORIALS, ids=lambda page: page.name)
+def test_a_tutorial_works_from_start_to_end(page):
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    for language, block in re.findall(r"```(\w+)\n(.*?)```", page.read_text(), re.DOTALL):
+        if language == "ini":
+            name, _, content = block.removeprefix("# ").partition("\n")
+            Path(name).write_text(content)
+        else:
+            program = ["bash", "-e"] if language == "sh" else [sys.executable]
+            subprocess.run([*program, "-c", block], check=True, env=os.environ | {"PATH": path})
+    assert list(Path().rglob("report.html"))
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\(([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]

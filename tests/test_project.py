@@ -43,7 +43,7 @@ def test_nothing_imports_a_plugin_folder(folder):
 
 # A module imports only from its own package and from lines above its own.
 LAYERS = """
-locations randomness process tasks tensor_groups flower_internals
+locations randomness training_process tasks tensor_groups flower_internals
 errors
 limits options user_code
 storage
@@ -125,6 +125,7 @@ def test_a_wheel_holds_every_file_and_runs_the_demo(source):
     assert demo_accuracy_after_installing(wheel) > 0.9
 
 
+@pytest.mark.slow
 def test_an_install_from_git_runs_the_demo(source):
     assert demo_accuracy_after_installing(f"git+{source.as_uri()}") > 0.9
 

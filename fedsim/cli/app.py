@@ -13,7 +13,7 @@ from typing import Annotated
 import typer
 
 import fedsim
-from fedsim.cli import deploying, starting, sweeping, workloads
+from fedsim.cli import deploying, model_commands, starting, sweeping
 from fedsim.cli.common import Overrides, exit_codes, parse_overrides, print_summary, quick_imports
 from fedsim.errors import InputError
 from fedsim.privacy import accounting
@@ -154,7 +154,7 @@ def _print_result(result: "fedsim.Result") -> None:
 
 
 app.add_typer(deploying.app, name="deploy")
-for _command in (workloads.construct, workloads.explain, workloads.sample):
+for _command in (model_commands.construct, model_commands.explain, model_commands.sample):
     app.command()(_command)
 for _entry in sorted(entry_points(group="fedsim.commands"), key=lambda entry: entry.name):
     app.command(_entry.name)(_entry.load())

@@ -64,12 +64,17 @@ def parse_overrides(overrides: list[str] | None) -> dict[str, Any]:
 def print_summary(summary: dict[str, Any], folder: Path) -> None:
     from fedsim.runs.display import aligned, headline_metrics, model_figures
 
+    up, down = summary["bytes_up"] / 1e6, summary["bytes_down"] / 1e6
+    simulated = summary.get("simulated_seconds")
     lines = {
         "status": summary["status"],
-        "rounds": f"{summary['rounds']} in {summary['seconds']:.1f} s",
+        "rounds": f"{summary['rounds']} in {summary['seconds']:.1f} s"
+        + f", of which {summary['void_rounds']} were void" * bool(summary["void_rounds"]),
         **headline_metrics(summary),
         **model_figures(summary),
         "local epochs": f"{summary['local_epochs']:,.10g}",
+        "megabytes": f"{up:,.2f} up, {down:,.2f} down",
+        **({} if simulated is None else {"simulated time": f"{simulated:,.1f} s"}),
         "run folder": str(folder),
     }
     print(aligned(lines))

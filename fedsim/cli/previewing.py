@@ -6,15 +6,16 @@ from typing import Any
 import numpy as np
 
 from fedsim.cli.common import print_table
-from fedsim.process import training_process
 from fedsim.runs.display import aligned
 from fedsim.runs.experiment import Experiment
+from fedsim.runs.footprint import require_room_for_state
 from fedsim.runs.lifecycle import Request, drafted
 from fedsim.runs.overview import overview
 from fedsim.runs.population import label_counts
 from fedsim.scenario.scenario import check_scenario
 from fedsim.storage.folder import RunFolder
 from fedsim.training.backends.choice import choose_backend
+from fedsim.training_process import training_process
 
 _SHOWN_CLIENTS, _SHOWN_CLASSES = 20, 12
 
@@ -22,9 +23,10 @@ _SHOWN_CLIENTS, _SHOWN_CLASSES = 20, 12
 def preview(source: str | None, overrides: dict[str, Any], out: Path | None) -> None:
     with training_process(), drafted(source, Request(overrides)) as draft:
         scenario = check_scenario(draft, {})
-        RunFolder.new(out, scenario.name)
+        folder = RunFolder.new(out, scenario.name)
         experiment = Experiment.prepare(scenario)
         setup, on_gpu = experiment.setup, scenario.runtime.device_here().type == "cuda"
+        require_room_for_state(scenario, experiment.coordinator.federation, setup, folder.path)
         backend, reason = choose_backend(setup.backend, setup.model, setup.examples, on_gpu)
     lines = {"rounds": str(scenario.rounds), "training": f"{backend} ({reason})"}
     print(aligned(overview(experiment) | lines), end="\n\n")

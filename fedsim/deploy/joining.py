@@ -11,7 +11,7 @@ from pathlib import Path
 import httpx
 
 from fedsim.deploy.addresses import Address
-from fedsim.deploy.device import Device
+from fedsim.deploy.answering import Device
 from fedsim.errors import InputError, RunError
 from fedsim.fleet import keys
 from fedsim.fleet.children import Child, free_port
@@ -19,11 +19,11 @@ from fedsim.fleet.device_bundle import DeviceBundle
 from fedsim.flower_internals.door import is_registered
 from fedsim.flower_internals.polling import Patience
 from fedsim.flower_internals.tasks import Tasks
-from fedsim.process import training_process
 from fedsim.runs.stopping import Signals
 from fedsim.storage.atomic import write_atomically
 from fedsim.storage.folder import RunFolder
 from fedsim.storage.text_files import read_bytes
+from fedsim.training_process import training_process
 
 logger = logging.getLogger(__name__)
 

@@ -16,16 +16,15 @@ import numpy as np
 from fedsim import user_code
 from fedsim.deploy import planning
 from fedsim.deploy.addresses import Address
-from fedsim.deploy.devices import Devices, call_roll
 from fedsim.deploy.post import Post
 from fedsim.deploy.proxy import find_nginx, proxy, require_free
+from fedsim.deploy.remote_nodes import Devices, call_roll
 from fedsim.deploy.server_bundle import ServerBundle, Submission
 from fedsim.errors import InputError, RunError, abridge, explain
 from fedsim.fleet.children import Child
 from fedsim.fleet.enrolment import Enrolment
 from fedsim.fleet.superlink import SuperLink, superlink
 from fedsim.flower_internals.link import Presence
-from fedsim.process import training_process
 from fedsim.runs.lifecycle import Connection, Request, create_run, serve_run
 from fedsim.runs.stopping import Signals
 from fedsim.scenario.draft import Draft
@@ -33,6 +32,7 @@ from fedsim.scenario.scenario import check_scenario
 from fedsim.storage.atomic import write_atomically
 from fedsim.storage.folder import RunFolder
 from fedsim.storage.tensor_files import load_tensors
+from fedsim.training_process import training_process
 
 logger = logging.getLogger(__name__)
 

@@ -32,7 +32,7 @@ def portable(document: dict[str, Any], code_only: bool = False) -> tuple[dict[st
             )
         if user_code.is_reference(value):
             file = Path(value.rpartition(":")[0])
-            for path in _with_imports(file, file.parent, set()):
+            for path in with_imports(file, file.parent, set()):
                 add(path.relative_to(file.parent).as_posix(), path)
             return value.removeprefix(f"{file.parent}").lstrip("/")
         if not Path(value).is_absolute():
@@ -53,7 +53,7 @@ def write_files(folder: Path, files: Files) -> None:
         (folder / name).write_bytes(content)
 
 
-def _with_imports(file: Path, root: Path, seen: set[Path]) -> Iterator[Path]:
+def with_imports(file: Path, root: Path, seen: set[Path]) -> Iterator[Path]:
     if file in seen or not file.is_file():
         return
     seen.add(file)
@@ -66,5 +66,5 @@ def _with_imports(file: Path, root: Path, seen: set[Path]) -> Iterator[Path]:
                 for part in filter(None, f"{module}.{alias.name}".split(".")):
                     place /= part
                     if place.is_relative_to(root):
-                        yield from _with_imports(place.with_name(f"{part}.py"), root, seen)
-                        yield from _with_imports(place / "__init__.py", root, seen)
+                        yield from with_imports(place.with_name(f"{part}.py"), root, seen)
+                        yield from with_imports(place / "__init__.py", root, seen)

@@ -42,10 +42,11 @@ class Privacy:
         spec: DataSpec,
         scores_clients: bool,
         on_devices: bool,
+        is_timed: bool,
     ) -> "Privacy":
         on_client, population = settings.noise_at == "client", len(federation.sizes)
-        # Devices know the seed and can be watched, so their cohorts are no secret.
-        amplified = not on_client and server.sampling == "poisson" and not on_devices
+        # Devices know the seed, and their times and absences tell who took part.
+        amplified = not on_client and server.sampling == "poisson" and not (on_devices or is_timed)
         if not on_client and server.quorum > 1:
             raise InputError(
                 "server.quorum: with noise at the server every round must count, however few took "

@@ -1,14 +1,15 @@
 """The `[record]` section."""
 
 import logging
+from collections.abc import Callable
 
 import numpy as np
 from pydantic import NonNegativeInt, PositiveInt
 
 from fedsim.errors import InputError, abridge
-from fedsim.federation.settings import ServerSettings
 from fedsim.federation.strategy import Federation
 from fedsim.options import Options
+from fedsim.randomness import Integers
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +25,7 @@ class RecordSettings(Options):
     """Also keep the clients' samples and labels, apart from the updates, for scoring attacks."""
 
     def plan(
-        self, federation: Federation, server: ServerSettings, rounds: int
+        self, federation: Federation, online: Callable[[int], Integers], rounds: int
     ) -> dict[int, set[int]]:
         """The clients to record in each round."""
         population = len(federation.sizes)
@@ -36,7 +37,7 @@ class RecordSettings(Options):
         listed = set(range(population) if self.clients is None else self.clients)
         waiting, plan = set(listed), {}
         for round in range(1, rounds + 1) if self.rounds is None else self.rounds:
-            cohort = server.cohort(federation.seed, round, population)
+            cohort = online(round)
             trained = cohort[np.flatnonzero(federation.sizes.numpy()[cohort])].tolist()
             if chosen := (waiting if self.rounds is None else listed).intersection(trained):
                 plan[round] = chosen
@@ -45,7 +46,7 @@ class RecordSettings(Options):
                 break
         if not plan:
             first = (self.rounds or [1])[0]
-            present = abridge(server.cohort(federation.seed, first, population))
+            present = abridge(online(first))
             raise InputError(
                 "record: this would record nothing, since none of these clients trains in those "
                 f"rounds. Round {first} has client {present}; list one of them, or leave "

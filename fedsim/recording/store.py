@@ -14,7 +14,7 @@ _NAME = re.compile(r"round-(\d+)-client-(\d+)\.safetensors")
 
 
 def update_path(folder: RunFolder, round: int, client: int) -> Path:
-    return folder.updates / f"round-{round}-client-{client}.safetensors"
+    return folder.update(round, client)
 
 
 def truth_path(folder: RunFolder, round: int, client: int) -> Path:

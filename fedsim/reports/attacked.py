@@ -1,5 +1,6 @@
 """Finding the attacks that were made on a study's runs."""
 
+import hashlib
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -39,26 +40,37 @@ class Attack:
 
 
 def attacks_on(study: Study, named: list[Path]) -> Iterator[Attack]:
-    """Those inside the runs, those beside the study that name one of its runs, and `named`."""
+    """Those inside the runs, those beside the study on one of its updates, and `named`."""
     for folder in named:
         if not (folder / _RESULT).is_file():
             raise InputError(f"--attack {folder}: it has no {_RESULT}. Name an attack's folder.")
-    runs = {str(run.folder.resolve()): run.folder.name for run in study.runs}
-    inside = [path for run in runs for path in _results_near(Path(run))]
-    certain = {path.resolve() for path in [*inside, *(folder / _RESULT for folder in named)]}
-    for path in sorted(certain | set(_results_near(study.folder.resolve().parent))):
+    runs = [run.folder.resolve() for run in study.runs]
+    inside = {path: run.name for run in runs for path in _results_near(run)}
+    certain = {(folder / _RESULT).resolve(): "" for folder in named} | inside
+    for path in sorted({*certain, *_results_near(study.folder.resolve().parent)}):
         try:
             result = RunFolder(path.parent).read_json(path)
         except InputError:
             if path in certain:
                 raise
             continue
-        run = runs.get(str(result.get("run")))
-        if "threat_model" in result and (run or path in certain):
+        run = next((run.name for run in runs if _is_on(result, run)), certain.get(path))
+        if "threat_model" in result and run is not None:
             which = (f"{part} {result[part]}" for part in ("round", "client") if part in result)
-            run = next((runs[str(up)] for up in path.parents if str(up) in runs), run)
-            title = ", ".join([str(result.get("method")), *which, *[run or ""] * study.is_sweep])
-            yield Attack(title.rstrip(", "), result, path.with_name("reconstruction.png"))
+            title = ", ".join(
+                filter(None, [str(result.get("method")), *which, run * study.is_sweep])
+            )
+            yield Attack(title, result, path.with_name("reconstruction.png"))
+
+
+def _is_on(result: dict[str, Any], run: Path) -> bool:
+    """By the update's content, since folders are moved and their names used again."""
+    round, client = result.get("round"), result.get("client")
+    if not (isinstance(round, int) and isinstance(client, int)):
+        return False
+    update = RunFolder(run).update(round, client)
+    digest = update.is_file() and hashlib.sha256(update.read_bytes()).hexdigest()
+    return bool(digest == result.get("update_sha256"))
 
 
 def _results_near(folder: Path) -> list[Path]:

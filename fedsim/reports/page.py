@@ -15,6 +15,7 @@ from fedsim.reports.study import Study
 from fedsim.reports.words import in_words
 from fedsim.storage.atomic import write_atomically
 
+_PRIVACY = ("delta", "simulated", "uncovered")
 _PNG = b"\x89PNG\r\n\x1a\n"
 
 
@@ -57,12 +58,14 @@ def _page(study: Study, **parts: object) -> str:
     environment.filters |= {"embedded": _embedded, "toml": tomli_w.dumps, "in_words": in_words}
     header, *rows = summary.as_lines(study)
     pictures = [] if study.is_sweep else sorted(study.folder.glob("*.png"))
+    private = [run.summary["privacy"] for run in study.runs if "privacy" in run.summary]
     return environment.get_template("report.html").render(
         study=study,
         header=header,
         rows=rows,
         named=len(summary.names(study, study.compared[0])),
         caption=summary.caption(study),
+        privacy={repr([t[key] for key in _PRIVACY]): t for t in private}.values(),
         tuning=summary.tuning_lines(study),
         first=next((run for run in study.runs if run.scenario), None),
         unfinished=[run for run in study.runs if run.status != "completed"],

@@ -58,6 +58,8 @@ class Record:
 
     def outcome(self, metric: str, settled: bool = False) -> float | None:
         """Its last value, or if `settled` its mean over the second half of the run."""
+        if metric == "epsilon" and "privacy" in self.summary:  # that of every round begun
+            return math.inf if self.summary["epsilon"] is None else float(self.summary["epsilon"])
         if values := list(self.series(metric).values()):
             tail = values[len(values) // 2 :] if settled else values[-1:]
             return sum(tail) / len(tail)

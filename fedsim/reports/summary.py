@@ -4,6 +4,7 @@ import csv
 import io
 import math
 import re
+import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import fmean, stdev
@@ -29,7 +30,8 @@ _LATEX |= {
 _GREEK = "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi"
 _GREEK += " mathit{o} pi rho varsigma sigma tau upsilon phi chi psi omega"
 _LATEX |= {chr(0x3B1 + k): f"$\\{name}$" for k, name in enumerate(_GREEK.split())}
-_LAST_LATIN = 0x17F
+# What LaTeX sets in any font encoding: these letters, and plain ones with one such accent.
+_SAFE = re.compile("[ -~ßæÆøØœŒłŁ°]|[A-Za-z][\u0300-\u0304\u0306-\u0308\u030a-\u030c\u0327]")
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,8 @@ class Column:
         values = self.values[row]
         if not values:
             return "never" if self.is_count and seeds else "-"
+        if math.inf in values:
+            return "infinite"
         if self.is_count:
             mean = f"{fmean(values):.3g}" if fmean(values) < 100 else f"{fmean(values):,.0f}"
             return mean + (f" ({len(values)} of {seeds})" if len(values) < seeds else "")
@@ -61,8 +65,16 @@ def columns(study: Study) -> list[Column]:
     settings, found = study.compared, []
     worst = f"worst_tenth_{study.metrics[0].rpartition('_')[2]}" if study.metrics else ""
     wanted = [*study.metrics, *([] if study.settings.against else [worst, "epsilon"])]
+    if any(any(setting.values("void_rounds")) for setting in settings):
+        wanted.append("void_rounds")
     for metric in filter(study.has, dict.fromkeys(wanted)):
         found.append(Column(metric, in_words(metric), [study.values(s, metric) for s in settings]))
+    if "simulated_seconds" in study.logged and "simulated_seconds" not in wanted:
+        means = [
+            [fmean(r.series("simulated_seconds").values() or [0]) for r in s.counted]
+            for s in settings
+        ]
+        found.append(Column("simulated_seconds", in_words("simulated_seconds"), means))
     if study.target is not None:
         costs = {"rounds": [], "simulated_seconds": ["simulated_seconds"]}
         for name, keys in costs.items():
@@ -85,7 +97,7 @@ def names(study: Study, setting: Setting) -> dict[str, Any]:
 def as_lines(study: Study) -> list[list[str]]:
     """A header, then a row for each setting."""
     found, keys = columns(study), names(study, study.compared[0])
-    lines = [[*(study.short(key).capitalize() for key in keys), "n", *(c.title for c in found)]]
+    lines = [[*(in_words(study.short(key)) for key in keys), "n", *(c.title for c in found)]]
     for row, setting in enumerate(study.compared):
         counted, seeds = len(setting.counted), len(setting.runs)
         n = str(seeds) if counted == seeds else f"{counted} of {seeds}"
@@ -132,7 +144,9 @@ def as_csv(study: Study) -> str:
         for column in found:
             values = column.values[number]
             row[f"{column.key}_mean"] = fmean(values) if values else None
-            row[f"{column.key}_std"] = stdev(values) if len(values) > 1 else None
+            row[f"{column.key}_std"] = (
+                stdev(values) if len(values) > 1 and math.inf not in values else None
+            )
         if study.target is not None:
             row |= {"target": study.target, "reached": len(study.costs_to_target(setting))}
         for cost in ("local_epochs", "gradient_evaluations", "bytes_up", "bytes_down"):
@@ -184,11 +198,14 @@ def _two_lines(title: str) -> str:
 def _latex(text: str) -> str:
     """A character that pdfLaTeX could not set is given by its number."""
     escaped = "".join(
-        _LATEX.get(c)
-        or (c if c.isprintable() and ord(c) <= _LAST_LATIN else f"{{[}}U+{ord(c):04X}{{]}}")
-        for c in " ".join(text.split())
+        _LATEX.get(c) or (c if _is_safe(c) else f"{{[}}U+{ord(c):04X}{{]}}")
+        for c in " ".join(unicodedata.normalize("NFC", text).split())
     )
     return re.sub(r"-(?=-)", "-{}", escaped)
+
+
+def _is_safe(character: str) -> bool:
+    return ord(character) < 0x180 and bool(_SAFE.fullmatch(unicodedata.normalize("NFD", character)))
 
 
 def _csv(rows: Iterable[dict[str, Any]]) -> str:

@@ -1,1 +1,1 @@
-"""Runs: the loop from scenario to run folder, and the folder itself."""
+"""Runs: from a scenario to a finished run folder."""

@@ -19,9 +19,9 @@ from fedsim.models.assembly import Assembled, assemble
 from fedsim.node.node import NodeSetup
 from fedsim.privacy.plan import Privacy
 from fedsim.randomness import Integers
-from fedsim.runs.board import require_tensorboard
 from fedsim.runs.footprint import require_room_for_training
-from fedsim.runs.guards import guard_stages, rehearsed
+from fedsim.runs.stages import plan_stages, rehearsed
+from fedsim.runs.tensorboard import require_tensorboard
 from fedsim.scenario.scenario import Scenario
 from fedsim.server.coordinator import Coordinator
 from fedsim.server.efforts import EffortRule, Efforts
@@ -100,24 +100,26 @@ class Experiment:
             notes = scenario.strategy.check(federation) | plot.notes()
             initial = coordinator.initial_state(buffers)
             scenario.strategy.client_state(parameters.clone())
-        guards, guard_notes = guard_stages(scenario, coordinator, shares)
+        stages, stage_notes = plan_stages(scenario, coordinator, shares)
         setup = NodeSetup(
             model=model,
             examples=assembled.examples,
             backend=scenario.runtime.backend,
             settings=scenario.client,
             strategy=scenario.strategy,
-            stages=(*([] if scenario.strategy.pools_data else plot.stages), *guards),
+            stages=(*([] if scenario.strategy.pools_data else plot.stages), *stages),
             seed=scenario.seed,
             data=shares,
             state_bytes=scenario.runtime.state_megabytes * 2**20,
         )
-        if guards:
+        if stages:
             setup = rehearsed(setup, coordinator, initial)
-        notes |= guard_notes | (coordinator.efforts.notes() if coordinator.efforts else {})
+        notes |= stage_notes | (coordinator.efforts.notes() if coordinator.efforts else {})
         notes |= coordinator.clock.notes() if coordinator.clock else {}
         if scenario.devices is not None and remote is not None:
             notes["devices"] = "real ones, so [devices] is not used"
+        if server.deadline and scenario.devices is None and remote is None:
+            notes["deadline"] = "not used: a simulation has a clock only with [devices]"
         return cls(
             scenario, data.spec, checksum, assembled, setup, coordinator, initial, notes, remote
         )
@@ -155,6 +157,7 @@ def _coordinator(
             data.spec,
             evaluator.asks_clients,
             on_devices,
+            scenario.devices is not None,
         )
     efforts = _efforts(scenario, federation)
     clock = None

@@ -10,16 +10,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fedsim import user_code
-from fedsim.errors import InputError, RunError, explain
+from fedsim.errors import InputError, RunError, abridge, explain
 from fedsim.options import dotted
-from fedsim.process import training_process
-from fedsim.runs.board import Board
 from fedsim.runs.display import Display
 from fedsim.runs.experiment import Experiment
+from fedsim.runs.fingerprints import changed_files, file_checksums
 from fedsim.runs.footprint import require_room_for_state
 from fedsim.runs.result import Result, summarise_run, write_results
 from fedsim.runs.server_loop import Callback, DivergedError, ServerLoop
 from fedsim.runs.stopping import Signals
+from fedsim.runs.tensorboard import Board
 from fedsim.scenario.draft import Draft, ScenarioSource
 from fedsim.scenario.scenario import check_scenario
 from fedsim.server.nodes import Nodes
@@ -27,6 +27,7 @@ from fedsim.server.workers import Workers
 from fedsim.storage.atomic import write_atomically
 from fedsim.storage.folder import FORMAT, RunFolder
 from fedsim.storage.tensor_files import load_tensors, save_tensors
+from fedsim.training_process import training_process
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +47,8 @@ class Request:
     callback: Callback | None = None
     curves: bool = True
     """Drawing them takes longer than a small run, and one of many needs none of its own."""
+    from_file: frozenset[str] = frozenset()
+    """Those of `overrides` whose paths are relative to the scenario's file."""
 
     def __post_init__(self) -> None:
         if self.stop_after is not None and self.stop_after < 1:
@@ -114,6 +117,10 @@ def resume_run(path: Path, request: Request) -> Result:
                 f"The data, or its split, is not what the run in {path} began with. Put the old "
                 "data back (--set data.path=... if it has moved), or start a new run."
             )
+        if changed := changed_files(manifest, experiment.scenario.document):
+            logger.warning("Going on, though %s changed since the run began.", abridge(changed))
+            checksums = file_checksums(experiment.scenario.document)
+            folder.write_json(folder.manifest, manifest | {"file_checksums": checksums})
         with _workers(experiment) as workers:
             return serve_run(experiment, workers, folder, request, signals)
 
@@ -129,6 +136,7 @@ def _workers(experiment: Experiment) -> Iterator[Connection]:
 def drafted(source: ScenarioSource, request: Request) -> Iterator[Draft]:
     """The overridden draft. A mistake found inside this block is given its file and line."""
     draft = Draft.read(source)
+    draft.from_file = request.from_file
     for key, value in request.overrides.items():
         draft.override(key, value)
     try:
@@ -145,6 +153,7 @@ def create_run(folder: RunFolder, experiment: Experiment, **more: Any) -> None:
         "format": FORMAT,
         "name": experiment.scenario.name,
         "data_checksum": experiment.data_checksum,
+        "file_checksums": file_checksums(experiment.scenario.document),
         "data": experiment.spec.model_dump(mode="json"),
     }
     try:

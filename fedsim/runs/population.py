@@ -25,7 +25,7 @@ def survey(experiment: Experiment, state: ServerState, work: int, status: str) -
     clients = choose(min(len(sizes), _MOST_CLIENTS), len(sizes), seed, "survey")
     found: dict[str, Any] = {"population": len(sizes), "client": clients.tolist()}
     found["samples"] = sizes[clients].tolist()
-    if experiment.spec.classes:
+    if experiment.spec.classes and coordinator.privacy is None:
         found["labels"] = label_counts(experiment, clients).tolist()
     if status == "completed":
         order = clients[np.argsort(hashed(seed, "scored", clients))]

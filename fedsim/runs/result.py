@@ -48,6 +48,7 @@ def summarise_run(status: str, rounds: int, rows: list[dict[str, Any]]) -> dict[
         **latest,
         **{name: sum(row.get(name, 0) for row in rows) for name in (*SUMMED, "seconds")},
         **{name: sum(row[name] for row in rows) for name in _OPTIONAL if rows and name in rows[0]},
+        "void_rounds": sum("void" in row for row in rows),
         "rejected_updates": sum(len(row.get("rejected", ())) for row in rows),
         "versions": {
             "fedsim": version("fedsim-lab"),

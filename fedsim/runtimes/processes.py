@@ -16,8 +16,8 @@ from fedsim.federation import messages
 from fedsim.fleet.apps import Blueprint
 from fedsim.fleet.children import Child
 from fedsim.node.node import NodeSetup
-from fedsim.process import allocated_cpus
 from fedsim.runtimes.runtime import Runtime
+from fedsim.training_process import allocated_cpus
 
 
 class ProcessRuntime(Runtime):

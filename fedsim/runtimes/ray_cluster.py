@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedsim.errors import InputError
-from fedsim.process import allocated_cpus
+from fedsim.training_process import allocated_cpus
 
 _NO_REPORTS = {
     "RAY_USAGE_STATS_ENABLED": "0",

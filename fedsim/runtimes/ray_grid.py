@@ -17,11 +17,11 @@ from ray.exceptions import GetTimeoutError, RayActorError, RayTaskError
 
 from fedsim.errors import RunError
 from fedsim.flower_internals import NODE_UNAVAILABLE
-from fedsim.process import training_process
 from fedsim.runtimes.host import Host, Hosting
 from fedsim.runtimes.ray_cluster import Plan
 from fedsim.runtimes.ray_shipping import pack
 from fedsim.runtimes.simulated_grid import SimulatedGrid
+from fedsim.training_process import training_process
 
 _PLACEMENT_SECONDS = 300
 

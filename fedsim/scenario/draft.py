@@ -5,7 +5,7 @@ import datetime
 import os
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,8 @@ class Draft:
     file: Path | None = None
     text: str = ""
     overridden: set[str] = field(default_factory=set)
+    from_file: Collection[str] = ()
+    """Overridden keys whose values stand elsewhere in the file, as in its `[sweep]`."""
 
     @classmethod
     def read(cls, source: ScenarioSource) -> "Draft":
@@ -47,6 +49,8 @@ class Draft:
         *tables, last = key.split(".")
         place = self.values
         for depth, table in enumerate(tables, start=1):
+            if depth > 1 and value is not None and not isinstance(place.get(table), dict):
+                place[table] = {}  # an option that takes a table in place of a number
             place = place.get(table, {}) if value is None else place.setdefault(table, {})
             if not isinstance(place, dict):
                 raise InputError(f"{key}: '{'.'.join(tables[:depth])}' has no keys. Set it whole.")
@@ -61,7 +65,8 @@ class Draft:
 
     def folder_for(self, key: str) -> Path:
         """What a relative path under `key` is relative to."""
-        return Path.cwd() if self.file is None or self.is_overridden(key) else self.file.parent
+        typed = self.is_overridden(key) and key not in self.from_file
+        return Path.cwd() if self.file is None or typed else self.file.parent
 
     def locate(self, error: InputError) -> InputError:
         """An error that starts with a key of the file, with the file and line put before it."""

@@ -113,6 +113,11 @@ class Coordinator:
     def cohort(self, round: int) -> Integers:
         return self.settings.cohort(self.federation.seed, round, len(self.federation.sizes))
 
+    def online(self, round: int) -> Integers:
+        """Those of the cohort that are asked to train."""
+        clients = self.cohort(round)
+        return clients if self.clock is None else clients[~self.clock.offline(round, clients)]
+
     def view(self, state: ServerState) -> Server:
         federation, round = self.federation, state.round + 1
         return Server(
@@ -158,7 +163,8 @@ class Coordinator:
         private = self.privacy.replies(reports, server) if self.privacy else None
         replies = private or Replies(reports, self.federation.total_samples)
         rejected = metrics.get("rejected")
-        if not replies and rejected and "dropped" not in metrics:
+        # Real devices that did not answer may yet have good updates; simulated ones do not.
+        if not replies and rejected and (self.clock is not None or "dropped" not in metrics):
             return before, "no client's update was finite"
         if rejected:
             logger.warning(
@@ -168,7 +174,7 @@ class Coordinator:
         cohort = int(self.federation.sizes[server.clients].count_nonzero())
         if not private and len(replies) < max(1, min(self.settings.quorum, cohort)):
             if self.clock is not None and "late" in metrics.get("dropped", {}):
-                logger.warning("Too few clients met server.deadline, so a round did not count.")
+                logger.warning("Round %d is void: too few met server.deadline.", server.round)
             metrics["void"] = True
             return replace(before, round=server.round), None
         result = self.strategy.aggregate(server, replies)

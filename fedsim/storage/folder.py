@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -84,9 +85,7 @@ class RunFolder:
                 f"{self.path} already holds a run, and nothing is overwritten. Choose another "
                 "--out, or continue that run with `fedsim resume`."
             )
-        if self.path.exists() and (
-            not self.path.is_dir() or any(entry.name != _LOCK for entry in self.path.iterdir())
-        ):
+        if self.path.exists() and not (self.path.is_dir() and self._holds_nothing()):
             raise InputError(
                 f"{self.path} exists and is not an empty folder, and nothing is overwritten. "
                 "Choose another --out."
@@ -97,9 +96,19 @@ class RunFolder:
                 f"{self.path}: {place} is not a writable folder. Choose another --out."
             )
 
+    @property
+    def _first_files(self) -> list[Path]:
+        return [self.scenario, self.start, self.vocabulary]
+
+    def _holds_nothing(self) -> bool:
+        """Or only what a run left that was killed before it had begun."""
+        entries, lock = set(self.path.iterdir()), self.path / _LOCK
+        leftovers = {lock, *self._first_files, *self.path.glob(f".*{PARTIAL_SUFFIX}")}
+        return entries <= (leftovers if lock in entries else set())
+
     def clear(self) -> None:
         """Take back the first files of a run that could not begin."""
-        for path in (self.manifest, self.scenario, self.start, self.vocabulary):
+        for path in self._first_files:
             path.unlink(missing_ok=True)
 
     @contextmanager
@@ -119,10 +128,13 @@ class RunFolder:
             ) from error
         try:
             for leftover in self.path.glob(f".*{PARTIAL_SUFFIX}"):
-                leftover.unlink()
+                shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
             yield
         finally:
             lock.release()
+
+    def update(self, round: int, client: int) -> Path:
+        return self.updates / f"round-{round}-client-{client}.safetensors"
 
     def status(self) -> str:
         return str(self.read_json(self.summary)["status"]) if self.summary.exists() else "running"

@@ -52,6 +52,11 @@ def cells_of(settings: SweepSettings, first_seed: int) -> list[Cell]:
             raise InputError("--over seed: seeds are not a key of the grid. Use --seeds N.")
         if both := keys.keys() & settings.over.keys():
             raise InputError(f"sweep.tune: {both.pop()} is in sweep.over too. Keep it in one.")
+    for name, own in settings.variants.items():
+        if both := own.keys() & settings.over.keys():
+            raise InputError(
+                f"sweep.over: the variant '{name}' sets {both.pop()} too. Keep it in one of them."
+            )
     if settings.against is not None and settings.against not in settings.over:
         hint = suggest(settings.against, settings.over) if settings.over else "Add it there."
         raise InputError(f"sweep.against: '{settings.against}' is not in sweep.over. {hint}")

@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 
 from fedsim.fleet.portable import Files, write_files
-from fedsim.process import training_process
 from fedsim.runs.experiment import Experiment
 from fedsim.runs.lifecycle import Request, drafted, run_prepared
 from fedsim.runs.stopping import Signals
@@ -16,6 +15,7 @@ from fedsim.runtimes.ray_runtime import RayRuntime
 from fedsim.scenario.scenario import check_scenario
 from fedsim.storage.atomic import atomic_folder
 from fedsim.sweeps.jobs import Ending, Job, attempt
+from fedsim.training_process import training_process
 
 
 def on_cluster(jobs: list[Job], runtime: RayRuntime, cells: int) -> Iterator[tuple[Job, Ending]]:
@@ -30,28 +30,26 @@ def on_cluster(jobs: list[Job], runtime: RayRuntime, cells: int) -> Iterator[tup
 
         def works() -> Iterator[tuple[Job, bytes]]:
             for job in jobs:
-                packed: list[bytes] = []
-                ending = attempt(job.finish if job.has_begun else partial(_pack, job, packed))
-                if packed:
-                    yield job, packed.pop()
-                else:
+                ending = attempt(job.finish if job.has_begun else partial(_pack, job))
+                if ending.value is None:
                     ended_here.append((job, ending))
+                else:
+                    yield job, ending.value
 
         for job, result in as_tasks(works(), plan):
-            endings: list[Ending] = []
-            failure = attempt(partial(_store, job, result, endings))
-            yield job, endings[0] if endings else failure
+            stored = attempt(partial(_store, job, result))
+            yield job, stored.value or stored
         yield from ended_here
 
 
-def _pack(job: Job, into: list[bytes]) -> None:
+def _pack(job: Job) -> bytes:
     from fedsim.runtimes.ray_shipping import pack
 
-    with training_process(), drafted(job.source, Request(job.overrides)) as draft:
+    with training_process(), drafted(job.source, job.request) as draft:
         scenario = check_scenario(draft, {})
         # Tensors on this machine's GPU could not be unpacked on one without.
         on_cpu = replace(scenario, runtime=scenario.runtime.model_copy(update={"device": "cpu"}))
-        into.append(pack(partial(_run, replace(Experiment.prepare(on_cpu), scenario=scenario))))
+        return pack(partial(_run, replace(Experiment.prepare(on_cpu), scenario=scenario)))
 
 
 def _run(experiment: Experiment) -> tuple[Ending, Files]:
@@ -59,12 +57,13 @@ def _run(experiment: Experiment) -> tuple[Ending, Files]:
         request = Request(quiet=True, curves=False)
         ending = attempt(lambda: run_prepared(experiment, Path(out), request, Signals()))
         files = (path for path in Path(out).rglob("[!.]*") if path.is_file())
-        return ending, {path.relative_to(out).as_posix(): path.read_bytes() for path in files}
+        contents = {path.relative_to(out).as_posix(): path.read_bytes() for path in files}
+        return replace(ending, value=None), contents
 
 
-def _store(job: Job, result: Callable[[], tuple[Ending, Files]], into: list[Ending]) -> None:
+def _store(job: Job, result: Callable[[], tuple[Ending, Files]]) -> Ending:
     ending, files = result()
     if files:
         with atomic_folder(job.folder) as folder:
             write_files(folder, files)
-    into.append(ending)
+    return ending

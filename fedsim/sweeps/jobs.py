@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +17,14 @@ class Ending:
     error: str | None = None
     is_refusal: bool = False
     notices: list[str] = field(default_factory=list)
+    value: Any = None
+    """What the work returned."""
 
 
 @dataclass(frozen=True)
 class Job:
     source: str
-    overrides: dict[str, Any]
+    request: Request
     folder: Path
 
     @property
@@ -35,22 +37,21 @@ class Job:
 
     def finish(self) -> None:
         if self.has_begun:
-            runtime = {k: v for k, v in self.overrides.items() if k.startswith("runtime.")}
-            resume_run(self.folder, Request(runtime, quiet=True, curves=False))
+            runtime = {k: v for k, v in self.request.overrides.items() if k.startswith("runtime.")}
+            resume_run(self.folder, replace(self.request, overrides=runtime))
         else:
-            start_run(self.source, self.folder, Request(self.overrides, quiet=True, curves=False))
+            start_run(self.source, self.folder, self.request)
 
 
 def attempt(work: Callable[[], object]) -> Ending:
     with collected_notices() as notices:
         try:
-            work()
+            return Ending(notices=notices, value=work())
         except (InputError, RunError) as error:
             cause = str(error).partition("\nThe run failed after")[0]
             return Ending(cause, isinstance(error, InputError), notices)
         except Exception as error:
             return Ending(explain(error), notices=notices)
-    return Ending(notices=notices)
 
 
 @contextmanager

@@ -6,9 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fedsim.errors import InputError, abridge
-from fedsim.options import dotted
-from fedsim.process import allocated_cpus
+from fedsim.errors import InputError
 from fedsim.runs.lifecycle import Request, drafted
 from fedsim.runs.stopping import Signals
 from fedsim.runtimes.ray_runtime import RayRuntime
@@ -17,9 +15,11 @@ from fedsim.storage.folder import RunFolder
 from fedsim.sweeps import index
 from fedsim.sweeps.cells import Cell, cells_of
 from fedsim.sweeps.cluster import on_cluster
+from fedsim.sweeps.earlier import EarlierRuns
 from fedsim.sweeps.index import Entry, Index
 from fedsim.sweeps.jobs import Ending, Job, attempt, collected_notices
-from fedsim.sweeps.processes import in_processes
+from fedsim.sweeps.local import in_processes
+from fedsim.training_process import allocated_cpus
 
 logger = logging.getLogger(__name__)
 
@@ -37,13 +37,12 @@ class Sweep:
     def plan(cls, source: str, overrides: dict[str, Any], out: Path | None) -> "Sweep":
         """Check every cell's scenario, and that `out` holds no other runs under their names."""
         with collected_notices() as notices:
-            base = _check(source, overrides)
+            base = _check(source, Request(overrides))
             folder = out or Path("runs") / base.name
             if not (folder / index.NAME).exists():
                 RunFolder(folder).require_empty()
             sweep = cls(source, base, overrides, cells_of(base.sweep, base.seed), folder)
-            for cell in sweep.cells:
-                sweep._check_cell(cell)
+            sweep._check_cells()
         sweep._say(notices)
         return sweep
 
@@ -98,30 +97,29 @@ class Sweep:
     def _job(self, cell: Cell) -> Job:
         own = {k: v for k, v in self.overrides.items() if not k.startswith("sweep.")}
         own |= {"runtime.kind": "local", "runtime.address": None} if self._is_on_cluster else {}
-        overrides = {"sweep": None} | own | cell.overrides(self.base.sweep)
-        return Job(self.source, overrides, self.folder / cell.folder_name)
+        varied = cell.overrides(self.base.sweep)
+        typed = [key for key in self.overrides if key.startswith("sweep.")]
+        from_file = frozenset(k for k in varied if not any(t.endswith(f".{k}") for t in typed))
+        request = Request(
+            {"sweep": None} | own | varied, quiet=True, curves=False, from_file=from_file
+        )
+        return Job(self.source, request, self.folder / cell.folder_name)
 
-    def _check_cell(self, cell: Cell) -> None:
-        job = self._job(cell)
-        try:
-            scenario = _check(self.source, job.overrides)
-        except InputError as error:
-            raise InputError(f"{error} (In the run {cell.folder_name}.)") from error
-        if cell.tuned and not scenario.data.validation_fraction:
-            raise InputError(
-                "sweep.tune: settings are chosen on validation samples, never on the test samples. "
-                "Set data.validation_fraction = 0.1."
-            )
-        if job.has_begun:
-            stored = RunFolder.existing(job.folder).read_scenario()
-            if _only_lacks_keys(stored, scenario.document):
-                # It may be from before some key existed, and then had that key's default.
-                stored = _check(str(RunFolder(job.folder).scenario), {}).document
-            if changed := _differences(stored, scenario.document):
+    def _check_cells(self) -> None:
+        earlier = EarlierRuns()
+        for cell in self.cells:
+            job = self._job(cell)
+            try:
+                scenario = _check(self.source, job.request)
+            except InputError as error:
+                raise InputError(f"{error} (In the run {cell.folder_name}.)") from error
+            if cell.tuned and not scenario.data.validation_fraction:
                 raise InputError(
-                    f"{job.folder} holds a run with other settings ({abridge(changed)}), and "
-                    "nothing is overwritten. Choose another --out."
+                    "sweep.tune: settings are chosen on validation samples, never on the test "
+                    "samples. Set data.validation_fraction = 0.1."
                 )
+            if job.has_begun:
+                earlier.require_same(job, scenario)
 
     def _index(self, endings: dict[str, Ending]) -> Index:
         entries = [
@@ -153,17 +151,6 @@ class Sweep:
                 logger.warning("%s", notice)
 
 
-def _check(source: str, overrides: dict[str, Any]) -> Scenario:
-    with drafted(source, Request(overrides)) as draft:
+def _check(source: str, request: Request) -> Scenario:
+    with drafted(source, request) as draft:
         return check_scenario(draft, {})
-
-
-def _only_lacks_keys(stored: dict[str, Any], wanted: dict[str, Any]) -> bool:
-    changed = _differences(stored, wanted)
-    return bool(changed) and not dotted(stored).keys() & changed
-
-
-def _differences(stored: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
-    old, new = dotted(stored), dotted(wanted)
-    keys = (key for key in old | new if not key.startswith("runtime."))
-    return [key for key in keys if old.get(key) != new.get(key)]

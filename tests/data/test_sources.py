@@ -148,6 +148,7 @@ def test_a_folder_without_splits_is_held_out_and_a_broken_image_is_named():
         load(ImageFolder(path="set"))
 
 
+@pytest.mark.slow
 def test_the_cifar_sample_trains_from_a_folder(reference_data, run):
     with tarfile.open(reference_data / "cifar10-sample.tar.gz") as archive:
         archive.extractall("sample", filter="data")

@@ -19,7 +19,7 @@ from fedsim.data.sources.folder import ImageFolder
 from fedsim.data.sources.table import CsvTable
 from fedsim.data.sources.text import TextTable
 from fedsim.deploy.addresses import Address
-from fedsim.deploy.device import Device
+from fedsim.deploy.answering import Device
 from fedsim.fleet.apps import App
 from fedsim.fleet.device_bundle import DeviceBundle
 from fedsim.flower_internals import begin_run

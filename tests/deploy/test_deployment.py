@@ -52,7 +52,7 @@ def to_content(report, honest=vars(Report).get("honest", Report.to_content)):
     while Path("stall").exists():
         Path("stalled").touch()
         time.sleep(0.02)
-    Path("sent").write_text(" ".join(report.means))
+    Path("sent").write_text(" ".join(name for name in report.means if "." not in name))
     if Path("garble").exists():
         report.means.update({name: value[1:] for name, value in report.means.items()})
     return honest(report)

@@ -84,4 +84,5 @@ def test_under_fedavg_a_larger_cohort_adds_only_its_numbers_and_logs(run, monkey
     monkeypatch.setattr(LocalGrid, "deliver", counting)
     for cohort in (2, 202):
         run({"rounds": 1, "partition.clients": 300, "server.clients_per_round": cohort})
-    assert (traffic[1] - traffic[0]) / 200 == pytest.approx(73, abs=1)
+    # Its number and epochs go down; its number, size, a flag and seven logs come back.
+    assert (traffic[1] - traffic[0]) / 200 == pytest.approx(2 * 8 + 2 * 8 + 1 + 7 * 8, abs=1)

@@ -38,7 +38,7 @@ def test_a_late_client_keeps_its_old_state(run):
 def test_a_round_that_too_few_finish_does_not_count(run):
     result = points(run, {"server.deadline": 4, "server.quorum": 3})
     assert (result.metrics[0]["void"], result.model.x.item()) == (True, 0)
-    assert points(run, {"server.deadline": 1}).summary["status"] == "completed"
+    assert points(run, {"server.deadline": 1}).summary["void_rounds"] == 1
 
 
 def test_stopping_early_meets_a_deadline_that_the_full_work_misses(run):
@@ -103,3 +103,19 @@ def test_a_wrong_device_table_is_refused_with_its_place(text, complaint):
     Path("devices.csv").write_text(text)
     with pytest.raises(fedsim.InputError, match=complaint):
         SimulatedDevices(path="devices.csv").clock(2, 0, None)
+
+
+def test_absent_clients_do_not_hide_a_divergence(run):
+    with pytest.raises(fedsim.RunError, match="diverged in round 1"):
+        run({"client.lr": 1e20, "devices.dropout": 0.3})
+
+
+def test_a_client_is_recorded_when_it_first_is_online(run):
+    result = run({"rounds": 8, "devices.dropout": 0.5, "record.clients": [0, 1, 2, 3]})
+    assert len(list((result.folder / "updates").iterdir())) == 4
+
+
+def test_with_a_clock_cohorts_are_no_secret_and_epsilon_is_not_amplified(run):
+    keys = {"rounds": 1, "privacy.noise_multiplier": 1.0, "devices.speed": 10}
+    result = run(keys | {"server.sampling": "poisson", "server.clients_per_round": 4})
+    assert result.summary["epsilon"] == pytest.approx(4.7285, abs=1e-3)

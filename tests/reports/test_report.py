@@ -16,7 +16,13 @@ from fedsim.reports import charts, summary
 from fedsim.reports.study import Study
 from fedsim.reports.words import WORK
 
-AWKWARD = ["<script>alert(1)</script>", "R&D_50% #1 {x} $y$ \\z ~^", "=1+1", "_hidden μ 名", "[a]"]
+AWKWARD = [
+    "<script>alert(1)</script>",
+    "R&D_50% #1 {x} $y$ \\z ~^",
+    "=1+1",
+    "_hidden μ 名",
+    "[a] Wałęsa «é» Þ",
+]
 
 
 def write_sweep(cells, **settings):
@@ -184,3 +190,10 @@ def test_a_sweep_cannot_point_outside_its_folder():
     index = write_sweep([("a", {}, 0, "completed", accuracies(0.5))]) / "sweep.json"
     index.write_text(re.sub("run-0", "../elsewhere", index.read_text()))
     assert "outside the sweep" in invoke("report", "sweep").stderr
+
+
+def test_epsilon_is_that_of_all_rounds_and_not_of_the_last_evaluation(run):
+    keys = {"rounds": 9, "privacy.noise_multiplier": 5.0, "server.evaluate_every": 2}
+    result = run(keys, stop_after=3)
+    assert Study.read(result.folder).compared[0].values("epsilon") == [result.summary["epsilon"]]
+    assert result.summary["epsilon"] > result.metrics[1]["epsilon"]

@@ -56,7 +56,7 @@ def test_a_place_that_cannot_be_written_is_refused_before_the_data_is_read(run):
 
 def test_killed_again_and_again_at_random_moments_a_run_ends_with_the_same_bits(run):
     context, moments = multiprocessing.get_context("forkserver"), random.Random(0)
-    context.set_forkserver_preload(["fedsim.sweeps.processes"])
+    context.set_forkserver_preload(["fedsim.sweeps.local"])
     folder, finished = run(KEYS, stop_after=1).folder, 1
     for _ in range(6):
         process = context.Process(target=partial(fedsim.resume, folder, quiet=True))
@@ -96,7 +96,7 @@ def test_a_command_says_so_before_it_runs_a_folders_code(command, run):
 def test_a_tampered_folder_gets_one_error_from_the_report(name, content, run):
     (run({"rounds": 1}, out="run").folder / name).write_text(content)
     result = invoke("report", "run")
-    assert (result.exit_code, result.stderr.count("Error: ")) == (2, 1)
+    assert (result.exit_code, result.stderr.count("\n")) == (2, 1)
 
 
 @pytest.mark.parametrize(

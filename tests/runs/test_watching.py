@@ -66,3 +66,5 @@ def test_each_client_is_scored_on_its_own_samples(run):
 def test_a_private_run_keeps_nothing_of_its_clients_labels(run):
     result = run({"rounds": 1, "privacy.noise_multiplier": 1.0})
     assert not (result.folder / "population.json").exists()
+    result = run({"rounds": 1, "privacy.noise_multiplier": 1.0, "server.evaluate_clients": True})
+    assert "labels" not in json.loads((result.folder / "population.json").read_text())

@@ -37,6 +37,7 @@ def processes_that_name(folder):
 def test_real_processes_take_over_from_local_and_give_its_model(strategy, run):
     keys = SMALL | {"strategy.name": strategy, "record.truth": True, "adversary.kind": "noise"}
     keys |= {"privacy.noise_at": "client", "privacy.noise_multiplier": 0.001}
+    keys["model.activation"] = "tanh"  # at a ReLU's kink, rounding alone can switch a gradient
     folder = run(keys, stop_after=1).folder
     result = cli("resume", folder, *sets(PROCESSES))
     assert result.returncode == 0, result.stderr
@@ -47,6 +48,7 @@ def test_real_processes_take_over_from_local_and_give_its_model(strategy, run):
     assert len(list((folder / "truth").iterdir())) == len(list((local / "truth").iterdir()))
 
 
+@pytest.mark.slow
 def test_a_failed_run_exits_with_1_and_leaves_no_process(tmp_path, monkeypatch):
     Path("failing.py").write_text(FAILING)
     Path("helper.py").write_text("LAST_ROUND = 1")

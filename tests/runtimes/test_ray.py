@@ -12,7 +12,7 @@ import pytest
 from support import COMMAND, assert_agree, assert_identical, cli, invoke, sets, wait_for_rounds
 
 import fedsim
-from fedsim.runtimes.ray_cluster import Cluster, Plan, loopback_settings
+from fedsim.runtimes.ray_cluster import Cluster, Plan, connected, loopback_settings
 
 pytestmark = pytest.mark.xdist_group("ray")
 
@@ -89,7 +89,14 @@ def two_nodes(tmp_path):
             cluster.shutdown()
 
 
-def test_the_loop_vmap_and_ray_with_one_and_two_workers_agree(run):
+@pytest.fixture
+def one_ray():
+    """For a test with several runs, each of which would start and stop its own."""
+    with connected(None, 2):
+        yield
+
+
+def test_the_loop_vmap_and_ray_with_one_and_two_workers_agree(one_ray, run):
     oracle = run(KEYS | {"runtime.backend": "loop"}, "demo")
     ways = [{"runtime.backend": "vmap"}, {}, RAY | {"runtime.workers": 1}, RAY]
     for way in ways:
@@ -100,7 +107,7 @@ def test_the_loop_vmap_and_ray_with_one_and_two_workers_agree(run):
                 assert row["clients"][name] == expected["clients"][name]
 
 
-def test_a_dead_actor_is_replaced_and_the_result_is_unchanged(own_code, run, caplog):
+def test_a_dead_actor_is_replaced_and_the_result_is_unchanged(own_code, one_ray, run, caplog):
     unbroken = run(own_code | RAY, "demo")
     stopped = run(own_code | RAY | {"strategy.die_in_round": 4}, "demo", stop_after=2)
     result = fedsim.resume(stopped.folder, quiet=True)
@@ -108,6 +115,7 @@ def test_a_dead_actor_is_replaced_and_the_result_is_unchanged(own_code, run, cap
     assert_identical(result.folder, unbroken.folder)
 
 
+@pytest.mark.slow
 def test_an_actor_that_keeps_dying_fails_the_run(own_code, run):
     keys = own_code | RAY | {"strategy.die_in_round": 2, "strategy.die_once": False}
     with pytest.raises(fedsim.RunError, match="3 times without getting past round 1"):
@@ -177,7 +185,6 @@ def test_a_record_that_all_nodes_get_is_shipped_once():
     from fedsim.federation.messages import to_record
     from fedsim.flower_internals import begin_run
     from fedsim.runtimes import ray_grid
-    from fedsim.runtimes.ray_cluster import connected
 
     begin_run(1)
     model = to_record({"model": np.arange(100_000.0)})
@@ -208,6 +215,7 @@ def test_workers_share_the_clusters_resources(cluster, workers, plan):
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs CPU affinity")
+@pytest.mark.slow
 def test_workers_follow_the_cpu_allocation_not_the_hosts_count():
     one_cpu = {min(os.sched_getaffinity(0))}
     arguments = sets({"rounds": 1, "runtime.kind": "ray"})

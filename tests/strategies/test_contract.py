@@ -1,10 +1,9 @@
 from pathlib import Path
 
 import pytest
-from typer.testing import CliRunner
+from support import invoke
 
 from fedsim import contract
-from fedsim.cli.app import app
 from fedsim.runtimes.ray_cluster import connected
 from fedsim.scenario.sections import STRATEGY
 
@@ -15,11 +14,15 @@ SECTIONS += [
     {"name": "flwr:FedMedian"},
 ]
 WITHOUT_RAY = [check for check in contract.CHECKS if check is not contract.local_equals_ray]
+# Most get there in far fewer rounds than the contract allows, and are held to that.
+ROUNDS = {"fedadam": 150, "fedyogi": 150, "langevin-ensemble": 300, "flwr:FedAdam": 150}
 
 
 @pytest.mark.parametrize("section", SECTIONS, ids=lambda section: section["name"])
 def test_every_strategy_keeps_the_contract(section, tmp_path, monkeypatch):
     monkeypatch.setattr(contract, "CHECKS", WITHOUT_RAY)
+    monkeypatch.setattr(contract, "_ROUNDS_TO_OPTIMUM", ROUNDS.get(section["name"], 40))
+    monkeypatch.setattr("fedsim.runs.result.draw_paths", lambda *_: None)
     verdicts = list(contract.verdicts(contract.Bench(section, tmp_path)))
     assert len(verdicts) == 7
     assert [verdict for verdict in verdicts if verdict.outcome != "passed"] == []
@@ -29,8 +32,8 @@ def test_every_strategy_keeps_the_contract(section, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "sections",
     [
-        # Starting actors takes seconds. These four use every way in which tensors travel.
-        [{"name": n} for n in ("scaffold", "isgd", "langevin-preconditioned", "flwr:FedAdam")],
+        # Starting actors takes seconds. These two use every way in which tensors travel.
+        [{"name": "scaffold"}, {"name": "isgd"}],
         pytest.param(SECTIONS, marks=pytest.mark.slow),
     ],
 )
@@ -64,7 +67,7 @@ class Forgetful(FedAvg):
 def test_the_command_finds_a_strategys_faults(monkeypatch):
     monkeypatch.setattr(contract, "CHECKS", WITHOUT_RAY)
     Path("faulty.py").write_text(FAULTY)
-    result = CliRunner().invoke(app, ["check", "faulty.py:Forgetful"])
+    result = invoke("check", "faulty.py:Forgetful")
     assert result.exit_code == 1
     for line in (
         "failed   finds a known optimum",

@@ -52,7 +52,7 @@ def test_plain_interaction_stops_at_a_biased_point(run):
 
 def test_the_exact_variant_follows_its_equations_to_the_optimum(run):
     strategy, history = watched("isgd", **RING, exact=True)
-    run(on_quadratic(2000, 0.1, **FOUR), strategy=strategy)
+    run(on_quadratic(850, 0.1, **FOUR), strategy=strategy)
     laplacian = nx.laplacian_matrix(nx.cycle_graph(4)).toarray() / 2
     x, y = np.zeros(4), np.zeros(4)
     for found in history[:20]:
@@ -110,6 +110,7 @@ def test_the_sparse_spectrum_is_the_dense_one(topology):
     assert graph.spectrum() == pytest.approx((1, dense[1], dense[-1]), rel=1e-6)
 
 
+@pytest.mark.slow
 def test_a_ring_of_many_clients_is_never_made_dense(run):
     """A dense Laplacian of this ring would take 20 GB."""
     graph = InteractingSGD(topology="ring", weights="unit").graph(50_000, 0)

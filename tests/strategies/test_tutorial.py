@@ -14,6 +14,7 @@ METHOD = re.search(r"```python\n(# my_method.py\n.*?)```", PAGE, re.DOTALL)[1]
 
 
 @pytest.mark.xdist_group("ray")
+@pytest.mark.slow
 def test_the_method_is_short_and_keeps_the_contract():
     Path("my_method.py").write_text(METHOD)
     assert METHOD.count("\n") < 40

@@ -10,6 +10,7 @@ import pytest
 from filelock import FileLock
 from support import COMMAND, assert_identical, invoke, wait_for_rounds, write_mnist
 
+from fedsim.options import dotted
 from fedsim.scenario.bundled import bundled_scenarios
 from fedsim.scenario.draft import parse_grid
 
@@ -101,7 +102,9 @@ def test_a_mistake_that_every_cell_shares_is_one_error_and_leaves_nothing():
     assert not list(Path("out").iterdir())
 
 
-@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM])
+@pytest.mark.parametrize(
+    "ending", [signal.SIGKILL, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)]
+)
 def test_killed_halfway_and_run_again_it_ends_with_the_same_table(ending):
     grid = ["demo", "--set=rounds=25", "--over=strategy.name=fedavg,scaffold", "--seeds=2"]
     grid += ["--set=client.epochs=1", "--set=runtime.workers=2"]
@@ -171,6 +174,8 @@ def test_every_bundled_sweep_runs_shortened(name):
     shorter = [f"--set=rounds={min(2, scenario['rounds'])}", "--seeds=1"]
     if "selection" in scenario:
         shorter += ["--set=client.epochs=2", "--over=selection.points=12"]
+    if (against := scenario["sweep"].get("against")) and "selection" not in scenario:
+        shorter += [f"--over={against}={dotted(scenario['sweep']['over'])[against][-1]}"]
     if scenario.get("data", {}).get("name") == "fashion-mnist":
         write_mnist(Path("images"), train=200)
         shorter += ["--set=data.path=images"]
@@ -179,3 +184,31 @@ def test_every_bundled_sweep_runs_shortened(name):
     assert "0 of 1" not in result.stdout
     assert "No run logged" not in result.stderr
     assert Path("runs", name, "comparison.png").exists()
+
+
+@pytest.mark.parametrize(("file", "change"), [("t.csv", "9,b\n"), ("faulty.py", "# edited")])
+def test_runs_from_before_the_data_or_the_code_changed_are_not_mixed_in(file, change):
+    Path("study").mkdir()
+    Path("study/t.csv").write_text("x,y\n" + "1,a\n2,b\n" * 10)
+    Path("study/faulty.py").write_text(FAULTY)
+    Path("study/s.toml").write_text(
+        'rounds = 1\ndata = {name = "table", path = "t.csv"}\ndevices.speed = 5\n'
+        '[sweep.variants.mine]\nstrategy.name = "faulty.py:Faulty"\ndevices.speed = {median = 9}'
+    )
+    assert sweep("study/s.toml").exit_code == 0
+    Path("study", file).write_text(Path("study", file).read_text() + change)
+    result = sweep("study/s.toml", "--seeds=2")
+    assert (result.exit_code, "was made before" in result.stderr) == (2, True)
+
+
+def test_what_a_kill_leaves_before_a_run_has_begun_is_cleared():
+    sweep("demo", "--set=rounds=1", "--out=out")
+    for name in (".lock", "scenario.toml", ".start.safetensors.7.partial"):
+        Path("out/seed=1").mkdir(exist_ok=True)
+        Path("out/seed=1", name).touch()
+    Path("out/.seed=1.7.partial/states").mkdir(parents=True)
+    assert sweep("demo", "--set=rounds=1", "--out=out", "--seeds=2").exit_code == 0
+
+
+def test_a_key_that_both_a_variant_and_the_grid_set_is_refused():
+    assert "sets strategy.name too" in sweep("stragglers", "--over=strategy.name=isgd").stderr

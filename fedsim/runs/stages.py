@@ -19,7 +19,7 @@ from fedsim.server.coordinator import Coordinator
 from fedsim.server.state import ServerState
 
 
-def guard_stages(
+def plan_stages(
     scenario: Scenario, coordinator: Coordinator, data: ClientData
 ) -> tuple[list[Stage], dict[str, str]]:
     """The stages in their order, and their lines of the summary."""
@@ -43,7 +43,7 @@ def guard_stages(
         feedback = ", with error feedback" if codec.error_feedback else ""
         notes["compression"] = f"of each update, by {codec.describe()}{feedback}"
     if scenario.record is not None:
-        plan = scenario.record.plan(federation, coordinator.settings, scenario.rounds)
+        plan = scenario.record.plan(federation, coordinator.online, scenario.rounds)
         stages.append(Recorder(plan, scenario.record.truth))
         count = sum(map(len, plan.values()))
         truth = ", with the clients' samples" if scenario.record.truth else ""
