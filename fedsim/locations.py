@@ -19,4 +19,6 @@ def is_users_file(path: Path) -> bool:
     if path.suffix != ".py" or not path.is_absolute():
         return False
     resolved = path.resolve()
+    if {"site-packages", "dist-packages"} & set(resolved.parts):  # perhaps another environment's
+        return False
     return not any(resolved.is_relative_to(folder) for folder in _installed_folders())

@@ -9,6 +9,9 @@ from fedsim.tables.numbers import parse
 
 _SEPARATOR = r"(?:\s*[,;|]\s*|\s+)"
 _LINK = re.compile(rf"(\d+)(?:\.0+)?{_SEPARATOR}(\d+)(?:\.0+)?(?:{_SEPARATOR}(.+))?")
+_WEIGHT_TOO_EARLY = re.compile(
+    rf"(?i)weight({_SEPARATOR}\w+){{2}}|\w+{_SEPARATOR}weight{_SEPARATOR}\w+"
+)
 _NETWORKX_WEIGHT = re.compile(r"\{(?:'weight': ([^,}]+))?\}")
 
 
@@ -19,6 +22,8 @@ def read_edge_list(path: Path, clients: int) -> dict[tuple[int, int], float | No
         line = raw.partition("#")[0].replace('"', "").strip().strip(",; \t")
         found, place = _LINK.fullmatch(line), f"strategy.edges: {path}, line {number}"
         if not line or (found is None and not links and not re.match(r"-?\d+\W", line + " ")):
+            if _WEIGHT_TOO_EARLY.fullmatch(line):
+                raise InputError(f"{place}: the weight must come third. Move that column.")
             continue  # blank, or a title or header
         if found is None:
             raise InputError(

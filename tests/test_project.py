@@ -43,7 +43,7 @@ def test_nothing_imports_a_plugin_folder(folder):
 
 # A module imports only from its own package and from lines above its own.
 LAYERS = """
-locations randomness training_process tasks tensor_groups flower_internals
+locations notices randomness training_process tasks tensor_groups flower_internals
 errors
 limits options user_code
 storage

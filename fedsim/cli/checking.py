@@ -7,6 +7,7 @@ from typing import Any
 
 from fedsim.contract import Bench, verdicts
 from fedsim.errors import InputError, RunError
+from fedsim.notices import collected_notices
 
 
 def check_strategy(name: str, overrides: dict[str, Any]) -> None:
@@ -14,7 +15,7 @@ def check_strategy(name: str, overrides: dict[str, Any]) -> None:
         raise InputError(f"{others[0]}: the checks bring their own scenarios. Set strategy.* only.")
     options = {key.removeprefix("strategy."): value for key, value in overrides.items()}
     outcomes = []
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, collected_notices():
         for verdict in verdicts(Bench(options | {"name": name}, Path(folder))):
             print(f"{verdict.outcome:<8} {verdict.check}", flush=True)
             if verdict.detail:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from fedsim.cli.common import print_table
+from fedsim.errors import abridge
 from fedsim.runs.display import aligned
 from fedsim.runs.experiment import Experiment
 from fedsim.runs.footprint import require_room_for_state
@@ -29,6 +30,8 @@ def preview(source: str | None, overrides: dict[str, Any], out: Path | None) -> 
         require_room_for_state(scenario, experiment.coordinator.federation, setup, folder.path)
         backend, reason = choose_backend(setup.backend, setup.model, setup.examples, on_gpu)
     lines = {"rounds": str(scenario.rounds), "training": f"{backend} ({reason})"}
+    if features := experiment.spec.features:
+        lines |= {"features": abridge(features, 12), "target": abridge(experiment.spec.targets)}
     print(aligned(overview(experiment) | lines), end="\n\n")
     sizes, classes = setup.data.sizes, experiment.spec.classes
     clients = np.arange(min(len(sizes), _SHOWN_CLIENTS))

@@ -125,7 +125,11 @@ class Clock:
 
     def notes(self) -> dict[str, str]:
         def span(values: Values) -> str:
-            return " to ".join(dict.fromkeys(f"{v:.3g}" for v in (values.min(), values.max())))
+            return " to ".join(
+                dict.fromkeys(
+                    f"{v:,.0f}" if v >= 100 else f"{v:.3g}" for v in (values.min(), values.max())
+                )
+            )
 
         text = f"{span(self.speed)} samples/s; {span(self.upload)} Mbit/s up"
         text += f", {span(self.download)} down"

@@ -1,13 +1,12 @@
 """Bringing one cell of a sweep to its end."""
 
-import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from fedsim.errors import InputError, RunError, explain
+from fedsim.notices import collected_notices
 from fedsim.runs.lifecycle import Request, resume_run, start_run
 from fedsim.storage.folder import RunFolder
 
@@ -52,21 +51,3 @@ def attempt(work: Callable[[], object]) -> Ending:
             return Ending(cause, isinstance(error, InputError), notices)
         except Exception as error:
             return Ending(explain(error), notices=notices)
-
-
-@contextmanager
-def collected_notices() -> Iterator[list[str]]:
-    """Every cell repeats the same ones, so they are held back to be said once."""
-    notices: list[str] = []
-
-    class Collector(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
-            notices.append(record.getMessage())
-
-    logger = logging.getLogger("fedsim")
-    before = logger.handlers, logger.propagate
-    logger.handlers, logger.propagate = [Collector()], False
-    try:
-        yield notices
-    finally:
-        logger.handlers, logger.propagate = before

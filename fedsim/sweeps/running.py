@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fedsim.errors import InputError
+from fedsim.notices import collected_notices
 from fedsim.runs.lifecycle import Request, drafted
 from fedsim.runs.stopping import Signals
 from fedsim.runtimes.ray_runtime import RayRuntime
@@ -17,7 +18,7 @@ from fedsim.sweeps.cells import Cell, cells_of
 from fedsim.sweeps.cluster import on_cluster
 from fedsim.sweeps.earlier import EarlierRuns
 from fedsim.sweeps.index import Entry, Index
-from fedsim.sweeps.jobs import Ending, Job, attempt, collected_notices
+from fedsim.sweeps.jobs import Ending, Job, attempt
 from fedsim.sweeps.local import in_processes
 from fedsim.training_process import allocated_cpus
 

@@ -229,3 +229,9 @@ def test_with_few_taking_part_the_mean_and_the_consensus_are_those_of_all(rounds
     torch.testing.assert_close(result.model.x.detach(), points.mean(dim=0), rtol=0, atol=1e-14)
     variance = points.var(dim=0, correction=0).sum().item()
     assert result.metrics[-1]["consensus_distance"] == pytest.approx(variance, rel=1e-12)
+
+
+def test_an_edge_list_whose_weights_come_first_is_not_misread(run):
+    Path("links.csv").write_text("Weight;From;To\n2;0;1\n3;1;2\n")
+    with pytest.raises(fedsim.InputError, match="line 1: the weight must come third"):
+        run(strategy=InteractingSGD(topology="edge-list", edges="links.csv"))
