@@ -117,14 +117,13 @@ def methods(options, folder):
 
 
 def savings(options, folder):
-    header("Cohort", "Strategy", "Epochs a round", "Seconds a round", "Accuracy")
+    header("Case", "Strategy", "Epochs a round", "Seconds a round", "Accuracy")
     keys = {"data.name": "fashion-mnist", "runtime.device": "cpu", "server.evaluate_every": 0}
     keys |= {"rounds": 50} | ({"data.path": options.data} if options.data else {})
-    for cohort in (10, 100):
+    for case in ({"strategy.penalty": 0.1}, {"strategy.penalty": 1}, {"client.batch_size": "full"}):
         for method in ("fedadmm", "fedadmm-insa"):
-            choice = {"server.clients_per_round": cohort, "strategy.name": method}
-            run = fedsim_run("admm-mnist-mlp", keys | choice)
-            row(cohort, method, run.epochs // 50, run.seconds(without_last=True), run.accuracy)
+            run = fedsim_run("admm-mnist-mlp", keys | case | {"strategy.name": method})
+            row(case, method, run.epochs // 50, run.seconds(without_last=True), run.accuracy)
 
 
 def ray(options, folder):

@@ -14,6 +14,7 @@ from fedsim.reports.study import Setting, Study, is_gain, shown
 from fedsim.reports.words import in_words
 from fedsim.tables.writing import as_text
 
+_ASIDES = ("worst_tenth", "round_seconds")  # left out where a page's width is short
 _LATEX = {c: f"\\{c}" for c in "&%$#_{}"} | {c: f"{{{c}}}" for c in "[]*"}
 _LATEX |= {
     "\\": r"\textbackslash{}",
@@ -74,7 +75,7 @@ def columns(study: Study) -> list[Column]:
             [fmean(r.series("simulated_seconds").values() or [0]) for r in s.counted]
             for s in settings
         ]
-        found.append(Column("simulated_seconds", in_words("simulated_seconds"), means))
+        found.append(Column("round_seconds", in_words("simulated_seconds"), means))
     if study.target is not None:
         costs = {"rounds": [], "simulated_seconds": ["simulated_seconds"]}
         for name, keys in costs.items():
@@ -94,9 +95,11 @@ def names(study: Study, setting: Setting) -> dict[str, Any]:
     return cells or {"scenario": study.name}
 
 
-def as_lines(study: Study) -> list[list[str]]:
+def as_lines(study: Study, brief: bool = False) -> list[list[str]]:
     """A header, then a row for each setting."""
     found, keys = columns(study), names(study, study.compared[0])
+    if brief:
+        found = [c for c in found if c.key in study.metrics or not c.key.startswith(_ASIDES)]
     lines = [[*(in_words(study.short(key)) for key in keys), "n", *(c.title for c in found)]]
     for row, setting in enumerate(study.compared):
         counted, seeds = len(setting.counted), len(setting.runs)
@@ -119,13 +122,13 @@ def tuning_lines(study: Study) -> list[list[str]]:
     return lines
 
 
-def caption(study: Study) -> str:
+def caption(study: Study, brief: bool = False) -> str:
     when = "over the second half of a run" if study.settings.against else "after the last round"
     text = f"Values {when}."
     if study.is_sweep:
         text = f"Mean ± standard deviation {when}, over the n seeds that completed."
     keys = [column.key for column in columns(study)]
-    if any(key.startswith("worst_tenth") for key in keys):
+    if not brief and any(key.startswith("worst_tenth") for key in keys):
         text += " The worst tenth is of the clients, each scored on its own training samples."
     if study.target is not None:
         side = "at least" if is_gain(study.metrics[0]) else "at most"
@@ -169,20 +172,21 @@ def metrics_csv(study: Study) -> str:
 
 
 def as_latex(study: Study) -> str:
-    header, *rows = as_lines(study)
+    header, *rows = as_lines(study, brief=True)
     left = len(names(study, study.compared[0]))
     # Headings on two lines keep the table within a page's width.
     titles = [_two_lines(title) for title in header[left:]]
     lines = [
         r"% Needs \usepackage{booktabs}.",
-        f"% {' '.join(caption(study).replace('±', '+-').split())}",
+        f"% {' '.join(caption(study, brief=True).replace('±', '+-').split())}",
+        r"{\small\setlength{\tabcolsep}{4pt}%",
         f"\\begin{{tabular}}{{{'l' * left}{'r' * len(titles)}}}",
         r"\toprule",
         " & ".join([*map(_latex, header[:left]), *titles]) + r" \\",
         r"\midrule",
         *(" & ".join(map(_latex, row)) + r" \\" for row in rows),
         r"\bottomrule",
-        r"\end{tabular}",
+        r"\end{tabular}}",
     ]
     return "\n".join(lines) + "\n"
 
