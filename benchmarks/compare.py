@@ -46,7 +46,7 @@ def export(data_path, folder):
 
 def sgemm_rate():
     matrix, times = torch.randn(2000, 2000), []
-    for _ in range(8):
+    for _ in range(40):  # long enough to outlast a neighbour's burst on a shared machine
         started = time.perf_counter()
         matrix @ matrix
         times.append(time.perf_counter() - started)
@@ -117,13 +117,21 @@ def methods(options, folder):
 
 
 def savings(options, folder):
-    header("Case", "Strategy", "Epochs a round", "Seconds a round", "Accuracy")
-    keys = {"data.name": "fashion-mnist", "runtime.device": "cpu", "server.evaluate_every": 0}
-    keys |= {"rounds": 50} | ({"data.path": options.data} if options.data else {})
-    for case in ({"strategy.penalty": 0.1}, {"strategy.penalty": 1}, {"client.batch_size": "full"}):
+    header("Case", "Strategy", "Epochs a round", "Seconds a round", "Loss")
+    fashion = {"data.name": "fashion-mnist", "rounds": 50}
+    fashion |= {"data.path": options.data} if options.data else {}
+    cases = {
+        "ridge": ("admm-ridge", {"rounds": 12}),
+        "mlp, penalty 0.1": ("admm-mnist-mlp", fashion | {"strategy.penalty": 0.1}),
+        "mlp, penalty 1": ("admm-mnist-mlp", fashion),
+    }
+    for case, (scenario, keys) in cases.items():
         for method in ("fedadmm", "fedadmm-insa"):
-            run = fedsim_run("admm-mnist-mlp", keys | case | {"strategy.name": method})
-            row(case, method, run.epochs // 50, run.seconds(without_last=True), run.accuracy)
+            more = {"strategy.name": method, "runtime.device": "cpu", "server.evaluate_every": 0}
+            run = fedsim_run(scenario, keys | more)
+            row(
+                case, method, run.epochs // keys["rounds"], run.seconds(without_last=True), run.loss
+            )
 
 
 def ray(options, folder):

@@ -35,6 +35,10 @@ class Timed:
         return float(re.search(r"test accuracy\s+([\d.]+)", self.output)[1])
 
     @property
+    def loss(self):
+        return float(re.search(r"loss\s+(\S+)", self.output)[1])
+
+    @property
     def epochs(self):
         return int(re.search(r"local epochs\s+([\d,]+)", self.output)[1].replace(",", ""))
 

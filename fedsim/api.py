@@ -9,7 +9,8 @@ from torch import nn
 
 from fedsim.errors import InputError
 from fedsim.federation.strategy import Strategy
-from fedsim.runs.lifecycle import Request, resume_run, start_run
+from fedsim.runs.lifecycle import resume_run, start_run
+from fedsim.runs.request import Request
 from fedsim.runs.result import Result
 from fedsim.runs.server_loop import Callback
 from fedsim.scenario.draft import ScenarioSource

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from fedsim.errors import InputError, RunError
-from fedsim.runs.lifecycle import Request, resume_run, start_run
+from fedsim.runs.lifecycle import resume_run, start_run
+from fedsim.runs.request import Request
 from fedsim.runs.result import Result
 from fedsim.scenario.draft import Draft
 from fedsim.scenario.scenario import check_scenario

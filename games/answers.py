@@ -32,7 +32,7 @@ def load_game(
 
 def _from_scenario(source: str, overrides: dict[str, Any], round: int) -> tuple[Game, float]:
     from fedsim.data.dataset import load_dataset
-    from fedsim.runs.lifecycle import Request, drafted
+    from fedsim.runs.request import Request, drafted
     from fedsim.scenario.scenario import check_scenario
 
     from .incentive import Incentive

@@ -46,14 +46,13 @@ class Scaffold(Strategy):
         return {"control": server.state["control"]}
 
     def train(self, cohort: Cohort, z: Tensor) -> Update:
-        own = cohort.state["control"]
-        correction = cohort.received["control"] - own
-        delta = cohort.descend(z, linear=correction) - z
+        own, common = cohort.state["control"], cohort.received["control"]
+        delta = cohort.descend(z, linear=common - own).sub_(z)
         if self.control == "steps" or (self.control is None and cohort.settings.is_plain_sgd):
-            renewed = -correction - delta / (cohort.steps * cohort.lr)
+            change = torch.addcdiv(-common, delta, cohort.steps * cohort.lr, value=-1)
         else:
-            renewed = cohort.gradient(z)
-        return Update(send={"delta": delta, "control": renewed - own}, keep={"control": renewed})
+            change = cohort.gradient(z) - own
+        return Update(send={"delta": delta, "control": change}, keep={"control": own.add_(change)})
 
     def aggregate(self, server: Server, replies: Replies) -> Aggregate:
         return Aggregate(

@@ -10,9 +10,9 @@ from fedsim.errors import abridge
 from fedsim.runs.display import aligned
 from fedsim.runs.experiment import Experiment
 from fedsim.runs.footprint import require_room_for_state
-from fedsim.runs.lifecycle import Request, drafted
 from fedsim.runs.overview import overview
 from fedsim.runs.population import label_counts
+from fedsim.runs.request import Request, drafted
 from fedsim.scenario.scenario import check_scenario
 from fedsim.storage.folder import RunFolder
 from fedsim.training.backends.choice import choose_backend

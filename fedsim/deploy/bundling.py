@@ -23,7 +23,7 @@ from fedsim.fleet.device_bundle import DeviceBundle
 from fedsim.fleet.portable import write_files
 from fedsim.randomness import Integers
 from fedsim.runs.experiment import split_data
-from fedsim.runs.lifecycle import Request, drafted
+from fedsim.runs.request import Request, drafted
 from fedsim.scenario.scenario import Scenario, check_scenario
 from fedsim.storage.atomic import atomic_folder
 from fedsim.storage.folder import RunFolder

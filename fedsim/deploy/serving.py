@@ -25,8 +25,9 @@ from fedsim.fleet.children import Child
 from fedsim.fleet.enrolment import Enrolment
 from fedsim.fleet.superlink import SuperLink, superlink
 from fedsim.flower_internals.link import Presence
-from fedsim.runs.lifecycle import Connection, Request, create_run, serve_run
+from fedsim.runs.request import Request
 from fedsim.runs.stopping import Signals
+from fedsim.runs.supervision import Connection, create_run, serve_run
 from fedsim.scenario.draft import Draft
 from fedsim.scenario.scenario import check_scenario
 from fedsim.storage.atomic import write_atomically

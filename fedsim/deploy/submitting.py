@@ -28,7 +28,7 @@ def submit(
     from fedsim.deploy import planning
     from fedsim.fleet.apps import App
     from fedsim.fleet.portable import portable
-    from fedsim.runs.lifecycle import Request, drafted
+    from fedsim.runs.request import Request, drafted
     from fedsim.scenario.scenario import check_scenario
 
     runs = bundle.folder / "runs"

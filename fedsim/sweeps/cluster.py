@@ -8,7 +8,8 @@ from pathlib import Path
 
 from fedsim.fleet.portable import Files, write_files
 from fedsim.runs.experiment import Experiment
-from fedsim.runs.lifecycle import Request, drafted, run_prepared
+from fedsim.runs.lifecycle import run_prepared
+from fedsim.runs.request import Request, drafted
 from fedsim.runs.stopping import Signals
 from fedsim.runtimes.ray_cluster import connected
 from fedsim.runtimes.ray_runtime import RayRuntime

@@ -7,7 +7,8 @@ from typing import Any
 
 from fedsim.errors import InputError, RunError, explain
 from fedsim.notices import collected_notices
-from fedsim.runs.lifecycle import Request, resume_run, start_run
+from fedsim.runs.lifecycle import resume_run, start_run
+from fedsim.runs.request import Request
 from fedsim.storage.folder import RunFolder
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from fedsim.errors import InputError
 from fedsim.notices import collected_notices
-from fedsim.runs.lifecycle import Request, drafted
+from fedsim.runs.request import Request, drafted
 from fedsim.runs.stopping import Signals
 from fedsim.runtimes.ray_runtime import RayRuntime
 from fedsim.scenario.scenario import Scenario, check_scenario

@@ -93,8 +93,10 @@ class LocalTraining:
             replace(epochs, trainer=space.trainer).run(space.stack, seeds, tolerance, into)
             space.write(trained, weights)
             return result
-        if defers:  # it was borrowed
-            stack.weights[0] = stack.weights[0].clone(memory_format=torch.contiguous_format)
+        if defers:  # the first matrix was borrowed
+            first = stack.weights[0]
+            is_seldom_touched = epochs.defers  # and then is trained where it will end up
+            stack.weights[0] = weights[0].copy_(first) if is_seldom_touched else _own(first)
         if terms.penalty is not None:
             gradient = partial(self._penalty_gradient, terms.penalty, result.copy_(start))
             epochs = replace(epochs, penalty=gradient)
@@ -131,9 +133,7 @@ class LocalTraining:
         return Stack(
             rows=np.arange(clients),
             weights=[
-                view
-                if borrow_first and not place
-                else view.clone(memory_format=torch.contiguous_format)
+                view if borrow_first and not place else _own(view)
                 for place, view in enumerate(packing.split(start))
             ],
             buffers=[buffer.clone() for buffer in self.buffers],
@@ -151,3 +151,7 @@ class LocalTraining:
         with torch.enable_grad():
             (extra,) = torch.autograd.grad(penalty(everyone.requires_grad_()).sum(), everyone)
         return self._layout.parameters.split(extra[stack.rows])
+
+
+def _own(view: Tensor) -> Tensor:
+    return view.clone(memory_format=torch.contiguous_format)

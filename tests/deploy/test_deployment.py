@@ -22,7 +22,7 @@ from fedsim.deploy.server_bundle import ServerBundle
 from fedsim.fleet import keys
 from fedsim.fleet.apps import App
 from fedsim.fleet.children import free_port
-from fedsim.runs.lifecycle import Request, drafted
+from fedsim.runs.request import Request, drafted
 from fedsim.scenario.scenario import check_scenario
 from fedsim.storage.folder import RunFolder
 

@@ -34,7 +34,9 @@ def members(name, cls):
     fields = (
         [field.name for field in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
     )
-    for member in {*fields, *vars(cls)} - {"model_config"}:
+    for member in {*fields, *vars(cls), *re.findall(r"self\.(\w+) = ", inspect.getsource(cls))} - {
+        "model_config"
+    }:
         if inspect.isfunction(found := getattr(cls, member, None)) and member[0] != "_":
             yield from arguments(f"{name}.{member}", found)
         elif member[0] != "_":
@@ -44,7 +46,11 @@ def members(name, cls):
 def commands(name, command):
     yield name
     for parameter in command.params:
-        yield from (f"{name} {flag}" for flag in parameter.opts if flag.startswith("-"))
+        yield from (
+            f"{name} {flag}"
+            for flag in parameter.opts + parameter.secondary_opts
+            if flag.startswith("-")
+        )
     for inner, found in getattr(command, "commands", {}).items():
         yield from commands(f"{name} {inner}", found)
 

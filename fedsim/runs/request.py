@@ -1,0 +1,45 @@
+"""What a caller asks for, applied to a scenario."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from fedsim.errors import InputError
+from fedsim.runs.server_loop import Callback
+from fedsim.scenario.draft import Draft, ScenarioSource
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the caller asks for beside the scenario."""
+
+    overrides: dict[str, Any] = field(default_factory=dict)
+    live: dict[str, Any] = field(default_factory=dict)
+    stop_after: int | None = None
+    quiet: bool = False
+    callback: Callback | None = None
+    curves: bool = True
+    """Drawing them takes longer than a small run, and one of many needs none of its own."""
+    from_file: frozenset[str] = frozenset()
+    """Those of `overrides` whose paths are relative to the scenario's file."""
+
+    def __post_init__(self) -> None:
+        if self.stop_after is not None and self.stop_after < 1:
+            raise InputError(
+                f"--stop-after {self.stop_after}: rounds count from 1. Give 1 or more."
+            )
+
+
+@contextmanager
+def drafted(source: ScenarioSource, request: Request) -> Iterator[Draft]:
+    """The overridden draft. A mistake found inside this block is given its file and line."""
+    draft = Draft.read(source)
+    draft.from_file = request.from_file
+    for key, value in request.overrides.items():
+        draft.override(key, value)
+    try:
+        yield draft
+    except InputError as error:
+        error.args = draft.locate(error).args
+        raise
