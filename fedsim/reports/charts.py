@@ -70,6 +70,8 @@ def draw_curves(
     axes.set(xlabel=cost.label, ylabel=in_words(metric))
     if cost is not ROUNDS:
         fit_scale(axes.xaxis, [line.get_xdata()[-1] for line in axes.get_lines()], 8)
+    if axes.get_xscale() == "log":
+        axes.xaxis.get_major_locator().set_params(subs=(1, 3))  # the curves span several decades
     axes.grid()
 
 

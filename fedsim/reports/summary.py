@@ -56,6 +56,8 @@ class Column:
         if len(values) == 1:
             return f"{values[0]:#.4g}"
         mean_value, spread = fmean(values), stdev(values)
+        if 1e4 <= abs(mean_value) < 1e7:
+            return f"{mean_value:,.0f} ± {spread:,.0f}"
         if not 1e-3 <= abs(mean_value) < 1e4:
             return f"{mean_value:.3e} ± {spread:.1e}"
         decimals = max(0, 3 - math.floor(math.log10(abs(mean_value))))
@@ -100,7 +102,13 @@ def as_lines(study: Study, brief: bool = False) -> list[list[str]]:
     found, keys = columns(study), names(study, study.compared[0])
     if brief:
         found = [c for c in found if c.key in study.metrics or not c.key.startswith(_ASIDES)]
-    lines = [[*(in_words(study.short(key)) for key in keys), "n", *(c.title for c in found)]]
+    lines = [
+        [
+            *(study.short(key).replace("_", " ").capitalize() for key in keys),
+            "n",
+            *(c.title for c in found),
+        ]
+    ]
     for row, setting in enumerate(study.compared):
         counted, seeds = len(setting.counted), len(setting.runs)
         n = str(seeds) if counted == seeds else f"{counted} of {seeds}"
