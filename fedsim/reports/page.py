@@ -25,6 +25,8 @@ def write_report(study: Study, out: Path, attack_folders: list[Path]) -> dict[st
     is_own = out.resolve() == study.folder.resolve() or (out / "report.html").exists()
     if not is_own and out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"--out {out}: it holds other things. Name a new or empty folder.")
+    if (out / "figures").is_symlink():
+        raise InputError(f"{out / 'figures'} is a link to elsewhere. Remove it, or use --out.")
     files = {
         "table": (out / "table.tex", summary.as_latex(study)),
         "summary": (out / "summary.csv", summary.as_csv(study)),

@@ -9,7 +9,9 @@ import fedsim
 
 RUNTIMES = [
     {"kind": "local"},
-    pytest.param({"kind": "ray", "workers": 2}, marks=pytest.mark.xdist_group("ray")),
+    pytest.param(
+        {"kind": "ray", "workers": 2}, marks=[pytest.mark.xdist_group("ray"), pytest.mark.slow]
+    ),
 ]
 
 

@@ -34,6 +34,7 @@ def test_robust_rules_give_their_textbook_values(section, expected, run):
     assert run(keys, model=Point(), data=data).model.x.item() == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_krum_and_bulyan_withstand_sign_flipping_and_fedavg_does_not(run):
     assert run(scenario="robust").summary["test_accuracy"] > 0.85
     bulyan = {

@@ -3,20 +3,19 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import support
 from fedsim.games import Game
 from fedsim.games.rewards import best_reward_within, least_reward_for
 from hypothesis import given
 from hypothesis import strategies as st
-from typer.testing import CliRunner
 
 from fedsim import InputError
-from fedsim.cli.app import app
 
 CLEAN = "samples,cost,min_effort,max_effort\n100,1.5,1,20\n1200,1.25,0.5,30.5\n40,9,2,25\n"
 
 
 def invoke(*arguments):
-    return CliRunner().invoke(app, ["game", *map(str, arguments)])
+    return support.invoke("game", *arguments)
 
 
 def answer(*arguments):

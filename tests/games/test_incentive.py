@@ -3,11 +3,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import QUADRATIC, Point, assert_agree, assert_identical, quadratics
-from typer.testing import CliRunner
+from support import QUADRATIC, Point, assert_agree, assert_identical, invoke, quadratics
 
 import fedsim
-from fedsim.cli.app import app
 
 SKEWED = {"rounds": 2, "partition.kind": "quantity", "partition.clients": 6, "data.train_size": 200}
 SKEWED |= {"incentive.max_effort": [3, 5], "incentive.reward": 3.1, "server.log_clients": True}
@@ -38,7 +36,7 @@ def test_fractional_efforts_by_round_become_steps_and_the_cohort_is_paid(run):
 def test_the_command_solves_the_game_that_the_run_plays(run):
     row = run(SKEWED | {"client.batch_size": 1}).metrics[0]
     arguments = ["game", "run-0/scenario.toml", "--json"]
-    found = json.loads(CliRunner().invoke(app, arguments).stdout)
+    found = json.loads(invoke(*arguments).stdout)
     steps, epochs = (np.array(row["clients"][key]) for key in ("local_steps", "local_epochs"))
     sizes = steps / epochs
     assert steps == pytest.approx(sizes * found["efforts"], abs=0.5)

@@ -1,14 +1,13 @@
 import json
 
 import pytest
-from typer.testing import CliRunner
+from support import invoke
 
-from fedsim.cli.app import app
 from fedsim.privacy.accounting import epsilon, least_noise
 
 
 def printed(*arguments):
-    return json.loads(CliRunner().invoke(app, ["epsilon", "--json", *arguments]).stdout)["epsilon"]
+    return json.loads(invoke("epsilon", "--json", *arguments).stdout)["epsilon"]
 
 
 @pytest.mark.parametrize(
@@ -32,7 +31,7 @@ def test_edge_cases():
     assert printed("--rate=0.5", "--noise=1", "--steps=0") == 0
     for bad in ("--delta=0", "--delta=1", "--rate=2", "--noise=nan"):
         arguments = ["epsilon", "--rate=1", "--noise=1", "--steps=1", bad]
-        assert CliRunner().invoke(app, arguments).exit_code == 2
+        assert invoke(*arguments).exit_code == 2
 
 
 @pytest.mark.parametrize(("target", "accountant"), [(10.7256, "rdp"), (9.9973, "pld")])

@@ -197,3 +197,9 @@ def test_epsilon_is_that_of_all_rounds_and_not_of_the_last_evaluation(run):
     result = run(keys, stop_after=3)
     assert Study.read(result.folder).compared[0].values("epsilon") == [result.summary["epsilon"]]
     assert result.summary["epsilon"] > result.metrics[1]["epsilon"]
+
+
+def test_figures_are_not_written_through_a_link():
+    Path("mine").mkdir()
+    (write_sweep([("a", {}, 0, "completed", accuracies(0.5))]) / "figures").symlink_to("../mine")
+    assert (invoke("report", "sweep").exit_code, list(Path("mine").iterdir())) == (2, [])

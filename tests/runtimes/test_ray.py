@@ -122,6 +122,7 @@ def test_an_actor_that_keeps_dying_fails_the_run(own_code, run):
         run(keys, "demo")
 
 
+@pytest.mark.slow
 def test_two_nodes_run_code_whose_files_they_do_not_have(own_code, two_nodes, run, tmp_path):
     local = run(own_code, "demo")
     # The data function takes the files away once the driver has read them.
@@ -156,6 +157,7 @@ def test_more_workers_than_the_cluster_has_cpus_are_refused():
         Cluster([1, 1], 0).plan(3, clients=100, use_gpus=True)
 
 
+@pytest.mark.slow
 def test_ctrl_c_stops_a_ray_run_that_then_resumes_locally(run):
     keys = KEYS | {"rounds": 10_000}
     command = [*COMMAND, "run", "--out", "run", *sets(keys | RAY)]

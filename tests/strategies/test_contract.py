@@ -29,18 +29,11 @@ def test_every_strategy_keeps_the_contract(section, tmp_path, monkeypatch):
 
 
 @pytest.mark.xdist_group("ray")
-@pytest.mark.parametrize(
-    "sections",
-    [
-        # Starting actors takes seconds. These two use every way in which tensors travel.
-        [{"name": "scaffold"}, {"name": "isgd"}],
-        pytest.param(SECTIONS, marks=pytest.mark.slow),
-    ],
-)
-def test_strategies_keep_it_on_ray(sections, tmp_path, monkeypatch):
+@pytest.mark.slow
+def test_strategies_keep_it_on_ray(tmp_path, monkeypatch):
     monkeypatch.setattr(contract, "CHECKS", [contract.local_equals_ray])
     with connected(None, 2):
-        for number, section in enumerate(sections):
+        for number, section in enumerate(SECTIONS):
             (verdict,) = contract.verdicts(contract.Bench(section, tmp_path / str(number)))
             assert verdict.outcome == "passed", (section, verdict)
 
