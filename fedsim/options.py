@@ -43,6 +43,13 @@ class Options(BaseModel):
     def accepts(cls, key: str) -> bool:
         return key in cls.option_names()
 
+    def unused_options(self) -> dict[str, str]:
+        """The options that have no effect beside this section's other values, each with why.
+
+        A reason completes "KEY has no effect: ...". The user is told of those not at their default.
+        """
+        return {}
+
 
 class FunctionOptions(Options):
     """A section served by a user's function, whose parameters are further options."""
