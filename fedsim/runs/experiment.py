@@ -27,6 +27,7 @@ from fedsim.server.coordinator import Coordinator
 from fedsim.server.efforts import EffortRule, Efforts
 from fedsim.server.evaluator import Evaluator
 from fedsim.server.state import ServerState
+from fedsim.storage.folder import FORMAT
 from fedsim.training.backends.choice import choose_backend
 from fedsim.training.model import Model
 
@@ -42,6 +43,8 @@ class Experiment:
     initial: ServerState
     notes: dict[str, str]
     remote: Remote | None
+    format: int
+    """That of the run folder. A run that began under an older one keeps its random streams."""
 
     @property
     def blueprint(self) -> Blueprint:
@@ -56,17 +59,19 @@ class Experiment:
         scenario: Scenario,
         start: dict[str, Tensor] | None = None,
         remote: Remote | None = None,
+        *,
+        format: int = FORMAT,
     ) -> "Experiment":
         """`start`, a `state_dict`, replaces the initial weights of the scenario's model.
 
         With `remote` no data is read, and the clients of `setup` hold made-up samples.
         """
         with within_memory("This scenario", "Use less data, fewer clients or a smaller model."):
-            return cls._prepare(scenario, start, remote)
+            return cls._prepare(scenario, start, remote, format)
 
     @classmethod
     def _prepare(
-        cls, scenario: Scenario, start: dict[str, Tensor] | None, remote: Remote | None
+        cls, scenario: Scenario, start: dict[str, Tensor] | None, remote: Remote | None, format: int
     ) -> "Experiment":
         scenario.runtime.check()
         if scenario.runtime.tensorboard:
@@ -121,7 +126,16 @@ class Experiment:
         if server.deadline and scenario.devices is None and remote is None:
             notes["deadline"] = "not used: a simulation has a clock only with [devices]"
         return cls(
-            scenario, data.spec, checksum, assembled, setup, coordinator, initial, notes, remote
+            scenario,
+            data.spec,
+            checksum,
+            assembled,
+            setup,
+            coordinator,
+            initial,
+            notes,
+            remote,
+            format,
         )
 
 

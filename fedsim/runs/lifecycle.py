@@ -34,7 +34,8 @@ def start_run(source: ScenarioSource, out: Path | None, request: Request) -> Res
         if scenario.sweep.compares:
             logger.warning("This is one run. `fedsim sweep` runs the scenario's whole comparison.")
         RunFolder.new(out, scenario.name)  # refuse a taken folder before any long work
-        return run_prepared(Experiment.prepare(scenario), out, request, signals)
+        experiment = Experiment.prepare(scenario, format=request.format)
+        return run_prepared(experiment, out, request, signals)
 
 
 def run_prepared(
@@ -75,7 +76,8 @@ def resume_run(path: Path, request: Request) -> Result:
         with folder.reading():
             draft.name, checksum = manifest["name"], manifest["data_checksum"]
         start = load_tensors(folder.start, "Restore it from a copy, or start a new run.")
-        experiment = Experiment.prepare(check_scenario(draft, request.live), start)
+        scenario = check_scenario(draft, request.live)
+        experiment = Experiment.prepare(scenario, start, format=folder.format())
         if experiment.data_checksum != checksum:
             raise InputError(
                 f"The data, or its split, is not what the run in {path} began with. Put the old "

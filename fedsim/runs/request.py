@@ -8,6 +8,7 @@ from typing import Any
 from fedsim.errors import InputError
 from fedsim.runs.server_loop import Callback
 from fedsim.scenario.draft import Draft, ScenarioSource
+from fedsim.storage.folder import FORMAT
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class Request:
     """Drawing them takes longer than a small run, and one of many needs none of its own."""
     from_file: frozenset[str] = frozenset()
     """Those of `overrides` whose paths are relative to the scenario's file."""
+    format: int = FORMAT
+    """Of a new run. One that joins older runs in a sweep takes theirs, to stay comparable."""
 
     def __post_init__(self) -> None:
         if self.stop_after is not None and self.stop_after < 1:

@@ -17,7 +17,7 @@ from fedsim.runs.stopping import Signals
 from fedsim.runs.tensorboard import Board
 from fedsim.server.nodes import Nodes
 from fedsim.storage.atomic import write_atomically
-from fedsim.storage.folder import FORMAT, RunFolder
+from fedsim.storage.folder import RunFolder
 from fedsim.storage.tensor_files import save_tensors
 
 logger = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ def create_run(folder: RunFolder, experiment: Experiment, **more: Any) -> None:
     """`more` goes into the manifest."""
     assembled = experiment.assembled
     manifest = {
-        "format": FORMAT,
+        "format": experiment.format,
         "name": experiment.scenario.name,
         "data_checksum": experiment.data_checksum,
         "file_checksums": file_checksums(experiment.scenario.document),

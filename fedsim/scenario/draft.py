@@ -2,6 +2,7 @@
 
 import copy
 import datetime
+import logging
 import os
 import re
 import tomllib
@@ -15,6 +16,8 @@ from fedsim.scenario.bundled import DEFAULT, bundled_scenarios
 from fedsim.storage import documents
 from fedsim.storage.text_files import read_text
 
+logger = logging.getLogger(__name__)
+
 ScenarioSource = str | os.PathLike[str] | Mapping[str, Any] | None
 
 
@@ -27,6 +30,7 @@ class Draft:
     overridden: set[str] = field(default_factory=set)
     from_file: Collection[str] = ()
     """Overridden keys whose values stand elsewhere in the file, as in its `[sweep]`."""
+    _mentioned: set[str] = field(default_factory=set)
 
     @classmethod
     def read(cls, source: ScenarioSource) -> "Draft":
@@ -59,6 +63,12 @@ class Draft:
         else:
             place[last] = _plain(value)
         self.overridden.add(key)
+
+    def mention(self, notice: str) -> None:
+        """Once, however often the draft is checked."""
+        if notice not in self._mentioned:
+            self._mentioned.add(notice)
+            logger.warning("%s", notice)
 
     def is_overridden(self, key: str) -> bool:
         return any(f"{key}.".startswith(f"{changed}.") for changed in self.overridden)

@@ -1,6 +1,5 @@
 """A checked scenario."""
 
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,11 +26,10 @@ from fedsim.scenario import complaints
 from fedsim.scenario.draft import Draft
 from fedsim.scenario.sections import OPTIONAL_SECTIONS, PLUGIN_SECTIONS, SECTIONS, Family, Top
 from fedsim.scenario.sweep import SweepSettings
+from fedsim.scenario.unused import unused_option_notices
 from fedsim.selection.settings import Selection
 from fedsim.tasks import Loss
 from fedsim.training.settings import ClientSettings
-
-logger = logging.getLogger(__name__)
 
 _Section = TypeVar("_Section", bound=Options)
 
@@ -93,6 +91,13 @@ def check_scenario(draft: Draft, live: dict[str, Any]) -> Scenario:
         else:
             sections[name] = validate_section(kind, name, given, draft)
             document[name] = _dump(sections[name])
+    for name, section in sections.items():
+        if section is not None:
+            defaults = sections["data"].defaults.get(name, {})
+            for notice in unused_option_notices(
+                f"{name}.", section, section.unused_options(), defaults
+            ):
+                draft.mention(notice)
     del document["sweep"]  # a run is one cell of it
     plugins = {name: sections.pop(name) for name in PLUGIN_SECTIONS}
     sections["plugins"] = {name: found for name, found in plugins.items() if found is not None}
@@ -146,7 +151,7 @@ def _still_apply(
     ]
     if dropped:
         keys = ", ".join(f"{family.section}.{key}" for key in dropped)
-        logger.warning("Dropped %s, which '%s' does not take.", keys, name)
+        draft.mention(f"Dropped {keys}, which '{name}' does not take.")
     return {key: value for key, value in given.items() if key not in dropped}
 
 

@@ -21,7 +21,8 @@ from fedsim.storage.atomic import PARTIAL_SUFFIX, write_atomically
 from fedsim.storage.documents import read_document
 from fedsim.storage.text_files import read_bytes
 
-FORMAT = 1
+FORMAT = 2
+"""Of new runs. A run keeps the format that it began with, which decides its random streams."""
 _LOCK = ".lock"
 
 
@@ -150,11 +151,15 @@ class RunFolder:
 
     def read_versioned(self, path: Path) -> dict[str, Any]:
         values = self.read_json(path)
-        if (version := values.get("format")) != FORMAT:
+        if (version := values.get("format")) not in range(1, FORMAT + 1):
             raise InputError(
-                f"{self.path} has format {version}, and this fedsim reads {FORMAT}. Upgrade fedsim."
+                f"{self.path} has format {version}, and this fedsim reads 1 to {FORMAT}. "
+                "Upgrade fedsim."
             )
         return values
+
+    def format(self) -> int:
+        return int(self.read_versioned(self.manifest)["format"])
 
     def read_scenario(self) -> dict[str, Any]:
         """As plain values: nothing that it names is loaded."""

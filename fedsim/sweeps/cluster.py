@@ -50,7 +50,8 @@ def _pack(job: Job) -> bytes:
         scenario = check_scenario(draft, {})
         # Tensors on this machine's GPU could not be unpacked on one without.
         on_cpu = replace(scenario, runtime=scenario.runtime.model_copy(update={"device": "cpu"}))
-        return pack(partial(_run, replace(Experiment.prepare(on_cpu), scenario=scenario)))
+        experiment = Experiment.prepare(on_cpu, format=job.request.format)
+        return pack(partial(_run, replace(experiment, scenario=scenario)))
 
 
 def _run(experiment: Experiment) -> tuple[Ending, Files]:

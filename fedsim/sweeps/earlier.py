@@ -1,5 +1,6 @@
 """Making sure that the runs already in a sweep's folder are those that it would make now."""
 
+from pathlib import Path
 from typing import Any
 
 from fedsim.errors import InputError, abridge
@@ -8,10 +9,21 @@ from fedsim.runs.experiment import split_data
 from fedsim.runs.fingerprints import changed_files
 from fedsim.scenario.draft import Draft
 from fedsim.scenario.scenario import Scenario, check_scenario
-from fedsim.storage.folder import RunFolder
+from fedsim.storage.folder import FORMAT, RunFolder
 from fedsim.sweeps.jobs import Job
 
 _REMEDY = "Choose another --out, or delete such runs to have them made again."
+
+
+def format_of(sweep: Path) -> int:
+    """That of the runs already there, whose random streams the rest must share."""
+    formats = {RunFolder(path.parent).format(): path.parent for path in sweep.glob("*/run.json")}
+    if len(formats) > 1:
+        raise InputError(
+            f"{abridge(formats.values())} were begun by releases of fedsim that draw different "
+            f"random numbers. {_REMEDY}"
+        )
+    return next(iter(formats), FORMAT)
 
 
 class EarlierRuns:

@@ -6,7 +6,7 @@ from pydantic import BaseModel, ValidationError
 
 from fedsim.errors import InputError
 from fedsim.scenario.sweep import SweepSettings
-from fedsim.storage.folder import FORMAT, RunFolder
+from fedsim.storage.folder import RunFolder
 from fedsim.sweeps.cells import Cell
 
 NAME = "sweep.json"
@@ -18,7 +18,7 @@ class Entry(Cell, frozen=True):
 
 
 class Index(BaseModel):
-    format: int = FORMAT
+    format: int
     name: str
     settings: SweepSettings
     cells: list[Entry]

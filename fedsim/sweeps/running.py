@@ -16,7 +16,7 @@ from fedsim.storage.folder import RunFolder
 from fedsim.sweeps import index
 from fedsim.sweeps.cells import Cell, cells_of
 from fedsim.sweeps.cluster import on_cluster
-from fedsim.sweeps.earlier import EarlierRuns
+from fedsim.sweeps.earlier import EarlierRuns, format_of
 from fedsim.sweeps.index import Entry, Index
 from fedsim.sweeps.jobs import Ending, Job, attempt
 from fedsim.sweeps.local import in_processes
@@ -32,6 +32,7 @@ class Sweep:
     overrides: dict[str, Any]
     cells: list[Cell]
     folder: Path
+    format: int
     _said: set[str] = field(default_factory=set)
 
     @classmethod
@@ -42,7 +43,8 @@ class Sweep:
             folder = out or Path("runs") / base.name
             if not (folder / index.NAME).exists():
                 RunFolder(folder).require_empty()
-            sweep = cls(source, base, overrides, cells_of(base.sweep, base.seed), folder)
+            cells = cells_of(base.sweep, base.seed)
+            sweep = cls(source, base, overrides, cells, folder, format_of(folder))
             sweep._check_cells()
         sweep._say(notices)
         return sweep
@@ -102,7 +104,11 @@ class Sweep:
         typed = [key for key in self.overrides if key.startswith("sweep.")]
         from_file = frozenset(k for k in varied if not any(t.endswith(f".{k}") for t in typed))
         request = Request(
-            {"sweep": None} | own | varied, quiet=True, curves=False, from_file=from_file
+            {"sweep": None} | own | varied,
+            quiet=True,
+            curves=False,
+            from_file=from_file,
+            format=self.format,
         )
         return Job(self.source, request, self.folder / cell.folder_name)
 
@@ -128,7 +134,9 @@ class Sweep:
             for cell in self.cells
             for name in [cell.folder_name]
         ]
-        return Index(name=self.base.name, settings=self.base.sweep, cells=entries)
+        return Index(
+            format=self.format, name=self.base.name, settings=self.base.sweep, cells=entries
+        )
 
     def _mention_other_runs(self, jobs: list[Job]) -> None:
         present = {path.parent for path in self.folder.glob("*/run.json")}

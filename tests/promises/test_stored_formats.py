@@ -21,6 +21,7 @@ FORMATS = Path(__file__).parent / "formats"
 @pytest.fixture(params=range(1, FORMAT + 1), autouse=True)
 def stored(request, scratch_folder):
     shutil.copytree(FORMATS / str(request.param), ".", dirs_exist_ok=True)
+    return request.param
 
 
 def test_the_model_loads():
@@ -41,6 +42,17 @@ def test_a_sweep_goes_on_and_its_runs_are_reported():
     for folder, shown in (("run", "Mean penalty"), ("sweep", "Epsilon")):
         assert invoke("report", folder).exit_code == 0
         assert shown in Path(folder, "report.html").read_text()
+
+
+def test_old_runs_and_the_new_runs_of_their_sweep_keep_the_format(stored):
+    fedsim.resume("run", stop_after=3, quiet=True)
+    fedsim.resume("run", quiet=True)
+    assert_agree("run", "finished/run")
+    shutil.rmtree("sweep/seed=1")
+    assert invoke("sweep", "sweep.toml", "--out=sweep", "--set=runtime.workers=1").exit_code == 0
+    assert_agree("sweep/seed=1", "finished/sweep/seed=1")
+    for file in ("run/run.json", "sweep/seed=1/run.json", "sweep/sweep.json"):
+        assert json.loads(Path(file).read_text())["format"] == stored
 
 
 def test_a_recorded_update_gives_its_sample_away():

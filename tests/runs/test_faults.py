@@ -15,7 +15,7 @@ from support import assert_identical, invoke
 
 import fedsim
 from fedsim import limits
-from fedsim.storage.folder import RunFolder
+from fedsim.storage.folder import FORMAT, RunFolder
 from fedsim.storage.text_files import read_bytes
 
 KEYS = {"rounds": 60, "strategy.name": "scaffold", "server.clients_per_round": 2}
@@ -146,4 +146,4 @@ def test_a_sweep_from_before_a_key_existed_is_still_its_own():
     stored.write_text(stored.read_text().replace("momentum = 0.0\n", ""))
     assert invoke(*arguments).exit_code == 0
     assert "(client.momentum)" in invoke(*arguments, "--set=client.momentum=0.5").stderr
-    assert json.loads(Path("out/sweep.json").read_text())["format"] == 1
+    assert json.loads(Path("out/sweep.json").read_text())["format"] == FORMAT
