@@ -51,6 +51,14 @@ class Incentive(EffortRule):
             raise ValueError(f"give a number above zero, or [low, high]; {ZERO_EFFORT}")
         return value
 
+    def unused_options(self) -> dict[str, str]:
+        if self.path is not None:
+            return dict.fromkeys((*TERMS, "redraw"), "the clients' terms come from incentive.path")
+        unused = {"decimal": "without incentive.path no file is read"}
+        if all(low == high for low, high in (_ends(getattr(self, term)) for term in TERMS)):
+            unused["redraw"] = "no term is a range to draw from"
+        return unused
+
     def plan(self, sizes: Integers, seed: int) -> "Market":
         if self.path is None:
             if _ends(self.min_effort)[1] > _ends(self.max_effort)[0]:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fedsim import InputError
 from fedsim.storage.text_files import read_text
-from fedsim.tables.numbers import parse
+from fedsim.tables.notation import parse
 
 _SEPARATOR = r"(?:\s*[,;|]\s*|\s+)"
 _LINK = re.compile(rf"(\d+)(?:\.0+)?{_SEPARATOR}(\d+)(?:\.0+)?(?:{_SEPARATOR}(.+))?")

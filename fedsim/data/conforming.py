@@ -16,7 +16,7 @@ def conformed(raw: RawData, spec: DataSpec) -> RawData:
             f"data: this device has {_in_words(raw.spec)}, and the federation takes "
             f"{_in_words(spec)}. Convert the data."
         )
-    numbers = torch.from_numpy(find_labels(raw.spec.classes, spec.classes))
+    numbers = torch.from_numpy(find_labels(raw.spec.classes, spec.classes, "data"))
 
     def renumbered(samples: Samples) -> Samples:
         if not spec.classes:
@@ -29,8 +29,8 @@ def conformed(raw: RawData, spec: DataSpec) -> RawData:
             )
         return Samples(samples.inputs, targets)
 
-    test = None if raw.test is None else renumbered(raw.test)
-    return RawData(spec, renumbered(raw.train), test, texts=raw.texts)
+    test, validation = (held and renumbered(held) for held in (raw.test, raw.validation))
+    return RawData(spec, renumbered(raw.train), test, texts=raw.texts, validation=validation)
 
 
 def _in_words(spec: DataSpec) -> str:

@@ -1,21 +1,23 @@
 """From raw data to training, validation and test samples, with a frozen specification."""
 
+import logging
 import zlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from fedsim.data.conforming import conformed
 from fedsim.data.samples import Samples
 from fedsim.data.source import DataSource, RawData, Wanted
-from fedsim.data.spec import DataSpec, Scaling
+from fedsim.data.spec import DataSpec
+from fedsim.data.statistics import can_be_standardized, with_statistics
 from fedsim.errors import InputError
 from fedsim.randomness import Integers, choose
 from fedsim.tasks import Task
 
-_BLOCK_VALUES = 2**19
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -31,15 +33,22 @@ class Dataset:
 
     def checksum(self, owners: Integers) -> str:
         """Changes if the samples, or the clients who own them, do."""
-        return checksum(
-            self.train, *self.held_out.values(), start=zlib.crc32(owners.astype("<i8").data)
+        tensors = (
+            tensor
+            for samples in (self.train, *self.held_out.values())
+            for part in (self.spec.expanded_blocks(samples.inputs), [samples.targets])
+            for tensor in part
         )
+        return _checksum(tensors, zlib.crc32(owners.astype("<i8").data))
 
 
-def checksum(*splits: Samples, start: int = 0) -> str:
-    for samples in splits:
-        for tensor in samples.tensors:
-            start = zlib.crc32(tensor.contiguous().numpy().data, start)
+def checksum(samples: Samples) -> str:
+    return _checksum(samples.tensors, 0)
+
+
+def _checksum(tensors: Iterable[Tensor], start: int) -> str:
+    for tensor in tensors:
+        start = zlib.crc32(tensor.contiguous().numpy().data, start)
     return f"{start:08x}"
 
 
@@ -47,6 +56,8 @@ def load_dataset(source: DataSource, wanted: Wanted) -> Dataset:
     raw, seed = source.load(wanted), wanted.seed
     if wanted.spec is not None:
         raw = conformed(raw, wanted.spec)
+    else:
+        _mention_unused_options(source, raw)
     rows = np.arange(len(raw.train))
     held_out = {} if raw.test is None else {"test": raw.test}
     if raw.test is None and source.test_fraction:
@@ -58,7 +69,9 @@ def load_dataset(source: DataSource, wanted: Wanted) -> Dataset:
                 "samples that there are. Lower it, or leave it out."
             )
         rows = rows[: source.train_size]
-    if source.validation_fraction:
+    if raw.validation is not None:
+        held_out["validation"] = raw.validation
+    elif source.validation_fraction:
         fraction = source.validation_fraction
         rows, held_out["validation"] = _hold_out(raw, rows, fraction, seed, "validation")
     train = raw.train if len(rows) == len(raw.train) else raw.train[rows]
@@ -68,8 +81,21 @@ def load_dataset(source: DataSource, wanted: Wanted) -> Dataset:
         spec = spec.model_copy(update={"vocabulary": spec.vocabulary or texts.vocabulary(train)})
         train = texts.encode(train, spec)
         held_out = {split: texts.encode(samples, spec) for split, samples in held_out.items()}
-    spec = wanted.spec or _fit(spec, train, source.standardize)
+    spec = wanted.spec or with_statistics(spec, train, source.standardize)
     return Dataset(spec, train, held_out, groups, raw.task)
+
+
+def _mention_unused_options(source: DataSource, raw: RawData) -> None:
+    reasons = {
+        "test_fraction": raw.test is not None and "the data has a test set of its own",
+        "validation_fraction": raw.validation is not None
+        and "the data has a validation set of its own",
+        "standardize": not can_be_standardized(raw.spec, raw.train)
+        and "this data has no inputs or targets that could be scaled",
+    }
+    for option, reason in reasons.items():
+        if reason and getattr(source, option) != type(source).model_fields[option].default:
+            logger.warning("data.%s has no effect: %s.", option, reason)
 
 
 def _hold_out(
@@ -83,41 +109,3 @@ def _hold_out(
         )
     chosen = choose(count, len(rows), seed, f"hold out {purpose}")
     return np.delete(rows, chosen), raw.train[rows[chosen]]
-
-
-def _fit(spec: DataSpec, train: Samples, standardize: bool) -> DataSpec:
-    """Add to `spec` the statistics that it takes from the training samples."""
-    inputs = train.inputs
-    if spec.kind == "table":
-        fill = np.nan_to_num(np.ma.masked_invalid(inputs.numpy()).mean(axis=0).filled(0))
-        spec = spec.model_copy(update={"fill": tuple(fill.tolist())})
-        inputs = torch.where(inputs.isnan(), torch.from_numpy(fill), inputs)
-    if not standardize or spec.kind == "objective":
-        return spec
-    if inputs.is_floating_point() or inputs.dtype == torch.uint8:
-        # Indicators stay 0 and 1: scaling would blow up a rare category.
-        indicators = sum(map(len, spec.categories.values()))
-        scaling = _standardizer(inputs, spec.input_scaling.divisor, indicators)
-        spec = spec.model_copy(update={"input_scaling": scaling})
-    if spec.targets and not spec.classes:
-        spec = spec.model_copy(update={"target_scaling": _standardizer(train.targets, 1.0, 0)})
-    return spec
-
-
-def _standardizer(values: Tensor, divisor: float, unscaled_tail: int) -> Scaling:
-    """Statistics for each feature of a matrix or channel of images, and otherwise overall."""
-    channels = values.shape[1] if values.dim() in (2, 4) else 1
-    array = values.numpy().reshape(len(values), channels, -1)
-    shift = array[0, :, :1].astype(np.float64)  # keeps a large mean from swamping the variance
-    total, squares = np.zeros(channels), np.zeros(channels)
-    step = max(1, _BLOCK_VALUES // array[0].size)
-    for start in range(0, len(array), step):
-        block = array[start : start + step] - shift
-        total += block.sum(axis=(0, 2))
-        squares += np.einsum("ncv,ncv->c", block, block)
-    count = array.size / channels
-    mean = (shift[:, 0] + total / count) / divisor
-    std = np.sqrt(np.maximum(squares / count - (total / count) ** 2, 0)) / divisor
-    std[std <= 1e-12 * np.abs(mean)] = 1
-    mean[channels - unscaled_tail :], std[channels - unscaled_tail :] = 0, 1
-    return Scaling(divisor=divisor, mean=tuple(mean.tolist()), std=tuple(std.tolist()))

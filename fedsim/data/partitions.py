@@ -1,5 +1,6 @@
 """The `[partition]` section: which client owns each training sample."""
 
+import logging
 from abc import abstractmethod
 
 import numpy as np
@@ -12,6 +13,8 @@ from fedsim.data.source import Wanted
 from fedsim.errors import InputError
 from fedsim.options import Options
 from fedsim.randomness import Integers, generator
+
+logger = logging.getLogger(__name__)
 
 
 class Partition(Options):
@@ -32,6 +35,10 @@ class _Dealt(Partition):
     def split(self, data: Dataset, seed: int) -> tuple[Integers, int]:
         self._require(len(data.train), 1, "partition.clients")
         return self._deal(data, generator(seed, "partition")), self.clients
+
+    def unused_options(self) -> dict[str, str]:
+        others = [option for option in self.option_names() if option != "clients"]
+        return dict.fromkeys(others if self.clients == 1 else [], "one client gets every sample")
 
     @abstractmethod
     def _deal(self, data: Dataset, random: RandomState) -> Integers: ...
@@ -144,4 +151,14 @@ class Column(Partition):
                 'partition.kind: "column" needs a table, or a data function that returns the '
                 'column. For this data use "iid", "shards", "dirichlet" or "quantity".'
             )
-        return data.groups, int(data.groups.max()) + 1
+        clients = int(data.groups.max()) + 1
+        if data.spec.kind == "objective":
+            if self.column != Column().column:
+                logger.warning("partition.column has no effect: an objective has no columns.")
+        elif self.clients is not None:
+            logger.warning(
+                "partition.clients has no effect: the column '%s' gives %s clients.",
+                self.column,
+                f"{clients:,}",
+            )
+        return data.groups, clients

@@ -2,9 +2,9 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
-from pydantic import Field, PositiveInt
+from pydantic import AfterValidator, Field, PositiveInt
 
 from fedsim.data.samples import Samples
 from fedsim.data.spec import DataSpec
@@ -12,6 +12,19 @@ from fedsim.data.vocabulary import Texts
 from fedsim.options import Options
 from fedsim.randomness import Integers
 from fedsim.tasks import Task
+
+
+def _known_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError(
+            'give the name of an encoding, such as "utf-8", "cp1252", "cp1251" or "shift_jis"'
+        ) from None
+    return name
+
+
+Encoding = Annotated[str, AfterValidator(_known_encoding)]
 
 
 @dataclass(frozen=True)
@@ -27,6 +40,7 @@ class RawData:
     """A task that comes with the data, in place of classification or regression."""
     texts: Texts | None = None
     """If given, a sample's input is the number of one of these, until the vocabulary is known."""
+    validation: Samples | None = None
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,8 @@
 """The data specification: all that a server, a device or a saved model must know of the data."""
 
+import math
+from collections.abc import Iterator
+from itertools import accumulate
 from typing import Literal
 
 import torch
@@ -11,6 +14,8 @@ from fedsim.limits import require_memory
 from fedsim.storage.folder import RunFolder
 
 Kind = Literal["image", "table", "tensor", "tokens", "objective"]
+
+_BLOCK_VALUES = 2**19
 
 
 class Scaling(BaseModel):
@@ -77,22 +82,57 @@ class DataSpec(BaseModel):
         return len(self.classes or self.targets)
 
     @property
+    def indicators(self) -> int:
+        return sum(map(len, self.categories.values()))
+
+    @property
     def axes(self) -> tuple[str, ...]:
         """A name for each coordinate of a row of numbers."""
         return self.features or tuple(f"x{axis}" for axis in range(self.input_shape[0]))
 
+    def expand(self, inputs: Tensor) -> Tensor:
+        """A table's inputs with their indicators, if they do not have them yet.
+
+        Until then a categorical column is one number: its category from 1, or 0 for none.
+        """
+        if not self.categories or inputs.shape[1] == len(self.features):
+            return inputs
+        numeric = len(self.features) - self.indicators
+        expanded = inputs.new_zeros(len(inputs), len(self.features))
+        expanded[:, :numeric] = inputs[:, :numeric]
+        counts = [len(levels) for levels in self.categories.values() if levels]
+        for codes, start in zip(inputs.T[numeric:], accumulate([numeric, *counts]), strict=False):
+            (rows,) = codes.nonzero(as_tuple=True)
+            expanded[rows, codes[rows].long() + (start - 1)] = 1
+        return expanded
+
+    def expanded_blocks(self, inputs: Tensor) -> Iterator[Tensor]:
+        """The same a few rows at a time, since many categories would take much memory."""
+        rows = max(1, _BLOCK_VALUES // max(1, math.prod(self.input_shape)))
+        return map(self.expand, inputs.split(rows))
+
     def prepare(self, raw: Samples, dtype: torch.dtype) -> Samples:
         """Samples as the model sees them. Integer inputs, such as token ids, stay as they are."""
         inputs, targets = raw.tensors
+        shape = (len(inputs), *self.input_shape) if self.fill else inputs.shape
         require_memory(
-            inputs.nbytes + inputs.numel() * dtype.itemsize,
+            inputs.nbytes + math.prod(shape) * dtype.itemsize,
             f"data.name: {len(inputs):,} samples, scaled,",
             "Set data.train_size, or make the samples smaller.",
         )
         if self.fill:
-            inputs = torch.where(inputs.isnan(), inputs.new_tensor(self.fill), inputs)
-        if inputs.is_floating_point() or inputs.dtype == torch.uint8:
+            inputs = self._prepare_table(inputs, dtype)
+        elif inputs.is_floating_point() or inputs.dtype == torch.uint8:
             inputs = self.input_scaling.apply(inputs, dtype)
         if not self.classes:
             targets = self.target_scaling.apply(targets, dtype)
         return Samples(inputs.contiguous(), targets.contiguous())
+
+    def _prepare_table(self, inputs: Tensor, dtype: torch.dtype) -> Tensor:
+        prepared = inputs.new_empty((len(inputs), len(self.fill)), dtype=dtype)
+        fill, start = inputs.new_tensor(self.fill), 0
+        for block in self.expanded_blocks(inputs):
+            filled = torch.where(block.isnan(), fill, block)
+            prepared[start : start + len(block)] = self.input_scaling.apply(filled, dtype)
+            start += len(block)
+        return prepared

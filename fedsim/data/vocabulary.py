@@ -4,7 +4,9 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import torch
@@ -18,22 +20,42 @@ from fedsim.storage.text_files import fold, read_text
 PADDING = 0
 
 _LINE_BREAK = re.compile(r"<br ?/?>")
-_WORD = re.compile(r"\w+(?:'\w+)*")
+_PLAIN_WORD = re.compile(r"\w+(?:'\w+)*")
+# Vowel signs, viramas and accents belong to the letter before them, as do the joiners within a
+# word. Variation selectors and keycaps are marks too, but make emoji.
+_MARK = r"[\p{M}--[\p{Variation_Selector}\p{Me}]]"
+_LETTERS = rf"[\p{{L}}\p{{N}}_][\p{{L}}\p{{N}}_{_MARK}]*"
+_WORD = rf"(?V1){_LETTERS}(?:['\u200c\u200d]{_LETTERS})*"
 
 
 def words_of(text: str) -> list[str]:
-    return _WORD.findall(_LINE_BREAK.sub(" ", fold(text)).replace("\u2019", "'"))
+    text = _LINE_BREAK.sub(" ", fold(text)).replace("\u2019", "'")
+    return (_PLAIN_WORD if text.isascii() else _word_of_any_script()).findall(text)
+
+
+@cache
+def _word_of_any_script() -> re.Pattern[str]:
+    import regex  # `re` has no class of marks
+
+    return cast(re.Pattern[str], regex.compile(_WORD))
 
 
 def encode(texts: Sequence[Sequence[str]], spec: DataSpec) -> Tensor:
     """The ids of each text's first known words, padded. Unknown words are left out."""
     ids = {word: number for number, word in enumerate(spec.vocabulary)}
+    if all(map(_PLAIN_WORD.fullmatch, spec.vocabulary[1:])):
+        # Format 1 cut words at their marks, and its models know only the pieces.
+        texts = [words if "".join(words).isascii() else _pieces(words) for words in texts]
     (length,) = spec.input_shape
     tokens = np.full((len(texts), length), PADDING, np.int64)
     for row, words in zip(tokens, texts, strict=True):
         known = [ids[word] for word in words if word in ids][:length]
         row[: len(known)] = known
     return torch.from_numpy(tokens)
+
+
+def _pieces(words: Sequence[str]) -> list[str]:
+    return _PLAIN_WORD.findall(" ".join(words))
 
 
 def present(tokens: Tensor) -> Tensor:

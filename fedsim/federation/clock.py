@@ -1,5 +1,6 @@
 """The `[devices]` section, and the simulated clock that follows from it."""
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,6 +16,8 @@ from fedsim.options import Options
 from fedsim.randomness import Integers, generator, uniform
 from fedsim.tables.numbers import DecimalMark, Numbers
 from fedsim.tables.reading import Table, read_table
+
+logger = logging.getLogger(__name__)
 
 Values = NDArray[np.float64]
 
@@ -44,7 +47,7 @@ class SimulatedDevices(Options):
     download: _Spread = 50.0
     """Megabits a second."""
     dropout: _Spread = 0.0
-    """The chance of being offline in a round."""
+    """The chance of being offline in a round. A log-normal draw above 1 counts as 1."""
     path: Path | None = None
     """A CSV with any of those four columns, which then replace them. It has a row for each client,
     in their order or numbered from 0 in a column `client`."""
@@ -60,16 +63,23 @@ class SimulatedDevices(Options):
             raise ValueError(f"give {wanted}, or a range [low, high] of such")
         return value
 
+    def unused_options(self) -> dict[str, str]:
+        return {} if self.path else {"decimal": "without devices.path no file is read"}
+
     def clock(self, population: int, seed: int, deadline: float | None) -> "Clock":
         traits = {name: self._drawn(name, population, seed) for name in _TRAITS}
         if self.path is not None:
-            traits |= self._read(read_table(self.path), population)
+            traits |= (read := self._read(read_table(self.path), population))
+            for name in read:
+                if getattr(self, name) != type(self).model_fields[name].default:
+                    logger.warning("devices.%s has no effect: %s has that column.", name, self.path)
         return Clock(**traits, seed=seed, deadline=deadline or np.inf)
 
     def _drawn(self, name: str, population: int, seed: int) -> Values:
         value, random = getattr(self, name), generator(seed, f"device {name}")
         if isinstance(value, LogNormal):
-            return np.asarray(random.lognormal(np.log(value.median), value.sigma, population))
+            drawn = random.lognormal(np.log(value.median), value.sigma, population)
+            return np.asarray(np.minimum(drawn, 1) if name == "dropout" else drawn)
         low, high = np.broadcast_to(value, 2)
         return np.asarray(random.uniform(low, high, population))
 
@@ -78,6 +88,7 @@ class SimulatedDevices(Options):
         headers = {name: header for name in (*_TRAITS, "client") if (header := table.match(name))}
         table.refuse_near_misses(_TRAITS, headers.values())
         if not headers.keys() - {"client"}:
+            table.require_header()
             raise InputError(
                 f"devices.path: {table.path} has none of the columns {', '.join(_TRAITS)}. Name "
                 "at least one so."

@@ -1,5 +1,6 @@
 """The `[selection]` section: which of its samples each client keeps."""
 
+import logging
 from abc import abstractmethod
 from dataclasses import replace
 from typing import ClassVar
@@ -16,6 +17,8 @@ from fedsim.options import Options
 from fedsim.randomness import Integers, generator
 from fedsim.selection.curvature import Rule, curvature_points
 from fedsim.selection.mesh import mesh_points
+
+logger = logging.getLogger(__name__)
 
 Floats = NDArray[np.float64]
 
@@ -34,6 +37,12 @@ class _Few(Selection):
 
     def apply(self, data: Dataset, owners: Integers, seed: int) -> tuple[Dataset, Integers]:
         shares = ClientData.from_owners(data.train, owners, owners.max() + 1)
+        if shares.sizes.max() <= self.points:
+            logger.warning(
+                "selection.kind has no effect: no client has more than the %s samples of "
+                "selection.points.",
+                f"{self.points:,}",
+            )
         kept = [
             rows if len(rows) <= self.points else self._keep(data, rows, generator(seed, "few", c))
             for c, rows in enumerate(np.split(shares.indices, shares.offsets[1:-1]))
@@ -66,7 +75,8 @@ class _OnFunction(_Few):
         return super().apply(data, owners, seed)
 
     def _keep(self, data: Dataset, rows: Integers, random: RandomState) -> Integers:
-        inputs, targets = (tensor.double().numpy() for tensor in data.train[rows].tensors)
+        own = data.train[rows]
+        inputs, targets = (t.double().numpy() for t in (data.spec.expand(own.inputs), own.targets))
         places, first, place_of = np.unique(inputs, axis=0, return_index=True, return_inverse=True)
         if len(places) <= self.points:
             return rows[first]

@@ -1,61 +1,28 @@
-"""Reading a table's cells as numbers, with either decimal mark."""
+"""Reading a table's columns as numbers, with the decimal mark that the table shows."""
 
 import math
-import re
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
-from typing import Literal
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedsim.errors import InputError
+from fedsim.tables.notation import DecimalMark, is_missing, is_number, parse
 from fedsim.tables.reading import Table
 
-DecimalMark = Literal[".", ","]
+if TYPE_CHECKING:
+    from fedsim.tables.cells import Cells
 
-_MISSING = frozenset(["", "-", "--", "?", "n/a", "#n/a", "na", "nan", "null", "none"])
-# Spreadsheets use a true minus sign, and some group digits with a curly apostrophe.
-_TYPOGRAPHY = {"\u2212": "-", "\u2013": "-", "\u2019": "'", "\uff0e": "."}
-_ACCOUNTING_NEGATIVE = re.compile(r"^\((.+)\)$|^(.+)-$")
-_CURRENCY = re.compile(r"\s*[$€£¥]\s*")
+__all__ = ["DecimalMark", "Numbers"]
 
-
-def _pattern(mark: str, grouping: str) -> re.Pattern[str]:
-    whole = rf"(?:\d+|[1-9]\d{{0,2}}(?:[{grouping}' ]\d{{3}})+)"
-    return re.compile(rf"[+-]?(?:{whole}(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][+-]?\d+)?", re.ASCII)
-
-
-_NUMBER = {".": _pattern(".", ","), ",": _pattern(",", ".")}
-
-
-def is_missing(cell: str) -> bool:
-    return cell.casefold() in _MISSING
-
-
-def parse(cell: str, mark: DecimalMark) -> float | None:
-    """The number in `cell` if `mark` is the decimal mark; None if it then holds none."""
-    if _NUMBER[mark].fullmatch(cell) is None:
-        cell = "".join(map(_plain_character, cell))
-        cell = _ACCOUNTING_NEGATIVE.sub(r"-\1\2", _CURRENCY.sub("", cell, count=1))
-        if cell.endswith("%"):
-            percent = parse(cell[:-1].rstrip(), mark)
-            return None if percent is None else percent / 100
-        if _NUMBER[mark].fullmatch(cell) is None:
-            return None
-    grouping = "," if mark == "." else "."
-    return float(cell.replace(grouping, "").replace(" ", "").replace("'", "").replace(mark, "."))
-
-
-def _plain_character(character: str) -> str:
-    if character.isspace():
-        return " "
-    if character.isdecimal():
-        return str(int(character))
-    return _TYPOGRAPHY.get(character, character)
-
-
-def is_number(cell: str) -> bool:
-    return parse(cell, ".") is not None or parse(cell, ",") is not None
+_FIRST_CELLS = 64
+_MOST_THREADS = 4
+_MARK_AND_NO_WORD = r"^[^A-DF-Za-df-z]*[.,][^A-DF-Za-df-z]*$"
+_NUMBER_WITH_EITHER_MARK = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"
 
 
 class Numbers:
@@ -70,29 +37,50 @@ class Numbers:
         """The column's values, NaN where missing."""
         cells = self._table.columns[name]
         mark = self._mark or _evidence(cells) or self._table_mark
-        values: dict[str, float] = {}
-        for cell in dict.fromkeys(cells):
-            value = math.nan if is_missing(cell) else parse(cell, mark or ".")
-            if value is None or math.isinf(value):
-                place = self._table.place(name, cells.index(cell))
-                reading = (
-                    f" with '{mark}' as the decimal mark"
-                    if value is None and is_number(cell)
-                    else ""
-                )
-                raise InputError(f"{place}: '{cell}' is not a finite number{reading}. {remedy}")
-            if mark is None and not is_missing(cell) and self._is_ambiguous(cell):
-                raise InputError(
-                    f"{self._table.place(name, cells.index(cell))}: '{cell}' could be "
-                    f"{parse(cell, '.'):g} or {parse(cell, ','):g}. {self._how_to_set_mark}"
-                )
-            values[cell] = value
-        return np.array([values[cell] for cell in cells])
+        values, left = cells.plain_numbers(mark or self._presumed_mark)
+        if not left.any():
+            return values
+        places, spellings = cells.where(left).distinct()
+        read = np.empty(len(spellings))
+        for place, cell in enumerate(spellings):
+            try:
+                read[place] = self._value(cell, mark, remedy)
+            except ValueError as error:
+                row = np.flatnonzero(left)[np.argmax(places == place)]
+                raise InputError(f"{self._table.place(name, row)}: {error}") from None
+        values = values.copy()
+        values[left] = read[places]
+        return values
 
-    def _is_ambiguous(self, cell: str) -> bool:
+    def matrix(
+        self, names: Sequence[str], remedy: str = "Correct it.", spare_columns: int = 0
+    ) -> NDArray[np.float64]:
+        """These columns side by side, and after them room for others."""
+        values = np.empty((len(self._table.lines), len(names) + spare_columns))
+
+        def fill(position: int) -> None:
+            values[:, position] = self.column(names[position], remedy)
+
+        with ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as pool:
+            list(pool.map(fill, range(len(names))))  # raises the leftmost column's error
+        return values
+
+    def _value(self, cell: str, mark: DecimalMark | None, remedy: str) -> float:
+        if is_missing(cell):
+            return math.nan
+        value = parse(cell, mark or ".")
+        if value is None or math.isinf(value):
+            reading = f" with '{mark}' as the decimal mark" * (value is None and is_number(cell))
+            raise ValueError(f"'{cell}' is not a finite number{reading}. {remedy}")
+        is_open = mark is None and ("," in cell or self._presumed_mark is None)
+        if is_open and (other := parse(cell, ",")) not in (None, value):
+            raise ValueError(f"'{cell}' could be {value:g} or {other:g}. {self._how_to_set_mark}")
+        return value
+
+    @property
+    def _presumed_mark(self) -> DecimalMark | None:
         # Where a comma is the decimal mark, spreadsheets separate cells with semicolons.
-        plain_point = "," not in cell and self._table.delimiter != ";"
-        return not plain_point and parse(cell, ".") != parse(cell, ",")
+        return None if self._table.delimiter == ";" else "."
 
     @cached_property
     def _table_mark(self) -> DecimalMark | None:
@@ -100,11 +88,21 @@ class Numbers:
         return marks.pop() if len(marks) == 1 else None
 
 
-def _evidence(cells: tuple[str, ...]) -> DecimalMark | None:
+def _evidence(cells: "Cells") -> DecimalMark | None:
     """The mark of the first cell that is a number with one mark and not with the other."""
-    for cell in cells:
-        if "." in cell or "," in cell:
-            with_point, with_comma = parse(cell, "."), parse(cell, ",")
-            if (with_point is None) != (with_comma is None):
-                return "," if with_point is None else "."
-    return None
+    if not cells.may_hold(".") and not cells.may_hold(","):
+        return None
+    if mark := next(filter(None, map(_only_mark, cells.slice(0, _FIRST_CELLS))), None):
+        return mark
+    cells = cells.where(~cells.matching(_NUMBER_WITH_EITHER_MARK))
+    _, candidates = cells.where(cells.matching(_MARK_AND_NO_WORD)).distinct()
+    return next(filter(None, map(_only_mark, candidates)), None)
+
+
+def _only_mark(cell: str) -> DecimalMark | None:
+    if "." not in cell and "," not in cell:
+        return None
+    with_point, with_comma = parse(cell, "."), parse(cell, ",")
+    if (with_point is None) == (with_comma is None):
+        return None
+    return "," if with_point is None else "."

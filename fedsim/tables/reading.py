@@ -1,35 +1,43 @@
-"""Finding the header and the rows in a delimited text file."""
+"""A table's named columns, from a delimited text file."""
 
-import csv
 import difflib
-import io
+import logging
 import re
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from fedsim.errors import InputError, suggest
-from fedsim.limits import memory
-from fedsim.storage.text_files import fold, read_text
+import numpy as np
+from numpy.typing import NDArray
 
-_DELIMITERS = "\t;|,"  # the comma last: it may also be a decimal mark
-_BYTES_A_CHARACTER = 16  # once every cell is a Python string
-_SNIFFED_ROWS = 200
-_SNIFFED_CHARACTERS = 2**20
-_EXCEL_HINT = re.compile(r'"?sep=(.)"?\n', re.IGNORECASE)
+from fedsim.errors import InputError, abridge, suggest
+from fedsim.randomness import Integers
+from fedsim.storage.text_files import fold
+from fedsim.tables.header import JUDGED_ROWS, header_position, looks_like_data, used_width
+from fedsim.tables.notation import is_number
+from fedsim.tables.quotes import refuse_swallowed_rows
 
-_Row = tuple[int, list[str]]
+if TYPE_CHECKING:
+    from fedsim.tables.cells import Cells
+    from fedsim.tables.records import Records
+
+logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Table:
     path: Path
     delimiter: str
-    columns: dict[str, tuple[str, ...]]
+    columns: dict[str, "Cells"]
     """Each column's cells, without surrounding spaces."""
-    lines: tuple[int, ...]
+    lines: Integers
     """The line of the file on which each row starts."""
+    header_line: int
+    first_rows: list[list[str]]
+    """The header, and some rows below it."""
+    unnamed: tuple[str, ...]
+    """The columns that are called by their position."""
 
     def match(self, name: str) -> str | None:
         """The column called `name`, whatever its case and spacing."""
@@ -40,6 +48,7 @@ class Table:
         """The same, for a column that must be there. Errors cite `key`."""
         if column := self.match(name):
             return column
+        self.require_header()
         cited = f"{key}: " if key else ""
         raise InputError(
             f"{cited}{self.path} has no column '{name}'. {suggest(name, self.columns)}"
@@ -57,105 +66,119 @@ class Table:
                     "that; if not, remove it."
                 )
 
-    def require(self, column: str, holds: Iterable[bool], wanted: str) -> None:
-        for row, good in enumerate(holds):
-            if not good:
-                cell = self.columns[column][row]
-                raise InputError(f"{self.place(column, row)}: '{cell}' must be {wanted}.")
+    def require_header(self) -> None:
+        """For a caller that found no column by its name, which would show that there is one."""
+        header, *below = self.first_rows
+        if not looks_like_data(header, below):
+            return
+        line = f"{self.path}, line {self.header_line}"
+        words = [(p, name) for p, name in enumerate(header) if name and not is_number(name)]
+        rows = [row for row in below if row != header]
+        if not words or any([name] == row[p : p + 1] for p, name in words for row in rows):
+            raise _no_header(line, header)
+        # Years, wavelengths and pandas' own column numbers are names too.
+        numbers = [int(name) if name.isdecimal() else -1 for name in header if is_number(name)]
+        if len(numbers) > 2 and numbers == list(range(numbers[0], numbers[0] + len(numbers))):
+            return
+        logger.warning(
+            "%s is taken for the column names (%s). If it is data, add a header row above it.",
+            line,
+            abridge(header),
+        )
+
+    def require(self, column: str, holds: NDArray[np.bool_], wanted: str) -> None:
+        for row in np.flatnonzero(~holds)[:1].tolist():
+            cell = self.columns[column][row]
+            raise InputError(f"{self.place(column, row)}: '{cell}' must be {wanted}.")
 
     def place(self, column: str, row: int) -> str:
         return f"{self.path}, line {self.lines[row]}, column '{column}'"
 
-    def keep(self, rows: list[int]) -> "Table":
-        columns = {name: tuple(cells[row] for row in rows) for name, cells in self.columns.items()}
-        return Table(self.path, self.delimiter, columns, tuple(self.lines[row] for row in rows))
+    def keep(self, rows: NDArray[np.bool_]) -> None:
+        """In place and a column at a time, so that a large table is never held twice."""
+        for name, cells in self.columns.items():
+            self.columns[name] = cells.where(rows)
+        self.lines = self.lines[rows]
 
 
-def read_table(path: Path) -> Table:
-    """Read a table, passing over titles, comments, blank rows and columns, and repeated headers."""
-    text = read_text(path, memory() // _BYTES_A_CHARACTER)
-    if hint := _EXCEL_HINT.match(text):
-        delimiter, text = hint[1], text[hint.end() - 1 :]
-    else:
-        delimiter = _detect_delimiter(text)
-    rows = list(_rows(text, delimiter, path))
-    start = _header_position(rows)
-    if start >= len(rows) - 1:
+def read_table(path: Path, encoding: str | None = None, key: str | None = None) -> Table:
+    """Read a table, passing over titles, comments, blank rows and columns, and repeated headers.
+
+    `key` is the option, if any, that sets `encoding`.
+    """
+    from fedsim.tables.records import read_records  # a run without tables need not load pyarrow
+
+    records = read_records(path, encoding, key)
+    first = records.first(JUDGED_ROWS)
+    start = header_position([cells for _, cells in first])
+    if start >= len(first) or len(records.lines) + len(records.others) == start + 1:
         raise InputError(f"{path} has no rows of data. It needs a header row, then a row a record.")
-    header = rows[start][1]
-    body = [
-        row for row in rows[start + 1 :] if row[1] != header and not _is_comment(row[1], header)
-    ]
-    width = len(header)
-    for line, cells in body:
-        if any(cells[width:]) or len(cells) < _used_width(header):
-            raise InputError(
-                f"{path}, line {line}: {len(cells)} cells, but the header has {width}. Complete or "
-                f"remove the line, and put quotes around any cell that contains '{delimiter}'."
-            )
-    if not body:
-        raise InputError(f"{path} has a header and no rows of data. Add a row for each record.")
-    cells_by_column = zip(*((cells + [""] * width)[:width] for _, cells in body), strict=True)
-    columns: dict[str, tuple[str, ...]] = {}
-    for position, (name, cells_below) in enumerate(zip(header, cells_by_column, strict=True)):
-        if not name and (not any(cells_below) or _is_row_index(cells_below)):
-            continue
-        name = name or f"column {position + 1}"
+    line, header = first[start]
+    first_rows = [cells for _, cells in first[start:]]
+    refuse_swallowed_rows(records.spanning, records.columns, path)
+    _keep_body(records, line, header, path)
+    columns: dict[str, Cells] = {}
+    unnamed = []
+    for position, (name, cells) in enumerate(zip(header, records.columns, strict=False)):
+        if not name:
+            if cells.among([""]).all():
+                continue
+            if _is_row_index(cells):
+                if any(header[:position]):
+                    logger.warning(
+                        "%s: column %d has no name and a different whole number in each row, so "
+                        "it is passed over as an index. Name it to keep it.",
+                        path,
+                        position + 1,
+                    )
+                continue
+            unnamed.append(name := f"column {position + 1}")
         if name in columns:
+            if looks_like_data(header, first_rows[1:]):
+                raise _no_header(f"{path}, line {line}", header)
             raise InputError(f"{path} has two columns called '{name}'. Rename or remove one.")
-        columns[name] = cells_below
-    return Table(path, delimiter, columns, tuple(line for line, _ in body))
+        columns[name] = cells
+    return Table(path, records.delimiter, columns, records.lines, line, first_rows, tuple(unnamed))
 
 
-def _rows(text: str, delimiter: str, path: Path) -> Iterator[_Row]:
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    line = 1
-    for cells in reader:
-        if reader.line_num > line and text.count('"') % 2:
-            raise InputError(
-                f"{path}, line {line}: a quote opens here and is not closed. Close it."
-            )
-        stripped = [cell.strip() for cell in cells]
-        if any(stripped):
-            yield line, stripped
-        line = reader.line_num + 1
+def _keep_body(records: "Records", header_line: int, header: list[str], path: Path) -> None:
+    """Leave in `records` the rows of data alone, all of them regular and as wide as the header."""
+    width, needed = len(header), used_width(header)
+    is_data = (records.lines > header_line) & ~records.equal_to(header)
+    if width > 1 and records.columns[0].may_hold("#"):
+        is_data &= ~(records.columns[0].starting_with("#") & records.equal_to([], start=1))
+    is_wrong = is_data & ((len(records.columns) < needed) | ~records.equal_to([], start=width))
+    wrong = [(line, len(records.columns)) for line in records.lines[is_wrong][:1]]
+    others = []
+    for line, cells in records.others:
+        is_comment = width > 1 and cells[0].startswith("#") and not any(cells[1:])
+        if line <= header_line or is_comment or cells[: used_width(cells)] == header[:needed]:
+            continue
+        if needed <= len(cells) and not any(cells[width:]):
+            others.append((line, cells + [""] * (width - len(cells))))
+        elif not cells[0].startswith("# "):
+            wrong.append((line, len(cells)))
+    for line, count in sorted(wrong):
+        raise InputError(
+            f"{path}, line {line}: {count} cells, but the header has {width}. Complete or remove "
+            f"the line, and put quotes around any cell that contains '{records.delimiter}'."
+        )
+    if not others and not is_data.any():
+        raise InputError(f"{path} has a header and no rows of data. Add a row for each record.")
+    records.keep(is_data)
+    if others:
+        records.merge(others, width)
 
 
-def _detect_delimiter(text: str) -> str:
-    """The one that, outside quotes, stands equally often on the most of the first lines."""
-    lines = re.sub(r'"[^"]*"', "", text[:_SNIFFED_CHARACTERS]).split("\n")[:_SNIFFED_ROWS]
-
-    def regularity(delimiter: str) -> int:
-        counts = Counter(line.count(delimiter) for line in lines if delimiter in line)
-        return max(counts.values(), default=0)
-
-    return max(_DELIMITERS, key=regularity)
+def _no_header(place: str, cells: list[str]) -> InputError:
+    return InputError(
+        f"{place} holds data ({abridge(cell[:30] for cell in cells)}), and no column names. Add a "
+        "header row above it."
+    )
 
 
-def _header_position(rows: list[_Row]) -> int:
-    """The first row that is nearly as full as the rows of data: those above it are titles."""
-    sample = [cells for _, cells in rows[:_SNIFFED_ROWS]]
-    filled = [sum(map(bool, cells)) for cells in sample]
-    typical = sorted(filled)[len(filled) // 2] if filled else 0
-    for position, cells in enumerate(sample):
-        index_column = not cells[0]  # as pandas and R write it, with no name
-        commented = cells[0].startswith("# ") and filled[position] < max(filled)
-        if filled[position] + index_column >= typical and not commented:
-            return position
-    return len(rows)
-
-
-def _is_comment(cells: list[str], header: list[str]) -> bool:
-    return cells[0].startswith("#") and sum(map(bool, cells)) == 1 and len(header) > 1
-
-
-def _used_width(cells: list[str]) -> int:
-    return max(position + 1 for position, cell in enumerate(cells) if cell)
-
-
-def _is_row_index(cells: tuple[str, ...]) -> bool:
-    return all(cell.isdigit() for cell in cells) and len(set(cells)) == len(cells)
+def _is_row_index(cells: "Cells") -> bool:
+    return bool(cells.matching(r"^\d+$").all()) and cells.are_all_different()
 
 
 def _fold_header(name: str) -> str:

@@ -14,7 +14,8 @@ from fedsim.data.dataset import load_dataset
 from fedsim.data.source import Wanted
 from fedsim.data.sources.table import CsvTable
 from fedsim.scenario.draft import Draft
-from fedsim.tables.numbers import Numbers, parse
+from fedsim.tables.notation import parse
+from fedsim.tables.numbers import Numbers
 from fedsim.tables.reading import read_table
 
 CLEAN = """\
@@ -60,7 +61,7 @@ def load(content, column="site", **options):
 )
 def test_a_table_reads_the_same_however_it_was_saved(content):
     data = load(content)
-    assert data.train.inputs.tolist() == [
+    assert data.spec.expand(data.train.inputs).tolist() == [
         [1.5, 0, 0, 1],
         [-2.25, 1, 0, 0],
         [1200.5, 0, 0, 1],
@@ -148,7 +149,8 @@ def test_any_number_is_read_back_exactly_with_either_mark(value):
 def test_any_quoted_text_is_read_back(rows, delimiter):
     with Path("t.csv").open("w", newline="", encoding="utf-8") as file:
         csv.writer(file, delimiter=delimiter, quoting=csv.QUOTE_ALL).writerows([list("xyz"), *rows])
-    assert list(read_table(Path("t.csv")).columns.values()) == list(zip(*rows, strict=True))
+    columns = read_table(Path("t.csv")).columns.values()
+    assert list(map(tuple, columns)) == list(zip(*rows, strict=True))
 
 
 @settings(max_examples=60)

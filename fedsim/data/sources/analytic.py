@@ -82,6 +82,9 @@ class Quadratic(_Analytic):
     centres: float | list[float] = 1.0
     """Each client's minimiser, the same in every coordinate; or one for all."""
 
+    def unused_options(self) -> dict[str, str]:
+        return {} if self.dimension > 1 else {"condition": "one coordinate has one eigenvalue"}
+
     def load(self, wanted: Wanted) -> RawData:
         counts = {len(v) for v in (self.curvatures, self.centres) if isinstance(v, list)}
         counts |= {wanted.clients} if wanted.clients else set()

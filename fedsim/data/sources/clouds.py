@@ -10,11 +10,11 @@ from pydantic import Field, PositiveInt, model_validator
 
 from fedsim.data.pairing import optimal_pairing
 from fedsim.data.samples import Samples
-from fedsim.data.source import DataSource, RawData, Wanted
+from fedsim.data.source import DataSource, Encoding, RawData, Wanted
 from fedsim.data.spec import DataSpec
 from fedsim.errors import InputError
 from fedsim.randomness import generator
-from fedsim.tables.numbers import DecimalMark, Numbers, is_number
+from fedsim.tables.numbers import DecimalMark, Numbers
 from fedsim.tables.reading import Table, read_table
 
 
@@ -33,6 +33,8 @@ class PointClouds(DataSource):
     """Their dimension."""
     decimal: DecimalMark | None = None
     """The files' decimal mark. Left out: detected."""
+    encoding: Encoding | None = None
+    """Their encoding, such as "cp1251". Left out: UTF-8, UTF-16 or Windows-1252, detected."""
     test_fraction: float = Field(0.0, ge=0, lt=1)
     """The share of the pairs held out for testing."""
     standardize: bool = False
@@ -46,13 +48,20 @@ class PointClouds(DataSource):
             raise ValueError("give both data.path and data.to, or neither")
         return self
 
+    def unused_options(self) -> dict[str, str]:
+        if self.path is None:
+            return dict.fromkeys(("decimal", "encoding"), "without data.path no file is read")
+        return dict.fromkeys(("points", "dimension"), "the points come from data.path")
+
     def load(self, wanted: Wanted) -> RawData:
         if self.path is None or self.to is None:
             names = tuple(f"x{axis}" for axis in range(self.dimension))
             shape = (2, self.points, self.dimension)
             points, goals = generator(wanted.seed, "clouds").standard_normal(shape)
         else:
-            first, second = read_table(self.path), read_table(self.to)
+            first, second = (
+                read_table(path, self.encoding, "data.encoding") for path in (self.path, self.to)
+            )
             names = tuple(first.columns)
             points, goals = self._coordinates(first, names), self._coordinates(second, names)
             if points.shape != goals.shape:
@@ -68,15 +77,12 @@ class PointClouds(DataSource):
 
     def _coordinates(self, table: Table, names: tuple[str, ...]) -> NDArray[np.float64]:
         """In the order of `names` if the table has those columns, and otherwise in its own."""
-        if all(map(is_number, table.columns)):
-            raise InputError(f"{table.path} starts with numbers. Add a row of column names.")
-        try:
-            ordered = [table.find(name) for name in names]
-        except InputError:
-            ordered = []
-        columns = ordered if len(ordered) == len(table.columns) else list(table.columns)
+        table.require_header()
+        ordered = [column for name in names if (column := table.match(name))]
+        has_them = len(ordered) == len(names) == len(table.columns)
+        columns = ordered if has_them else list(table.columns)
         numbers = Numbers(table, self.decimal, 'Set data.decimal = "." or ",".')
-        values = np.column_stack([numbers.column(name) for name in columns])
+        values = numbers.matrix(columns)
         for row, column in np.argwhere(np.isnan(values)):
             raise InputError(f"{table.place(columns[column], row)}: the cell is empty. Fill it in.")
         return values

@@ -1,17 +1,19 @@
 """Images in a folder for each class."""
 
 import logging
+import math
 from collections import Counter
 from itertools import zip_longest
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
 from pydantic import PositiveInt
 
-from fedsim.data.labels import number_labels
+from fedsim.data.images import ImageFile, Size
+from fedsim.data.labels import number_classes
 from fedsim.data.samples import Samples
 from fedsim.data.source import DataSource, RawData, Wanted
 from fedsim.data.spec import DataSpec, Scaling
@@ -36,6 +38,8 @@ _SUFFIXES = {
 }
 _SYSTEM_FILES = {"__macosx", "thumbs.db", "desktop.ini"}
 _LARGEST_UNASKED_SIDE = 256
+_BYTE = 255
+_LEAST_CONTRAST = 1 / 8  # of the full range, which leaves 32 grey levels in a byte
 
 _Labelled = list[tuple[Path, str]]
 
@@ -51,19 +55,21 @@ class ImageFolder(DataSource):
     def load(self, wanted: Wanted) -> RawData:
         splits = self._splits()
         files = [pair for split in splits for pair in split]
-        labels, classes = number_labels([name for _, name in files])
+        labels, classes = number_classes([name for _, name in files], str(self.path))
         if len(classes) < (1 if wanted.spec else 2):
             raise InputError(
                 f"data.path: found {len(classes)} folders of images in {self.path}, and two or "
                 "more classes are needed. Lay them out as CLASS/*.jpg or train/CLASS/*.jpg."
             )
-        images = torch.from_numpy(self._pixels([path for path, _ in files], wanted.spec))
+        pixels = self._pixels([ImageFile.of(path) for path, _ in files], wanted.spec)
+        images, white = torch.from_numpy(pixels), _full_scale(pixels)
         samples, boundary = Samples(images, torch.from_numpy(labels)), len(splits[0])
         spec = DataSpec(
             kind="image",
             input_shape=tuple(images.shape[1:]),
             classes=classes,
-            input_scaling=Scaling(divisor=255),
+            pixel_range=(min(0.0, float(pixels.min()) / white), 1.0),
+            input_scaling=Scaling(divisor=white),
         )
         return RawData(spec, samples[:boundary], samples[boundary:] if splits[1:] else None)
 
@@ -87,18 +93,8 @@ class ImageFolder(DataSource):
                 )
         return splits
 
-    def _pixels(self, paths: list[Path], spec: DataSpec | None) -> NDArray[np.uint8]:
-        mode, size = self._format(paths) if spec is None else _format_of(spec)
-        needed = 5 * len(paths) * len(mode) * size[0] * size[1]  # as bytes, and then scaled
-        require_memory(needed, f"data.path: {len(paths):,} images", "Lower data.image_size.")
-        pixels = np.empty((len(paths), len(mode), size[1], size[0]), np.uint8)
-        for row, path in enumerate(paths):
-            pixels[row] = np.atleast_3d(np.asarray(_decode(path, mode, size))).transpose(2, 0, 1)
-        return pixels
-
-    def _format(self, paths: list[Path]) -> tuple[str, tuple[int, int]]:
-        headers = [_header(path) for path in paths]
-        sizes = Counter(size for size, _ in headers)
+    def _format(self, images: list[ImageFile]) -> tuple[int, Size]:
+        sizes = Counter(image.size for image in images)
         size = (self.image_size,) * 2 if self.image_size else sizes.most_common(1)[0][0]
         if self.image_size is None and max(size) > _LARGEST_UNASKED_SIDE:
             raise InputError(
@@ -107,12 +103,66 @@ class ImageFolder(DataSource):
             )
         if self.image_size is None and len(sizes) > 1:
             logger.warning("%s: images differ in size; fitting all to %dx%d.", self.path, *size)
-        return "L" if all(grey for _, grey in headers) else "RGB", size
+        return 1 if all(image.is_grey for image in images) else 3, size
+
+    def _pixels(self, images: list[ImageFile], spec: DataSpec | None) -> NDArray[Any]:
+        channels, size = self._format(images) if spec is None else _format_of(spec)
+        shape = (len(images), channels, size[1], size[0])
+        # As they are read, and then scaled.
+        needed = (8 if all(image.is_deep for image in images) else 5) * math.prod(shape)
+        require_memory(needed, f"data.path: {len(images):,} images", "Lower data.image_size.")
+        if paged := [image.path.name for image in images if image.has_more_frames]:
+            logger.warning("%s: using only the first frame of %s.", self.path, abridge(paged))
+        as_bytes = self._takes_bytes(images, spec)
+        pixels = np.empty(shape, np.uint8 if as_bytes else np.float32)
+        for row, image in enumerate(images):
+            pixels[row] = (image.as_bytes if as_bytes else image.as_floats)(channels, size)
+        return pixels
+
+    def _takes_bytes(self, images: list[ImageFile], spec: DataSpec | None) -> bool:
+        """Deep images keep their values, unless their top 8 bits show them well or have to do."""
+        deep = [image for image in images if image.is_deep]
+        shallow = next((image.path for image in images if not image.is_deep), None)
+        if spec is not None and spec.input_scaling.divisor != _BYTE:
+            if shallow:
+                raise InputError(
+                    f"data.path: {shallow} has 8 bits a channel, and the federation takes deeper "
+                    "images in their own units. Save it as those are."
+                )
+            return False
+        if not deep:
+            return True
+        ranges = np.array([(values.min(), values.max()) for values in map(ImageFile.values, deep)])
+        is_float = np.array([image.is_float for image in deep])
+        low, high = (ranges / np.where(is_float, 1, 65535)[:, None]).T
+        fits = low.min() >= 0 and high.max() <= 1
+        if spec is None and shallow is None:
+            if is_float.any() and not is_float.all():
+                logger.warning("%s: mixing float and integer pixels as they are.", self.path)
+            if is_float.any() or not fits or np.median(high - low) < _LEAST_CONTRAST:
+                return False
+        elif not fits or high.max() < _LEAST_CONTRAST:
+            others = f"{shallow} has" if shallow else "the federation's images have"
+            raise InputError(
+                f"data.path: {others} 8 bits a channel, and deeper ones such as {deep[0].path} "
+                f"range from {ranges.min():g} to {ranges.max():g}, so they have no common scale. "
+                "Save all at one depth."
+            )
+        logger.warning("%s: reducing %s deep images to 8 bits.", self.path, f"{len(deep):,}")
+        return True
 
 
-def _format_of(spec: DataSpec) -> tuple[str, tuple[int, int]]:
+def _format_of(spec: DataSpec) -> tuple[int, Size]:
     channels, height, width = spec.input_shape
-    return "L" if channels == 1 else "RGB", (width, height)
+    return channels, (width, height)
+
+
+def _full_scale(pixels: NDArray[Any]) -> float:
+    """What counts as white. Only images of bytes have 255, which is how devices know them."""
+    if pixels.dtype == np.uint8:
+        return _BYTE
+    peak = float(max(pixels.max(), -pixels.min())) or 1.0
+    return peak + (peak == _BYTE)
 
 
 def _entries(folder: Path) -> list[Path]:
@@ -138,32 +188,3 @@ def _labelled_images(root: Path) -> _Labelled:
     if strays:
         logger.warning("%s: passing over %s, which are not images.", root, abridge(strays))
     return [pair for turn in zip_longest(*by_class) for pair in turn if pair is not None]
-
-
-def _header(path: Path) -> tuple[tuple[int, int], bool]:
-    """An image's upright size, and whether it is grey."""
-    try:
-        with Image.open(path) as image:
-            sideways = image.getexif().get(0x0112, 1) > 4
-            width, height = image.size[::-1] if sideways else image.size
-            return (width, height), image.mode in ("1", "L", "LA") or image.mode.startswith("I")
-    except (OSError, ValueError, Image.DecompressionBombError) as error:
-        raise _unreadable(path) from error
-
-
-def _decode(path: Path, mode: str, size: tuple[int, int]) -> Image.Image:
-    try:
-        with Image.open(path) as opened:
-            image = ImageOps.exif_transpose(opened)
-    except (OSError, ValueError) as error:
-        raise _unreadable(path) from error
-    if image.mode.startswith("I"):  # Pillow would clip 16-bit grey instead of scaling it
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image = image.convert(mode)
-    return image if image.size == size else ImageOps.fit(image, size)
-
-
-def _unreadable(path: Path) -> InputError:
-    return InputError(f"data.path: {path} cannot be read as an image. Replace or remove it.")

@@ -1,6 +1,8 @@
 """Data from the user's own function."""
 
+import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, Literal
 
 import numpy as np
@@ -8,14 +10,21 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
-from fedsim.data.labels import number_labels
+from fedsim.data.labels import label_order, mention_equal_numbers
 from fedsim.data.samples import Samples
 from fedsim.data.source import DataSource, RawData, Wanted
 from fedsim.data.spec import DataSpec, Scaling
-from fedsim.errors import InputError, blame_input, suggest
+from fedsim.errors import InputError, abridge, blame_input, suggest
 from fedsim.options import FunctionOptions
 from fedsim.randomness import Integers, seeded
 
+logger = logging.getLogger(__name__)
+
+_SPLIT_KEYS = {
+    "train": ("train",),
+    "test": ("test",),
+    "validation": ("validation", "val", "valid"),
+}
 _FORMS = (
     "Return (inputs, targets) or a torch Dataset of such pairs; two of those, for training and "
     'testing; or a dict with "train" and "test".'
@@ -26,8 +35,8 @@ class DataFunction(DataSource, FunctionOptions):
     """Your function, which takes any further keys of the section as its arguments.
 
     It returns `(inputs, targets)` or a torch `Dataset`; a pair of those, for training and
-    testing; or a dict with "train", optionally "test", and a column that names each training
-    sample's client. A `Dataset` is read once, so a random transform is drawn once.
+    testing; or a dict with "train", optionally "test" and "validation", and a column that names
+    each training sample's client. A `Dataset` is read once, so a random transform is drawn once.
     """
 
     standardize: bool = False
@@ -39,17 +48,18 @@ class DataFunction(DataSource, FunctionOptions):
         with seeded(wanted.seed, "data function"):
             result = self.call("data")
             with blame_input("data.name: reading the function's result failed", _FORMS):
-                splits = [_read(part) for part in _parts(result)]
-        first = splits[0]
-        if any(split.inputs.shape[1:] != first.inputs.shape[1:] for split in splits):
-            raise InputError(
-                "data.name: test inputs differ in shape from training inputs. Match them."
-            )
+                splits = {name: _read(part) for name, part in _parts(result).items()}
+        first = splits["train"]
+        if isinstance(result, Mapping) and wanted.spec is None:
+            _mention_unused_keys(result, wanted.column, len(first))
         regression = self.task == "regression" or (
             self.task is None and first.targets.is_floating_point()
         )
-        splits = [Samples(s.inputs, _targets(s.targets, regression)) for s in splits]
-        outputs = splits[0].targets.shape[1] if regression else _count_classes(splits)
+        splits = {n: Samples(s.inputs, _targets(s.targets, regression)) for n, s in splits.items()}
+        train = splits["train"]
+        for name, split in splits.items():
+            _require_alike(name, split, train)
+        outputs = train.targets.shape[1] if regression else _count_classes(list(splits.values()))
         names = tuple(map(str, range(outputs)))
         spec = DataSpec(
             kind=_kind(first.inputs),
@@ -59,8 +69,22 @@ class DataFunction(DataSource, FunctionOptions):
             targets=names if regression else (),
             input_scaling=Scaling(divisor=255 if first.inputs.dtype == torch.uint8 else 1),
         )
-        test = splits[1] if len(splits) > 1 else None
-        return RawData(spec, splits[0], test, _groups(result, wanted.column, len(first)))
+        groups = _groups(result, wanted.column, len(train))
+        return RawData(spec, train, splits.get("test"), groups, validation=splits.get("validation"))
+
+
+def _require_alike(name: str, split: Samples, train: Samples) -> None:
+    for what, own, wanted in zip(("inputs", "targets"), split.tensors, train.tensors, strict=True):
+        if own.shape[1:] != wanted.shape[1:]:
+            raise InputError(
+                f"data.name: {name} {what} differ in shape from training {what}: "
+                f"{list(own.shape[1:])} and {list(wanted.shape[1:])}. Match them."
+            )
+    if (split.inputs.dtype == torch.uint8) != (train.inputs.dtype == torch.uint8):
+        raise InputError(
+            f"data.name: {name} inputs are {split.inputs.dtype} and training inputs "
+            f"{train.inputs.dtype}, and only uint8 is divided by 255. Give both one type."
+        )
 
 
 def _kind(inputs: Tensor) -> Literal["image", "tensor", "tokens"]:
@@ -75,9 +99,35 @@ def _pixel_range(inputs: Tensor) -> tuple[float, float]:
     return min(0.0, float(inputs.min())), max(1.0, float(inputs.max()))
 
 
-def _parts(result: Any) -> list[Any]:
-    if isinstance(result, Mapping) and "train" in result:
-        return [result[key] for key in ("train", "test") if result.get(key) is not None]
+def _parts(result: Any) -> dict[str, Any]:
+    if isinstance(result, Mapping) and result.get("train") is not None:
+        return {split: result[key] for split, key in _split_keys(result).items()}
+    return dict(zip(("train", "test"), _train_and_test(result), strict=False))
+
+
+def _split_keys(result: Mapping[Any, Any]) -> dict[str, str]:
+    """The key under which the function returned each split."""
+    given = {s: [k for k in keys if result.get(k) is not None] for s, keys in _SPLIT_KEYS.items()}
+    return {split: keys[0] for split, keys in given.items() if keys}
+
+
+def _mention_unused_keys(result: Mapping[Any, Any], column: str | None, samples: int) -> None:
+    used = {column, *_split_keys(result).values()}
+    unused = [key for key, value in result.items() if key not in used and value is not None]
+    if not unused:
+        return
+    remedy = 'The keys that are used are "train", "test", "validation" and partition.column.'
+    for key in unused[::-1] if column is None else ():
+        with suppress(TypeError):
+            if len(result[key]) == samples:
+                remedy = (
+                    f'To make "{key}" decide the clients, set partition.kind = "column" and '
+                    f'partition.column = "{key}".'
+                )
+    logger.warning("data.name: not using the data's %s. %s", abridge(map(repr, unused)), remedy)
+
+
+def _train_and_test(result: Any) -> list[Any]:
     if isinstance(result, Dataset):
         return [result]
     if isinstance(result, tuple | list) and len(result) == 4:
@@ -139,10 +189,17 @@ def _groups(result: Any, column: str | None, samples: int) -> Integers | None:
     if column not in result:
         hint = suggest(column, map(str, result))
         raise InputError(f"partition.column: the data function returns no '{column}'. {hint}")
-    values = np.asarray(result[column]).reshape(-1).tolist()
+    given = result[column]
+    # As objects, since NumPy would round long numbers of mixed signs to floats.
+    values = np.asarray(given, object if isinstance(given, list | tuple) else None).ravel().tolist()
+    values = [value.item() if isinstance(value, Tensor) else value for value in values]
     if len(values) != samples:
         raise InputError(
             f"partition.column: '{column}' has {len(values):,} values for {samples:,} training "
             "samples. Give one for each."
         )
-    return number_labels([str(value) for value in values])[0]
+    names = list(map({value: str(value) for value in values}.__getitem__, values))
+    clients = sorted(set(names), key=label_order)
+    mention_equal_numbers(clients, "partition.column")
+    numbers = {name: number for number, name in enumerate(clients)}
+    return np.array([numbers[name] for name in names], np.int64)

@@ -1,6 +1,7 @@
 """CSV tables: numeric and categorical features, and one target column."""
 
 import logging
+import re
 from pathlib import Path
 from typing import Literal
 
@@ -8,20 +9,22 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fedsim.data.labels import find_labels, number_labels
+from fedsim.data import columns
 from fedsim.data.samples import Samples
-from fedsim.data.source import DataSource, RawData, Wanted
+from fedsim.data.source import DataSource, Encoding, RawData, Wanted
 from fedsim.data.spec import DataSpec
 from fedsim.errors import InputError, abridge
 from fedsim.limits import require_memory
-from fedsim.randomness import Integers
-from fedsim.storage.text_files import fold
-from fedsim.tables.numbers import DecimalMark, Numbers, is_missing, is_number
+from fedsim.tables.notation import is_number
+from fedsim.tables.numbers import DecimalMark, Numbers
 from fedsim.tables.reading import Table, read_table
 
 logger = logging.getLogger(__name__)
 
 _FEW_VALUES = 20
+_MANY_CATEGORIES = 1000
+_BYTES_AN_INDICATOR = 8  # in float64, or in float32 with room for the rest of the run
+_RESAVED_INDEX = re.compile(r"Unnamed: \d+(\.\d+)?")
 
 
 class CsvTable(DataSource):
@@ -40,30 +43,31 @@ class CsvTable(DataSource):
     """Columns to treat as categories although they hold numbers or many values."""
     decimal: DecimalMark | None = None
     """The decimal mark. Left out: detected, and asked for if the file leaves it open."""
+    encoding: Encoding | None = None
+    """The file's encoding, such as "cp1251". Left out: UTF-8, UTF-16 or Windows-1252, detected."""
 
     def load(self, wanted: Wanted) -> RawData:
-        table = read_table(self.path)
+        table = read_table(self.path, self.encoding, "data.encoding")
         if wanted.spec is not None:
             return self._read_as(table, wanted.spec)
-        if all(map(is_number, table.columns)) and self.target is None:
-            raise InputError(f"{self.path} starts with numbers. Add a row of column names.")
+        if not (self.target or self.ignore or self.categorical or wanted.column):
+            table.require_header()
         ignored = {table.find(name, "data.ignore") for name in self.ignore}
         client_column = (
             None if wanted.column is None else table.find(wanted.column, "partition.column")
         )
         usable = [name for name in table.columns if name not in {*ignored, client_column}]
         names = self._target_names(table, usable)
-        if not set(usable) - set(names):
+        if not (features := [name for name in usable if name not in names]):
             raise InputError(
                 f"{self.path} needs a feature and a target, and has {len(usable)} column to use. "
                 "Separate its columns with commas, semicolons or tabs."
             )
+        self._mention_doubtful_columns(table, features, names)
         for name in names:
-            table = with_targets(table, name)
+            columns.drop_rows_without(table, name)
         numbers = Numbers(table, self.decimal, 'Set data.decimal = "." or ",".')
-        inputs, features, categories = self._features(
-            table, numbers, [name for name in usable if name not in names]
-        )
+        inputs, numeric, categories = self._features(table, numbers, features)
         targets, classes = self._targets(table, numbers, names)
         if classes and not 2 <= len(classes) <= max(_FEW_VALUES, len(targets) / 2):
             raise InputError(
@@ -71,45 +75,37 @@ class CsvTable(DataSource):
                 f"values in {len(targets):,} rows ({abridge(classes, 3)}), which are no classes to "
                 'learn. Name another column, or set data.task = "regression".'
             )
+        indicators = [f"{name}={level}" for name, levels in categories.items() for level in levels]
         spec = DataSpec(
             kind="table",
-            input_shape=(len(features),),
+            input_shape=(len(numeric) + len(indicators),),
             classes=classes,
             targets=names,
-            features=features,
+            features=(*numeric, *indicators),
             categories=categories,
         )
-        groups = None if client_column is None else client_numbers(table, client_column)
+        groups = None if client_column is None else columns.client_numbers(table, client_column)
         return RawData(spec, Samples(torch.from_numpy(inputs), targets), groups=groups)
 
     def _read_as(self, table: Table, spec: DataSpec) -> RawData:
         """The specification's columns, by name. The table may have others too."""
         names = tuple(table.find(name) for name in spec.targets)
         for name in names:
-            table = with_targets(table, name)
+            columns.drop_rows_without(table, name)
         numbers = Numbers(table, self.decimal, 'Set data.decimal = "." or ",".')
-        numeric = len(spec.features) - sum(map(len, spec.categories.values()))
-        columns = [numbers.column(table.find(name)) for name in spec.features[:numeric]]
-        for name, levels in spec.categories.items():
-            cells = table.columns[table.find(name)]
-            codes = find_labels(cells, levels)
-            if new := {
-                c
-                for c, code in zip(cells, codes, strict=True)
-                if code < 0 and not _is_blank(c, False)
-            }:
-                logger.warning(
-                    "%s: '%s' has the unknown categories %s, which count as empty.",
-                    self.path,
-                    name,
-                    abridge(sorted(new)),
-                )
-            columns += [(codes == code).astype(np.float64) for code in range(len(levels))]
+        numeric = [table.find(n) for n in spec.features[: len(spec.features) - spec.indicators]]
+        codes = [
+            columns.known_categories_of(table, table.find(name), levels)
+            for name, levels in spec.categories.items()
+            if levels
+        ]
+        inputs = numbers.matrix(numeric, spare_columns=len(codes))
+        inputs.T[len(numeric) :] = np.reshape(codes, (len(codes), len(inputs)))
         reader = self.model_copy(
             update={"task": "classification" if spec.classes else "regression"}
         )
-        targets, classes = reader._targets(table, numbers, names)
-        samples = Samples(torch.from_numpy(np.column_stack(columns)), targets)
+        targets, classes = reader._targets(table, numbers, names, spec.classes)
+        samples = Samples(torch.from_numpy(inputs), targets)
         return RawData(spec.model_copy(update={"classes": classes}), samples)
 
     def _target_names(self, table: Table, usable: list[str]) -> tuple[str, ...]:
@@ -122,93 +118,93 @@ class CsvTable(DataSource):
             return tuple(usable[-1:])
         return tuple(table.find(name, "data.target") for name in given)
 
+    def _mention_doubtful_columns(
+        self, table: Table, features: list[str], targets: tuple[str, ...]
+    ) -> None:
+        for name in (*features, *targets):
+            role = "a feature" if name in features else "the target"
+            if name in table.unnamed or _RESAVED_INDEX.fullmatch(name):
+                logger.warning(
+                    "%s: '%s' has no name of its own, and is %s. If it is an index, list it in "
+                    "data.ignore.",
+                    self.path,
+                    name,
+                    role,
+                )
+        if (client := table.match("client")) in features:
+            logger.warning(
+                "%s: '%s' is a feature. To make it decide the clients, set partition.kind = "
+                '"column".',
+                self.path,
+                client,
+            )
+        listed = [table.find(name, "data.categorical") for name in self.categorical]
+        if idle := [f"'{name}'" for name in listed if name not in features]:
+            logger.warning("data.categorical has no effect on %s: not a feature.", abridge(idle))
+
     def _features(
         self, table: Table, numbers: Numbers, names: list[str]
-    ) -> tuple[NDArray[np.float64], tuple[str, ...], dict[str, tuple[str, ...]]]:
+    ) -> tuple[NDArray[np.float64], list[str], dict[str, tuple[str, ...]]]:
+        """The inputs as `DataSpec.expand` takes them, the numeric columns, and the categories."""
         forced = {table.find(name, "data.categorical") for name in self.categorical}
-        numeric: dict[str, NDArray[np.float64]] = {}
-        indicators: dict[str, NDArray[np.float64]] = {}
+        numeric, codes = [], []
         categories: dict[str, tuple[str, ...]] = {}
-        remedy = "Correct it, or list the column in data.categorical or data.ignore."
         for name in names:
-            cells = table.columns[name]
-            if name not in forced and _mostly_numbers(cells):
-                numeric[name] = numbers.column(name, remedy)
+            if name not in forced and table.columns[name].are_mostly_numbers():
+                numeric.append(name)
                 continue
-            codes, levels = number_labels(["" if _is_blank(c, False) else c for c in cells])
-            if name not in forced and len(levels) > max(_FEW_VALUES, len(cells) / 2):
-                raise InputError(
-                    f"{self.path}: column '{name}' holds {len(levels):,} different texts "
-                    f"({abridge(levels, 3)}), like names or dates. List it in data.ignore, or in "
-                    "data.categorical to keep it."
-                )
-            require_memory(
-                32 * len(cells) * (len(indicators) + len(levels)),
-                f"{self.path}: an indicator for each of the {len(levels):,} values of '{name}'",
-                "List it in data.ignore.",
-            )
-            categories[name] = tuple(level for level in levels if level)
-            indicators |= {
-                f"{name}={level}": (codes == code).astype(np.float64)
-                for code, level in enumerate(levels)
-                if level
-            }
-        if gaps := [name for name, values in numeric.items() if np.isnan(values).any()]:
+            found, categories[name] = columns.categories_of(table, name)
+            self._check_categories(name, categories, len(found), name in forced)
+            codes += [found] if categories[name] else []
+        if not numeric and not codes:
+            raise InputError(f"{self.path}: every feature column is empty. Fill one in.")
+        remedy = "Correct it, or list the column in data.categorical or data.ignore."
+        inputs = numbers.matrix(numeric, remedy, spare_columns=len(codes))
+        inputs.T[len(numeric) :] = np.reshape(codes, (len(codes), len(inputs)))
+        if gaps := [numeric[column] for column in np.flatnonzero(np.isnan(inputs).any(axis=0))]:
             logger.warning(
                 "%s: empty cells in %s take the column's mean.", self.path, abridge(gaps)
             )
-        features = numeric | indicators
-        if not features:
-            raise InputError(f"{self.path}: every feature column is empty. Fill one in.")
-        return np.stack(list(features.values()), axis=1), tuple(features), categories
+        return inputs, numeric, categories
+
+    def _check_categories(
+        self, name: str, categories: dict[str, tuple[str, ...]], rows: int, is_forced: bool
+    ) -> None:
+        levels = categories[name]
+        if not is_forced and len(levels) > max(_FEW_VALUES, rows / 2):
+            raise InputError(
+                f"{self.path}: column '{name}' holds {len(levels):,} different texts "
+                f"({abridge(levels, 3)}), like names or dates. List it in data.ignore, or in "
+                "data.categorical to keep it."
+            )
+        require_memory(
+            _BYTES_AN_INDICATOR * rows * sum(map(len, categories.values())),
+            f"{self.path}: an indicator for each of the {len(levels):,} values of '{name}'",
+            "List it in data.ignore.",
+        )
+        if not is_forced and len(levels) > _MANY_CATEGORIES:
+            logger.warning(
+                "%s: column '%s' has %s categories, and each becomes an input. List it in "
+                "data.ignore to drop it, or in data.categorical if that is meant.",
+                self.path,
+                name,
+                f"{len(levels):,}",
+            )
 
     def _targets(
-        self, table: Table, numbers: Numbers, names: tuple[str, ...]
+        self, table: Table, numbers: Numbers, names: tuple[str, ...], known: tuple[str, ...] = ()
     ) -> tuple[torch.Tensor, tuple[str, ...]]:
         remedy = 'Correct it, or set data.task = "classification".'
         if self.task == "regression" or len(names) != 1:
-            columns = np.array([numbers.column(name, remedy) for name in names])
-            return torch.from_numpy(columns.reshape(len(names), len(table.lines)).T.copy()), ()
-        target = names[0]
+            return torch.from_numpy(numbers.matrix(names, remedy)), ()
+        (target,), values = names, None
         cells = table.columns[target]
-        if all(map(is_number, set(cells))) or (self.task is None and _mostly_numbers(cells)):
+        if cells.are_mostly_numbers() and (
+            self.task is None or all(map(is_number, cells.distinct()[1]))
+        ):
             values = numbers.column(target, remedy)
             whole = bool((values == np.rint(values)).all())
             if self.task is None and not (whole and len(np.unique(values)) <= _FEW_VALUES):
-                return torch.from_numpy(values)[:, None], ()
-            cells = tuple(f"{value:.15g}" for value in values)
-        labels, classes = number_labels(cells)
+                return torch.tensor(values)[:, None], ()
+        labels, classes = columns.classes_of(table, target, values, known)
         return torch.from_numpy(labels), classes
-
-
-def with_targets(table: Table, target: str) -> Table:
-    """The rows that have a value in the column `target`."""
-    cells = table.columns[target]
-    numeric = _mostly_numbers(cells)
-    missing = [row for row, cell in enumerate(cells) if _is_blank(cell, numeric)]
-    if len(missing) == len(cells):
-        raise InputError(f"data.target: column '{target}' of {table.path} is empty. Fill it in.")
-    if not missing:
-        return table
-    lines = abridge(table.lines[row] for row in missing)
-    logger.warning("%s: leaving out the rows with no '%s' (line %s).", table.path, target, lines)
-    return table.keep(sorted(set(range(len(cells))).difference(missing)))
-
-
-def client_numbers(table: Table, column: str) -> Integers:
-    if "" in (cells := table.columns[column]):
-        place = table.place(column, cells.index(""))
-        raise InputError(f"{place}: the row belongs to no client. Fill in the cell.")
-    return number_labels(cells)[0]
-
-
-def _is_blank(cell: str, among_numbers: bool) -> bool:
-    """Among text, "none" and "-" may be real categories."""
-    return is_missing(cell) and (among_numbers or fold(cell) not in ("none", "-"))
-
-
-def _mostly_numbers(cells: tuple[str, ...]) -> bool:
-    filled = [cell for cell in cells[:1000] if not is_missing(cell)] or [
-        cell for cell in cells if not is_missing(cell)
-    ]
-    return 2 * sum(map(is_number, filled)) > len(filled)

@@ -1,5 +1,6 @@
 """Labelled texts: any CSV table of them, and the IMDb reviews."""
 
+import logging
 from abc import abstractmethod
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,16 +9,19 @@ from typing import Any, ClassVar, Literal
 import torch
 from pydantic import PositiveInt
 
-from fedsim.data.labels import number_labels
+from fedsim.data.columns import client_numbers, drop_rows_without
+from fedsim.data.labels import number_classes
 from fedsim.data.samples import Samples
-from fedsim.data.source import DataSource, RawData, Wanted
-from fedsim.data.sources.table import client_numbers, with_targets
+from fedsim.data.source import DataSource, Encoding, RawData, Wanted
 from fedsim.data.spec import DataSpec
 from fedsim.data.vocabulary import Texts, read_vocabulary, words_of
 from fedsim.errors import InputError, abridge
+from fedsim.notices import collected_notices
 from fedsim.randomness import Integers, generator
 from fedsim.storage.text_files import fold, read_text
 from fedsim.tables.reading import Table, read_table
+
+logger = logging.getLogger(__name__)
 
 _MOST_CLASSES_IN_A_SMALL_TABLE = 20
 _SENTIMENTS = {"0": "negative", "neg": "negative", "1": "positive", "pos": "positive"}
@@ -47,6 +51,10 @@ class _Text(DataSource):
         "client": {"batch_size": 32},
     }
 
+    def unused_options(self) -> dict[str, str]:
+        reason = "the vocabulary is not built, but read from data.vocabulary"
+        return dict.fromkeys(("words", "stop_words"), reason) if self.vocabulary else {}
+
     @abstractmethod
     def _splits(self, wanted: Wanted) -> list[_Split]:
         """The training texts and, if there are any, the test texts."""
@@ -54,7 +62,8 @@ class _Text(DataSource):
     def load(self, wanted: Wanted) -> RawData:
         vocabulary = read_vocabulary(self.vocabulary) if self.vocabulary else ()
         splits = self._splits(wanted)
-        labels, classes = number_labels([label for split in splits for label in split.labels])
+        written = [label for split in splits for label in split.labels]
+        labels, classes = number_classes(written, "data.target")
         most = max(_MOST_CLASSES_IN_A_SMALL_TABLE, len(labels) / 2)
         if wanted.spec is None and not 2 <= len(classes) <= most:
             raise InputError(
@@ -90,16 +99,20 @@ class TextTable(_Text):
     """The column of the texts. Left out: "text", or else the column with the longest cells."""
     target: str | None = None
     """The column of the labels. Left out: "label", or else the last of the others."""
+    encoding: Encoding | None = None
+    """The texts' encoding, such as "cp1251". Left out: UTF-8, UTF-16 or Windows-1252, detected."""
 
     def _splits(self, wanted: Wanted) -> list[_Split]:
         files = _tables_in(self.path) if self.path.is_dir() else [self.path]
         if not files:
             raise InputError(f"data.path: {self.path} holds no train.csv. Name the file itself.")
-        table = read_table(files[0])
+        if self.path.is_dir():
+            _mention_other_tables(self.path, files)
+        table, *tests = (read_table(file, self.encoding, "data.encoding") for file in files)
         client = None if wanted.column is None else table.find(wanted.column, "partition.column")
         text, target = self._columns(table, client)
         train = _split_of(table, text, target, client)
-        return [train, *(_split_of(read_table(file), text, target, None) for file in files[1:])]
+        return [train, *(_split_of(test, text, target, None) for test in tests)]
 
     def _columns(self, table: Table, client: str | None) -> tuple[str, str]:
         text = table.find(self.text, "data.text") if self.text else None
@@ -110,7 +123,9 @@ class TextTable(_Text):
                 f"{table.path} needs a column of texts and one of labels. Separate them with "
                 "commas, semicolons or tabs, and put quotes around the texts."
             )
-        longest = max(free, key=lambda n: sum(map(len, table.columns[free[n]])), default="")
+        if not (text or target or client or free.keys() & {"text", "label"}):
+            table.require_header()
+        longest = max(free, key=lambda name: table.columns[free[name]].characters(), default="")
         text = text or free.pop("text" if "text" in free else longest)
         return text, target or free.get("label") or list(free.values())[-1]
 
@@ -133,7 +148,10 @@ class Imdb(TextTable):
     def _as_stored(self, wanted: Wanted) -> list[_Split]:
         for root in (self.path, self.path / "aclImdb"):
             if (root / "train" / "pos").is_dir():
-                return [_reviews(root / s) for s in ("train", "test") if (root / s).is_dir()]
+                for option in (name for name in ("text", "target") if getattr(self, name)):
+                    logger.warning("data.%s has no effect: the reviews are no table.", option)
+                folders = [root / split for split in ("train", "test")]
+                return [_reviews(folder, self.encoding) for folder in folders if folder.is_dir()]
         if not self.path.is_file() and not _tables_in(self.path):
             raise InputError(
                 f"data.path: {self.path} holds neither train/pos and train/neg, nor train.csv. "
@@ -149,15 +167,26 @@ def _tables_in(folder: Path) -> list[Path]:
     return [] if train is None else [train] if test is None else [train, test]
 
 
+def _mention_other_tables(folder: Path, used: list[Path]) -> None:
+    others = [path for path in sorted(folder.glob("[!.]*")) if path not in used]
+    if names := [path.name for path in others if ".csv" in path.name.casefold()]:
+        logger.warning("%s: not using %s.", folder, abridge(names))
+
+
 def _split_of(table: Table, text: str, target: str, client: str | None) -> _Split:
     text, target = table.find(text, "data.text"), table.find(target, "data.target")
-    table = with_targets(table, target)
+    drop_rows_without(table, target)
     groups = None if client is None else client_numbers(table, client)
-    return _Split(table.columns[text], table.columns[target], groups)
+    return _Split(tuple(table.columns[text]), tuple(table.columns[target]), groups)
 
 
-def _reviews(folder: Path) -> _Split:
+def _reviews(folder: Path, encoding: str | None) -> _Split:
     """Shuffled once and for all, so that `train_size` takes both classes."""
     files = [file for label in ("neg", "pos") for file in sorted(folder.glob(f"{label}/[!.]*.txt"))]
     files = [files[place] for place in generator(0, "imdb").permutation(len(files))]
-    return _Split(tuple(map(read_text, files)), tuple(file.parent.name for file in files))
+    with collected_notices() as notices:
+        texts = tuple(read_text(file, None, encoding, "data.encoding") for file in files)
+    if notices:
+        more = f" Of the files in {folder}, {len(notices):,} are not UTF-8."
+        logger.warning("%s", notices[0] + more * (len(notices) > 1))
+    return _Split(texts, tuple(file.parent.name for file in files))
