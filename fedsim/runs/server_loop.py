@@ -46,7 +46,11 @@ class ServerLoop:
         self._folder = folder
         self._display = display
         self._signals = signals
-        self._checkpoints = Checkpoints(folder, len(experiment.coordinator.federation.sizes))
+        self._checkpoints = Checkpoints(
+            folder,
+            len(experiment.coordinator.federation.sizes),
+            can_fall_back=experiment.remote is None or not experiment.setup.client_state(),
+        )
         self._can_save = False
         self.state = self._checkpoints.server() or experiment.initial
         """The server after the last finished round."""
@@ -118,6 +122,8 @@ class ServerLoop:
                 self._save(nodes)
             raise
         self._save(nodes)
+        if self.state.round == self._experiment.scenario.rounds:
+            self._checkpoints.keep_only_the_one_in_use()
 
     def _play_round(self, nodes: Nodes) -> Outcome:
         coordinator, round = self._experiment.coordinator, self.state.round + 1

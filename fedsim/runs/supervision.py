@@ -72,11 +72,6 @@ def serve_run(
     loop = ServerLoop(experiment, folder, display, signals, callbacks)
     if loop.state.round > rounds:
         raise InputError(f"rounds: the run has already had {loop.state.round}. Give at least that.")
-    if len(folder.read_metrics()) < loop.state.round:
-        raise InputError(
-            f"{folder.metrics} lacks rounds that the checkpoint has. Restore it, or delete "
-            "checkpoint.safetensors and the run will replay from round 1."
-        )
     how_to_resume = f"Continue with: {connection.resume_command} {shlex.quote(str(folder.path))}"
 
     def finish(status: str) -> Result:

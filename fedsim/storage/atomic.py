@@ -13,13 +13,16 @@ PARTIAL_SUFFIX = ".partial"
 
 
 @contextmanager
-def atomic_file(path: Path) -> Iterator[BinaryIO]:
+def atomic_file(path: Path, backup: Path | None = None) -> Iterator[BinaryIO]:
+    """With `backup`, the old file moves there once the new one is whole."""
     partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
     try:
         with partial.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
+        if backup is not None and path.exists():
+            path.replace(backup)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

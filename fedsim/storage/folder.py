@@ -43,6 +43,7 @@ class RunFolder:
     start = _File("start.safetensors")
     metrics = _File("metrics.jsonl")
     checkpoint = _File("checkpoint.safetensors")
+    previous_checkpoint = _File("checkpoint-previous.safetensors")
     states = _File("states")
     model = _File("model.safetensors")
     own_models = _File("clients.safetensors")

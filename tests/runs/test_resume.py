@@ -118,14 +118,12 @@ def test_resume_refuses_what_would_make_another_run(run):
     assert len(untimed_metrics(folder)) == 2
 
 
-@pytest.mark.parametrize(
-    "name", ["checkpoint.safetensors", "states/segment-1.safetensors", "metrics.jsonl"]
-)
-def test_a_truncated_file_is_named_nothing_is_changed_and_the_remedy_works(name, run):
-    folder = run(KEYS, stop_after=2).folder
-    (folder / name).write_bytes((folder / name).read_bytes()[:-100])
+def test_truncated_metrics_are_named_nothing_is_changed_and_the_remedy_works(run):
+    folder = run(KEYS | {"runtime.checkpoint_seconds": 0}, stop_after=3).folder
+    metrics = folder / "metrics.jsonl"
+    metrics.write_text(metrics.read_text().partition("\n")[0])
     before = {path: path.read_bytes() for path in folder.rglob("*.*")}
-    with pytest.raises(fedsim.InputError, match=f"{name} .*replay from round 1"):
+    with pytest.raises(fedsim.InputError, match=r"metrics.jsonl lacks .* delete checkpoint"):
         fedsim.resume(folder)
     assert {path: path.read_bytes() for path in folder.rglob("*.*")} == before
     (folder / "checkpoint.safetensors").unlink()
