@@ -35,14 +35,12 @@ def read_edge_list(path: Path, clients: int) -> dict[tuple[int, int], float | No
                 f"{place}: a link joins two different clients from 0 to {clients - 1}."
             )
         weight = _weight(found[3] or "", place)
+        if links and (weight is None) != (next(iter(links.values())) is None):
+            raise InputError(f"{place}: only some links have a weight. Give all or none.")
         if links.setdefault((low, high), weight) != weight:
             raise InputError(f"{place}: this link already has another weight. Keep one of them.")
     if not links:
         raise InputError(f"strategy.edges: {path} has no links. Write one a line, as '0 1'.")
-    if len({weight is None for weight in links.values()}) > 1:
-        raise InputError(
-            f"strategy.edges: only some links in {path} have a weight. Give all or none."
-        )
     return links
 
 

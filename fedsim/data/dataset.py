@@ -3,7 +3,7 @@
 import logging
 import zlib
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from torch import Tensor
@@ -54,6 +54,8 @@ def _checksum(tensors: Iterable[Tensor], start: int) -> str:
 
 def load_dataset(source: DataSource, wanted: Wanted) -> Dataset:
     raw, seed = source.load(wanted), wanted.seed
+    if wanted.format == 1:
+        raw = replace(raw, validation=None)
     if wanted.spec is not None:
         raw = conformed(raw, wanted.spec)
     else:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +18,7 @@ Size = tuple[int, int]
 
 _OTHER_BYTE_ORDER = {"16B": "16L", "16L": "16B", "16N": "16B" if np.little_endian else "16L"}
 _UNSIGNED = (1,)
+_PLANES, _BITS = ExifTags.Base.PlanarConfiguration, ExifTags.Base.BitsPerSample
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,15 @@ class ImageFile:
             layout, is_float = _layout(image), image.mode == "F"
             is_deep_grey = is_float or image.mode.startswith("I")
             is_deep_colour = layout[-3:] in _OTHER_BYTE_ORDER and not layout.startswith("BGR")
+            if (
+                _tag(image, _PLANES, 1) == 2
+                and _tag(image, _BITS, (8,))[-1] > 8
+                and not is_deep_grey
+            ):
+                raise InputError(
+                    f"data.path: {path} has 16 bits a channel in separate planes, which cannot be "
+                    'read. Save it with the channels interleaved ("contiguous").'
+                )
             has_more_frames = image.format != "MPO" and getattr(image, "is_animated", False)
             sideways = image.getexif().get(ExifTags.Base.Orientation, 1) > 4
             width, height = image.size[::-1] if sideways else image.size
@@ -105,14 +116,18 @@ class ImageFile:
 
     def _is_unsigned_tiff(self) -> bool:
         with _opened(self.path) as image:
-            tags = getattr(image, "tag_v2", None)
-            return tags is not None and tags.get(ExifTags.Base.SampleFormat, _UNSIGNED) == _UNSIGNED
+            sample_format = _tag(image, ExifTags.Base.SampleFormat, _UNSIGNED)
+            return image.format == "TIFF" and sample_format == _UNSIGNED
 
 
 def _layout(image: OpenImage) -> str:
     """Pillow's name for how the file stores a pixel, such as "RGB;16B"."""
     arguments = image.tile[0].args if image.tile else None
     return str(arguments[0] if isinstance(arguments, tuple) and arguments else arguments)
+
+
+def _tag(image: OpenImage, tag: int, default: Any) -> Any:
+    return getattr(image, "tag_v2", {}).get(tag, default)
 
 
 def _fitted(image: Image.Image, size: Size) -> Image.Image:

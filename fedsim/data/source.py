@@ -11,6 +11,7 @@ from fedsim.data.spec import DataSpec
 from fedsim.data.vocabulary import Texts
 from fedsim.options import Options
 from fedsim.randomness import Integers
+from fedsim.storage.folder import FORMAT
 from fedsim.tasks import Task
 
 
@@ -53,6 +54,8 @@ class Wanted:
     clients: int | None = None
     spec: DataSpec | None = None
     """On a device, the specification that the data must be read to. Any classes may be missing."""
+    format: int = FORMAT
+    """The run's. One that began in format 1 goes on with the words and splits that it had."""
 
 
 class DataSource(Options):

@@ -74,8 +74,8 @@ class Cells:
     def matching(self, pattern: str) -> Mask:
         return _mask(pc.match_substring_regex(self.array, pattern))
 
-    def may_hold(self, character: str) -> bool:
-        """False only if no cell holds this ASCII character."""
+    def holds(self, character: str) -> bool:
+        """Whether any cell holds this ASCII character."""
         return any((data == ord(character)).any() for data in _bytes_of(self.array))
 
     def characters(self) -> int:
@@ -97,7 +97,7 @@ class Cells:
         With no `mark` a cell that has either is left. Missing cells are NaN.
         """
         array = self.array
-        if mark != "." and self.may_hold("."):
+        if mark != "." and self.holds("."):
             array = pc.if_else(pc.match_substring(array, "."), None, array)
         if mark == ",":
             array = pc.replace_substring(array, ",", ".")
@@ -125,5 +125,9 @@ def _mask(array: pa.ChunkedArray) -> Mask:
 
 
 def _bytes_of(array: pa.ChunkedArray) -> Iterator[NDArray[np.uint8]]:
-    """The cells' bytes, with those of any rows that were sliced off."""
-    return (np.frombuffer(data, np.uint8) for chunk in array.chunks if (data := chunk.buffers()[2]))
+    """The cells' bytes, straight from Arrow's buffers of offsets and of data."""
+    for chunk in array.chunks:
+        _, offsets, data = chunk.buffers()
+        if data:
+            ends = np.frombuffer(offsets, np.int32)[chunk.offset :]
+            yield np.frombuffer(data, np.uint8)[ends[0] : ends[len(chunk)]]

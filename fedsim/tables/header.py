@@ -32,19 +32,32 @@ def header_position(rows: Sequence[list[str]]) -> int:
 
 def looks_like_data(cells: Sequence[str], below: Sequence[list[str]]) -> bool:
     """Whether more of the cells are like those in their columns than unlike them."""
-    below = [row for row in below if row != cells]
-    votes = 0
+    others, votes = [row for row in below if row != cells], 0
     for position, cell in enumerate(cells):
         if is_missing(cell):
             continue
-        column = [row[position] for row in below if position < len(row)]
+        column = [row[position] for row in others if position < len(row)]
         if cell in column or (is_number(cell) and any(map(is_number, column))):
             votes += 1
         elif are_mostly_numbers(column):
             return False
         elif 2 * len(set(column)) <= len(column):
             votes -= 1
-    return votes > 0 or all(is_number(cell) or is_missing(cell) for cell in cells)
+    is_numeric = all(is_number(cell) or is_missing(cell) for cell in cells)
+    return votes > 0 or is_numeric or _recurs_often(cells, below)
+
+
+def could_be_names(cells: Sequence[str], below: Sequence[list[str]]) -> bool:
+    """Of a row that looks like data: whether it has words, and none is a value of its column."""
+    words = [(p, cell) for p, cell in enumerate(cells) if not (is_missing(cell) or is_number(cell))]
+    others = [row for row in below if row != cells]
+    recurs = any(row[p : p + 1] == [word] for p, word in words for row in others)
+    return bool(words) and not recurs and not _recurs_often(cells, below)
+
+
+def _recurs_often(cells: Sequence[str], below: Sequence[list[str]]) -> bool:
+    """More often than the header of files that were joined."""
+    return sum(row == cells for row in below) > max(1, len(below) / 4)
 
 
 def used_width(cells: Sequence[str]) -> int:

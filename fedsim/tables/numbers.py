@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 __all__ = ["DecimalMark", "Numbers"]
 
 _FIRST_CELLS = 64
+_BLOCK_ROWS = 2**15  # so that a block of the matrix stays in the cache while its columns are filled
 _MOST_THREADS = 4
 _MARK_AND_NO_WORD = r"^[^A-DF-Za-df-z]*[.,][^A-DF-Za-df-z]*$"
 _NUMBER_WITH_EITHER_MARK = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"
@@ -35,35 +36,42 @@ class Numbers:
 
     def column(self, name: str, remedy: str = "Correct it.") -> NDArray[np.float64]:
         """The column's values, NaN where missing."""
-        cells = self._table.columns[name]
-        mark = self._mark or _evidence(cells) or self._table_mark
-        values, left = cells.plain_numbers(mark or self._presumed_mark)
-        if not left.any():
-            return values
-        places, spellings = cells.where(left).distinct()
-        read = np.empty(len(spellings))
-        for place, cell in enumerate(spellings):
-            try:
-                read[place] = self._value(cell, mark, remedy)
-            except ValueError as error:
-                row = np.flatnonzero(left)[np.argmax(places == place)]
-                raise InputError(f"{self._table.place(name, row)}: {error}") from None
-        values = values.copy()
-        values[left] = read[places]
-        return values
+        return self.matrix([name], remedy)[:, 0]
 
     def matrix(
         self, names: Sequence[str], remedy: str = "Correct it.", spare_columns: int = 0
     ) -> NDArray[np.float64]:
         """These columns side by side, and after them room for others."""
         values = np.empty((len(self._table.lines), len(names) + spare_columns))
+        marks = [self._mark_of(name) for name in names]
 
-        def fill(position: int) -> None:
-            values[:, position] = self.column(names[position], remedy)
+        def fill(start: int) -> None:
+            for position, (name, mark) in enumerate(zip(names, marks, strict=True)):
+                self._read(name, mark, start, values[start : start + _BLOCK_ROWS, position], remedy)
 
         with ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as pool:
-            list(pool.map(fill, range(len(names))))  # raises the leftmost column's error
+            list(pool.map(fill, range(0, len(values), _BLOCK_ROWS)))  # raises the first error
         return values
+
+    def _mark_of(self, name: str) -> DecimalMark | None:
+        return self._mark or _evidence(self._table.columns[name]) or self._table_mark
+
+    def _read(
+        self, name: str, mark: DecimalMark | None, start: int, out: NDArray[np.float64], remedy: str
+    ) -> None:
+        cells = self._table.columns[name].slice(start, len(out))
+        out[:], left = cells.plain_numbers(mark or self._presumed_mark)
+        if not left.any():
+            return
+        places, spellings = cells.where(left).distinct()
+        values = np.empty(len(spellings))
+        for place, cell in enumerate(spellings):
+            try:
+                values[place] = self._value(cell, mark, remedy)
+            except ValueError as error:
+                row = start + np.flatnonzero(left)[np.argmax(places == place)]
+                raise InputError(f"{self._table.place(name, row)}: {error}") from None
+        out[left] = values[places]
 
     def _value(self, cell: str, mark: DecimalMark | None, remedy: str) -> float:
         if is_missing(cell):
@@ -90,7 +98,7 @@ class Numbers:
 
 def _evidence(cells: "Cells") -> DecimalMark | None:
     """The mark of the first cell that is a number with one mark and not with the other."""
-    if not cells.may_hold(".") and not cells.may_hold(","):
+    if not cells.holds(".") and not cells.holds(","):
         return None
     if mark := next(filter(None, map(_only_mark, cells.slice(0, _FIRST_CELLS))), None):
         return mark

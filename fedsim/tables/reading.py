@@ -14,9 +14,16 @@ from numpy.typing import NDArray
 from fedsim.errors import InputError, abridge, suggest
 from fedsim.randomness import Integers
 from fedsim.storage.text_files import fold
-from fedsim.tables.header import JUDGED_ROWS, header_position, looks_like_data, used_width
+from fedsim.tables.header import (
+    JUDGED_ROWS,
+    could_be_names,
+    header_position,
+    looks_like_data,
+    used_width,
+)
 from fedsim.tables.notation import is_number
 from fedsim.tables.quotes import refuse_swallowed_rows
+from fedsim.tables.totals import ends_with_totals
 
 if TYPE_CHECKING:
     from fedsim.tables.cells import Cells
@@ -72,9 +79,7 @@ class Table:
         if not looks_like_data(header, below):
             return
         line = f"{self.path}, line {self.header_line}"
-        words = [(p, name) for p, name in enumerate(header) if name and not is_number(name)]
-        rows = [row for row in below if row != header]
-        if not words or any([name] == row[p : p + 1] for p, name in words for row in rows):
+        if not could_be_names(header, below):
             raise _no_header(line, header)
         # Years, wavelengths and pandas' own column numbers are names too.
         numbers = [int(name) if name.isdecimal() else -1 for name in header if is_number(name)]
@@ -138,14 +143,18 @@ def read_table(path: Path, encoding: str | None = None, key: str | None = None) 
                 raise _no_header(f"{path}, line {line}", header)
             raise InputError(f"{path} has two columns called '{name}'. Rename or remove one.")
         columns[name] = cells
-    return Table(path, records.delimiter, columns, records.lines, line, first_rows, tuple(unnamed))
+    table = Table(path, records.delimiter, columns, records.lines, line, first_rows, tuple(unnamed))
+    if len(table.lines) > 2 and ends_with_totals(list(columns.values())):
+        logger.warning("%s: leaving out line %d, which holds totals.", path, table.lines[-1])
+        table.keep(table.lines < table.lines[-1])
+    return table
 
 
 def _keep_body(records: "Records", header_line: int, header: list[str], path: Path) -> None:
     """Leave in `records` the rows of data alone, all of them regular and as wide as the header."""
     width, needed = len(header), used_width(header)
     is_data = (records.lines > header_line) & ~records.equal_to(header)
-    if width > 1 and records.columns[0].may_hold("#"):
+    if width > 1 and records.columns[0].holds("#"):
         is_data &= ~(records.columns[0].starting_with("#") & records.equal_to([], start=1))
     is_wrong = is_data & ((len(records.columns) < needed) | ~records.equal_to([], start=width))
     wrong = [(line, len(records.columns)) for line in records.lines[is_wrong][:1]]
@@ -160,8 +169,9 @@ def _keep_body(records: "Records", header_line: int, header: list[str], path: Pa
             wrong.append((line, len(cells)))
     for line, count in sorted(wrong):
         raise InputError(
-            f"{path}, line {line}: {count} cells, but the header has {width}. Complete or remove "
-            f"the line, and put quotes around any cell that contains '{records.delimiter}'."
+            f"{path}, line {line}: {count} cell{'s' * (count > 1)}, but the header has {width}. "
+            "Complete or remove the line, and put quotes around any cell that contains "
+            f"'{records.delimiter}'."
         )
     if not others and not is_data.any():
         raise InputError(f"{path} has a header and no rows of data. Add a row for each record.")

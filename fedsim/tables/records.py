@@ -124,11 +124,13 @@ def _layout(content: bytes, delimiters: str) -> tuple[str, int]:
     lines = re.sub(rb'"[^"]*"', b"q", sample).split(b"\n")
     lines = [line for line in lines if line.strip() and not line.startswith(b"# ")][:_SNIFFED_LINES]
 
-    def commonest(delimiter: str) -> tuple[int, int]:
-        counts = Counter(filter(None, (line.count(delimiter.encode()) for line in lines)))
+    def commonest(delimiter: str, without_empty_ends: bool = False) -> tuple[int, int]:
+        mark = delimiter.encode()
+        texts = (line.rstrip(b" " + mark) if without_empty_ends else line for line in lines)
+        counts = Counter(filter(None, (text.count(mark) for text in texts)))
         return max(((times, count) for count, times in counts.items()), default=(0, 0))
 
-    delimiter = max(delimiters, key=lambda candidate: commonest(candidate)[0])
+    delimiter = max(delimiters, key=lambda d: max(commonest(d), commonest(d, True))[0])
     return delimiter, commonest(delimiter)[1] + 1
 
 

@@ -226,3 +226,35 @@ def test_every_form_of_a_functions_result_is_read(result, test_size):
 def test_a_functions_bad_result_is_refused(result, message):
     with pytest.raises(InputError, match=message):
         load(DataFunction.wrapping(lambda: result)())
+
+
+@pytest.mark.parametrize("key", ["validation", "val"])
+def test_a_functions_validation_set_is_used_and_other_keys_are_mentioned(key, caplog):
+    result = {"train": blobs(), key: blobs(6), "ward": [0, 1] * 45, "notes": "from May"}
+    data = load(DataFunction.wrapping(lambda: result)(test_fraction=0, validation_fraction=0.5))
+    assert len(data.train) == 90
+    assert torch.equal(data.held_out["validation"].inputs, blobs(6)[0])
+    assert "not using the data's 'ward', 'notes'" in caplog.text
+    assert 'partition.column = "ward"' in caplog.text
+    assert "data.validation_fraction has no effect" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "clients",
+    [
+        ["3.1", "3.10", "4"],
+        ["Ab", "aB", "b"],
+        [-1, 2**63, 2**63 + 1],
+        list(torch.tensor([2, 9, 10])),
+    ],
+)
+def test_a_functions_different_clients_stay_apart(clients):
+    source = DataFunction.wrapping(lambda: {"train": blobs(), "ward": clients * 30})
+    data = load_dataset(source(test_fraction=0), Wanted(column="ward"))
+    assert data.groups.tolist() == [0, 1, 2] * 30
+
+
+def test_test_inputs_in_other_units_than_the_training_inputs_are_refused():
+    pixels, labels = torch.ones(4, 3, dtype=torch.uint8), torch.arange(4) % 2
+    with pytest.raises(InputError, match="only uint8 is divided by 255"):
+        load(DataFunction.wrapping(lambda: (pixels, labels, pixels / 255, labels))())

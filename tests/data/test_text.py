@@ -8,6 +8,7 @@ from fedsim import InputError
 from fedsim.data.dataset import load_dataset
 from fedsim.data.source import Wanted
 from fedsim.data.sources.text import Imdb, TextTable
+from fedsim.data.vocabulary import words_of
 
 CLEAN = 'text,label\n"Good, good film",pos\nDidn\'t like the café<br />scene,neg\nnot good,neg\n'
 
@@ -71,3 +72,21 @@ def test_mistakes_are_named(table, words, message):
     Path("words.txt").write_text(words)
     with pytest.raises(InputError, match=message):
         read(path="texts.csv", vocabulary="words.txt")
+
+
+@pytest.mark.parametrize(
+    "words",
+    [["किताब", "अच्छी"], ["தமிழ்", "நல்ல"], ["كِتَاب"], ["می\u200cروم"], ["café", "l'été", "x_1"]],
+)
+def test_words_keep_their_marks(words):
+    assert words_of("❤\ufe0f " + ", ".join(words) + "\ufe0f!") == words
+
+
+def test_format_1_goes_on_with_the_pieces_of_words():
+    Path("texts.csv").write_text("text,label\nपानी,a\nदूध,b\n", encoding="utf-8")
+    source = TextTable(path="texts.csv", test_fraction=0, length=2, stop_words="none")
+    assert load_dataset(source, Wanted()).spec.vocabulary == ("", "दूध", "पानी")
+    resumed = load_dataset(source, Wanted(format=1))
+    assert resumed.spec.vocabulary == ("", "द", "ध", "न", "प")
+    on_a_device = load_dataset(source, Wanted(spec=resumed.spec))
+    assert resumed.train.inputs.tolist() == on_a_device.train.inputs.tolist() == [[4, 3], [1, 2]]

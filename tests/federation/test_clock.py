@@ -119,3 +119,9 @@ def test_with_a_clock_cohorts_are_no_secret_and_epsilon_is_not_amplified(run):
     keys = {"rounds": 1, "privacy.noise_multiplier": 1.0, "devices.speed": 10}
     result = run(keys | {"server.sampling": "poisson", "server.clients_per_round": 4})
     assert result.summary["epsilon"] == pytest.approx(4.7285, abs=1e-3)
+
+
+def test_a_drawn_chance_of_dropping_out_is_at_most_1():
+    clock = SimulatedDevices(dropout={"median": 0.5, "sigma": 3}).clock(1000, 0, None)
+    assert clock.dropout.max() == 1
+    assert np.median(clock.dropout) == pytest.approx(0.5, rel=0.3)

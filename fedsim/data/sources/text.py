@@ -60,7 +60,8 @@ class _Text(DataSource):
         """The training texts and, if there are any, the test texts."""
 
     def load(self, wanted: Wanted) -> RawData:
-        vocabulary = read_vocabulary(self.vocabulary) if self.vocabulary else ()
+        cut_at_marks = wanted.format == 1
+        vocabulary = read_vocabulary(self.vocabulary, cut_at_marks) if self.vocabulary else ()
         splits = self._splits(wanted)
         written = [label for split in splits for label in split.labels]
         labels, classes = number_classes(written, "data.target")
@@ -71,7 +72,7 @@ class _Text(DataSource):
                 f"{len(labels):,} rows ({abridge((c[:30] for c in classes), 3)}), which are no "
                 "classes to learn. Name the column of the labels."
             )
-        words = [words_of(text) for split in splits for text in split.texts]
+        words = [words_of(text, cut_at_marks) for split in splits for text in split.texts]
         texts = Texts(
             words, self.words, frozenset() if vocabulary or wanted.spec else self._stop_words()
         )
