@@ -4,7 +4,8 @@ import logging
 import math
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 from typing import Any, Literal
@@ -16,10 +17,13 @@ from torch import Tensor, nn
 
 from fedsim.data.samples import Samples
 from fedsim.errors import InputError, suggest
+from fedsim.limits import require_disk
 from fedsim.randomness import seeded
 from fedsim.runs.stopping import Signals
 from fedsim.scenario.draft import Draft
 from fedsim.scenario.scenario import validate_section
+from fedsim.scenario.unused import unused_option_notices
+from fedsim.storage.disk_space import writing_to
 from fedsim.storage.folder import RunFolder
 from fedsim.storage.tensor_files import save_tensors
 from fedsim.tasks import Loss
@@ -36,6 +40,8 @@ from .threat import NO_PROOF, general_caveats, threat_model
 from .words import infer_words
 
 logger = logging.getLogger(__name__)
+
+_PICTURE_BYTES = 100_000
 
 
 def attack(
@@ -83,6 +89,8 @@ def attack(
             else recorded_case(path, round, client, live)
         )
         folder = _new_folder(out, case.default_folder, method)
+        for notice in unused_option_notices("", chosen, chosen.unused_on(case.seen)).values():
+            logger.warning("%s", notice)
         search = _begin(case, labels == "known", seed)
         result: dict[str, Any] = {
             **case.origin,
@@ -101,7 +109,9 @@ def attack(
         search.best = search.first_guess(
             0
         )  # refuses labels that cannot be inferred, before any file
-        with folder.locked():
+        needed = search.best.inputs.nbytes + _PICTURE_BYTES
+        require_disk(needed, folder.path, "The reconstruction", "Make room, or give another --out.")
+        with _filling(folder):
             started = time.perf_counter()
             try:
                 _reconstruct(chosen, search, method, quiet)
@@ -137,6 +147,18 @@ def _new_folder(out: str | os.PathLike[str] | None, stem: Path, method: str) -> 
     folder = RunFolder(Path(out).expanduser())
     folder.require_empty()
     return folder
+
+
+@contextmanager
+def _filling(folder: RunFolder) -> Iterator[None]:
+    """If the disk fills up, the folder is left empty for the same command to use again."""
+    with folder.locked(), writing_to(folder.path):
+        try:
+            yield
+        except OSError:
+            for part in folder.path.glob("reconstruction.*"):
+                part.unlink()
+            raise
 
 
 def _begin(case: Case, labels_known: bool, seed: int) -> Search:
@@ -217,7 +239,7 @@ def _write_words(folder: RunFolder, case: Case, result: dict[str, Any]) -> dict[
         result["text"] = [vocabulary[token] for token in result["words"] if token]
     if case.truth is not None:
         result |= score_words(words, case.truth.inputs)
-    with folder.locked():
+    with _filling(folder):
         save_tensors(folder.path / "reconstruction.safetensors", {"words": words})
         folder.write_json(folder.path / "result.json", result)
     return result

@@ -66,8 +66,8 @@ def run_audit(
     forced |= {} if "noise_at" in privacy else {"privacy.noise_at": "client"}
     forced |= {} if {"clients", "rounds"} & set(record) else {"record.clients": [0]}
     out = out or Path("runs", f"{draft.name}-audit")
-    sweep = Sweep.plan(scenario, overrides | forced, out)
-    cells = sweep.run().cells
+    with Sweep.planned(scenario, overrides | forced, out) as sweep:
+        cells = sweep.run().cells
     for cell in cells:
         if RunFolder(out / cell.folder).status() not in ("completed", "diverged"):
             raise RunError(f"The run {cell.folder} failed. {cell.error}")

@@ -16,6 +16,8 @@ from fedsim.data.spec import DataSpec
 from fedsim.errors import InputError, abridge
 from fedsim.models.assembly import assemble
 from fedsim.recording.store import recorded, truth_path, update_path
+from fedsim.runs.fingerprints import mention_changed_files
+from fedsim.runs.relocation import relocated
 from fedsim.scenario.draft import Draft
 from fedsim.scenario.scenario import check_scenario
 from fedsim.storage.folder import RunFolder
@@ -66,7 +68,7 @@ def recorded_case(path: Path, round: int | None, client: int | None, live: dict[
 
 
 def _read_case(folder: RunFolder, round: int, client: int, live: dict[str, Any]) -> Case:
-    document = folder.read_scenario()
+    document = relocated(folder.read_scenario(), folder)
     spec = DataSpec.of_run(folder)
     if spec.kind == "objective":
         raise InputError(
@@ -77,6 +79,8 @@ def _read_case(folder: RunFolder, round: int, client: int, live: dict[str, Any])
         draft.override("model.name", live.pop("model"))
     remedy = "Run the scenario again."
     model = rebuild_model(draft, spec, load_tensors(folder.start, remedy), live)
+    if "model" not in live:
+        mention_changed_files(folder, draft.values)
     record = load_tensors(update_path(folder, round, client), remedy)
     pull = Pull(record["anchor"], record["strength"]) if "anchor" in record else None
     summary = folder.read_json(folder.summary) if folder.summary.exists() else {}

@@ -47,7 +47,7 @@ def attack(
         from . import api
 
         if trials is not None and method != "awa":
-            typer.echo(f"--trials is for awa, and {method} has none.", err=True)
+            typer.echo(f"--trials has no effect: it is for awa, and {method} has none.", err=True)
             trials = None
         given = parse_overrides(options) | _given(iterations=iterations, trials=trials)
         choices: dict[str, Any] = {"labels": labels, "seed": seed, "model": model, "out": out}

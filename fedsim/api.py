@@ -70,8 +70,8 @@ def resume(
 ) -> Result:
     """Continue a run from its checkpoint, to the result that it would have had unbroken.
 
-    Objects that were passed to `run` must be passed again. `overrides` may change `rounds`,
-    `data.path` and the runtime.
+    Objects that were passed to `run` must be passed again. `overrides` may change `rounds`, the
+    runtime, and where the run's files are.
     """
     live = _live(model=model, data=data, strategy=strategy, loss=loss)
     _require_callable(callback)

@@ -9,16 +9,24 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from fedsim import user_files
 from fedsim.errors import InputError, blame_input, suggest
+from fedsim.user_files import IMPORTS
 
 logger = logging.getLogger(__name__)
 
 _REFERENCE = re.compile(r".+\.py:\w+")
 _LIVE = "python:"
+_brought_in: dict[Path, dict[str, tuple[Path, int]]] = {}
 
 
 def is_reference(value: object) -> bool:
     return isinstance(value, str) and _REFERENCE.fullmatch(value) is not None
+
+
+def without_name(value: str) -> str:
+    """The file of a reference; any other text as it is."""
+    return value.rpartition(":")[0] if is_reference(value) else value
 
 
 def live_name(value: object) -> str:
@@ -47,7 +55,7 @@ def load(reference: str, key: str) -> Any:
     """The function or class that `reference` names. Errors cite the scenario's `key`."""
     file, _, name = reference.rpartition(":")
     path = Path(file)
-    if not path.is_file():
+    if not user_files.source_of(path).is_file():
         raise InputError(
             f"{key}: there is no file {path}. In a scenario file a path is relative to that "
             "file; on the command line, to the current folder."
@@ -66,6 +74,14 @@ def load(reference: str, key: str) -> Any:
     return found
 
 
+def imports_from_elsewhere(file: Path) -> dict[str, str]:
+    """A checksum for each of the user's modules that loading `file` brought in, beyond those that
+    its import statements find beside it."""
+    beside = set(user_files.with_imports(file, file.parent, set())) if file in _brought_in else ()
+    modules = _brought_in.get(file, {}).items()
+    return {name: f"{checksum:08x}" for name, (path, checksum) in modules if path not in beside}
+
+
 def announce(document: object) -> None:
     """A run folder may be a stranger's, so say whose code is about to run, before it does."""
     if is_reference(document):
@@ -81,22 +97,26 @@ def forget(folder: Path) -> None:
         if Path(getattr(module, "__dict__", {}).get("__file__") or "").is_relative_to(folder):
             del sys.modules[name]
     sys.path[:] = [entry for entry in sys.path if not Path(entry).is_relative_to(folder)]
+    IMPORTS.forget(folder)
 
 
 def _import(path: Path) -> ModuleType:
-    source = path.read_bytes()
     # Named by place and content: it shadows no package, and a notebook sees the file's edits.
-    name = f"_fedsim_user_{zlib.crc32(bytes(path)):08x}_{zlib.crc32(source):08x}"
-    if name in sys.modules:
+    name = f"_fedsim_user_{zlib.crc32(bytes(path)):08x}_{user_files.checksum(path)}"
+    if not IMPORTS.make_way_for(path) and name in sys.modules:
         return sys.modules[name]
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))  # for the files that it imports from beside itself
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    before = set(sys.modules)
     try:
-        exec(compile(source, str(path), "exec"), vars(module))
+        with IMPORTS.watched():
+            exec(compile(user_files.read(path), str(path), "exec"), vars(module))
     except BaseException:
         del sys.modules[name]
         raise
+    new = {n: found for n, found in IMPORTS.loaded.items() if n in sys.modules and n not in before}
+    _brought_in.setdefault(path, {}).update(new)
     return module

@@ -44,7 +44,7 @@ def test_nothing_imports_a_plugin_folder(folder):
 # A module imports only from its own package and from lines above its own.
 LAYERS = """
 locations notices randomness training_process tasks tensor_groups flower_internals
-errors
+errors user_files
 limits options user_code
 storage
 tables

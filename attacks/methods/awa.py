@@ -79,6 +79,9 @@ class AWA(Method):
     total_variation: NonNegativeFloat = 0.0
     """The weight of a prior that the paper does not have."""
 
+    def unused_options(self) -> dict[str, str]:
+        return {} if self.trials else {"trial_share": "there are no trials"}
+
     def planned_iterations(self, seen: Observation) -> int:
         return self.iterations + self.trials * self._trial_iterations
 

@@ -15,6 +15,13 @@ class Method(Options):
     def planned_iterations(self, seen: Observation) -> int:
         return self.iterations
 
+    def unused_on(self, seen: Observation) -> dict[str, str]:
+        """As `unused_options`, with those that have no effect on this update."""
+        if seen.space.spec.kind == "tokens":
+            return dict.fromkeys(self.option_names(), "words are read from the embedding's rows")
+        priors = () if seen.space.is_image else ("total_variation", "prior")
+        return self.unused_options() | dict.fromkeys(priors, "the inputs are not images")
+
     def caveats(self, seen: Observation) -> list[str]:
         """What it does not model here. Raises `InputError` if it cannot run at all."""
         if seen.settings.optimizer == "adam":

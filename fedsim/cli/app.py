@@ -90,7 +90,7 @@ def resume(
 ) -> None:
     """Continue a run from its last checkpoint.
 
-    --set may change rounds, data.path and the runtime.
+    --set may change rounds, the runtime, and where the run's files are.
     """
     with exit_codes():
         changes = parse_overrides(overrides)

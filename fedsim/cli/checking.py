@@ -1,13 +1,12 @@
 """`fedsim check`."""
 
-import tempfile
 import textwrap
-from pathlib import Path
 from typing import Any
 
 from fedsim.contract import Bench, verdicts
 from fedsim.errors import InputError, RunError
 from fedsim.notices import collected_notices
+from fedsim.storage.disk_space import scratch_folder
 
 
 def check_strategy(name: str, overrides: dict[str, Any]) -> None:
@@ -15,8 +14,8 @@ def check_strategy(name: str, overrides: dict[str, Any]) -> None:
         raise InputError(f"{others[0]}: the checks bring their own scenarios. Set strategy.* only.")
     options = {key.removeprefix("strategy."): value for key, value in overrides.items()}
     outcomes = []
-    with tempfile.TemporaryDirectory() as folder, collected_notices():
-        for verdict in verdicts(Bench(options | {"name": name}, Path(folder))):
+    with scratch_folder() as folder, collected_notices():
+        for verdict in verdicts(Bench(options | {"name": name}, folder)):
             print(f"{verdict.outcome:<8} {verdict.check}", flush=True)
             if verdict.detail:
                 print(textwrap.indent(verdict.detail, " " * 9))

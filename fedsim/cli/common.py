@@ -1,6 +1,5 @@
 """What all commands share, those of plug-ins included."""
 
-import errno
 import gc
 import signal
 import sys
@@ -14,6 +13,7 @@ import typer
 from fedsim.errors import InputError, RunError
 from fedsim.runs.stopping import Interrupted
 from fedsim.scenario.draft import parse_override
+from fedsim.storage.disk_space import FORBIDDEN, NO_ROOM
 
 Overrides = Annotated[
     list[str] | None,
@@ -34,7 +34,7 @@ def exit_codes() -> Iterator[None]:
         print(f"Error: {error}", file=sys.stderr)
         raise typer.Exit(2 if isinstance(error, InputError) else 1) from error
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES):
+        if error.errno not in (*NO_ROOM, *FORBIDDEN):
             raise
         place = f" ({error.filename})" if error.filename else ""
         print(f"Error: {error.strerror}{place}. Put that right, and try again.", file=sys.stderr)

@@ -10,6 +10,7 @@ from fedsim.errors import abridge
 from fedsim.runs.display import aligned
 from fedsim.runs.experiment import Experiment
 from fedsim.runs.footprint import require_room_for_state
+from fedsim.runs.lifecycle import mention_what_only_a_sweep_uses
 from fedsim.runs.overview import overview
 from fedsim.runs.population import label_counts
 from fedsim.runs.request import Request, drafted
@@ -24,6 +25,7 @@ _SHOWN_CLIENTS, _SHOWN_CLASSES = 20, 12
 def preview(source: str | None, overrides: dict[str, Any], out: Path | None) -> None:
     with training_process(), drafted(source, Request(overrides)) as draft:
         scenario = check_scenario(draft, {})
+        mention_what_only_a_sweep_uses(scenario)
         folder = RunFolder.new(out, scenario.name)
         experiment = Experiment.prepare(scenario)
         setup, on_gpu = experiment.setup, scenario.runtime.device_here().type == "cuda"

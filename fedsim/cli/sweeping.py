@@ -3,13 +3,16 @@
 import shlex
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from fedsim.cli.common import Overrides, exit_codes, parse_overrides, print_table, quick_imports
 from fedsim.errors import RunError, abridge
 from fedsim.scenario.draft import parse_grid
+
+if TYPE_CHECKING:
+    from fedsim.sweeps.index import Entry
 
 
 def _grid_option(help: str) -> Any:
@@ -39,8 +42,8 @@ def sweep(
         changes = parse_overrides(overrides) | ({} if seeds is None else {"sweep.seeds": seeds})
         for part, grids in (("over", over), ("tune", tune)):
             changes |= {f"sweep.{part}.{k}": values for k, values in map(parse_grid, grids or [])}
-        planned = Sweep.plan(scenario, changes, out)
-        planned.run()
+        with Sweep.planned(scenario, changes, out) as planned:
+            cells = planned.run().cells
         study = Study.read(planned.folder)
         print_table(summary.as_lines(study))
         if unknown := [m for m in study.settings.metrics if m not in study.metrics]:
@@ -49,11 +52,21 @@ def sweep(
             print(
                 f"\npicture  {picture}\nFor more: fedsim report {shlex.quote(str(planned.folder))}"
             )
-        if failed := [run for run in study.runs if run.status not in ("completed", "diverged")]:
-            causes = {run.error: run.folder.name for run in reversed(failed)}
-            lines = [f"{name}: {cause}" for cause, name in causes.items()][:5]
-            count = f"{len(failed)} of the {len(study.runs)} runs failed."
-            raise RunError("\n".join([f"{count} Run the sweep again to retry them.", *lines]))
+        failed = {r.folder.name for r in study.runs if r.status not in ("completed", "diverged")}
+        if failed:
+            raise RunError(_failures([cell for cell in cells if cell.folder in failed], len(cells)))
+
+
+def _failures(failed: list["Entry"], runs: int) -> str:
+    lines = [f"{len(failed)} of the {runs} runs failed."]
+    for is_refused, heading in (
+        (True, "These were refused, and will be until the cause is put right:"),
+        (False, "Run the sweep again to retry these:"),
+    ):
+        causes = {c.error: c.folder for c in reversed(failed) if bool(c.refused) == is_refused}
+        if causes:
+            lines += [heading, *[f"  {name}: {cause}" for cause, name in causes.items()][:5]]
+    return "\n".join(lines)
 
 
 def report(

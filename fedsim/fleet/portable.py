@@ -1,11 +1,9 @@
 """A scenario's sections with the files that they name, ready to be moved to another machine."""
 
-import ast
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from fedsim import user_code
+from fedsim import user_code, user_files
 from fedsim.errors import InputError
 
 Files = dict[str, bytes]
@@ -19,7 +17,7 @@ def portable(document: dict[str, Any], code_only: bool = False) -> tuple[dict[st
     files: Files = {}
 
     def add(name: str, path: Path) -> None:
-        if files.setdefault(name, content := path.read_bytes()) != content:
+        if files.setdefault(name, content := user_files.read(path)) != content:
             raise InputError(f"The scenario uses two different files called {name}. Rename one.")
 
     def moved(section: str, option: str, value: Any) -> Any:
@@ -32,7 +30,7 @@ def portable(document: dict[str, Any], code_only: bool = False) -> tuple[dict[st
             )
         if user_code.is_reference(value):
             file = Path(value.rpartition(":")[0])
-            for path in with_imports(file, file.parent, set()):
+            for path in user_files.with_imports(file, file.parent, set()):
                 add(path.relative_to(file.parent).as_posix(), path)
             return value.removeprefix(f"{file.parent}").lstrip("/")
         if not Path(value).is_absolute():
@@ -51,20 +49,3 @@ def write_files(folder: Path, files: Files) -> None:
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content)
-
-
-def with_imports(file: Path, root: Path, seen: set[Path]) -> Iterator[Path]:
-    if file in seen or not file.is_file():
-        return
-    seen.add(file)
-    yield file
-    for node in ast.walk(ast.parse(file.read_bytes())):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            level, module = getattr(node, "level", 0), getattr(node, "module", None) or ""
-            for alias in node.names:
-                place = file.parents[level - 1] if level else root
-                for part in filter(None, f"{module}.{alias.name}".split(".")):
-                    place /= part
-                    if place.is_relative_to(root):
-                        yield from with_imports(place.with_name(f"{part}.py"), root, seen)
-                        yield from with_imports(place / "__init__.py", root, seen)

@@ -1,9 +1,12 @@
 """Numbered rows of named tensors: in memory up to a budget, and beyond it in a temporary file."""
 
+import errno
 import heapq
 import os
 import tempfile
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import IO
 
@@ -11,7 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedsim.errors import RunError
 from fedsim.randomness import Integers
+from fedsim.storage.disk_space import NO_ROOM, SCRATCH_REMEDY, scratch_root
 
 
 class Slots:
@@ -63,16 +68,31 @@ class Slots:
             own = values if held.all() else values[np.flatnonzero(held)]
             self._memory[name].index_copy_(0, torch.from_numpy(slots[held]), own)
         for row in np.flatnonzero(~held).tolist():
-            written = os.pwritev(self._file.fileno(), _bytes_of(rows, row), self._place(slots[row]))
-            if written < self.row_bytes:
-                raise OSError(f"{tempfile.gettempdir()} has no room for the clients' state")
+            with _needing_room():
+                parts, place = _bytes_of(rows, row), self._place(slots[row])
+                if os.pwritev(self._file.fileno(), parts, place) < self.row_bytes:
+                    raise OSError(errno.ENOSPC, "written only in part")
 
     def _place(self, slot: int) -> int:
         return (int(slot) - self._in_memory) * self.row_bytes
 
     @cached_property
     def _file(self) -> IO[bytes]:
-        return tempfile.TemporaryFile(buffering=0)
+        with _needing_room():
+            return tempfile.TemporaryFile(buffering=0, dir=scratch_root())
+
+
+@contextmanager
+def _needing_room() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in NO_ROOM:
+            raise
+        raise RunError(
+            f"{scratch_root()} has no room for the clients' state beyond runtime.state_megabytes. "
+            f"{SCRATCH_REMEDY}"
+        ) from error
 
 
 def _bytes_of(rows: dict[str, Tensor], row: int) -> list[memoryview]:

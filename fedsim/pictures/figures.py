@@ -30,6 +30,7 @@ def panels(
 
     style: Any = {
         "text.parse_math": False,
+        "text.usetex": False,
         "axes.spines.top": False,
         "axes.spines.right": False,
         "axes.formatter.use_mathtext": False,
@@ -42,7 +43,8 @@ def panels(
         inches = 0.8 + size[0] * columns, 0.3 + size[1] * rows
         figure = Figure(figsize=inches, dpi=200 if also_pdf else 130, layout="constrained")
         if title:
-            figure.suptitle(title, wrap=True)
+            # Matplotlib's wrapping measures text as a formula even under text.parse_math = False.
+            figure.suptitle(title.replace("$", r"\$"), wrap=True, parse_math=True)
         yield figure.subplots(rows, columns, squeeze=False)
         with atomic_file(path) as file:
             figure.savefig(file, format=path.suffix[1:])

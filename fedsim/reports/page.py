@@ -1,6 +1,7 @@
 """Writing a report: the page, and beside it the figures and tables."""
 
 import base64
+import shutil
 from collections import defaultdict
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from fedsim.reports.gallery import draw_figures
 from fedsim.reports.study import Study
 from fedsim.reports.words import in_words
 from fedsim.storage.atomic import write_atomically
+from fedsim.storage.disk_space import cannot_write
 
 _PRIVACY = ("delta", "simulated", "uncovered")
 _PNG = b"\x89PNG\r\n\x1a\n"
@@ -43,9 +45,11 @@ def write_report(study: Study, out: Path, attack_folders: list[Path]) -> dict[st
         for path, text in files.values():
             write_atomically(path, text)
     except OSError as error:
-        raise InputError(
-            f"Cannot write to {out}: {error.strerror}. Name another folder with --out."
-        ) from error
+        if not is_own and out.is_dir():  # or a second try would find it taken
+            shutil.rmtree(out / "figures", ignore_errors=True)
+            for path in [path for path, _ in files.values() if path.exists()]:
+                path.unlink()
+        raise InputError(f"{cannot_write(out, error)} Or name another with --out.") from error
     return {"figures": out / "figures"} | {name: path for name, (path, _) in files.items()}
 
 

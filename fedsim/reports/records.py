@@ -7,6 +7,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
+from fedsim.errors import abridge
 from fedsim.storage.folder import RunFolder
 
 
@@ -41,6 +42,14 @@ class Record:
     def population(self) -> dict[str, Any]:
         folder = RunFolder(self.folder)
         return folder.read_json(folder.population) if folder.population.exists() else {}
+
+    @property
+    def changes(self) -> str:
+        """In words, the files that were edited between two of its rounds."""
+        return " ".join(
+            f"After round {change['after_round']}, {abridge(change['files'])} changed."
+            for change in self.manifest.get("changes", [])
+        )
 
     @cached_property
     def logged(self) -> list[str]:

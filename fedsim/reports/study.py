@@ -180,6 +180,8 @@ def _sweep(folder: Path) -> Study:
         run = Record(path, "failed" if cell.error else "not begun", cell.seed, cell.error)
         if RunFolder(path).manifest.exists():
             run = Record.read(path, cell.error)
+        if run.changes:  # it was resumed on its own
+            run = replace(run, status="edited", error=run.changes)
         empty = Setting(cell.variant, cell.point, cell.tuned, [], [])
         setting = groups[repr((cell.variant, cell.point))].setdefault(repr(cell.tuned), empty)
         setting.runs.append(run)

@@ -1,5 +1,6 @@
 """Everything that a scenario describes, loaded and checked before the first round."""
 
+import logging
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,10 +20,12 @@ from fedsim.models.assembly import Assembled, assemble
 from fedsim.node.node import NodeSetup
 from fedsim.privacy.plan import Privacy
 from fedsim.randomness import Integers
+from fedsim.runs.fingerprints import Fingerprints
 from fedsim.runs.footprint import require_room_for_training
 from fedsim.runs.stages import plan_stages, rehearsed
 from fedsim.runs.tensorboard import require_tensorboard
 from fedsim.scenario.scenario import Scenario
+from fedsim.scenario.unused import unused_option_notices
 from fedsim.server.coordinator import Coordinator
 from fedsim.server.efforts import EffortRule, Efforts
 from fedsim.server.evaluator import Evaluator
@@ -30,6 +33,8 @@ from fedsim.server.state import ServerState
 from fedsim.storage.folder import FORMAT
 from fedsim.training.backends.choice import choose_backend
 from fedsim.training.model import Model
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,7 @@ class Experiment:
     remote: Remote | None
     format: int
     """That of the run folder. A run that began under an older one keeps its random streams."""
+    fingerprints: Fingerprints
 
     @property
     def blueprint(self) -> Blueprint:
@@ -73,6 +79,7 @@ class Experiment:
     def _prepare(
         cls, scenario: Scenario, start: dict[str, Tensor] | None, remote: Remote | None, format: int
     ) -> "Experiment":
+        fingerprints = Fingerprints.of(scenario.document)  # before a long load leaves time to edit
         scenario.runtime.check()
         if scenario.runtime.tensorboard:
             require_tensorboard()
@@ -119,6 +126,10 @@ class Experiment:
         )
         if stages:
             setup = rehearsed(setup, coordinator, initial)
+        if not setup.client_state():
+            reasons = {"state_megabytes": "the clients keep no state between rounds"}
+            for notice in unused_option_notices("runtime.", scenario.runtime, reasons).values():
+                logger.warning("%s", notice)
         notes |= stage_notes | (coordinator.efforts.notes() if coordinator.efforts else {})
         notes |= coordinator.clock.notes() if coordinator.clock else {}
         if scenario.devices is not None and remote is not None:
@@ -136,6 +147,7 @@ class Experiment:
             notes,
             remote,
             format,
+            fingerprints,
         )
 
 

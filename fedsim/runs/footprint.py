@@ -1,12 +1,12 @@
 """What a run will need of memory and disk, at the least, judged before it allocates them."""
 
-import tempfile
 from pathlib import Path
 
 from fedsim import limits
 from fedsim.federation.strategy import Federation
 from fedsim.node.node import NodeSetup
 from fedsim.scenario.scenario import Scenario
+from fedsim.storage.disk_space import scratch_root
 
 # Single updates stand in the node's tally, in its message and with the server at once.
 _COPIES_OF_A_COHORT = 4
@@ -42,5 +42,5 @@ def require_room_for_state(
     what, remedy = "strategy.name: the clients' state", "Use fewer clients or a smaller model"
     limits.require_disk(state, folder, what, f"{remedy}, or another --out.")
     if scenario.document["runtime"]["kind"] == "local":
-        spilled, scratch = state - setup.state_bytes, Path(tempfile.gettempdir())
+        spilled, scratch = state - setup.state_bytes, scratch_root()
         limits.require_disk(spilled, scratch, what, f"{remedy}, or set TMPDIR.")

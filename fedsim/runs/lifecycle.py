@@ -2,22 +2,26 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 from fedsim import user_code
-from fedsim.errors import InputError, abridge
+from fedsim.errors import InputError
 from fedsim.options import dotted
 from fedsim.runs.experiment import Experiment
-from fedsim.runs.fingerprints import changed_files, file_checksums
+from fedsim.runs.fingerprints import named_paths
 from fedsim.runs.footprint import require_room_for_state
+from fedsim.runs.relocation import relocated
 from fedsim.runs.request import Request, drafted
 from fedsim.runs.result import Result
 from fedsim.runs.stopping import Signals
 from fedsim.runs.supervision import Connection, create_run, serve_run
-from fedsim.scenario.draft import ScenarioSource
-from fedsim.scenario.scenario import check_scenario
+from fedsim.scenario.draft import Draft, ScenarioSource
+from fedsim.scenario.scenario import Scenario, check_scenario
+from fedsim.scenario.unused import unused_option_notices
 from fedsim.server.workers import Workers
+from fedsim.storage.disk_space import scratch_root, writing_to
 from fedsim.storage.folder import RunFolder
 from fedsim.storage.tensor_files import load_tensors
 from fedsim.training_process import training_process
@@ -27,15 +31,31 @@ logger = logging.getLogger(__name__)
 _CHANGEABLE_AT_RESUME = ("rounds.", "data.path.", "runtime.")
 
 
-def start_run(source: ScenarioSource, out: Path | None, request: Request) -> Result:
+def start_run(source: ScenarioSource | Draft, out: Path | None, request: Request) -> Result:
     signals = Signals()
     with signals.handled(), training_process(), drafted(source, request) as draft:
         scenario = check_scenario(draft, request.live)
-        if scenario.sweep.compares:
-            logger.warning("This is one run. `fedsim sweep` runs the scenario's whole comparison.")
+        if not request.in_sweep:
+            mention_what_only_a_sweep_uses(scenario)
         RunFolder.new(out, scenario.name)  # refuse a taken folder before any long work
-        experiment = Experiment.prepare(scenario, format=request.format)
+        experiment = request.prepare(scenario, partial(Experiment.prepare, format=request.format))
         return run_prepared(experiment, out, request, signals)
+
+
+def mention_what_only_a_sweep_uses(scenario: Scenario) -> None:
+    sweep, reason = scenario.sweep, "only `fedsim sweep` uses it"
+    notices = {}
+    if sweep.compares:
+        logger.warning("This is one run. `fedsim sweep` runs the scenario's whole comparison.")
+    else:
+        notices = unused_option_notices(
+            "sweep.", sweep, dict.fromkeys(sweep.option_names(), reason)
+        )
+    if scenario.document["runtime"]["kind"] == "local":
+        reasons = {"workers": 'a single run with runtime.kind = "local" is one process'}
+        notices |= unused_option_notices("runtime.", scenario.runtime, reasons)
+    for notice in notices.values():
+        logger.warning("%s", notice)
 
 
 def run_prepared(
@@ -56,15 +76,24 @@ def resume_run(path: Path, request: Request) -> Result:
     folder, signals = RunFolder.existing(path), Signals()
     if "devices" in folder.read_json(folder.manifest):
         raise InputError(f"{path} ran on devices. Continue it with `fedsim deploy resume`.")
-    for key in request.overrides:
-        if not f"{key}.".startswith(_CHANGEABLE_AT_RESUME):
+    stored = relocated(folder.read_scenario(), folder)
+    paths, values = named_paths(stored), dotted(stored)
+    for key, value in request.overrides.items():
+        has_moved = key in paths and _object_of(value) == _object_of(values[key])
+        if not (has_moved or f"{key}.".startswith(_CHANGEABLE_AT_RESUME)):
             raise InputError(
-                f"{key}: a run that has begun can change only rounds, data.path and runtime. "
-                f"For other settings start a new run from {folder.scenario}."
+                f"{key}: a run that has begun can change only rounds, runtime and where its files "
+                f"are. For other settings start a new run from {folder.scenario}."
             )
-    stored = folder.read_scenario()
-    user_code.announce(stored)
-    if address := (dotted(stored) | request.overrides).get("runtime.address"):
+    for key, path in paths.items():
+        is_lost = user_code.is_reference(values[key]) and not path.exists()
+        if is_lost and key not in request.overrides:
+            raise InputError(
+                f"{key}: there is no file {path}. Say where it is now, with "
+                f"--set {key}=FILE.py{_object_of(values[key])}."
+            )
+    user_code.announce(values | request.overrides)
+    if address := (values | request.overrides).get("runtime.address"):
         logger.warning("Joining the Ray cluster at %s.", address)
     with (
         signals.handled(),
@@ -77,22 +106,26 @@ def resume_run(path: Path, request: Request) -> Result:
             draft.name, checksum = manifest["name"], manifest["data_checksum"]
         start = load_tensors(folder.start, "Restore it from a copy, or start a new run.")
         scenario = check_scenario(draft, request.live)
-        experiment = Experiment.prepare(scenario, start, format=folder.format())
+        prepare = partial(Experiment.prepare, start=start, format=folder.format())
+        experiment = request.prepare(scenario, prepare)
         if experiment.data_checksum != checksum:
             raise InputError(
                 f"The data, or its split, is not what the run in {path} began with. Put the old "
                 "data back (--set data.path=... if it has moved), or start a new run."
             )
-        if changed := changed_files(manifest, experiment.scenario.document):
-            logger.warning("Going on, though %s changed since the run began.", abridge(changed))
-            checksums = file_checksums(experiment.scenario.document)
-            folder.write_json(folder.manifest, manifest | {"file_checksums": checksums})
         with _workers(experiment) as workers:
             return serve_run(experiment, workers, folder, request, signals)
+
+
+def _object_of(value: object) -> str | None:
+    """The ":name" of a reference, and nothing of a plain path."""
+    return None if value is None else str(value).removeprefix(user_code.without_name(str(value)))
 
 
 @contextmanager
 def _workers(experiment: Experiment) -> Iterator[Connection]:
     runtime = experiment.scenario.runtime
-    with runtime.grid(experiment.setup, experiment.blueprint) as grid:
+    with ExitStack() as stack:
+        with writing_to(scratch_root()):
+            grid = stack.enter_context(runtime.grid(experiment.setup, experiment.blueprint))
         yield Connection(Workers(grid), runtime.describe(grid), "fedsim resume")

@@ -1,14 +1,23 @@
 """What a caller asks for, applied to a scenario."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from fedsim.errors import InputError
+from fedsim.runs.experiment import Experiment
+from fedsim.runs.relocation import relocated
 from fedsim.runs.server_loop import Callback
 from fedsim.scenario.draft import Draft, ScenarioSource
-from fedsim.storage.folder import FORMAT
+from fedsim.scenario.scenario import Scenario
+from fedsim.storage.folder import FORMAT, RunFolder
+
+Prepare = Callable[[Scenario], Experiment]
+
+
+def _prepare_plainly(scenario: Scenario, prepare: Prepare) -> Experiment:
+    return prepare(scenario)
 
 
 @dataclass(frozen=True)
@@ -24,8 +33,11 @@ class Request:
     """Drawing them takes longer than a small run, and one of many needs none of its own."""
     from_file: frozenset[str] = frozenset()
     """Those of `overrides` whose paths are relative to the scenario's file."""
+    in_sweep: bool = False
     format: int = FORMAT
     """Of a new run. One that joins older runs in a sweep takes theirs, to stay comparable."""
+    prepare: Callable[[Scenario, Prepare], Experiment] = _prepare_plainly
+    """A sweep steps in here, to hold the run to the files and data that the sweep began with."""
 
     def __post_init__(self) -> None:
         if self.stop_after is not None and self.stop_after < 1:
@@ -35,9 +47,13 @@ class Request:
 
 
 @contextmanager
-def drafted(source: ScenarioSource, request: Request) -> Iterator[Draft]:
+def drafted(source: ScenarioSource | Draft, request: Request) -> Iterator[Draft]:
     """The overridden draft. A mistake found inside this block is given its file and line."""
     draft = Draft.read(source)
+    if draft.file is not None:
+        run = RunFolder(draft.file.parent)
+        if draft.file == run.scenario and run.manifest.is_file():
+            draft.values = relocated(draft.values, run)
     draft.from_file = request.from_file
     for key, value in request.overrides.items():
         draft.override(key, value)

@@ -12,6 +12,8 @@ from fedsim.data.spec import DataSpec
 from fedsim.errors import InputError
 from fedsim.models.assembly import load_weights
 from fedsim.randomness import seeded
+from fedsim.runs.fingerprints import mention_changed_files
+from fedsim.runs.relocation import relocated
 from fedsim.scenario.draft import Draft
 from fedsim.scenario.scenario import check_scenario
 from fedsim.storage.folder import RunFolder
@@ -31,7 +33,7 @@ class SavedModel:
         if not folder.model.exists():
             raise InputError(f"{path} holds no model yet. Finish the run with `fedsim resume`.")
         with folder.reading():
-            section = folder.read_scenario()["model"]
+            section = relocated(folder.read_scenario(), folder)["model"]
             section.pop("loss", None)
         return cls(folder, section, DataSpec.of_run(folder))
 
@@ -46,10 +48,11 @@ class SavedModel:
     def module(self) -> nn.Module:
         user_code.announce(self.section)
         draft = Draft({"model": self.section}, "model", self.folder.scenario)
-        source = check_scenario(draft, {}).model
+        scenario = check_scenario(draft, {})
+        mention_changed_files(self.folder, scenario.document)
         state = load_tensors(self.folder.model, "`fedsim resume` writes it again.")
         with seeded(0, "model"):
-            module = source.restore(self.spec, state)
+            module = scenario.model.restore(self.spec, state)
         load_weights(module, state)
         return module.eval()
 

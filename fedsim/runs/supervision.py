@@ -1,15 +1,15 @@
 """Seeing a prepared run through in its folder, and saying how it ended, however it does."""
 
-import errno
 import logging
 import shlex
 from contextlib import nullcontext, suppress
 from typing import Any, NamedTuple
 
-from fedsim.errors import InputError, RunError, explain
+from fedsim.errors import InputError, RunError, abridge, explain
 from fedsim.runs.display import Display
 from fedsim.runs.experiment import Experiment
-from fedsim.runs.fingerprints import file_checksums
+from fedsim.runs.loss_growth import mention_divergence
+from fedsim.runs.relocation import relative_paths
 from fedsim.runs.request import Request
 from fedsim.runs.result import Result, summarise_run, write_results
 from fedsim.runs.server_loop import DivergedError, ServerLoop
@@ -17,13 +17,11 @@ from fedsim.runs.stopping import Signals
 from fedsim.runs.tensorboard import Board
 from fedsim.server.nodes import Nodes
 from fedsim.storage.atomic import write_atomically
+from fedsim.storage.disk_space import FORBIDDEN, NO_ROOM, cannot_write
 from fedsim.storage.folder import RunFolder
 from fedsim.storage.tensor_files import save_tensors
 
 logger = logging.getLogger(__name__)
-
-_FORBIDDEN = (errno.EROFS, errno.EACCES)
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class Connection(NamedTuple):
@@ -39,7 +37,8 @@ def create_run(folder: RunFolder, experiment: Experiment, **more: Any) -> None:
         "format": experiment.format,
         "name": experiment.scenario.name,
         "data_checksum": experiment.data_checksum,
-        "file_checksums": file_checksums(experiment.scenario.document),
+        **vars(experiment.fingerprints),
+        "relative_paths": relative_paths(experiment.scenario.document, folder.path),
         "data": experiment.spec.model_dump(mode="json"),
     }
     try:
@@ -50,12 +49,22 @@ def create_run(folder: RunFolder, experiment: Experiment, **more: Any) -> None:
         folder.write_json(folder.manifest, manifest | more)
     except OSError as error:
         folder.clear()
-        raise InputError(_cannot_write(folder, error)) from error
+        raise InputError(cannot_write(folder.path, error)) from error
 
 
-def _cannot_write(folder: RunFolder, error: OSError) -> str:
-    remedy = "Make it writable." if error.errno in _FORBIDDEN else "Make room on its disk."
-    return f"Cannot write to {folder.path}: {error.strerror}. {remedy}"
+def _record_files(folder: RunFolder, experiment: Experiment, round: int) -> None:
+    """Keep run.json and scenario.toml up with files that have moved or changed."""
+    stored, document = folder.read_json(folder.manifest), experiment.scenario.document
+    with folder.reading():
+        ways = stored.get("relative_paths", {}) | relative_paths(document, folder.path)
+        manifest = stored | {"relative_paths": ways}
+        if changed := experiment.fingerprints.changed_since(stored, document):
+            logger.warning("Going on, though %s changed since the run began.", abridge(changed))
+            changes = [*stored.get("changes", []), {"after_round": round, "files": changed}]
+            manifest |= vars(experiment.fingerprints) | {"changes": changes}
+    if manifest != stored:
+        folder.write_json(folder.manifest, manifest)
+    folder.write_scenario(document)
 
 
 def serve_run(
@@ -81,7 +90,7 @@ def serve_run(
             )
 
     try:
-        folder.write_scenario(experiment.scenario.document)
+        _record_files(folder, experiment, loop.state.round)
         rows = folder.read_metrics()[: loop.state.round]
         folder.write_json(folder.summary, summarise_run("running", loop.state.round, rows))
         with display, board or nullcontext():
@@ -89,6 +98,7 @@ def serve_run(
                 connection.nodes, connection.description, min(request.stop_after or rounds, rounds)
             )
         result = finish("completed" if loop.state.round == rounds else "stopped")
+        mention_divergence(experiment, result.summary)
     except KeyboardInterrupt:
         with suppress(OSError):
             finish("completed" if loop.state.round == rounds else "stopped")
@@ -102,8 +112,8 @@ def serve_run(
         with suppress(OSError):
             finish("failed")
         cause = str(error).rstrip() if isinstance(error, InputError | RunError) else explain(error)
-        if isinstance(error, OSError) and error.errno in (*_FORBIDDEN, *_NO_ROOM):
-            cause = _cannot_write(folder, error)
+        if isinstance(error, OSError) and error.errno in (*FORBIDDEN, *NO_ROOM):
+            cause = cannot_write(folder.path, error)
         raise RunError(
             f"{cause}\nThe run failed after round {loop.state.round}. {how_to_resume}"
         ) from error

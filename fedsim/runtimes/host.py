@@ -10,6 +10,7 @@ import torch
 from flwr.app import ArrayRecord, Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 
+from fedsim.errors import InputError, RunError
 from fedsim.flower_internals import CLIENT_APP_RAISED
 from fedsim.node.client_app import build_client_app
 from fedsim.node.node import Node, NodeSetup
@@ -41,6 +42,8 @@ class Host:
             # Mods change the records that they are given, and apps reuse the ones that they send.
             context = self.contexts[message.metadata.dst_node_id]
             return detached(self.app(detached(message, {}), context), {})
+        except (InputError, RunError) as error:
+            return Message(Error(CLIENT_APP_RAISED, str(error)), reply_to=message)
         except Exception:
             return Message(Error(CLIENT_APP_RAISED, traceback.format_exc()), reply_to=message)
 

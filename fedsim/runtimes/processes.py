@@ -1,12 +1,10 @@
 """The processes runtime: a real SuperLink and SuperNodes, on loopback."""
 
 import sys
-import tempfile
 import time
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 
 from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
@@ -17,6 +15,7 @@ from fedsim.fleet.apps import Blueprint
 from fedsim.fleet.children import Child
 from fedsim.node.node import NodeSetup
 from fedsim.runtimes.runtime import Runtime
+from fedsim.storage.disk_space import scratch_folder
 from fedsim.training_process import allocated_cpus
 
 
@@ -34,7 +33,7 @@ class ProcessRuntime(Runtime):
         count = min(self.workers or allocated_cpus(), len(setup.data.clients))
         threads = {"OMP_NUM_THREADS": str(max(1, allocated_cpus() // count))}
         with ExitStack() as stack:
-            root = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fedsim-")))
+            root = stack.enter_context(scratch_folder())
             keys.write_certificates(root, [])
             link = stack.enter_context(superlink(root, root))
             hosted, children = {}, []

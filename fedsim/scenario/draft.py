@@ -33,8 +33,10 @@ class Draft:
     _mentioned: set[str] = field(default_factory=set)
 
     @classmethod
-    def read(cls, source: ScenarioSource) -> "Draft":
+    def read(cls, source: "ScenarioSource | Draft") -> "Draft":
         """From a file, a bundled name or a mapping; from nothing, the default scenario."""
+        if isinstance(source, Draft):
+            return copy.deepcopy(source)
         if isinstance(source, Mapping):
             return cls(_plain(source), "scenario")
         file = _find(DEFAULT if source is None else os.fspath(source))

@@ -26,7 +26,7 @@ from fedsim.scenario import complaints
 from fedsim.scenario.draft import Draft
 from fedsim.scenario.sections import OPTIONAL_SECTIONS, PLUGIN_SECTIONS, SECTIONS, Family, Top
 from fedsim.scenario.sweep import SweepSettings
-from fedsim.scenario.unused import unused_option_notices
+from fedsim.scenario.unused import scenario_notices
 from fedsim.selection.settings import Selection
 from fedsim.tasks import Loss
 from fedsim.training.settings import ClientSettings
@@ -59,6 +59,8 @@ class Scenario:
     """The user's own loss, if there is one."""
     document: dict[str, Any]
     """The same as TOML values, with every default filled in and every path absolute."""
+    unused: dict[str, str]
+    """The notice for each key that was set and has no effect."""
 
     @property
     def label(self) -> str:
@@ -91,18 +93,16 @@ def check_scenario(draft: Draft, live: dict[str, Any]) -> Scenario:
         else:
             sections[name] = validate_section(kind, name, given, draft)
             document[name] = _dump(sections[name])
-    for name, section in sections.items():
-        if section is not None:
-            defaults = sections["data"].defaults.get(name, {})
-            for notice in unused_option_notices(
-                f"{name}.", section, section.unused_options(), defaults
-            ):
-                draft.mention(notice)
+    unused = scenario_notices(sections)
+    for notice in unused.values():
+        draft.mention(notice)
     del document["sweep"]  # a run is one cell of it
     plugins = {name: sections.pop(name) for name in PLUGIN_SECTIONS}
     sections["plugins"] = {name: found for name, found in plugins.items() if found is not None}
     loss = _user_loss(sections["model"].loss, live)
-    return Scenario(draft.name, top.seed, top.rounds, loss=loss, document=document, **sections)
+    return Scenario(
+        draft.name, top.seed, top.rounds, loss=loss, document=document, unused=unused, **sections
+    )
 
 
 def _choose(family: Family, given: dict[str, Any], draft: Draft, live: Any) -> tuple[str, Options]:

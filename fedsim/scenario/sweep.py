@@ -45,6 +45,15 @@ class SweepSettings(Options):
                 raise ValueError(f"{key} needs a list of values, such as [1, 2]")
         return dotted(over)
 
+    def unused_options(self) -> dict[str, str]:
+        unused = {}
+        if self.against is not None:
+            unused["target"] = "with sweep.against no rounds are counted"
+        fixed = [self.tune.keys() <= own.keys() for own in self.variants.values()]
+        if fixed and all(fixed):
+            unused["tune"] = "every variant sets those keys itself"
+        return unused
+
     @property
     def compares(self) -> bool:
         return bool(self.variants or self.over or self.tune)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from fedsim.errors import InputError
+from fedsim.storage.disk_space import NO_ROOM
 
 PARTIAL_SUFFIX = ".partial"
 
@@ -37,9 +38,8 @@ def atomic_folder(path: Path) -> Iterator[Path]:
         yield partial
         partial.replace(path)
     except OSError as error:
-        raise InputError(
-            f"Cannot write {path}: {error.strerror}. Choose another folder."
-        ) from error
+        remedy = "Make room on its disk" if error.errno in NO_ROOM else "Choose another folder"
+        raise InputError(f"Cannot write {path}: {error.strerror}. {remedy}.") from error
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 

@@ -18,6 +18,7 @@ from filelock import FileLock, Timeout
 from fedsim.errors import InputError, explain
 from fedsim.limits import nearest_existing
 from fedsim.storage.atomic import PARTIAL_SUFFIX, write_atomically
+from fedsim.storage.disk_space import cannot_write
 from fedsim.storage.documents import read_document
 from fedsim.storage.text_files import read_bytes
 
@@ -125,9 +126,7 @@ class RunFolder:
                 f"Another fedsim is running in {self.path}. Wait for it, or stop it."
             ) from error
         except OSError as error:
-            raise InputError(
-                f"Cannot write to {self.path}: {error.strerror}. Use a writable folder."
-            ) from error
+            raise InputError(cannot_write(self.path, error)) from error
         try:
             for leftover in self.path.glob(f".*{PARTIAL_SUFFIX}"):
                 shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()

@@ -1,20 +1,22 @@
 """A sweep's cells on a Ray cluster, whose machines need neither the data nor a shared disk."""
 
-import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
+from fedsim import user_files
 from fedsim.fleet.portable import Files, write_files
 from fedsim.runs.experiment import Experiment
 from fedsim.runs.lifecycle import run_prepared
+from fedsim.runs.relocation import relative_paths
 from fedsim.runs.request import Request, drafted
 from fedsim.runs.stopping import Signals
 from fedsim.runtimes.ray_cluster import connected
 from fedsim.runtimes.ray_runtime import RayRuntime
 from fedsim.scenario.scenario import check_scenario
 from fedsim.storage.atomic import atomic_folder
+from fedsim.storage.disk_space import scratch_folder
+from fedsim.storage.folder import RunFolder
 from fedsim.sweeps.jobs import Ending, Job, attempt
 from fedsim.training_process import training_process
 
@@ -46,19 +48,26 @@ def on_cluster(jobs: list[Job], runtime: RayRuntime, cells: int) -> Iterator[tup
 def _pack(job: Job) -> bytes:
     from fedsim.runtimes.ray_shipping import pack
 
-    with training_process(), drafted(job.source, job.request) as draft:
+    with (
+        user_files.frozen_in(job.snapshot.folder),
+        training_process(),
+        drafted(job.source, job.request) as draft,
+    ):
         scenario = check_scenario(draft, {})
         # Tensors on this machine's GPU could not be unpacked on one without.
         on_cpu = replace(scenario, runtime=scenario.runtime.model_copy(update={"device": "cpu"}))
-        experiment = Experiment.prepare(on_cpu, format=job.request.format)
+        experiment = job.snapshot.prepare(
+            on_cpu, partial(Experiment.prepare, format=job.request.format)
+        )
+        scenario = replace(experiment.scenario, runtime=scenario.runtime)
         return pack(partial(_run, replace(experiment, scenario=scenario)))
 
 
 def _run(experiment: Experiment) -> tuple[Ending, Files]:
-    with tempfile.TemporaryDirectory() as out, training_process():
+    with scratch_folder() as out, training_process():
         request = Request(quiet=True, curves=False)
-        ending = attempt(lambda: run_prepared(experiment, Path(out), request, Signals()))
-        files = (path for path in Path(out).rglob("[!.]*") if path.is_file())
+        ending = attempt(lambda: run_prepared(experiment, out, request, Signals()))
+        files = (path for path in out.rglob("[!.]*") if path.is_file())
         contents = {path.relative_to(out).as_posix(): path.read_bytes() for path in files}
         return replace(ending, value=None), contents
 
@@ -68,4 +77,8 @@ def _store(job: Job, result: Callable[[], tuple[Ending, Files]]) -> Ending:
     if files:
         with atomic_folder(job.folder) as folder:
             write_files(folder, files)
+            run = RunFolder(folder)
+            if run.manifest.exists():  # its ways to the user's files led from the worker's folder
+                ways = {"relative_paths": relative_paths(run.read_scenario(), job.folder)}
+                run.write_json(run.manifest, run.read_json(run.manifest) | ways)
     return ending

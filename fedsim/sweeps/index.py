@@ -15,6 +15,8 @@ NAME = "sweep.json"
 class Entry(Cell, frozen=True):
     folder: str
     error: str | None = None
+    refused: bool | None = None
+    """True if the error is a mistake in the input, which another try would meet again."""
 
 
 class Index(BaseModel):

@@ -5,11 +5,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from fedsim import user_files
 from fedsim.errors import InputError, RunError, explain
 from fedsim.notices import collected_notices
 from fedsim.runs.lifecycle import resume_run, start_run
 from fedsim.runs.request import Request
+from fedsim.scenario.draft import Draft
 from fedsim.storage.folder import RunFolder
+from fedsim.sweeps.snapshot import Snapshot
 
 
 @dataclass(frozen=True)
@@ -23,9 +26,12 @@ class Ending:
 
 @dataclass(frozen=True)
 class Job:
-    source: str
+    source: Draft
     request: Request
     folder: Path
+    snapshot: Snapshot
+    paths: dict[str, str] = field(default_factory=dict)
+    """The keys of its scenario that name files, in case those have moved since it began."""
 
     @property
     def has_begun(self) -> bool:
@@ -36,11 +42,13 @@ class Job:
         return self.has_begun and RunFolder(self.folder).status() in ("completed", "diverged")
 
     def finish(self) -> None:
-        if self.has_begun:
-            runtime = {k: v for k, v in self.request.overrides.items() if k.startswith("runtime.")}
-            resume_run(self.folder, replace(self.request, overrides=runtime))
-        else:
-            start_run(self.source, self.folder, self.request)
+        request = replace(self.request, prepare=self.snapshot.prepare)
+        with user_files.frozen_in(self.snapshot.folder):
+            if self.has_begun:
+                runtime = {k: v for k, v in request.overrides.items() if k.startswith("runtime.")}
+                resume_run(self.folder, replace(request, overrides=runtime | self.paths))
+            else:
+                start_run(self.source, self.folder, request)
 
 
 def attempt(work: Callable[[], object]) -> Ending:

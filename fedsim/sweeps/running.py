@@ -2,16 +2,22 @@
 
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from fedsim import user_files
 from fedsim.errors import InputError
 from fedsim.notices import collected_notices
+from fedsim.options import dotted
+from fedsim.runs.fingerprints import named_paths
 from fedsim.runs.request import Request, drafted
 from fedsim.runs.stopping import Signals
 from fedsim.runtimes.ray_runtime import RayRuntime
+from fedsim.scenario.draft import Draft
 from fedsim.scenario.scenario import Scenario, check_scenario
+from fedsim.storage.disk_space import scratch_folder, writing_to
 from fedsim.storage.folder import RunFolder
 from fedsim.sweeps import index
 from fedsim.sweeps.cells import Cell, cells_of
@@ -20,6 +26,8 @@ from fedsim.sweeps.earlier import EarlierRuns, format_of
 from fedsim.sweeps.index import Entry, Index
 from fedsim.sweeps.jobs import Ending, Job, attempt
 from fedsim.sweeps.local import in_processes
+from fedsim.sweeps.notices import Notices
+from fedsim.sweeps.snapshot import Snapshot
 from fedsim.training_process import allocated_cpus
 
 logger = logging.getLogger(__name__)
@@ -27,34 +35,44 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Sweep:
-    source: str
+    source: Draft
     base: Scenario
     overrides: dict[str, Any]
     cells: list[Cell]
     folder: Path
     format: int
-    _said: set[str] = field(default_factory=set)
+    snapshot: Snapshot
+    _jobs: list[Job] = field(default_factory=list)
+    _earlier: EarlierRuns = field(default_factory=EarlierRuns)
+    _notices: Notices = field(default_factory=Notices)
 
     @classmethod
-    def plan(cls, source: str, overrides: dict[str, Any], out: Path | None) -> "Sweep":
-        """Check every cell's scenario, and that `out` holds no other runs under their names."""
-        with collected_notices() as notices:
-            base = _check(source, Request(overrides))
-            folder = out or Path("runs") / base.name
-            if not (folder / index.NAME).exists():
-                RunFolder(folder).require_empty()
-            cells = cells_of(base.sweep, base.seed)
-            sweep = cls(source, base, overrides, cells, folder, format_of(folder))
-            sweep._check_cells()
-        sweep._say(notices)
-        return sweep
+    @contextmanager
+    def planned(cls, source: str, overrides: dict[str, Any], out: Path | None) -> Iterator["Sweep"]:
+        """Check every cell's scenario, and that `out` holds no other runs under their names.
+
+        The scenario and its files stay as they are now, until the block ends.
+        """
+        draft = Draft.read(source)
+        with scratch_folder() as scratch:
+            with collected_notices() as notices, writing_to(scratch), user_files.frozen_in(scratch):
+                base = _check(draft, Request(overrides))
+                folder = out or Path("runs") / base.name
+                if not (folder / index.NAME).exists():
+                    RunFolder(folder).require_empty()
+                cells, snapshot = cells_of(base.sweep, base.seed), Snapshot(scratch)
+                sweep = cls(draft, base, overrides, cells, folder, format_of(folder), snapshot)
+                sweep._check_cells()
+            sweep._notices.say(notices)
+            yield sweep
 
     def run(self) -> Index:
         """A cell that fails does not stop the rest. If every one is refused, so is the sweep."""
-        jobs = list(map(self._job, self.cells))
+        jobs = self._jobs
         missing, endings = [job for job in jobs if not job.is_done], {}
-        with Signals().handled(), RunFolder(self.folder).locked():
+        with Signals().handled(), RunFolder(self.folder).locked(), writing_to(self.folder):
             self._index({}).write(self.folder)
+            self._earlier.set_outdated_aside()
             self._mention_other_runs(jobs)
             if done := len(jobs) - len(missing):
                 logger.warning("%d of the %d runs are done already.", done, len(jobs))
@@ -62,7 +80,7 @@ class Sweep:
                 endings[job.folder.name] = ending
                 status = RunFolder(job.folder).status() if job.is_done else "failed"
                 if not ending.is_refusal:
-                    self._say(ending.notices)
+                    self._notices.say(ending.notices)
                     logger.warning("%d/%d  %s: %s", number, len(jobs), job.folder.name, status)
             finished = self._index(endings)
             finished.write(self.folder)
@@ -107,13 +125,14 @@ class Sweep:
             {"sweep": None} | own | varied,
             quiet=True,
             curves=False,
+            in_sweep=True,
             from_file=from_file,
             format=self.format,
         )
-        return Job(self.source, request, self.folder / cell.folder_name)
+        return Job(self.source, request, self.folder / cell.folder_name, self.snapshot)
 
     def _check_cells(self) -> None:
-        earlier = EarlierRuns()
+        self._notices.note_base(self.base)
         for cell in self.cells:
             job = self._job(cell)
             try:
@@ -126,13 +145,23 @@ class Sweep:
                     "samples. Set data.validation_fraction = 0.1."
                 )
             if job.has_begun:
-                earlier.require_same(job, scenario)
+                self._earlier.require_same(job, scenario)
+            self._notices.note_run(scenario)
+            self.snapshot.add_files(scenario.document)
+            values = dotted(scenario.document)
+            paths = {key: values[key] for key in named_paths(scenario.document)}
+            self._jobs.append(replace(job, paths=paths))
 
     def _index(self, endings: dict[str, Ending]) -> Index:
         entries = [
-            Entry(**dict(cell), folder=name, error=endings.get(name, Ending()).error)
+            Entry(
+                **dict(cell),
+                folder=cell.folder_name,
+                error=ending.error,
+                refused=ending.is_refusal or None,
+            )
             for cell in self.cells
-            for name in [cell.folder_name]
+            for ending in [endings.get(cell.folder_name, Ending())]
         ]
         return Index(
             format=self.format, name=self.base.name, settings=self.base.sweep, cells=entries
@@ -153,13 +182,7 @@ class Sweep:
             for entry in entries:
                 entry.unlink()
 
-    def _say(self, notices: list[str]) -> None:
-        for notice in notices:
-            if notice not in self._said:
-                self._said.add(notice)
-                logger.warning("%s", notice)
 
-
-def _check(source: str, request: Request) -> Scenario:
+def _check(source: Draft, request: Request) -> Scenario:
     with drafted(source, request) as draft:
         return check_scenario(draft, {})

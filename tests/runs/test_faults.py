@@ -11,10 +11,12 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
 from support import assert_identical, invoke
 
 import fedsim
 from fedsim import limits
+from fedsim.notices import collected_notices
 from fedsim.storage.folder import FORMAT, RunFolder
 from fedsim.storage.text_files import read_bytes
 
@@ -147,3 +149,41 @@ def test_a_sweep_from_before_a_key_existed_is_still_its_own():
     assert invoke(*arguments).exit_code == 0
     assert "(client.momentum)" in invoke(*arguments, "--set=client.momentum=0.5").stderr
     assert json.loads(Path("out/sweep.json").read_text())["format"] == FORMAT
+
+
+def test_a_full_scratch_disk_gives_a_message_and_the_run_resumes(run):
+    keys = {"rounds": 2, "strategy.name": "scaffold", "runtime.state_megabytes": 0}
+    with (
+        pytest.raises(fedsim.RunError, match=r"no room.*TMPDIR") as failure,
+        files_of_at_most(10**5),
+    ):
+        run(keys, out="full")
+    assert "Traceback" not in str(failure.value)
+    assert_identical(fedsim.resume("full", quiet=True).folder, run(keys).folder)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["attack", "run", "--method=dlg", "--iterations=1", "--out=out"],
+        pytest.param(["report", "run", "--out=out"], marks=pytest.mark.slow),
+        ["sweep", "run/scenario.toml", "--out=out"],
+    ],
+    ids=lambda command: command[0],
+)
+def test_a_command_that_met_a_full_disk_works_once_there_is_room(command, run):
+    keys = {"rounds": 1, "data.train_size": 10, "model.hidden": [4], "record.clients": [0]}
+    run(keys, out="run")
+    with files_of_at_most(1000):
+        result = invoke(*command)
+    assert (result.exit_code, "Make room" in result.stderr) == (2, True)
+    assert invoke(*command).exit_code == 0
+
+
+@pytest.mark.parametrize(("lr", "is_mentioned"), [(1e6, True), (1e-3, False)])
+def test_a_loss_that_grew_is_mentioned_and_one_that_was_always_large_is_not(lr, is_mentioned, run):
+    inputs = torch.linspace(-1, 1, 20)[:, None]
+    with collected_notices() as notices:
+        keys = {"rounds": 1, "partition.clients": 2, "client.lr": lr, "client.clip_norm": 1}
+        assert run(keys, data=(inputs, 1000 * inputs)).summary["test_loss"] > 100
+    assert any("seems to have diverged" in notice for notice in notices) == is_mentioned
