@@ -12,6 +12,9 @@ class LocalOnly(OwnModels):
 
     shares_model = False
 
+    def _communicates(self) -> bool:
+        return type(self).aggregate is not LocalOnly.aggregate  # a subclass may mix the models
+
     def aggregate(self, server: Server, replies: Replies) -> Aggregate:
         x = server.rows("models", replies.clients).add_(replies.each("step"))
         largest = server.federation.sizes.argmax(dim=0, keepdim=True)

@@ -28,7 +28,7 @@ class Compressor(Stage):
     def client_state(self, start: Tensor) -> dict[str, Tensor]:
         return {_RESIDUAL + name: torch.zeros_like(start) for name in self.fed_back}
 
-    def before_sending(self, training: LocalTraining, outgoing: Outgoing) -> None:
+    def before_sending(self, training: LocalTraining, outgoing: Outgoing) -> Outgoing:
         z = outgoing.model
         for name, rows in outgoing.send.items():
             if rows.shape[1:] != z.shape or rows.dtype != z.dtype:
@@ -43,7 +43,10 @@ class Compressor(Stage):
             outgoing.send[name] = sent + z if name == "model" else sent
             outgoing.compressed[name] = self.codec.size(z)
             if self.on_wire:
-                training.attachments |= flatten(**{f"{_CODE}/{name}": self.codec.to_wire(code)})
+                outgoing.attachments.update(
+                    flatten(**{f"{_CODE}/{name}": self.codec.to_wire(code)})
+                )
+        return outgoing
 
     def before_replying(self, report: Report) -> Report:
         coded = _coded(report)
@@ -60,7 +63,7 @@ class Compressor(Stage):
             code = self.codec.from_wire(group(report.attachments, f"{_CODE}/{name}"), z)
             (sent,) = self.codec.decode(code, z)
             means[name] = sent + z if name == "model" else sent
-            singles |= {name: means[name][None]} if trial.singles else {}
+            singles |= {name: means[name][None]} if name in trial.singles else {}
         others = {n: v for n, v in report.attachments.items() if not n.startswith(f"{_CODE}/")}
         return replace(report, means=means, singles=singles, attachments=others)
 

@@ -12,8 +12,9 @@ from flwr.app import Context, Error, Message, RecordDict
 from fedsim import user_code
 from fedsim.data.dataset import checksum
 from fedsim.deploy.installed_app import InstalledApp
+from fedsim.deploy.refusal import RefusalError
 from fedsim.deploy.stored_states import StoredStates
-from fedsim.errors import InputError, RunError, explain
+from fedsim.errors import InputError, explain
 from fedsim.federation import messages
 from fedsim.fleet import enrolment as enrolling
 from fedsim.fleet.apps import App
@@ -29,8 +30,8 @@ logger = logging.getLogger(__name__)
 
 
 class Device:
-    """The server learns why a device refuses, from a `RunError`, and of any other error only that
-    there was one: its text might quote the data.
+    """The server learns why a device refuses, from a `RefusalError`, and of any other error only
+    that there was one: its text might quote the data.
     """
 
     def __init__(self, bundle: DeviceBundle, data: Path | None) -> None:
@@ -58,12 +59,12 @@ class Device:
             if self._node is None:  # the message was waiting from before a restart
                 return Message(Error(NODE_UNAVAILABLE, "not enrolled"), reply_to=message)
             if kind in (messages.EVALUATE, messages.TRAIN_AND_EVALUATE) and not self._evaluates:
-                raise RunError("its app does not allow evaluation on its samples")
+                raise RefusalError("its app does not allow evaluation on its samples")
             reply = self._client_app(message, context)
             if "config" in message.content:
                 logger.warning("Answered round %s.", message.content["config"]["round"])
             return reply
-        except RunError as error:
+        except RefusalError as error:
             logger.warning("This device refused: %s.", error)
             reason = str(error)
         except Exception as error:
@@ -80,7 +81,7 @@ class Device:
     def _enrol(self, content: RecordDict) -> None:
         self._node = None
         if (theirs := content["versions"]["server"]) != enrolling.versions():
-            raise RunError(
+            raise RefusalError(
                 f"it has {enrolling.versions()}, and the server {theirs!s}. Make them the same"
             )
         enrolment = Enrolment.from_content(content)
@@ -106,7 +107,7 @@ class Device:
             offered = self._bundle.state / "offered"
             shutil.rmtree(offered, ignore_errors=True)
             write_files(offered, app.files)
-            raise RunError(
+            raise RefusalError(
                 f"it does not trust the app {app.digest}. Its owner can read that app in the "
                 f"bundle's state/offered, and add the digest to {TRUSTED}"
             )
@@ -122,4 +123,6 @@ def _require_same_data(folder: Path, present: str) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         write_atomically(path, present)
     elif path.read_text() != present:
-        raise RunError("its data has changed since the run began. Put it back, or start a new run")
+        raise RefusalError(
+            "its data has changed since the run began. Put it back, or start a new run"
+        )

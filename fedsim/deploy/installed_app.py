@@ -15,7 +15,8 @@ from fedsim.data.remote import made_up_samples
 from fedsim.data.samples import ClientData, Samples
 from fedsim.data.source import Wanted
 from fedsim.data.spec import DataSpec
-from fedsim.errors import InputError, RunError
+from fedsim.deploy.refusal import RefusalError
+from fedsim.errors import InputError
 from fedsim.federation.stage import Stage
 from fedsim.fleet import apps, shares
 from fedsim.fleet.device_bundle import DeviceSettings
@@ -23,11 +24,14 @@ from fedsim.fleet.enrolment import Enrolment, frozen_checksum
 from fedsim.fleet.portable import write_files
 from fedsim.models.assembly import assemble
 from fedsim.node.node import NodeSetup
+from fedsim.privacy.disclosures import from_clients, from_recording
+from fedsim.privacy.gate import PrivacyGate
 from fedsim.privacy.mechanism import Mechanism
 from fedsim.randomness import Integers
 from fedsim.recording.recorder import Recorder
 from fedsim.scenario.draft import Draft
 from fedsim.scenario.scenario import Scenario, check_scenario
+from fedsim.training.layout import Layout
 
 
 @dataclass(frozen=True)
@@ -86,7 +90,9 @@ class InstalledApp:
             terms.frozen,
             len(enrolment.start),
         ):
-            raise RunError("it builds another model than the server. Give both the same weights")
+            raise RefusalError(
+                "it builds another model than the server. Give both the same weights"
+            )
         model.layout.write(model.module, enrolment.start, enrolment.buffers)
         data, held_out = self.samples(enrolment.clients, terms.seed, model.layout.dtype)
         return NodeSetup(
@@ -95,29 +101,36 @@ class InstalledApp:
             backend=scenario.runtime.backend,
             settings=terms.client,
             strategy=scenario.strategy,
-            stages=self._stages(enrolment, settings),
+            stages=self._stages(enrolment, settings, model.layout),
             seed=terms.seed,
             data=replace(data, samples=_cast(data.samples, model.layout.dtype)),
             state_bytes=scenario.runtime.state_megabytes * 2**20,
             held_out=held_out,
         )
 
-    def _stages(self, enrolment: Enrolment, settings: DeviceSettings) -> tuple[Stage, ...]:
+    def _stages(
+        self, enrolment: Enrolment, settings: DeviceSettings, layout: Layout
+    ) -> tuple[Stage, ...]:
         scenario, terms, scales = self.scenario, enrolment.terms, enrolment.noise_scales
+        truth = terms.truth and (settings.allow_recording_samples or settings.simulated)
         stages: list[Stage] = []
         if not scenario.strategy.pools_data:
             stages += scenario.adversary.plot(terms.population, terms.seed).stages
         if (privacy := scenario.privacy) is not None:
             # Any scales are safe, since the step is clipped under them; but not such as vanish.
             if not ((scales > 1e-6) & (scales < 1e6)).all():
-                raise RunError("it refuses noise whose scales lie beyond 1e-6 and 1e6")
+                raise RefusalError("it refuses noise whose scales lie beyond 1e-6 and 1e6")
             noise = privacy.noise_multiplier or 0.0
-            stages.append(Mechanism.of(privacy, noise, scales, secret=not settings.simulated))
+            mechanism = Mechanism.of(privacy, noise, scales, secret=not settings.simulated)
+            disclosed = from_clients(privacy, layout, self.evaluates)
+            disclosed |= from_recording(privacy, truth) if terms.recorded else set()
+            # A simulated device hosts many clients, and has not seen the server's rehearsal.
+            is_bundled = type(scenario.strategy).__module__.startswith("fedsim.")
+            stages += [mechanism, PrivacyGate(mechanism, disclosed, one_at_a_time=not is_bundled)]
         if terms.codec is not None:
             stages.append(Compressor(codec_of(terms.codec), terms.fed_back, not settings.simulated))
         if terms.recorded:
-            allowed = settings.allow_recording_samples or settings.simulated
-            stages.append(Recorder(terms.recorded, terms.truth and allowed))
+            stages.append(Recorder(terms.recorded, truth))
         return tuple(stages)
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from fedsim.errors import RunError
+from fedsim.deploy.refusal import RefusalError
 from fedsim.node.client_states import ClientStates, Snapshot
 from fedsim.randomness import Integers
 from fedsim.storage.tensor_files import load_tensors, save_tensors
@@ -24,7 +24,7 @@ class StoredStates(ClientStates):
         super().restore(None)
         if self._initial and accepted:
             if not path.exists():
-                raise RunError("its state for this run is gone. Restore it, or start a new run")
+                raise RefusalError("its state for this run is gone. Restore it, or start a new run")
             super().restore(Snapshot.from_tensors(load_tensors(path, "Restore it from a copy.")))
 
     def seal(self, ticket: int) -> None:
@@ -41,10 +41,10 @@ class StoredStates(ClientStates):
                 path.unlink()
 
     def snapshot(self) -> Snapshot:
-        raise RunError("a device does not hand out its state")
+        raise RefusalError("a device does not hand out its state")
 
     def restore(self, snapshot: Snapshot | None) -> None:
-        raise RunError("a device takes no state from the server")
+        raise RefusalError("a device takes no state from the server")
 
     def _path(self, ticket: int) -> Path:
         return self._folder / f"ticket-{ticket}.safetensors"

@@ -24,10 +24,18 @@ TRAIN = "train"
 TRAIN_AND_EVALUATE = "train.and_evaluate"
 EVALUATE = "evaluate"
 
+# Tensors whose names start so are the engine's, and no strategy's.
+ENGINE_PREFIX = "fedsim."
 # Where clients have models of their own, their float buffers travel among the strategy's tensors.
 OWN_BUFFERS = "fedsim.buffers"
 # And so do their simulated speeds.
 PACES = "fedsim.paces"
+
+# Among a report's logs: the engine's counts, and what sets a strategy's own apart from them.
+COUNTS_OF_WORK = ("local_epochs", "local_steps", "gradient_evaluations", "criterion_evaluations")
+STRATEGY_LOG = "strategy/"
+# Kinds of attachment: a recorded update, and the samples behind it.
+UPDATE, TRUTH = "update", "truth"
 
 
 def to_record(values: dict[str, Any]) -> ArrayRecord:
@@ -156,7 +164,8 @@ class Report:
     singles: dict[str, Tensor]
     """The same for each accepted client, if the strategy needs that."""
     buffers: Buffers
-    """The mean change of the float buffers, and the largest values of the integer ones."""
+    """The mean change of the float buffers, and the largest values of the integer ones. Those that
+    are not sent are a single zero and an empty tensor."""
     attachments: dict[str, Tensor]
     """From stages, such as recorded updates."""
 
@@ -166,21 +175,23 @@ class Report:
 
     def to_content(self) -> RecordDict:
         roll = {"clients": self.clients, "sizes": self.sizes, "accepted": self.accepted}
-        groups = flatten(
-            log=self.logs, mean=self.means, single=self.singles, attached=self.attachments
-        )
+        alone = self.accepted.sum() == 1  # as on a device, whose mean is its single update
+        means = {n: v for n, v in self.means.items() if not (alone and n in self.singles)}
+        groups = flatten(log=self.logs, mean=means, single=self.singles, attached=self.attachments)
         return RecordDict({"report": to_record(roll | self.buffers._asdict() | groups)})
 
     @classmethod
     def from_content(cls, content: RecordDict) -> "Report":
         values = from_record(content, "report")
+        singles = group(values, "single")
+        alone = {name: rows[0] for name, rows in singles.items() if len(rows) == 1}
         return cls(
             clients=values["clients"].numpy(),
             sizes=values["sizes"].numpy(),
             accepted=values["accepted"].numpy(),
             logs=group(values, "log"),
-            means=group(values, "mean"),
-            singles=group(values, "single"),
+            means=alone | group(values, "mean"),
+            singles=singles,
             buffers=Buffers(values["floats"], values["integers"]),
             attachments=group(values, "attached"),
         )

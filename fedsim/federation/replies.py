@@ -20,16 +20,17 @@ class Replies:
         """The clients whose updates were accepted, ascending."""
         self.sizes = torch.from_numpy(sizes[self._order]).long()
         """Their numbers of samples."""
+        self._weight = int(sizes.sum())
 
     def __len__(self) -> int:
-        return len(self.clients)
+        return len(self._order)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._reports[0].means
+        return name in self._reports[0].means or name in self._reports[0].singles
 
     def mean(self, name: str) -> Tensor:
         """The mean over these clients, weighted by their samples, in float64."""
-        return self._weighted(name) / int(self.sizes.sum())
+        return self._weighted(name) / self._weight
 
     def sum(self, name: str) -> Tensor:
         """The sum over these clients, each times its share of *all* samples, in float64."""
@@ -37,7 +38,7 @@ class Replies:
 
     def each(self, name: str) -> Tensor:
         """A row for each of `clients`, in the model's precision. Needs `single_updates`."""
-        if not self._reports[0].singles:
+        if not self._reports or (name in self and name not in self._reports[0].singles):
             raise LookupError("Replies.each needs `single_updates = True` on the strategy's class")
         rows = torch.cat([report.singles[name] for report in self._reports])
         return rows if (np.diff(self._order) > 0).all() else rows[self._order]

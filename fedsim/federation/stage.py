@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from fedsim.federation.messages import Report
+from fedsim.randomness import Integers
 from fedsim.training.descent import LocalTraining
 from fedsim.training.objective import Terms
 
@@ -22,13 +23,24 @@ class Descent:
 
 @dataclass(frozen=True)
 class Outgoing:
-    """What a chunk of clients is about to send. Stages change its dictionaries."""
+    """All that a chunk of clients is about to send, with a row for each. The default is nothing."""
 
     model: Tensor
     """What the server sent, `[P]`."""
-    send: dict[str, Tensor]
     state: dict[str, Tensor]
-    """The clients' rows of what the stages declared."""
+    """The clients' rows of what the stages declared. They stay on the clients."""
+    weights: Integers
+    """Each client's weight in the means."""
+    send: dict[str, Tensor] = field(default_factory=dict)
+    log: dict[str, Tensor] = field(default_factory=dict)
+    """The strategy's own numbers."""
+    work: dict[str, Tensor] = field(default_factory=dict)
+    """The engine's: the counts of work, and the training loss."""
+    floats: Tensor | None = None
+    """The float buffers after training."""
+    integers: Tensor | None = None
+    attachments: dict[str, Tensor] = field(default_factory=dict)
+    """From stages, such as recorded updates. These have no rows."""
     compressed: dict[str, int] = field(default_factory=dict)
     """A client's bytes, for the entries of `send` that travel in fewer than they take."""
 
@@ -48,8 +60,9 @@ class Stage:
     def before_gradient(self) -> None:
         """Called when the strategy asks for a gradient outside local training."""
 
-    def before_sending(self, training: LocalTraining, outgoing: Outgoing) -> None:
-        """May also change what `training` reports."""
+    def before_sending(self, training: LocalTraining, outgoing: Outgoing) -> Outgoing:
+        """What is sent in place of `outgoing`, whose dictionaries may be changed."""
+        return outgoing
 
     def before_replying(self, report: Report) -> Report:
         return report

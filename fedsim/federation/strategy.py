@@ -109,6 +109,10 @@ class Strategy(Options):
     pools_data: ClassVar[bool] = False
     """Whether all samples are given to one client, whatever the partition."""
 
+    def _communicates(self) -> bool:
+        """If not, the method's messages only keep the books, and count as no bytes."""
+        return not self.pools_data
+
     def check(self, federation: Federation) -> dict[str, str]:
         """Raise `InputError` if the method cannot run here; return lines for the summary."""
         return {}

@@ -22,12 +22,11 @@ def build_client_app(node_for: Callable[[Context], Node]) -> ClientApp:
 
     @app.query("roster")
     def roster(message: Message, context: Context) -> Message:
-        node = node_for(context)
-        data = node.trainer.data
+        clients, sizes, description = node_for(context).roster()
         content = RecordDict(
             {
-                "roster": to_record({"clients": data.clients, "sizes": data.sizes}),
-                "node": ConfigRecord({"training": node.description}),
+                "roster": to_record({"clients": clients, "sizes": sizes}),
+                "node": ConfigRecord({"training": description}),
             }
         )
         return Message(content, reply_to=message)

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedsim.federation.validation import require_storable
 from fedsim.node.slots import Slots
 from fedsim.randomness import Integers
 from fedsim.tensor_groups import flatten, group
@@ -60,6 +61,7 @@ class ClientStates:
                     f"Update.keep['{name}'] has rows of shape {list(rows.shape[1:])}, which "
                     "client_state does not declare"
                 )
+            require_storable(rows, self._initial[name], f"Update.keep['{name}']")
         whole = changes if len(changes) == len(self._initial) else self.gather(clients) | changes
         slots = self._slots.take(len(clients))
         self._pending.append((self._places(clients), slots))

@@ -1,7 +1,8 @@
 """A node: hosts any number of clients, with their data and state."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Literal
 
 import numpy as np
@@ -11,9 +12,20 @@ from torch import Tensor
 from fedsim.data.samples import ClientData, Samples
 from fedsim.federation.clock import timed
 from fedsim.federation.cohort import Cohort
-from fedsim.federation.messages import OWN_BUFFERS, PACES, Assignment, Broadcast, Report, Scores
+from fedsim.federation.gate import Gate
+from fedsim.federation.messages import (
+    ENGINE_PREFIX,
+    OWN_BUFFERS,
+    PACES,
+    Assignment,
+    Broadcast,
+    Report,
+    Scores,
+)
 from fedsim.federation.stage import Outgoing, Stage
 from fedsim.federation.strategy import Strategy, Update
+from fedsim.federation.validation import named_tensors, require_kind
+from fedsim.node import traffic
 from fedsim.node.client_states import ClientStates
 from fedsim.node.tally import Count, Tally
 from fedsim.randomness import Integers, borrowed_global_generators
@@ -71,21 +83,25 @@ class Node:
         self.trainer = self._crew.trainer
         self._strategy = setup.strategy
         self._stages = setup.stages
+        self._gate = next((stage for stage in setup.stages if isinstance(stage, Gate)), Gate())
         self._splits = {"train": data.samples, **setup.held_out}
         self.states = ClientStates(setup.client_state(), data.clients, setup.state_bytes)
 
     def train(self, broadcast: Broadcast, assignment: Assignment) -> Report:
-        tally = Tally(broadcast.buffers, self._strategy.single_updates)
+        tally = Tally(broadcast.buffers, self._strategy.single_updates, self._strategy.own_models)
 
-        def train_chunk(trainer: Trainer, rows: Integers) -> Count:
-            return self._train_chunk(trainer, broadcast, assignment.select(rows), tally)
+        def train_chunk(trainer: Trainer, rows: Integers) -> Iterable[Count]:
+            parts = rows[:, None] if self._gate.isolates_clients else [rows]
+            return [
+                self._train_chunk(trainer, broadcast, assignment.select(p), tally) for p in parts
+            ]
 
         with (
             borrowed_global_generators(self.trainer.device),
             self.trainer.backend.settings(),
             self._crew.doing(train_chunk, self.trainer.chunks(assignment.clients)) as counts,
         ):
-            for count in counts:
+            for count in chain.from_iterable(counts):
                 tally.add(count)
         report = tally.report()
         for stage in self._stages:
@@ -95,7 +111,7 @@ class Node:
     def _train_chunk(
         self, trainer: Trainer, broadcast: Broadcast, chunk: Assignment, tally: Tally
     ) -> Count:
-        device, clients = trainer.device, chunk.clients
+        device, clients, strategy = trainer.device, chunk.clients, self._strategy
         # Copies, so that a strategy that works in place cannot affect the next chunk.
         received = {name: value.clone() for name, value in broadcast.extras.items()}
         received |= {name: value.to(device) for name, value in chunk.addressed.items()}
@@ -104,63 +120,87 @@ class Node:
         buffers = broadcast.buffers._replace(floats=floats)
         training = LocalTraining(trainer, clients, chunk.epochs, buffers, chunk.round, chunk.lr)
         state = {name: value.to(device) for name, value in self.states.gather(clients).items()}
-        staged = {name: state.pop(name) for name in list(state) if name.startswith("fedsim.")}
-        cohort = Cohort(training, state, received, self._stages)
+        staged = {name: state.pop(name) for name in list(state) if name.startswith(ENGINE_PREFIX)}
+        needs_model = False
 
-        update = self._strategy.train(cohort, broadcast.parameters.clone())
+        def train(cohort: Cohort) -> Update:
+            nonlocal needs_model
+            z = broadcast.parameters.clone()
+            z = traffic.WatchedModel.of(z) if strategy.own_models else z
+            update = _checked(strategy.train(cohort, z), len(clients))
+            needs_model |= not isinstance(z, traffic.WatchedModel) or z.was_read
+            return update
 
-        _require_rows(update, len(clients))
-        outgoing = Outgoing(broadcast.parameters, dict(update.send), staged)
+        update = self._gate.train(train, training, state, received, self._stages)
+
+        outgoing = _outgoing(broadcast.parameters, training, update, staged)
         for stage in self._stages:
-            stage.before_sending(training, outgoing)
-        logs = _work_done(training, _traffic(broadcast, chunk, outgoing))
+            outgoing = stage.before_sending(training, outgoing)
+        # From here on the reply is made of `outgoing` alone.
+        needs_model |= "model" in outgoing.compressed  # which is coded as a difference from it
+        down, up = traffic.bytes_down(broadcast, chunk, needs_model), traffic.bytes_up(outgoing)
+        logs = outgoing.work | {
+            name: torch.full((len(clients),), size * strategy._communicates(), dtype=torch.float64)
+            for name, size in (("bytes_down", down), ("bytes_up", up))
+        }
         logs |= {} if paces is None else timed(paces, logs)
-        buffers = trainer.model.layout.join_buffers(training.buffers, (len(clients),))
-        own = {OWN_BUFFERS: buffers.floats.to(device)} if OWN_BUFFERS in chunk.addressed else {}
-        update = Update(outgoing.send | own, update.keep | outgoing.state, logs | update.log)
         in_time = np.ones(len(clients), np.bool_) if paces is None else ~logs["late"].numpy()
-        count = tally.count(training, update, buffers, in_time)
-        self.states.propose(clients[count.good], {n: v[count.good] for n, v in update.keep.items()})
+        keep = update.keep | outgoing.state
+        count = tally.count(clients, replace(outgoing, work=logs), keep.values(), in_time)
+        self.states.propose(clients[count.good], {n: v[count.good] for n, v in keep.items()})
         return count
 
     def score(self, broadcast: Broadcast) -> Scores:
         """The model's totals on all the samples that this node holds."""
-        with borrowed_global_generators(self.trainer.device):
+
+        def evaluate() -> Scores:
             return {
                 split: self.trainer.model.score(broadcast.parameters, broadcast.buffers, samples)
                 for split, samples in self._splits.items()
             }
 
+        with borrowed_global_generators(self.trainer.device):
+            return self._gate.scores(evaluate)
 
-def _require_rows(update: Update, clients: int) -> None:
-    for part, tensors in vars(update).items():
-        for name, rows in tensors.items():
-            if not isinstance(rows, Tensor) or rows.shape[:1] != (clients,):
-                raise ValueError(f"Update.{part}['{name}'] must be a tensor with a row a client")
-
-
-def _traffic(broadcast: Broadcast, chunk: Assignment, outgoing: Outgoing) -> dict[str, int]:
-    """One client's bytes of tensors, as if it had a connection of its own."""
-
-    def row_bytes(tensors: Iterable[Tensor]) -> int:
-        return sum(rows.shape[1:].numel() * rows.dtype.itemsize for rows in tensors)
-
-    buffers = sum(flat.nbytes for flat in broadcast.buffers)
-    shared = sum(value.nbytes for value in (broadcast.parameters, *broadcast.extras.values()))
-    own = row_bytes(rows for name, rows in chunk.addressed.items() if name != PACES)
-    plain = row_bytes(rows for n, rows in outgoing.send.items() if n not in outgoing.compressed)
-    sent = plain + sum(outgoing.compressed.values())
-    return {"bytes_down": shared + own + buffers, "bytes_up": sent + buffers}
+    def roster(self) -> tuple[Integers, Integers, str]:
+        """Its clients, their numbers of samples, and how it trains."""
+        data = self.trainer.data
+        return data.clients, data.sizes, self._gate.description(self.description)
 
 
-def _work_done(training: LocalTraining, traffic: dict[str, int]) -> dict[str, Tensor]:
+def _checked(update: Update, clients: int) -> Update:
+    require_kind(update, Update, "train")
+    parts = {part: named_tensors(v, f"Update.{part}", clients) for part, v in vars(update).items()}
+    for name, values in parts["log"].items():
+        if values.shape.numel() != clients:
+            raise ValueError(
+                f"Update.log['{name}'] must hold one number a client, and has the shape "
+                f"{list(values.shape)}"
+            )
+    return Update(**parts)
+
+
+def _outgoing(
+    model: Tensor, training: LocalTraining, update: Update, state: dict[str, Tensor]
+) -> Outgoing:
     work = training.work
     counts = {
         "local_epochs": work.steps / training.plan.steps_per_epoch,
         "local_steps": work.steps,
         "gradient_evaluations": work.step_examples + work.full_examples,
         "criterion_evaluations": work.full_examples,
-        **{name: np.full(len(work.steps), size) for name, size in traffic.items()},
     }
     logs = {name: torch.from_numpy(np.asarray(v, np.float64)) for name, v in counts.items()}
-    return logs | {"local_loss": work.loss_sum.cpu() / logs["local_steps"]}
+    logs["local_loss"] = work.loss_sum.cpu() / logs["local_steps"]
+    buffers = training.trainer.model.layout.join_buffers(training.buffers, (len(training.clients),))
+    return Outgoing(
+        model,
+        state,
+        training.sizes,
+        update.send,
+        update.log,
+        logs,
+        buffers.floats,
+        buffers.integers,
+        training.attachments,
+    )

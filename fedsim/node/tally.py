@@ -1,6 +1,6 @@
 """Adding up a node's updates chunk by chunk, so that memory follows the chunk."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,14 +8,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedsim.federation.messages import OWN_BUFFERS, Report
-from fedsim.federation.strategy import Update
+from fedsim.federation.messages import OWN_BUFFERS, STRATEGY_LOG, Report
+from fedsim.federation.stage import Outgoing
 from fedsim.randomness import Integers
-from fedsim.training.descent import LocalTraining
 from fedsim.training.factored import Factored
 from fedsim.training.layout import Buffers
 
 _FLOATS = "fedsim.floats"
+_NO_INTEGERS = torch.empty(0, dtype=torch.int64)
 
 
 @dataclass(frozen=True)
@@ -40,41 +40,57 @@ class Count:
 class Tally:
     """Sums a chunk in at least float32, and the chunks in float64."""
 
-    def __init__(self, sent: Buffers, keep_singles: bool) -> None:
+    def __init__(self, sent: Buffers, keep_singles: bool, own_buffers: bool) -> None:
         self._sent = sent
         self._keep_singles = keep_singles
+        self._own_buffers = own_buffers
         self._counts: list[Count] = []
         self._totals: dict[str, Tensor] = {}
         self._dtypes: dict[str, torch.dtype] = {}
 
     def count(
-        self, training: LocalTraining, update: Update, buffers: Buffers, in_time: NDArray[np.bool_]
+        self,
+        clients: Integers,
+        outgoing: Outgoing,
+        kept: Collection[Tensor],
+        in_time: NDArray[np.bool_],
     ) -> Count:
         """Rows that are late or not finite are left out. Several threads may count at once."""
-        clients, sizes = training.clients, training.reported_sizes
-        floats, sent = buffers.floats.to(self._sent.floats), self._sent.floats
-        # An unchanged buffer may hold infinities, as an attention mask does.
-        summed = update.send | {_FLOATS: torch.where(floats == sent, 0, floats - sent)}
-        checked = [name for name in summed if name != OWN_BUFFERS]
+        sizes, summed = outgoing.weights, dict(outgoing.send)
+        singles = dict(summed) if self._keep_singles else {}
+        if outgoing.floats is not None:
+            floats, sent = outgoing.floats.to(self._sent.floats), self._sent.floats
+            # An unchanged buffer may hold infinities, as an attention mask does.
+            summed[_FLOATS] = torch.where(floats == sent, 0, floats - sent)
+            singles |= {OWN_BUFFERS: floats} if self._own_buffers else {}
         sums = {name: _weighted_sum(rows, sizes * in_time) for name, rows in summed.items()}
-        accepted, kept = in_time, list(update.keep.values())
+        accepted = in_time
         # A sum is finite only if every term is, so as a rule no single row needs a look.
-        if not all(t.sum().isfinite() for t in [*(sums[name] for name in checked), *kept]):
-            accepted = in_time & _finite_rows([*(summed[name] for name in checked), *kept])
+        if not all(tensor.sum().isfinite() for tensor in [*sums.values(), *kept]):
+            accepted = in_time & _finite_rows([*summed.values(), *kept])
             rows = np.flatnonzero(accepted)
             sums = {name: _weighted_sum(v[rows], sizes[rows]) for name, v in summed.items()}
         good = slice(None) if accepted.all() else np.flatnonzero(accepted)
         if not accepted.any():
-            summed, sums = {}, {}
+            singles, sums = {}, {}
+        logs = outgoing.work | {STRATEGY_LOG + name: v for name, v in outgoing.log.items()}
         logs = {
-            n: v.detach().reshape(len(clients)).to("cpu", torch.float64)
-            for n, v in update.log.items()
+            n: v.detach().reshape(len(clients)).to("cpu", torch.float64) for n, v in logs.items()
         }
-        singles = {
-            n: v[good].cpu() for n, v in summed.items() if self._keep_singles and n != _FLOATS
-        }
-        integers = buffers.integers.cpu()[good]
-        return Count(clients, sizes, accepted, logs, sums, singles, integers, training.attachments)
+        singles = {name: rows[good].cpu() for name, rows in singles.items()}
+        integers = (
+            _NO_INTEGERS.expand(len(clients), 0) if outgoing.integers is None else outgoing.integers
+        )
+        return Count(
+            clients,
+            sizes,
+            accepted,
+            logs,
+            sums,
+            singles,
+            integers.cpu()[good],
+            outgoing.attachments,
+        )
 
     def add(self, count: Count) -> None:
         """In the order of the chunks, which decides the rounding."""
@@ -97,9 +113,7 @@ class Tally:
             name: (total / weight).to(self._dtypes[name]) for name, total in self._totals.items()
         }
         integers = (
-            torch.cat([c.integers for c in counts]).amax(dim=0)
-            if accepted.any()
-            else self._sent.integers
+            torch.cat([c.integers for c in counts]).amax(dim=0) if accepted.any() else _NO_INTEGERS
         )
         return Report(
             clients=clients,

@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from fedsim.errors import InputError, suggest
-from fedsim.federation.stage import Descent, Outgoing, Stage
+from fedsim.federation.stage import Descent, Stage
 from fedsim.privacy.settings import PrivacySettings
 from fedsim.randomness import secret_normal
 from fedsim.storage.tensor_files import load_tensors
-from fedsim.training.descent import LocalTraining
 from fedsim.training.layout import Packing
+
+NOISE_PURPOSE = "privacy"
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,6 @@ class Mechanism(Stage):
     on_client: bool
     scales: Tensor
     """Each coordinate's relative deviation, with mean square 1."""
-    withhold_buffers: bool
     secret: bool
     """Whether the noise comes from the system's entropy, as on devices, and not from the seed."""
 
@@ -31,8 +31,7 @@ class Mechanism(Stage):
     def of(
         cls, settings: PrivacySettings, noise: float, scales: Tensor, secret: bool
     ) -> "Mechanism":
-        on_client, withhold = settings.noise_at == "client", settings.buffers == "withhold"
-        return cls(settings.clip_norm, noise, on_client, scales, withhold, secret)
+        return cls(settings.clip_norm, noise, settings.noise_at == "client", scales, secret)
 
     def clip(self, steps: Tensor) -> Tensor:
         """A step that is not finite becomes zero: rejecting it would tell on the client."""
@@ -46,36 +45,11 @@ class Mechanism(Stage):
         )
 
     def after_descent(self, descent: Descent, result: Tensor) -> Tensor:
-        if self.on_client and descent.training.descents > 1:
-            raise _uncovered("trains more than once a round")
         steps = self.clip(result - descent.start)
         if self.on_client and self.noise_multiplier:
-            normal = secret_normal(steps) if self.secret else descent.training.normal("privacy")
+            normal = secret_normal(steps) if self.secret else descent.training.normal(NOISE_PURPOSE)
             steps += self.noise(normal)
         return steps.add_(descent.start)
-
-    def before_gradient(self) -> None:
-        if self.on_client:
-            raise _uncovered("takes gradients outside local training")
-
-    def before_sending(self, training: LocalTraining, outgoing: Outgoing) -> None:
-        training.withhold(buffers=self.withhold_buffers, size=not self.on_client)
-        if self.on_client:
-            return
-        send = outgoing.send
-        if list(send) != ["delta"]:
-            raise InputError(
-                'privacy.noise_at: noise at the server covers a message that is one step, "delta", '
-                f'and this strategy sends {", ".join(send)}. Set privacy.noise_at = "client".'
-            )
-        send["delta"] = self.clip(send["delta"])  # the strategy may have changed it
-
-
-def _uncovered(what: str) -> InputError:
-    return InputError(
-        f"privacy.noise_at: with these options the strategy {what}, which the noise on its one "
-        "step does not cover. Change its options, or choose another strategy."
-    )
 
 
 def noise_scales(settings: PrivacySettings, packing: Packing) -> Tensor:

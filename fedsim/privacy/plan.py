@@ -1,22 +1,22 @@
 """A run's privacy: checked for soundness, calibrated, and put into words."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from fedsim.data.spec import DataSpec, Scaling
-from fedsim.errors import InputError
-from fedsim.federation.messages import Report
-from fedsim.federation.replies import Replies
+from fedsim.errors import InputError, abridge
 from fedsim.federation.settings import ServerSettings
-from fedsim.federation.strategy import Federation, Server, Strategy
+from fedsim.federation.strategy import Federation, Strategy
 from fedsim.privacy import accounting
+from fedsim.privacy.batch_counters import is_batch_counter
+from fedsim.privacy.disclosures import Disclosure, from_clients
+from fedsim.privacy.gate import PrivacyGate
 from fedsim.privacy.mechanism import Mechanism, noise_scales
 from fedsim.privacy.settings import PrivacySettings
-from fedsim.randomness import secret_normal
+from fedsim.training.layout import Layout
 
 # A client that adds its own noise may send any step in the ball, so two differ by its diameter.
 _CLIENT_SENSITIVITY = 2
@@ -25,11 +25,10 @@ _CLIENT_SENSITIVITY = 2
 @dataclass(frozen=True)
 class Privacy:
     settings: PrivacySettings
-    mechanism: Mechanism
+    gate: PrivacyGate
     rate: float
     """The sampling rate for which amplification is claimed; 1 for none."""
     planned_steps: int
-    uncovered: tuple[str, ...]
 
     @classmethod
     def plan(
@@ -71,17 +70,18 @@ class Privacy:
         fitted = spec.kind == "table" or spec.input_scaling != Scaling(
             divisor=spec.input_scaling.divisor
         )
-        leaks = {
-            "who took part, and counts of samples and work": True,
-            "the statistics behind the data's scaling": fitted,
-            "float buffers": settings.buffers == "send" and federation.layout.floats.size,
-            "the vocabulary, unless a public one was given": bool(spec.vocabulary),
-            "the metrics on clients' data": scores_clients,
-            "the risk estimate": settings.risk_client is not None,
-        }
-        return cls(
-            settings, mechanism, rate, steps, tuple(leak for leak, on in leaks.items() if on)
-        )
+        disclosed = from_clients(settings, federation.layout, scores_clients)
+        disclosed |= {Disclosure.SCALING} if fitted else set()
+        disclosed |= {Disclosure.VOCABULARY} if spec.vocabulary else set()
+        return cls(settings, PrivacyGate(mechanism, disclosed, rate < 1), rate, steps)
+
+    @property
+    def mechanism(self) -> Mechanism:
+        return self.gate.mechanism
+
+    @property
+    def uncovered(self) -> list[str]:
+        return [disclosure.value for disclosure in Disclosure if disclosure in self.gate.disclosed]
 
     def epsilon(self, steps: int) -> float:
         """After `steps` rounds; with noise on the client, after that many participations."""
@@ -101,7 +101,7 @@ class Privacy:
             "delta": self.settings.delta,
             "accountant": self.settings.accountant,
             "simulated": not self.mechanism.secret,
-            "uncovered": list(self.uncovered),
+            "uncovered": self.uncovered,
         }
 
     def notes(self, federation: Federation) -> dict[str, str]:
@@ -117,34 +117,17 @@ class Privacy:
             + ("" if mechanism.secret else "; simulated, since the noise is seeded"),
             "not covered": "; ".join(self.uncovered),
         }
-        if mechanism.withhold_buffers and federation.layout.floats.size:
-            notes["withheld"] = (
-                "float buffers: BatchNorm keeps its first statistics, so prefer GroupNorm"
-            )
-        return notes
+        return notes | {"withheld": "; ".join(self._withheld(federation.layout))}
 
-    def replies(self, reports: list[Report], server: Server) -> Replies | None:
-        """What the strategy may see of a round, if that is not simply what was sent."""
-        return None if self.mechanism.on_client else _NoisySum(reports, server, self.mechanism)
-
-
-class _NoisySum(Replies):
-    """The sum of the clipped steps plus noise, over numbers that do not depend on who took part."""
-
-    def __init__(self, reports: list[Report], server: Server, mechanism: Mechanism) -> None:
-        super().__init__(reports, len(server.federation.sizes))
-        self._cohort_size = server.federation.cohort_size
-        normal = torch.empty_like(server.model).normal_(generator=server.generator("privacy"))
-        self._noise = mechanism.noise(secret_normal(normal) if mechanism.secret else normal)
-
-    def __bool__(self) -> bool:
-        return True  # an empty round must look like any other
-
-    def mean(self, name: str) -> Tensor:
-        return self._weighted(name) / self._cohort_size
-
-    def _weighted(self, name: str) -> Tensor:
-        return super()._weighted(name) + self._noise if len(self) else self._noise
+    def _withheld(self, layout: Layout) -> Iterator[str]:
+        yield "the training loss" + ("" if self.mechanism.on_client else "; the strategy's logs")
+        if self.settings.buffers == "send":
+            return
+        if layout.floats.size:
+            yield "float buffers: BatchNorm keeps its first statistics, so prefer GroupNorm"
+        counts = not self.gate.secret_cohort
+        if kept := [n for n in layout.integers.names if not (counts and is_batch_counter(n))]:
+            yield f"integer buffers, which stay as they began: {abridge(kept, limit=3)}"
 
 
 def _refuse_if_unsound(

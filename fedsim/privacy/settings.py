@@ -33,7 +33,7 @@ class PrivacySettings(Options):
     accountant: Accountant = "rdp"
     """Rényi divergences, or the tighter and slower privacy loss distributions."""
     buffers: Literal["withhold", "send"] = "withhold"
-    """Float buffers, such as BatchNorm's statistics, stay as they began or are sent uncovered."""
+    """Buffers, such as BatchNorm's statistics, stay as they began or are sent uncovered."""
     variances: dict[str, PositiveFloat] = {}
     """Anisotropic noise: relative variances by layer or parameter name; 1 for those not named."""
     variances_file: Path | None = None

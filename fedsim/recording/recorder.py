@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 
 from fedsim.errors import InputError
+from fedsim.federation.messages import TRUTH, UPDATE
 from fedsim.federation.stage import Descent, Outgoing, Stage
 from fedsim.tensor_groups import flatten
 from fedsim.training.descent import LocalTraining
-
-UPDATE, TRUTH = "update", "truth"
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ class Recorder(Stage):
                 training.attachments |= flatten(**parts)
         return result
 
-    def before_sending(self, training: LocalTraining, outgoing: Outgoing) -> None:
+    def before_sending(self, training: LocalTraining, outgoing: Outgoing) -> Outgoing:
         """Only now is it settled whether buffers are withheld, and what compression leaves."""
         coded = next((n for n in ("delta", "step", "model") if n in outgoing.compressed), None)
         if outgoing.compressed and coded is None:
@@ -48,13 +47,16 @@ class Recorder(Stage):
                 "compression there is none to attack. Remove [record] or [compression]."
             )
         for row, client in enumerate(training.clients.tolist()):
-            record, kept = f"{UPDATE}/{client}", training.attachments
+            record, kept = f"{UPDATE}/{client}", outgoing.attachments
             if f"{record}/end" in kept:
-                own = training.trainer.model.layout.join_buffers([b[row] for b in training.buffers])
-                kept[f"{record}/end_floats"] = own.floats
+                floats = (
+                    kept[f"{record}/floats"] if outgoing.floats is None else outgoing.floats[row]
+                )
+                kept[f"{record}/end_floats"] = floats.clone()
                 if coded is not None:
                     origin = 0 if coded == "model" else kept[f"{record}/start"]
                     kept[f"{record}/end"] = origin + outgoing.send[coded][row]
+        return outgoing
 
     def _update(self, descent: Descent, result: Tensor, row: int) -> dict[str, Tensor]:
         training, rows = descent.training, np.array([row])

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from fedsim.recording.recorder import TRUTH, UPDATE
+from fedsim.federation.messages import TRUTH, UPDATE
 from fedsim.storage.folder import RunFolder
 from fedsim.storage.tensor_files import save_tensors
 from fedsim.tensor_groups import group

@@ -1,22 +1,23 @@
 """The stages that `[privacy]`, `[compression]` and `[record]` put around a strategy."""
 
+import logging
 from dataclasses import replace
-
-import numpy as np
-import torch
 
 from fedsim.compression.compressor import Compressor
 from fedsim.data.samples import ClientData
-from fedsim.errors import InputError, blame_input
-from fedsim.federation.messages import OWN_BUFFERS
+from fedsim.errors import InputError, abridge, blame_input
 from fedsim.federation.stage import Stage
-from fedsim.node.node import Node, NodeSetup
+from fedsim.node.node import NodeSetup
+from fedsim.privacy.disclosures import Disclosure, from_recording
+from fedsim.privacy.gate import PrivacyGate
 from fedsim.privacy.risk import RiskEstimate
-from fedsim.randomness import seeded
 from fedsim.recording.recorder import Recorder
+from fedsim.runs.rehearsal import Rehearsal, rehearse
 from fedsim.scenario.scenario import Scenario
 from fedsim.server.coordinator import Coordinator
 from fedsim.server.state import ServerState
+
+logger = logging.getLogger(__name__)
 
 
 def plan_stages(
@@ -31,7 +32,9 @@ def plan_stages(
         if client is not None:
             test = coordinator.evaluator.held_out.get("test")
             stages.append(RiskEstimate.of(privacy.mechanism, data, client, rows, test))
-        stages.append(privacy.mechanism)
+        if scenario.record is not None:
+            privacy.gate.disclosed.update(from_recording(privacy.settings, scenario.record.truth))
+        stages += [privacy.mechanism, privacy.gate]
         notes |= privacy.notes(federation)
     if (codec := scenario.compression) is not None:
         if privacy is not None and not privacy.mechanism.on_client:
@@ -52,23 +55,34 @@ def plan_stages(
 
 
 def rehearsed(setup: NodeSetup, coordinator: Coordinator, initial: ServerState) -> NodeSetup:
-    """Take one step on one client, so that a stage can refuse the strategy before the run.
+    """Try the strategy before the run, so that a stage can refuse it, or adapt to it."""
+    with blame_input("strategy.name: a trial step failed", "Correct it."):
+        trial = rehearse(setup, coordinator, initial)
+    stages = tuple(_adapted(stage, trial) for stage in setup.stages)
+    return replace(setup, stages=stages)
 
-    It also shows which messages there are for error feedback to remember.
-    """
-    client = np.array([np.flatnonzero(setup.data.sizes)[0]])
-    server = replace(coordinator.view(initial), clients=torch.from_numpy(client))
-    with blame_input("strategy.name: a trial step failed", "Correct it."), seeded(0, "rehearsal"):
-        broadcast, assignment = coordinator.instructions(server, initial)
-        node = Node(
-            replace(setup, data=setup.data.share(client), backend="loop"), torch.device("cpu")
+
+def _adapted(stage: Stage, trial: Rehearsal) -> Stage:
+    if isinstance(stage, Compressor):
+        if not trial.model_sized:
+            logger.warning(
+                "[compression] has no effect: the strategy sends nothing of the model's size and "
+                "type."
+            )
+        return replace(stage, fed_back=trial.model_sized if stage.codec.error_feedback else ())
+    if not isinstance(stage, PrivacyGate):
+        return stage
+    if trial.withheld_logs:
+        logger.warning(
+            "The strategy's log of %s is withheld, because noise at the server does not cover it.",
+            abridge(trial.withheld_logs),
         )
-        report = node.train(broadcast, replace(assignment, epochs=np.zeros(1)))
-    names = tuple(name for name, mean in report.means.items() if mean.shape == initial.model.shape)
-    stages = (
-        replace(stage, fed_back=tuple(name for name in names if name != OWN_BUFFERS))
-        if isinstance(stage, Compressor) and stage.codec.error_feedback
-        else stage
-        for stage in setup.stages
-    )
-    return replace(setup, stages=tuple(stages))
+    if trial.stops_early:
+        stage.disclosed.add(Disclosure.STOPPING)
+        logger.warning("Epsilon also does not cover %s.", Disclosure.STOPPING)
+    if trial.mixes_clients:
+        logger.warning(
+            "The strategy's update of a client depends on the others that train beside it, which "
+            "epsilon does not allow for. Clients therefore train one at a time, which is slower."
+        )
+    return replace(stage, one_at_a_time=trial.mixes_clients)

@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,15 @@ import torch
 
 from fedsim.errors import abridge
 from fedsim.federation.clock import Clock
-from fedsim.federation.messages import OWN_BUFFERS, PACES, Assignment, Broadcast, Report
-from fedsim.federation.replies import Replies
+from fedsim.federation.gate import Gate
+from fedsim.federation.messages import (
+    OWN_BUFFERS,
+    PACES,
+    STRATEGY_LOG,
+    Assignment,
+    Broadcast,
+    Report,
+)
 from fedsim.federation.settings import ServerSettings
 from fedsim.federation.strategy import Federation, Server, Strategy, Tensors
 from fedsim.privacy.accounting import membership_advantage
@@ -21,9 +29,11 @@ from fedsim.privacy.risk import RELATIVE_ENTROPY
 from fedsim.randomness import Integers, seeded
 from fedsim.server.efforts import Efforts
 from fedsim.server.evaluator import Evaluator
+from fedsim.server.metric_names import MetricNames
 from fedsim.server.nodes import Answers, Nodes
 from fedsim.server.round_log import summarise
 from fedsim.server.state import ServerState
+from fedsim.server.strategy_calls import StrategyCalls
 from fedsim.training.layout import Buffers
 
 logger = logging.getLogger(__name__)
@@ -59,18 +69,32 @@ class Coordinator:
     def _dtype(self) -> torch.dtype:
         return self.federation.layout.dtype
 
+    @cached_property
+    def _gate(self) -> Gate:
+        return Gate() if self.privacy is None else self.privacy.gate
+
+    @cached_property
+    def calls(self) -> StrategyCalls:
+        return StrategyCalls(self.strategy, self.federation, self._gate)
+
+    @cached_property
+    def _names(self) -> MetricNames:
+        reserved = {"seconds", "local_loss", "dropped", "rejected", "void", "clients"}
+        reserved |= set() if self.clock is None else {"client_seconds"}
+        reserved |= set() if self.privacy is None else {"epsilon", "secret_noise"}
+        return MetricNames(reserved | self.evaluator.metric_names())
+
     def initial_state(self, buffers: Buffers) -> ServerState:
-        federation = replace(self.federation, start=self.federation.start.clone())
+        federation = self.federation
         with seeded(federation.seed, "server", 0):
-            state = self.strategy.server_state(federation)
-            rows = self.strategy.server_rows(federation)
+            state, rows = self.calls.initial_state()
         if self.strategy.own_models:
             rows[OWN_BUFFERS] = buffers.floats.repeat(len(federation.sizes), 1)
         return ServerState(0, self.federation.start, buffers, state, rows)
 
     def play(self, before: ServerState, nodes: Nodes) -> Outcome:
         started = time.perf_counter()
-        server, evaluator = self.view(before), self.evaluator
+        server, evaluator = self.view(before, self.cohort(before.round + 1)), self.evaluator
         owed = nodes.are_devices and evaluator.asks_clients and self.strategy.shares_model
         owed = owed and before.round > 0 and self.settings.evaluates(before.round, self.rounds)
         with seeded(self.federation.seed, "server", server.round, device=evaluator.model.device):
@@ -97,7 +121,7 @@ class Coordinator:
         counts = divergence is None and "void" not in metrics
         return Outcome(
             before if divergence else after,
-            metrics,
+            self._names.resolve(metrics),
             attachments,
             counts,
             evaluator.pool(answers.scores),
@@ -118,27 +142,19 @@ class Coordinator:
         clients = self.cohort(round)
         return clients if self.clock is None else clients[~self.clock.offline(round, clients)]
 
-    def view(self, state: ServerState) -> Server:
-        federation, round = self.federation, state.round + 1
-        return Server(
-            federation=federation,
-            round=round,
-            lr=federation.settings.rate(round, self.rounds),
-            clients=torch.from_numpy(self.cohort(round)),
-            model=state.model.clone(),
-            state={name: value.clone() for name, value in state.strategy.items()},
-            _rows=state.rows,
-        )
+    def view(self, state: ServerState, cohort: Integers) -> Server:
+        lr = self.federation.settings.rate(state.round + 1, max(self.rounds, 1))
+        return self.calls.view(state, lr, cohort)
 
     def instructions(self, server: Server, before: ServerState) -> tuple[Broadcast, Assignment]:
-        cohort = server.clients.numpy()
+        cohort = server.clients.numpy().copy()
         epochs = np.full(len(cohort), float(self.federation.settings.epochs))
         if self.efforts is not None:
             epochs = self.efforts.epochs(server.round, cohort)
-        addressed = self._for_nodes(self.strategy.address(server))
+        addressed = self._for_nodes(self.calls.address(server))
         if self.strategy.own_models:
             addressed[OWN_BUFFERS] = before.rows[OWN_BUFFERS][cohort]
-        extras = self._for_nodes(self.strategy.broadcast(server))
+        extras = self._for_nodes(self.calls.broadcast(server))
         broadcast = Broadcast(before.model.to(self._dtype), before.buffers, extras)
         assignment = Assignment(server.round, server.lr, cohort, epochs, addressed)
         return broadcast, assignment
@@ -160,8 +176,7 @@ class Coordinator:
     def _aggregate(
         self, server: Server, before: ServerState, reports: list[Report], metrics: dict[str, Any]
     ) -> tuple[ServerState, str | None]:
-        private = self.privacy.replies(reports, server) if self.privacy else None
-        replies = private or Replies(reports, self.federation.total_samples)
+        replies = self._gate.replies(reports, self.federation, server.round)
         rejected = metrics.get("rejected")
         # Real devices that did not answer may yet have good updates; simulated ones do not.
         if not replies and rejected and (self.clock is not None or "dropped" not in metrics):
@@ -172,27 +187,24 @@ class Coordinator:
                 *(server.round, abridge(rejected)),
             )
         cohort = int(self.federation.sizes[server.clients].count_nonzero())
-        if not private and len(replies) < max(1, min(self.settings.quorum, cohort)):
+        quorum = max(1, min(self.settings.quorum, cohort))
+        if not self._gate.counts_every_round and len(replies) < quorum:
             if self.clock is not None and "late" in metrics.get("dropped", {}):
                 logger.warning("Round %d is void: too few met server.deadline.", server.round)
             metrics["void"] = True
             return replace(before, round=server.round), None
-        result = self.strategy.aggregate(server, replies)
-        if result.model.shape != before.model.shape:
-            raise ValueError(
-                f"Aggregate.model has the shape {list(result.model.shape)}, and must have "
-                f"{list(before.model.shape)}"
-            )
-        metrics |= {name: float(value) for name, value in result.log.items()}
-        own = {OWN_BUFFERS: replies.each(OWN_BUFFERS)} if self.strategy.own_models else {}
+        own = {OWN_BUFFERS: replies.each(OWN_BUFFERS)} if OWN_BUFFERS in replies else {}
+        result = self.calls.aggregate(server, replies, before)
+        metrics |= {STRATEGY_LOG + name: value for name, value in result.log.items()}
+        merged = _merge_buffers(before.buffers, [report for report in reports if report.weight])
         after = ServerState(
             round=server.round,
             model=result.model.detach().double(),
-            buffers=_merge_buffers(before.buffers, [r for r in reports if r.weight]),
+            buffers=self._gate.buffers(before.buffers, merged),
             strategy=before.strategy | result.keep,
             rows=before.rows,
-            changed=replies.clients,
-            changes=_fitted(result.rows | own, before.rows, len(replies)),
+            changed=torch.from_numpy(_accepted(reports)),
+            changes={n: v.detach().to(before.rows[n]) for n, v in (result.rows | own).items()},
         )
         finite = after.model.to(self._dtype).sum().isfinite()
         return after, None if finite else "the new model was not finite"
@@ -212,14 +224,9 @@ class Coordinator:
         return {n: t.to(self._dtype) if t.is_floating_point() else t for n, t in tensors.items()}
 
 
-def _fitted(changes: Tensors, rows: Tensors, count: int) -> Tensors:
-    for name, values in changes.items():
-        if name not in rows or values.shape != (count, *rows[name].shape[1:]):
-            raise ValueError(
-                f"Aggregate.rows['{name}'] has the shape {list(values.shape)}. It must have a row "
-                "for each reply, like those that server_rows declares"
-            )
-    return {name: values.detach().to(rows[name]) for name, values in changes.items()}
+def _accepted(reports: list[Report]) -> Integers:
+    accepted = (report.clients[report.accepted] for report in reports)
+    return np.sort(np.concatenate([np.empty(0, np.int64), *accepted]))
 
 
 def _merge_buffers(before: Buffers, reports: list[Report]) -> Buffers:
@@ -229,4 +236,5 @@ def _merge_buffers(before: Buffers, reports: list[Report]) -> Buffers:
     weight = sum(report.weight for report in reports)
     change = sum(report.buffers.floats.double() * (report.weight / weight) for report in reports)
     integers = torch.stack([report.buffers.integers for report in reports]).amax(dim=0)
-    return Buffers((before.floats + change).to(before.floats.dtype), integers)
+    floats = (before.floats + change).to(before.floats.dtype)
+    return Buffers(floats, integers if len(integers) else before.integers)

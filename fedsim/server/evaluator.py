@@ -19,6 +19,7 @@ from fedsim.training.layout import Buffers
 from fedsim.training.model import Model
 
 _MOST_LOGGED_PARAMETERS = 3
+_METRICS = ("loss", "accuracy", "rmse", "gap")
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,15 @@ class Evaluator:
     @property
     def asks_clients(self) -> bool:
         return self.settings.evaluate_clients or not self.held_out
+
+    def metric_names(self) -> set[str]:
+        """Those that `evaluate` and `positions` may give."""
+        # Where the server holds nothing out, devices may.
+        splits = [*(self.held_out or ["validation", "test"]), *["train"] * self.asks_clients]
+        names = {f"{split}_{name}" for split in splits for name in _METRICS}
+        names |= {f"own_{name}" for name in names if self.strategy.own_models}
+        is_drawn = len(self.federation.start) <= _MOST_LOGGED_PARAMETERS
+        return names | ({"position", "positions"} if is_drawn else set())
 
     def evaluate(self, state: ServerState, nodes: Nodes | None) -> dict[str, float]:
         """Without `nodes`, only on the server's own samples."""

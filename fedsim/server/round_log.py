@@ -5,16 +5,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from fedsim.federation.messages import COUNTS_OF_WORK
 from fedsim.server.nodes import Answers
 
-SUMMED = (
-    "local_epochs",
-    "local_steps",
-    "gradient_evaluations",
-    "criterion_evaluations",
-    "bytes_down",
-    "bytes_up",
-)
+SUMMED = (*COUNTS_OF_WORK, "bytes_down", "bytes_up")
 
 
 def summarise(answers: Answers, log_clients: bool, deadline: float) -> dict[str, Any]:

@@ -42,6 +42,7 @@ def test_a_large_client_has_no_more_influence_than_any_other(run):
 
 
 def test_the_whole_step_is_clipped_as_one_vector_and_a_tied_weight_counts_once(run):
+    torch.manual_seed(0)  # from some starts this rate diverges, and the step is then zero
     model = nn.Sequential(nn.Linear(5, 5), nn.Linear(5, 5), nn.Linear(5, 3)).double()
     model[1].weight = model[0].weight
     keys = CLIP_ONLY | {"rounds": 1, "partition.clients": 1, "client.lr": 0.2, "client.epochs": 5}
