@@ -21,6 +21,9 @@ class FedADMMInSa(FedADMMIn):
     factor: float = Field(2.0, ge=1)
     """By how much a penalty changes (tau)."""
 
+    def unused_options(self) -> dict[str, str]:
+        return {"balance": "at strategy.factor = 1 no penalty changes"} if self.factor == 1 else {}
+
     def next_penalty(self, penalty: Tensor, primal: Tensor, dual: Tensor) -> Tensor:
         raised = torch.where(dual > self.balance * primal, penalty * self.factor, penalty)
         return torch.where(primal > self.balance * dual, penalty / self.factor, raised)

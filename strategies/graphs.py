@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+BYTES_A_LINK = 160  # with the Laplacian and the work on its spectrum
 _LARGEST_DENSE_SPECTRUM = 400
 _DENSE_ABOVE = 0.1  # the share of all possible links past which a dense product is faster
 
@@ -19,6 +20,10 @@ class Graph:
     links: Tensor
     """`[links, 2]`, each once."""
     weights: Tensor
+
+    @property
+    def link_count(self) -> int:
+        return len(self.links)
 
     def degrees(self) -> Tensor:
         """Each client's summed weights."""
@@ -67,6 +72,35 @@ class Graph:
         diagonal = torch.arange(self.size).expand(2, -1)
         indices = torch.cat([self.links.T, self.links.T.flip(0), diagonal], dim=1)
         return indices, torch.cat([-self.weights, -self.weights, self.degrees()])
+
+
+@dataclass(frozen=True)
+class CompleteGraph:
+    """Everyone is linked to everyone, with one weight, so that no link needs to be stored."""
+
+    size: int
+    weight: float
+
+    @property
+    def link_count(self) -> int:
+        return self.size * (self.size - 1) // 2
+
+    def degrees(self) -> Tensor:
+        return torch.full((self.size,), self.weight * (self.size - 1), dtype=torch.float64)
+
+    def among(self, clients: Tensor) -> "CompleteGraph":
+        return CompleteGraph(len(clients), self.weight)
+
+    def spectrum(self) -> tuple[int, float, float]:
+        value = self.weight * self.size if self.size > 1 else 0.0
+        return 1, value, value
+
+    def laplacian_times(self, rows: Tensor) -> Tensor:
+        return (rows - rows.mean(dim=0)).mul_(self.weight * self.size)
+
+    def link_by_link(self) -> Graph:
+        links = torch.triu_indices(self.size, self.size, 1).T
+        return Graph(self.size, links, torch.full((len(links),), self.weight, dtype=torch.float64))
 
 
 def _extremes(laplacian: Any, bound: float, connected: bool) -> tuple[float, float]:

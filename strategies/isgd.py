@@ -1,14 +1,20 @@
+import logging
+from collections.abc import Callable
+
 import torch
 from pydantic import Field, NonNegativeFloat
 from torch import Tensor
 
 from fedsim import Aggregate, Federation, InputError, Replies, Server
+from fedsim.limits import require_memory
 
-from .graphs import Graph
+from .graphs import BYTES_A_LINK, CompleteGraph, Graph
 from .matrices import Matrix, positive_definite
 from .mirrors import Mirror, to_dual, to_model
 from .own_models import OwnModels, brownian, publish
 from .topologies import Topology
+
+logger = logging.getLogger(__name__)
 
 
 class InteractingSGD(OwnModels, Topology):
@@ -41,10 +47,30 @@ class InteractingSGD(OwnModels, Topology):
     preconditioner: Matrix = 1.0
     """For the mirror "preconditioned": a number, a diagonal or a matrix."""
 
+    def unused_options(self) -> dict[str, str]:
+        unused = super().unused_options()
+        if self.mirror != "preconditioned":
+            unused["preconditioner"] = 'strategy.mirror is not "preconditioned"'
+        if self.topology == "none":
+            coupling = ("weights", "strength", "exact", "link_loss")
+            unused |= dict.fromkeys(coupling, 'with strategy.topology = "none" there are no links')
+        elif self.strength == 0 and not self.exact:
+            coupling = ("topology", "weights", "degree", "probability", "edges", "link_loss")
+            unused |= dict.fromkeys(coupling, "at strategy.strength = 0 no client pulls on another")
+        return unused
+
     def check(self, federation: Federation) -> dict[str, str]:
         graph, lr = self.graph(len(federation.sizes), federation.seed), federation.settings.lr
+        if isinstance(graph, CompleteGraph) and self.link_loss:
+            require_memory(
+                BYTES_A_LINK * graph.link_count,
+                f"strategy.link_loss: a draw for each of {graph.link_count:,} links",
+                'Leave it out, or use a sparse graph such as "ring" or "random-regular".',
+            )
+        if self.weights != "metropolis" and self._has_own_weights(graph.size):
+            logger.warning("strategy.weights has no effect: the edge list has its own weights.")
         components, gap, largest = graph.spectrum()
-        notes = {"graph": f"{self.topology}, {len(graph.links):,} links, spectral gap {gap:.6g}"}
+        notes = {"graph": f"{self.topology}, {graph.link_count:,} links, spectral gap {gap:.6g}"}
         if components > 1:
             notes["graph"] += f"; disconnected: its {components:,} parts cannot reach consensus"
         if not largest:
@@ -66,7 +92,11 @@ class InteractingSGD(OwnModels, Topology):
     def server_state(self, federation: Federation) -> dict[str, Tensor]:
         graph = self.graph(len(federation.sizes), federation.seed)
         strength = torch.tensor(self._strength(graph, federation.settings.lr), dtype=torch.float64)
-        state = {"links": graph.links, "weights": graph.weights, "strength": strength}
+        state = {"strength": strength}
+        if isinstance(graph, CompleteGraph) and self.link_loss:
+            graph = graph.link_by_link()
+        if isinstance(graph, Graph):
+            state |= {"links": graph.links, "weights": graph.weights}
         return state | ({} if self.mirror == "euclidean" else {"Q": self._metric(federation)})
 
     def server_rows(self, federation: Federation) -> dict[str, Tensor]:
@@ -83,22 +113,36 @@ class InteractingSGD(OwnModels, Topology):
     def aggregate(self, server: Server, replies: Replies) -> Aggregate:
         state, present, lr, rows = server.state, replies.clients, server.lr, {}
         x = server.rows("models" if self.mirror == "euclidean" else "duals", present)
-        graph = Graph(len(server.federation.sizes), state["links"], state["weights"])
-        if self.link_loss:
-            draws = torch.rand(len(graph.links), generator=server.generator("links"))
-            graph = graph.with_links(draws >= self.link_loss)
-        laplacian = graph.among(present).laplacian(x.dtype)
+        graph, step = self._working_links(server).among(present), replies.each("step")
+        rate = -lr * float(state["strength"])
 
-        x += replies.each("step").addmm_(laplacian, x, alpha=-lr * float(state["strength"]))
+        times_laplacian: Callable[[Tensor], Tensor]
+        if isinstance(graph, CompleteGraph):
+            times_laplacian = graph.laplacian_times
+            x += step.add_(times_laplacian(x), alpha=rate)
+        else:
+            laplacian = graph.laplacian(x.dtype)
+            times_laplacian = laplacian.matmul
+            x += step.addmm_(laplacian, x, alpha=rate)
         if self.noise:
             x += brownian(server, self.noise, x)
         if self.exact:
             pull = server.rows("Ly", present)
             x -= lr * pull
-            rows["Ly"] = pull + lr * (laplacian @ (laplacian @ x))
+            rows["Ly"] = pull + lr * times_laplacian(times_laplacian(x))
         if self.mirror != "euclidean":
             rows["duals"], x = x, to_model(self.mirror, x, state["Q"])
         return publish(server, replies, x, None, **rows)
+
+    def _working_links(self, server: Server) -> Graph | CompleteGraph:
+        size, state = len(server.federation.sizes), server.state
+        if "links" not in state:
+            return self.graph(size, server.federation.seed)
+        graph = Graph(size, state["links"], state["weights"])
+        if not self.link_loss:
+            return graph
+        draws = torch.rand(graph.link_count, generator=server.generator("links"))
+        return graph.with_links(draws >= self.link_loss)
 
     def _metric(self, federation: Federation) -> Tensor:
         size = len(federation.start)
@@ -112,7 +156,7 @@ class InteractingSGD(OwnModels, Topology):
             return 2 / (lr * used * largest)
         return (4 - self.exact * (lr * largest) ** 2) / (2 * lr * largest)
 
-    def _strength(self, graph: Graph, lr: float) -> float:
+    def _strength(self, graph: Graph | CompleteGraph, lr: float) -> float:
         if self.strength is not None:
             return self.strength
         return 0.5 / (lr * float(graph.degrees().max() or 1))

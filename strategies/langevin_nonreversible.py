@@ -1,3 +1,5 @@
+import logging
+
 import torch
 from pydantic import NonNegativeFloat
 
@@ -5,6 +7,8 @@ from fedsim import Aggregate, Federation, InputError, Replies, Server
 
 from .matrices import as_tensor, times
 from .own_models import OwnModels, brownian, publish
+
+logger = logging.getLogger(__name__)
 
 
 class NonReversibleLangevin(OwnModels):
@@ -27,6 +31,8 @@ class NonReversibleLangevin(OwnModels):
             matrix = as_tensor(self.rotation, len(federation.start), "strategy.rotation")
             if not torch.allclose(matrix, -matrix.T):
                 raise InputError("strategy.rotation: it must be antisymmetric. Correct it.")
+        elif len(federation.start) == 1 and self.rotation not in (0, 1):
+            logger.warning("strategy.rotation has no effect: the model has one parameter.")
         return {}
 
     def aggregate(self, server: Server, replies: Replies) -> Aggregate:

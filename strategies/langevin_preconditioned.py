@@ -36,6 +36,11 @@ class PreconditionedLangevin(OwnModels):
     regularization: PositiveFloat = 1.0
     """For "hessian", the least curvature that is assumed."""
 
+    def unused_options(self) -> dict[str, str]:
+        if self.preconditioner == "hessian":
+            return {}
+        return {"regularization": 'strategy.preconditioner is not "hessian"'}
+
     def check(self, federation: Federation) -> dict[str, str]:
         size, exact = len(federation.start), federation.layout.dtype == torch.float64
         if not isinstance(self.preconditioner, str):

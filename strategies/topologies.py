@@ -12,9 +12,7 @@ from fedsim.limits import require_memory
 from fedsim.options import Options
 
 from .edge_lists import read_edge_list
-from .graphs import Graph
-
-_BYTES_A_LINK = 160  # with the Laplacian and the work on its spectrum
+from .graphs import BYTES_A_LINK, CompleteGraph, Graph
 
 
 class Topology(Options):
@@ -41,32 +39,46 @@ class Topology(Options):
     edges: Path | None = None
     """For "edge-list", a file with two clients a line and optionally a weight."""
 
-    def graph(self, size: int, seed: int) -> Graph:
+    def unused_options(self) -> dict[str, str]:
+        needs = {"degree": "random-regular", "probability": "erdos-renyi"}
+        return {
+            option: f'strategy.topology is not "{topology}"'
+            for option, topology in needs.items()
+            if self.topology != topology
+        }
+
+    def graph(self, size: int, seed: int) -> Graph | CompleteGraph:
         if (self.topology == "edge-list") != (self.edges is not None):
             raise InputError(
                 'strategy.edges: a file of links and topology = "edge-list" go together. Set both.'
             )
-        pairs = {"complete": 1 / 2, "barbell": 1 / 4, "erdos-renyi": self.probability / 2}
+        weight = 1.0 if isinstance(self.weights, str) else self.weights
+        if self.topology == "complete":
+            return CompleteGraph(size, 1 / size if self.weights == "metropolis" else weight)
+        links_a_client = {
+            "barbell": size / 4,
+            "erdos-renyi": self.probability * size / 2,
+            "random-regular": min(self.degree, size) / 2,
+        }
         require_memory(
-            _BYTES_A_LINK * pairs.get(self.topology, 0) * size**2,
+            BYTES_A_LINK * links_a_client.get(self.topology, 0) * size,
             f"strategy.topology: this graph of {size:,} clients",
-            'Use a sparse one, such as "ring" or "random-regular".',
+            'Use "complete", or a sparse one such as "ring".',
         )
         listed = read_edge_list(self.edges, size) if self.edges else {}
-        if self.topology == "complete":
-            links = torch.triu_indices(size, size, 1).T
-        else:
-            ends = list(listed) or [(a, b) for a, b in self._network(size, seed).edges if a != b]
-            links = torch.tensor(ends, dtype=torch.int64).reshape(-1, 2)
+        ends = list(listed) or [(a, b) for a, b in self._network(size, seed).edges if a != b]
+        links = torch.tensor(ends, dtype=torch.int64).reshape(-1, 2)
         if listed and None not in listed.values():
             weights = torch.tensor(list(listed.values()), dtype=torch.float64)
         elif self.weights == "metropolis":
             degrees = torch.bincount(links.flatten(), minlength=size)
             weights = 1 / (1 + degrees[links].amax(dim=1).double())
         else:
-            weight = 1.0 if self.weights == "unit" else self.weights
             weights = torch.full((len(links),), weight, dtype=torch.float64)
         return Graph(size, links, weights)
+
+    def _has_own_weights(self, size: int) -> bool:
+        return self.edges is not None and None not in read_edge_list(self.edges, size).values()
 
     def _network(self, size: int, seed: int) -> Any:
         import networkx as nx

@@ -107,6 +107,9 @@ class TopK(Codec):
     error_feedback: bool = True
     """Add what was left out to the client's next message."""
 
+    def unused_options(self) -> dict[str, str]:
+        return {"error_feedback": "nothing is left out"} if self.fraction == 1 else {}
+
     def _count(self, length: int) -> int:
         return max(1, round(self.fraction * length))
 

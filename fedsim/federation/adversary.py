@@ -33,6 +33,10 @@ class _Misbehaving(Adversary):
     clients: NonNegativeInt | list[NonNegativeInt] = 1
     """How many clients misbehave, chosen by the seed; or a list of which."""
 
+    def unused_options(self) -> dict[str, str]:
+        others = [name for name in self.option_names() if name != "clients"]
+        return {} if self.clients else dict.fromkeys(others, "adversary.clients names no client")
+
     def plot(self, population: int, seed: int) -> "Plot":
         if isinstance(self.clients, int) and self.clients <= population:
             return Plot(self, choose(self.clients, population, seed, "adversary"))

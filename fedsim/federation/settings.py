@@ -34,6 +34,14 @@ class ServerSettings(Options):
     log_clients: bool = False
     """Add each client's own figures to the metrics, under `clients`."""
 
+    def unused_options(self) -> dict[str, str]:
+        unused = {}
+        if self.clients_per_round is None and not self.cohorts:
+            unused["sampling"] = "without server.clients_per_round, every client takes part"
+        if self.clients_per_round == 1 and self.sampling == "uniform":
+            unused["quorum"] = "a round has one client, and the quorum is at most the whole cohort"
+        return unused
+
     def check(self, population: int) -> None:
         if (self.clients_per_round or 0) > population:
             raise InputError(

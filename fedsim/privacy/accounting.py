@@ -1,4 +1,4 @@
-"""Epsilon for repeated Gaussian noise, through dp-accounting."""
+"""Epsilon for repeated Gaussian noise."""
 
 import logging
 import math
@@ -6,29 +6,34 @@ from functools import cache
 from typing import Any, Literal
 
 from fedsim.errors import InputError
+from fedsim.privacy import loss_distributions
+from fedsim.privacy.loss_distributions import FINEST
 
 Accountant = Literal["rdp", "pld"]
 
 _NOISE_RANGE = (1e-2, 1e6)
+_MARGIN = 1 + 2e-6  # for the tolerance of the search
 
 
 def epsilon(
     rate: float, noise: float, steps: int, delta: float, accountant: Accountant = "rdp"
 ) -> float:
     """For `steps` Poisson-sampled Gaussian mechanisms, against adding or removing one member."""
-    import dp_accounting
-
     if not steps or not rate:
         return 0.0
     if not noise:
         return math.inf
-    if accountant == "rdp":
-        orders, divergences = _renyi_divergences(rate, noise)
-        return float(dp_accounting.rdp.compute_epsilon(orders, steps * divergences, delta)[0])
-    if rate == 1:
+    if accountant == "pld" and rate < 1:
+        tight = loss_distributions.epsilon(rate, noise, steps, delta)
+        if tight < math.inf:  # or delta is below the rounding errors, which RDP does not have
+            return tight
+        accountant = "rdp"
+    import dp_accounting
+
+    if accountant == "pld":
         return float(dp_accounting.get_epsilon_gaussian(noise / math.sqrt(steps), delta))
-    tight = dp_accounting.pld.PLDAccountant().compose(_event(rate, noise), steps)
-    return float(tight.get_epsilon(delta))
+    orders, divergences = _renyi_divergences(rate, noise)
+    return float(dp_accounting.rdp.compute_epsilon(orders, steps * divergences, delta)[0])
 
 
 def least_noise(
@@ -38,9 +43,7 @@ def least_noise(
     from scipy.optimize import brentq
 
     def solve(kind: Accountant, low: float, high: float) -> float:
-        def excess(noise: float) -> float:
-            return epsilon(rate, noise, steps, delta, kind) - target
-
+        excess = cache(lambda noise: epsilon(rate, noise, steps, delta, kind) - target)
         if excess(high) > 0:
             raise InputError(
                 f"privacy.epsilon: no noise reaches {target:g} here. Raise it, or delta."
@@ -48,10 +51,29 @@ def least_noise(
         return low if excess(low) <= 0 else float(brentq(excess, low, high, rtol=1e-6))
 
     noise = solve("rdp", *_NOISE_RANGE)
-    if accountant == "pld":  # slow at small noise, so search just below RDP's looser answer
-        noise = solve("pld", noise / 2, noise * 1.01)
-    unit = 10.0 ** (math.floor(math.log10(noise)) - 3)
-    return float(f"{math.ceil(noise * (1 + 2e-6) / unit) * unit:.4g}")
+    if accountant == "rdp":
+        return _rounded_up(noise * _MARGIN)
+    low = noise / 2  # the answer is a little below RDP's looser one
+    noise = _rounded_up(solve("pld", low, noise * 1.01) * _MARGIN)
+    # A run resumes only with the noise that it began with, so the last digit is always settled on
+    # the finest grid.
+    while rate < 1 and (less := _next_below(noise)) >= low * _MARGIN:
+        if loss_distributions.epsilon(rate, less / _MARGIN, steps, delta, FINEST) > target:
+            break
+        noise = less
+    return noise
+
+
+def _last_digit(value: float) -> float:
+    return 10.0 ** (math.floor(math.log10(value)) - 3)
+
+
+def _rounded_up(value: float) -> float:
+    return float(f"{math.ceil(value / _last_digit(value)) * _last_digit(value):.4g}")
+
+
+def _next_below(value: float) -> float:
+    return float(f"{value - _last_digit(value / _MARGIN):.4g}")
 
 
 def membership_advantage(relative_entropy: float) -> float:

@@ -119,9 +119,7 @@ class PrivacyGate(Gate):
         return views.PrivateFederation(**_fields(federation))
 
     def server(self, server: Server) -> Server:
-        if not self.secret_cohort:
-            return server
-        return views.ServerOfSecretCohort(**_fields(server) | {"clients": server.clients[:0]})
+        return views.ServerOfSecretCohort(**_fields(server)) if self.secret_cohort else server
 
     def address(self, address: Callable[[Server], Tensors], server: Server) -> Tensors:
         if not self.secret_cohort:

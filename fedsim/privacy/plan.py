@@ -1,5 +1,6 @@
 """A run's privacy: checked for soundness, calibrated, and put into words."""
 
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,8 @@ from fedsim.privacy.gate import PrivacyGate
 from fedsim.privacy.mechanism import Mechanism, noise_scales
 from fedsim.privacy.settings import PrivacySettings
 from fedsim.training.layout import Layout
+
+logger = logging.getLogger(__name__)
 
 # A client that adds its own noise may send any step in the ball, so two differ by its diameter.
 _CLIENT_SENSITIVITY = 2
@@ -70,6 +73,8 @@ class Privacy:
         fitted = spec.kind == "table" or spec.input_scaling != Scaling(
             divisor=spec.input_scaling.divisor
         )
+        if settings.buffers == "send" and not federation.layout.buffer_names:
+            logger.warning("privacy.buffers has no effect: the model has no buffers that change.")
         disclosed = from_clients(settings, federation.layout, scores_clients)
         disclosed |= {Disclosure.SCALING} if fitted else set()
         disclosed |= {Disclosure.VOCABULARY} if spec.vocabulary else set()
@@ -88,9 +93,11 @@ class Privacy:
         noise = self.mechanism.noise_multiplier / (
             _CLIENT_SENSITIVITY if self.mechanism.on_client else 1
         )
-        return accounting.epsilon(
-            self.rate, noise, steps, self.settings.delta, self.settings.accountant
-        )
+        settings = self.settings
+        spent = accounting.epsilon(self.rate, noise, steps, settings.delta, settings.accountant)
+        if settings.epsilon is not None and steps <= self.planned_steps:
+            return min(spent, settings.epsilon)  # the noise was set to that on a finer grid
+        return spent
 
     def terms(self) -> dict[str, Any]:
         return {

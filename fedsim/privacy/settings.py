@@ -31,7 +31,7 @@ class PrivacySettings(Options):
     """Noise on the cohort's sum protects against those who see the model. Noise on each client
     also protects against the server."""
     accountant: Accountant = "rdp"
-    """Rényi divergences, or the tighter and slower privacy loss distributions."""
+    """Rényi divergences, or the tighter privacy loss distributions."""
     buffers: Literal["withhold", "send"] = "withhold"
     """Buffers, such as BatchNorm's statistics, stay as they began or are sent uncovered."""
     variances: dict[str, PositiveFloat] = {}
@@ -42,6 +42,14 @@ class PrivacySettings(Options):
     """Estimate the relative entropy to a run in which this client has other samples."""
     risk_samples: list[NonNegativeInt] = Field([0], min_length=1)
     """Which of that client's samples the first test samples replace."""
+
+    def unused_options(self) -> dict[str, str]:
+        unused = {}
+        if self.risk_client is None:
+            unused["risk_samples"] = "privacy.risk_client is not set"
+        if self.noise_multiplier == 0:
+            unused |= dict.fromkeys(("delta", "accountant"), "without noise, epsilon is infinite")
+        return unused
 
     @field_validator("variances", mode="before")
     @classmethod

@@ -56,4 +56,9 @@ class RecordSettings(Options):
             logger.warning(
                 "Client %s will not train in a recorded round.", abridge(sorted(waiting))
             )
+        if idle := sorted(set(self.rounds or []) - set(plan)):
+            logger.warning(
+                "record.rounds has no effect in round %s: no client to record trains then.",
+                abridge(idle),
+            )
         return plan

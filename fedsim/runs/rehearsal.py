@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedsim.federation.messages import STRATEGY_LOG
+from fedsim.federation.messages import STRATEGY_LOG, Report
 from fedsim.federation.stage import Descent, Outgoing, Stage
 from fedsim.node.node import Node, NodeSetup
 from fedsim.randomness import Integers, seeded
@@ -77,17 +77,20 @@ def rehearse(setup: NodeSetup, coordinator: Coordinator, initial: ServerState) -
         steps_per_epoch = np.ceil(data.sizes / setup.settings.batch_sizes(data.sizes))
         assignment = replace(assignment, epochs=_STEPS * compares / steps_per_epoch)
 
-        def train(rows: Integers) -> set[str]:
+        def train(rows: Integers) -> Report:
             report = node.train(broadcast, assignment.select(rows))
             node.states.settle(0)
-            return set(report.logs)
+            return report
 
-        passed = train(np.arange(len(clients)))
+        report = train(np.arange(len(clients)))
+        if coordinator.privacy is not None and (gate := coordinator.privacy.gate).secret_cohort:
+            replies = gate.replies([report], coordinator.federation, server.round)
+            coordinator.calls.aggregate(server, replies, initial)
         together, seen.steps = seen.steps, {}
         for row in range(len(clients)) if len(clients) > 1 else ():
             train(np.array([row]))
     mixes = any(not _agree(alone, together[client]) for client, alone in seen.steps.items())
-    withheld = sorted(name for name in seen.logs if STRATEGY_LOG + name not in passed)
+    withheld = sorted(name for name in seen.logs if STRATEGY_LOG + name not in report.logs)
     return Rehearsal(seen.model_sized, withheld, seen.stops_early, mixes)
 
 

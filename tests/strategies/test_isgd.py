@@ -135,11 +135,31 @@ def test_mixing_keeps_the_mean_with_absent_clients_and_lost_links(topology, clie
 
 @pytest.mark.parametrize("topology", TOPOLOGIES)
 def test_metropolis_weights_are_doubly_stochastic(topology):
-    laplacian = InteractingSGD(topology=topology).graph(12, 1).laplacian(torch.float64).to_dense()
+    graph = InteractingSGD(topology=topology).graph(12, 1)
+    graph = graph.link_by_link() if topology == "complete" else graph
+    laplacian = graph.laplacian(torch.float64).to_dense()
     mixing = torch.eye(12) - laplacian
     assert torch.equal(mixing, mixing.T)
     assert mixing.min() >= 0
     torch.testing.assert_close(mixing.sum(dim=0), torch.ones(12).double())
+
+
+@pytest.mark.parametrize("weights", ["metropolis", "unit", 0.3])
+def test_the_complete_graph_equals_the_list_of_all_its_links(weights, run):
+    Path("links").write_text("".join(f"{a} {b}\n" for a, b in itertools.combinations(range(6), 2)))
+    keys = on_quadratic(8, 0.1, 6) | {"server.clients_per_round": 4}
+    options = {"weights": weights, "exact": True, "spread": 1}
+    whole = run(keys, strategy=InteractingSGD(**options))
+    listed = run(keys, strategy=InteractingSGD(**options, topology="edge-list", edges="links"))
+    torch.testing.assert_close(own_points(whole), own_points(listed), rtol=0, atol=1e-13)
+
+
+def test_the_complete_graph_of_many_clients_stores_no_links(run):
+    """Its 200 million links would take 5 GB."""
+    keys = on_quadratic(1, 0.1, 20_000, curvatures=1e-300) | {"server.evaluate_models": 0}
+    result = run(keys, strategy=InteractingSGD(spread=1))
+    # Two uniform coordinates have a variance of 2/3, and all move half way to their mean.
+    assert result.metrics[0]["consensus_distance"] == pytest.approx(2 / 3 / 4, rel=0.02)
 
 
 def test_tiny_rings_and_tori_have_no_double_links():
