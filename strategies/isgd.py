@@ -52,10 +52,10 @@ class InteractingSGD(OwnModels, Topology):
         if self.mirror != "preconditioned":
             unused["preconditioner"] = 'strategy.mirror is not "preconditioned"'
         if self.topology == "none":
-            coupling = ("weights", "strength", "exact", "link_loss")
+            coupling = ["weights", "strength", "exact", "link_loss"]
             unused |= dict.fromkeys(coupling, 'with strategy.topology = "none" there are no links')
         elif self.strength == 0 and not self.exact:
-            coupling = ("topology", "weights", "degree", "probability", "edges", "link_loss")
+            coupling = ["topology", "weights", "degree", "probability", "edges", "link_loss"]
             unused |= dict.fromkeys(coupling, "at strategy.strength = 0 no client pulls on another")
         return unused
 

@@ -50,13 +50,15 @@ def least_noise(
             )
         return low if excess(low) <= 0 else float(brentq(excess, low, high, rtol=1e-6))
 
-    noise = solve("rdp", *_NOISE_RANGE)
+    noise = solve(accountant, *_NOISE_RANGE)
     if accountant == "rdp":
         return _rounded_up(noise * _MARGIN)
-    low = noise / 2  # the answer is a little below RDP's looser one
-    noise = _rounded_up(solve("pld", low, noise * 1.01) * _MARGIN)
-    # A run resumes only with the noise that it began with, so the last digit is always settled on
-    # the finest grid.
+    # A run resumes only with the noise that it began with. So this is never below half of RDP's
+    # answer, and its last digit is always settled on the finest grid.
+    low = _NOISE_RANGE[0]
+    if epsilon(rate, 1.99 * noise, steps, delta) > target:
+        low = solve("rdp", *_NOISE_RANGE) / 2
+    noise = _rounded_up(max(noise, low) * _MARGIN)
     while rate < 1 and (less := _next_below(noise)) >= low * _MARGIN:
         if loss_distributions.epsilon(rate, less / _MARGIN, steps, delta, FINEST) > target:
             break

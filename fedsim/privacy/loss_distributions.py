@@ -106,7 +106,7 @@ def _one_step(rate: float, noise: float, width: float) -> tuple[_Distribution, _
 
     def grid(low: float, high: float) -> tuple[int, Values]:
         first = math.floor(low / width)
-        return first, np.arange(first, math.ceil(high / width) + 1) * width
+        return first, np.arange(first, math.ceil(high / width) + 1, dtype=np.float64) * width
 
     def largest_loss(shift: float) -> float:
         return float(np.logaddexp(absent, present + _DEVIATIONS / noise + shift / noise**2))
