@@ -17,11 +17,12 @@ from fedsim.storage.text_files import fold
 from fedsim.tables.header import (
     JUDGED_ROWS,
     could_be_names,
-    header_position,
+    counts_up,
+    find_header,
     looks_like_data,
+    looks_like_names,
     used_width,
 )
-from fedsim.tables.notation import is_number
 from fedsim.tables.quotes import refuse_swallowed_rows
 from fedsim.tables.totals import ends_with_totals
 
@@ -76,20 +77,15 @@ class Table:
     def require_header(self) -> None:
         """For a caller that found no column by its name, which would show that there is one."""
         header, *below = self.first_rows
-        if not looks_like_data(header, below):
-            return
         line = f"{self.path}, line {self.header_line}"
-        if not could_be_names(header, below):
-            raise _no_header(line, header)
-        # Years, wavelengths and pandas' own column numbers are names too.
-        numbers = [int(name) if name.isdecimal() else -1 for name in header if is_number(name)]
-        if len(numbers) > 2 and numbers == list(range(numbers[0], numbers[0] + len(numbers))):
-            return
-        logger.warning(
-            "%s is taken for the column names (%s). If it is data, add a header row above it.",
-            line,
-            abridge(header),
-        )
+        notice = "%s is taken for the column names (%s). If it is %s."
+        if looks_like_data(header, below):
+            if not could_be_names(header, below):
+                raise _no_header(line, header)
+            if not counts_up(header):
+                logger.warning(notice, line, abridge(header), "data, add a header row above it")
+        elif below and looks_like_names(below[0], below[1:]):
+            logger.warning(notice, line, abridge(header), "a title above the names, remove it")
 
     def require(self, column: str, holds: NDArray[np.bool_], wanted: str) -> None:
         for row in np.flatnonzero(~holds)[:1].tolist():
@@ -115,11 +111,10 @@ def read_table(path: Path, encoding: str | None = None, key: str | None = None) 
 
     records = read_records(path, encoding, key)
     first = records.first(JUDGED_ROWS)
-    start = header_position([cells for _, cells in first])
-    if start >= len(first) or len(records.lines) + len(records.others) == start + 1:
+    start, header = find_header([cells for _, cells in first]) if first else (0, [])
+    if not first or len(records.lines) + len(records.others) == start + 1:
         raise InputError(f"{path} has no rows of data. It needs a header row, then a row a record.")
-    line, header = first[start]
-    first_rows = [cells for _, cells in first[start:]]
+    line, first_rows = first[start][0], [header, *(cells for _, cells in first[start + 1 :])]
     refuse_swallowed_rows(records.spanning, records.columns, path)
     _keep_body(records, line, header, path)
     columns: dict[str, Cells] = {}
@@ -153,9 +148,10 @@ def read_table(path: Path, encoding: str | None = None, key: str | None = None) 
 def _keep_body(records: "Records", header_line: int, header: list[str], path: Path) -> None:
     """Leave in `records` the rows of data alone, all of them regular and as wide as the header."""
     width, needed = len(header), used_width(header)
-    is_data = (records.lines > header_line) & ~records.equal_to(header)
+    is_data = records.lines > header_line
+    is_data &= ~records.equal_to(header, is_data)
     if width > 1 and records.columns[0].holds("#"):
-        is_data &= ~(records.columns[0].starting_with("#") & records.equal_to([], start=1))
+        is_data &= ~records.equal_to([], records.columns[0].starting_with("#"), start=1)
     is_wrong = is_data & ((len(records.columns) < needed) | ~records.equal_to([], start=width))
     wrong = [(line, len(records.columns)) for line in records.lines[is_wrong][:1]]
     others = []

@@ -4,7 +4,7 @@ import csv
 import re
 from collections import Counter
 from dataclasses import dataclass
-from itertools import compress
+from itertools import compress, islice
 from pathlib import Path
 
 import numpy as np
@@ -28,7 +28,7 @@ _BLOCK_BYTES = 2**20
 _BLOCK_BYTES_A_COLUMN = 2**13
 _SNIFFED_LINES = 200
 _SNIFFED_BYTES = 2**20
-_EXCEL_HINT = re.compile(rb'"?sep=([\t -~])"?[,;\t]*\n', re.IGNORECASE)
+_EXCEL_HINT = re.compile(rb'"?sep=([\t !#-~])"?[,;\t]*\n', re.IGNORECASE)
 
 
 @dataclass
@@ -44,18 +44,20 @@ class Records:
     spanning: list[SpanningCell]
 
     def first(self, count: int) -> list[Row]:
+        """Without comments of another width than the table's."""
         cells = zip(*(column.slice(0, count) for column in self.columns), strict=True)
         regular = zip(self.lines[:count].tolist(), map(list, cells), strict=True)
-        return sorted([*regular, *self.others[:count]])[:count]
+        others = (row for row in self.others if not row[1][0].startswith("# "))
+        return sorted([*regular, *islice(others, count)])[:count]
 
-    def equal_to(self, cells: list[str], start: int = 0) -> Mask:
-        """Which regular records have these cells from column `start` on, and then empty ones."""
-        equal = np.full(len(self.lines), not any(cells[len(self.columns) - start :]))
+    def equal_to(self, cells: list[str], rows: Mask | bool = True, start: int = 0) -> Mask:
+        """Which of these regular records have `cells` from column `start` on, then empty ones."""
+        equal: Mask = np.full(len(self.lines), not any(cells[len(self.columns) - start :])) & rows
         for position, column in enumerate(self.columns[start:]):
-            if equal.any():
-                equal[equal] = (column if equal.all() else column.where(equal)).among(
-                    cells[position : position + 1] or [""]
-                )
+            if not equal.any():
+                break
+            candidates = column if equal.all() else column.where(equal)
+            equal[equal] = candidates.among(cells[position : position + 1] or [""])
         return equal
 
     def keep(self, kept: Mask) -> None:

@@ -2,6 +2,7 @@ import json
 import runpy
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -121,7 +122,7 @@ def on_device(source, everyones, own):
     spec = load_dataset(source(path=everyones, test_fraction=0), Wanted()).spec
     data = load_dataset(source(path=own, test_fraction=0), Wanted(spec=spec))
     assert data.spec == spec
-    return data.train
+    return replace(data.train, inputs=spec.expand(data.train.inputs))
 
 
 def test_a_devices_table_is_read_to_the_federations_columns_and_classes():

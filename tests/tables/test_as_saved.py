@@ -94,7 +94,9 @@ def test_a_header_with_blank_cells_is_still_the_header(header, features, target,
     assert "has no name" in caplog.text
 
 
-@pytest.mark.parametrize("row", ["{n}.5,0.{n},{kind}", "1,1,{kind}", "red,{kind}", "{n},7,{odd}"])
+@pytest.mark.parametrize(
+    "row", ["{n}.5,0.{n},{kind}", "1,1,{kind}", "red,{kind}", "{n},7,{odd}", "p{n},{odd}"]
+)
 @pytest.mark.parametrize("target", [None, "kind"])
 def test_a_table_without_a_header_is_refused(row, target):
     rows = [row.format(n=n, kind="uv"[n % 2], odd=n % 2) for n in range(8)]
@@ -106,6 +108,11 @@ def test_a_table_without_a_header_is_refused(row, target):
 def test_numbers_can_be_column_names(header, is_doubtful, caplog):
     assert len(load(header + "\n1,2,3,u\n4,5,6,v" * 3).train) == 6
     assert ("is taken for the column names" in caplog.text) == is_doubtful
+
+
+def test_a_title_that_is_as_wide_as_the_table_is_mentioned(caplog):
+    load("Survey, spring\ncolour,kind" + "\nred,u\nblue,v" * 3)
+    assert "line 1 is taken for the column names (Survey, spring). If it is a title" in caplog.text
 
 
 @pytest.mark.parametrize(

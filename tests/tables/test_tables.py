@@ -57,6 +57,8 @@ def load(content, column="site", **options):
         CLEAN.replace(",red,", ', "red",').replace("yes\n", "yes,,\n", 1).rstrip(),
         CLEAN.replace("east", "# checked twice, by phone\neast"),
         "sep=;\n" + EUROPEAN,
+        "# made by the logger, version 2\n" * 250 + CLEAN,
+        "\n".join(f"{n},{line}" if n else line for n, line in enumerate(CLEAN.splitlines())),
         "Study 7, final\nExported today,,,\n\n" + CLEAN.replace("\n", "\n\n") + ",,,\n# end\n",
         CLEAN.replace("\n", ",\n"),
         CLEAN.replace("site,body mass,colour,label", " Site,Body_Mass,COLOUR,Label "),

@@ -122,7 +122,7 @@ class CsvTable(DataSource):
         self, table: Table, features: list[str], targets: tuple[str, ...]
     ) -> None:
         for name in (*features, *targets):
-            role = "a feature" if name in features else "the target"
+            role = "the target" if name in targets else "a feature"
             if name in table.unnamed or _RESAVED_INDEX.fullmatch(name):
                 logger.warning(
                     "%s: '%s' has no name of its own, and is %s. If it is an index, list it in "
