@@ -5,8 +5,6 @@ import heapq
 import os
 import tempfile
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cached_property
 from typing import IO
 
@@ -14,9 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedsim.errors import RunError
 from fedsim.randomness import Integers
-from fedsim.storage.disk_space import NO_ROOM, SCRATCH_REMEDY, scratch_root
+from fedsim.storage.disk_space import writing_to_scratch
+
+_SPILLED = "the clients' state beyond runtime.state_megabytes"
 
 
 class Slots:
@@ -68,7 +67,7 @@ class Slots:
             own = values if held.all() else values[np.flatnonzero(held)]
             self._memory[name].index_copy_(0, torch.from_numpy(slots[held]), own)
         for row in np.flatnonzero(~held).tolist():
-            with _needing_room():
+            with writing_to_scratch(_SPILLED):
                 parts, place = _bytes_of(rows, row), self._place(slots[row])
                 if os.pwritev(self._file.fileno(), parts, place) < self.row_bytes:
                     raise OSError(errno.ENOSPC, "written only in part")
@@ -78,21 +77,8 @@ class Slots:
 
     @cached_property
     def _file(self) -> IO[bytes]:
-        with _needing_room():
-            return tempfile.TemporaryFile(buffering=0, dir=scratch_root())
-
-
-@contextmanager
-def _needing_room() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in NO_ROOM:
-            raise
-        raise RunError(
-            f"{scratch_root()} has no room for the clients' state beyond runtime.state_megabytes. "
-            f"{SCRATCH_REMEDY}"
-        ) from error
+        with writing_to_scratch(_SPILLED) as root:
+            return tempfile.TemporaryFile(buffering=0, dir=root)
 
 
 def _bytes_of(rows: dict[str, Tensor], row: int) -> list[memoryview]:

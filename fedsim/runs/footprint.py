@@ -40,7 +40,7 @@ def require_room_for_state(
     met = population * (1 - (1 - federation.cohort_size / population) ** scenario.rounds)
     state = met * sum(value.nbytes for value in setup.client_state().values())
     what, remedy = "strategy.name: the clients' state", "Use fewer clients or a smaller model"
-    limits.require_disk(state, folder, what, f"{remedy}, or another --out.")
+    limits.require_disk(state, folder, what, f"{remedy}, make room, or give another --out.")
     if scenario.document["runtime"]["kind"] == "local":
         spilled, scratch = state - setup.state_bytes, scratch_root()
         limits.require_disk(spilled, scratch, what, f"{remedy}, or set TMPDIR.")

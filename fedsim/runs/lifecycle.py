@@ -21,7 +21,7 @@ from fedsim.scenario.draft import Draft, ScenarioSource
 from fedsim.scenario.scenario import Scenario, check_scenario
 from fedsim.scenario.unused import unused_option_notices
 from fedsim.server.workers import Workers
-from fedsim.storage.disk_space import scratch_root, writing_to
+from fedsim.storage.disk_space import writing_to_scratch
 from fedsim.storage.folder import RunFolder
 from fedsim.storage.tensor_files import load_tensors
 from fedsim.training_process import training_process
@@ -126,6 +126,6 @@ def _object_of(value: object) -> str | None:
 def _workers(experiment: Experiment) -> Iterator[Connection]:
     runtime = experiment.scenario.runtime
     with ExitStack() as stack:
-        with writing_to(scratch_root()):
+        with writing_to_scratch():
             grid = stack.enter_context(runtime.grid(experiment.setup, experiment.blueprint))
         yield Connection(Workers(grid), runtime.describe(grid), "fedsim resume")

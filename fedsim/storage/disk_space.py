@@ -11,7 +11,7 @@ from fedsim.errors import InputError
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 FORBIDDEN = (errno.EROFS, errno.EACCES)
-SCRATCH_REMEDY = "Make room there, or set TMPDIR to a folder that has some."
+_SCRATCH_REMEDY = "Make room there, or set TMPDIR to a folder that has some."
 
 
 def cannot_write(place: Path, error: OSError) -> str:
@@ -26,7 +26,7 @@ def scratch_root() -> Path:
     except FileNotFoundError as error:  # it could not write a few bytes to any of its candidates
         raise InputError(
             f"Cannot write temporary files to {os.environ.get('TMPDIR', '/tmp')}: it is full or "
-            f"read-only. {SCRATCH_REMEDY}"
+            f"read-only. {_SCRATCH_REMEDY}"
         ) from error
 
 
@@ -42,8 +42,20 @@ def writing_to(place: Path) -> Iterator[None]:
 
 
 @contextmanager
+def writing_to_scratch(what: str = "temporary files") -> Iterator[Path]:
+    """Likewise, for the folder of temporary files, which it yields."""
+    root = scratch_root()
+    try:
+        yield root
+    except OSError as error:
+        if error.errno not in NO_ROOM:
+            raise
+        raise InputError(f"{root} has no room for {what}. {_SCRATCH_REMEDY}") from error
+
+
+@contextmanager
 def scratch_folder() -> Iterator[Path]:
-    with writing_to(root := scratch_root()):
+    with writing_to_scratch() as root:
         folder = tempfile.TemporaryDirectory(prefix="fedsim-", dir=root)
     with folder:
         yield Path(folder.name)

@@ -17,7 +17,7 @@ from fedsim.runs.stopping import Signals
 from fedsim.runtimes.ray_runtime import RayRuntime
 from fedsim.scenario.draft import Draft
 from fedsim.scenario.scenario import Scenario, check_scenario
-from fedsim.storage.disk_space import scratch_folder, writing_to
+from fedsim.storage.disk_space import scratch_folder, writing_to, writing_to_scratch
 from fedsim.storage.folder import RunFolder
 from fedsim.sweeps import index
 from fedsim.sweeps.cells import Cell, cells_of
@@ -55,7 +55,11 @@ class Sweep:
         """
         draft = Draft.read(source)
         with scratch_folder() as scratch:
-            with collected_notices() as notices, writing_to(scratch), user_files.frozen_in(scratch):
+            with (
+                collected_notices() as notices,
+                writing_to_scratch(),
+                user_files.frozen_in(scratch),
+            ):
                 base = _check(draft, Request(overrides))
                 folder = out or Path("runs") / base.name
                 if not (folder / index.NAME).exists():

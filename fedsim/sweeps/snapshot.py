@@ -23,7 +23,7 @@ from fedsim.runs.fingerprints import named_files
 from fedsim.scenario.draft import Draft
 from fedsim.scenario.scenario import Scenario, check_scenario
 from fedsim.storage.atomic import write_atomically
-from fedsim.storage.disk_space import writing_to
+from fedsim.storage.disk_space import writing_to_scratch
 from fedsim.storage.documents import read_document
 
 logger = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ class Snapshot:
 
     def note_data(self, document: dict[str, Any], checksum: str) -> None:
         path = self._note(document)
-        with writing_to(self.folder):
+        with writing_to_scratch():
             path.parent.mkdir(exist_ok=True)
             write_atomically(path, tomli_w.dumps(split_of(document) | {"checksum": checksum}))
 
