@@ -43,13 +43,13 @@ class Case:
 
 
 def rebuild_model(
-    draft: Draft, spec: DataSpec, start: dict[str, Tensor], live: dict[str, Any]
+    draft: Draft, spec: DataSpec, start: dict[str, Tensor], live: dict[str, Any], format: int
 ) -> Model:
     """The model of a draft's `[model]` section at `start`, checked on made-up data."""
     user_code.announce(draft.values)
     scenario = check_scenario(draft, live)
     data = Dataset(spec, made_up_samples(spec), {}, None)
-    model = assemble(scenario.model, scenario.loss, data, 0, start).model
+    model = assemble(scenario.model, scenario.loss, data, 0, start, format).model
     for module in model.module.modules():
         if isinstance(module, nn.Dropout | nn.Dropout1d | nn.Dropout2d):
             module.p = 0.0  # the client's masks are unknown, and this is their mean
@@ -78,7 +78,7 @@ def _read_case(folder: RunFolder, round: int, client: int, live: dict[str, Any])
     if isinstance(live.get("model"), str):
         draft.override("model.name", live.pop("model"))
     remedy = "Run the scenario again."
-    model = rebuild_model(draft, spec, load_tensors(folder.start, remedy), live)
+    model = rebuild_model(draft, spec, load_tensors(folder.start, remedy), live, folder.format())
     if "model" not in live:
         mention_changed_files(folder, draft.values)
     record = load_tensors(update_path(folder, round, client), remedy)

@@ -68,10 +68,11 @@ def _read(draft: Draft, path: Path, live: dict[str, Any]) -> Case:
         raise InputError(
             f"after: it lacks {abridge(differing)} as `before` has them. Use one model."
         )
-    model = rebuild_model(draft, spec, before, live)
-    start, buffers = model.layout.read(model.module)
+    # As in format 1, these checkpoints hold the module alone, without a trained loss.
+    model = rebuild_model(draft, spec, before, live, format=1)
+    start, buffers = model.read()
     end = model.layout.parameters.join([after[name] for name in model.layout.parameters.names])
-    floats = [after.get(name, model.module.get_buffer(name)) for name in model.layout.floats.names]
+    floats = [after.get(name, model.with_loss.tensor(name)) for name in model.layout.floats.names]
     batch = about.samples if settings.batch_size == "full" else settings.batch_size
     seen = Observation(
         model=model,

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from fedsim.training.module_with_loss import path_of
+
 from .observation import Observation
 
 
@@ -20,8 +22,8 @@ def layers_of(seen: Observation) -> list[Layer]:
     """The modules that own trainable parameters, in the order in which they were defined."""
     layers: dict[str, Layer] = {}
     for place, name in enumerate(seen.model.layout.parameters.names):
-        owner, _, own_name = name.rpartition(".")
-        module = seen.model.module.get_submodule(owner)
+        owner, _, own_name = path_of(name).rpartition(".")
+        module = seen.model.with_loss.get_submodule(owner)
         layers.setdefault(owner, Layer(module, {})).parts[own_name] = place
     return list(layers.values())
 
@@ -32,7 +34,7 @@ def watch(
 ) -> Tensor:
     """The model's outputs in training mode. `note` gets each layer and its input, in turn."""
     model = seen.model
-    model.layout.write(model.module, parameters, seen.buffers)
+    model.write(parameters, seen.buffers)
     model.set_mode(True, len(inputs))
     hooks = [
         layer.module.register_forward_pre_hook(
@@ -41,7 +43,7 @@ def watch(
         for layer in layers_of(seen)
     ]
     try:
-        outputs: Tensor = model.module(inputs.clone())
+        outputs = model.task.scores(model.module(inputs.clone()))
     finally:
         for hook in hooks:
             hook.remove()

@@ -1,5 +1,7 @@
 """An attack's threat model, in words."""
 
+from fedsim.training.operations import CHECKPOINTING
+
 from .observation import Observation
 
 NO_PROOF = "A failed attack proves nothing about privacy: a better one may succeed."
@@ -24,10 +26,14 @@ def threat_model(seen: Observation, labels_known: bool) -> str:
 
 
 def general_caveats(seen: Observation) -> list[str]:
+    traits = seen.model.traits
     unmodelled = {
         "The client's random draws, such as dropout masks, are unknown and not modelled.": (
-            seen.model.traits.draws_random_numbers
+            traits.draws_random_numbers
         ),
+        f"The module {traits.side_effect}, which is not modelled.": traits.side_effect,
+        "The module checkpoints its activations, so the gradients that the attack matches may not "
+        "be the client's. Attack it with checkpointing off.": CHECKPOINTING in traits.operations,
         "The client stopped within its first epoch, so some samples left no trace.": (
             seen.steps < seen.steps_per_epoch
         ),

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from fedsim.errors import InputError, RunError
+from fedsim.federation.cohort import Cohort
+from fedsim.federation.strategy import Strategy, Update
 from fedsim.runs.lifecycle import resume_run, start_run
 from fedsim.runs.request import Request
 from fedsim.runs.result import Result
@@ -146,6 +148,39 @@ def copes_with_batch_norm(bench: Bench) -> None:
     _require(((variance > 0) & (variance != 1)).all(), "the running variance is not usable.")
 
 
+def sends_the_buffers_of_the_shared_model(bench: Bench) -> None:
+    """The engine sends those of a round's first descent, so that one must train the model."""
+    steps: list[list[float]] = []
+
+    def run(shift: float) -> Result:
+        def train(self: Strategy, cohort: Cohort, z: Tensor) -> Update:
+            descend, own = cohort.descend, list[float]()
+
+            def observed(*arguments: Any, **options: Any) -> Tensor:
+                result = descend(*arguments, **options)
+                own.append(float(cohort.steps.max()))
+                return result + shift * (len(own) == 1)
+
+            vars(cohort)["descend"] = observed
+            steps.append(own)
+            return kind.train(self, cohort, z)
+
+        strategy, kind = bench.strategy.model_copy(), type(bench.strategy)
+        object.__setattr__(strategy, "__class__", type(kind.__name__, (kind,), {"train": train}))
+        return bench.classify(_network(nn.BatchNorm1d(2)), {"rounds": 1}, strategy=strategy)
+
+    model = run(0).model
+    if max(map(len, steps)) > 1:
+        counted = model.get_buffer("1.num_batches_tracked") <= max(own[0] for own in steps if own)
+        _require(counted, "BatchNorm counted the batches of more than one descent.")
+        shifted = run(0.1).model
+        _require(
+            not all(map(torch.equal, model.parameters(), shifted.parameters())),
+            "the first call of descend does not reach the shared model, yet its buffers are the "
+            "ones that are sent. Train the shared model first.",
+        )
+
+
 def copes_with_frozen_and_tied_weights(bench: Bench) -> None:
     model = _network(nn.Linear(2, 2).requires_grad_(False))
     model[2].weight = model[0].weight
@@ -168,6 +203,7 @@ CHECKS: list[Callable[[Bench], None]] = [
     loop_equals_batched,
     resume_equals_unbroken,
     copes_with_batch_norm,
+    sends_the_buffers_of_the_shared_model,
     copes_with_frozen_and_tied_weights,
     copes_with_tiny_clients,
     local_equals_ray,

@@ -16,6 +16,11 @@ from numpy.typing import ArrayLike, NDArray
 
 Integers = NDArray[np.int64]
 
+_GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)
+# The state of PyTorch's CPU generator holds the Mersenne Twister's 624 words, 8 bytes each, here.
+_TWISTER_BYTES = slice(24, 24 + 8 * 624)
+_TWISTER_STEPS = np.arange(624, dtype=np.uint64) * _GOLDEN_GAMMA
+
 
 def hashed(seed: int, purpose: str, *counters: ArrayLike) -> NDArray[np.uint64]:
     """64 random bits for each element of the broadcast `counters`; at least one dimension."""
@@ -27,7 +32,7 @@ def hashed(seed: int, purpose: str, *counters: ArrayLike) -> NDArray[np.uint64]:
 
 def _mix(bits: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """The SplitMix64 step (Steele, Lea and Flood 2014)."""
-    bits = bits + np.uint64(0x9E3779B97F4A7C15)
+    bits = bits + _GOLDEN_GAMMA
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return bits ^ (bits >> np.uint64(31))
@@ -65,14 +70,28 @@ def secret_normal(like: torch.Tensor) -> torch.Tensor:
     return normal.view(like.shape).to(like)
 
 
-def seed_global_generators(seed: int, device: torch.device) -> None:
+def seed_generator(generator: torch.Generator, seed: int, wide: bool) -> torch.Generator:
+    """PyTorch's CPU generator takes 32 bits of a seed. With `wide`, all 64 fill its state.
+
+    Among a million clients, about a hundred pairs would have the same 32 bits.
+    """
+    generator.manual_seed(seed)
+    if wide:
+        state = generator.get_state()
+        words = state.numpy()[_TWISTER_BYTES].view(np.uint64)
+        words[:] = _mix(_TWISTER_STEPS + np.uint64(seed)) >> np.uint64(32)
+        generator.set_state(state)
+    return generator
+
+
+def seed_global_generators(seed: int, device: torch.device, wide: bool = False) -> None:
     """Seed the generators that a user's code draws from without being handed one."""
-    torch.default_generator.manual_seed(seed)
+    seed_generator(torch.default_generator, seed, wide)
     if device.type == "cuda":
         with torch.cuda.device(device):
             torch.cuda.manual_seed(seed)
     random.seed(seed)
-    np.random.seed(seed % 2**32)
+    np.random.seed(list(divmod(seed, 2**32)) if wide else seed % 2**32)
 
 
 @contextmanager

@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, is_dataclass
 from typing import Any
 
 import torch
@@ -13,10 +13,54 @@ from torch.nn import functional
 Loss = Callable[[Any, Tensor], Tensor]
 
 
+def output_tensors(outputs: Any) -> list[Tensor]:
+    """The tensors that a module returned, in order. One that is named `logits` comes first."""
+    if isinstance(outputs, Tensor):
+        return [outputs]
+    if is_dataclass(outputs) and not isinstance(outputs, Mapping):
+        outputs = vars(outputs)
+    elif hasattr(outputs, "_asdict"):
+        outputs = outputs._asdict()
+    if isinstance(outputs, Mapping):
+        outputs = [outputs[name] for name in sorted(outputs, key=lambda name: name != "logits")]
+    parts = outputs if isinstance(outputs, list | tuple) else []
+    return [tensor for part in parts for tensor in output_tensors(part)]
+
+
+@dataclass(frozen=True)
+class Argmax:
+    """Predicts the class of the largest score, or with `sign` -1 of the smallest."""
+
+    sign: int = 1
+    first_label: int = 0
+    """The label of the first column."""
+
+    def hits(self, scores: Tensor, targets: Tensor) -> Tensor:
+        labels = targets.argmax(dim=1) if targets.dim() > 1 else targets
+        best = scores.argmax(dim=1) if self.sign > 0 else scores.argmin(dim=1)
+        return (best + self.first_label == labels).sum()
+
+
+@dataclass(frozen=True)
+class Threshold:
+    """Predicts the label 1 for each score above `level`. A sample counts by its share of hits."""
+
+    level: float
+
+    def hits(self, scores: Tensor, targets: Tensor) -> Tensor:
+        right = (scores.reshape(targets.shape) > self.level) == (targets > 0.5)
+        return right.sum(dtype=torch.float64) * len(targets) / targets.numel()
+
+
+Decision = Argmax | Threshold
+
+
 @dataclass(frozen=True)
 class Task(ABC):
     user_loss: Loss | None = None
     """Replaces the task's own loss, and returns the batch mean."""
+    output: int = 0
+    """Which of the module's `output_tensors` holds its scores or predictions."""
 
     @property
     def per_example(self) -> bool:
@@ -31,17 +75,19 @@ class Task(ABC):
     def totals(self, outputs: Any, targets: Tensor) -> dict[str, Tensor]:
         """Metrics other than the loss, summed over the examples so that they can be pooled."""
 
+    def scores(self, outputs: Any) -> Tensor:
+        return output_tensors(outputs)[self.output]
+
     def finish(self, means: dict[str, float]) -> dict[str, float]:
         """The metrics to report, from the pooled means of `totals` and of the loss."""
         return means
 
     def batch_loss(self, outputs: Any, targets: Tensor, shares: Tensor | None = None) -> Tensor:
         """The mean loss. `shares` weighs the examples of a padded batch, and is zero on padding."""
-        if shares is not None:
-            return (self.losses(outputs, targets) * shares).sum()
         if self.user_loss is not None:
             return self.user_loss(outputs, targets)
-        return self.losses(outputs, targets).mean()
+        losses = self.losses(self.scores(outputs), targets)
+        return losses.mean() if shares is None else (losses * shares).sum()
 
     def losses_and_errors(
         self, outputs: Tensor, targets: Tensor, shares: Tensor
@@ -63,7 +109,7 @@ class Task(ABC):
     def score(self, outputs: Any, targets: Tensor) -> dict[str, float]:
         """The loss and the metrics, each summed over a batch, and its `count`."""
         sums = self.totals(outputs, targets)
-        sums["loss"] = self.batch_loss(outputs, targets).double() * len(targets)
+        sums["loss"] = self.batch_loss(outputs, targets.clone()).double() * len(targets)
         return {name: float(value) for name, value in sums.items()} | {"count": len(targets)}
 
     def metrics(self, *scores: dict[str, float]) -> dict[str, float]:
@@ -82,6 +128,9 @@ def added(scores: Iterable[dict[str, float]]) -> dict[str, float]:
 
 @dataclass(frozen=True)
 class Classification(Task):
+    decision: Decision | None = Argmax()
+    """How scores give classes. Without one there is no accuracy."""
+
     def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return -functional.log_softmax(outputs, dim=1).gather(1, targets[:, None])[:, 0]
 
@@ -94,11 +143,9 @@ class Classification(Task):
         return losses, logs.exp_().mul_(weights).scatter_add_(2, labels, negated)
 
     def totals(self, outputs: Any, targets: Tensor) -> dict[str, Tensor]:
-        if not isinstance(outputs, Tensor) or outputs.dim() > 2:
-            return {}  # only the user's loss knows what such outputs mean
-        scores = outputs.reshape(len(targets), -1)
-        predicted = scores.argmax(dim=1) if scores.shape[1] > 1 else (scores[:, 0] > 0).long()
-        return {"accuracy": (predicted == targets).sum()}
+        if self.decision is None:
+            return {}
+        return {"accuracy": self.decision.hits(self.scores(outputs), targets)}
 
 
 @dataclass(frozen=True)
@@ -107,6 +154,10 @@ class Regression(Task):
     """1 for the mean squared error, 1/2 for the least-squares convention."""
     target_scale: tuple[float, ...] = (1.0,)
     """Turns errors back into the targets' own units."""
+    predicts_targets: bool = True
+    """If not, as with logits, their distance from the targets is no error and is not reported."""
+    decision: Decision | None = None
+    """Where the targets are labels of 0 and 1, how scores give them."""
 
     def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return self.factor * (outputs.reshape(targets.shape) - targets).square().mean(dim=1)
@@ -119,16 +170,20 @@ class Regression(Task):
         return (halves * misses).sum(dim=(1, 2)), halves.mul_(2)
 
     def totals(self, outputs: Any, targets: Tensor) -> dict[str, Tensor]:
-        if not isinstance(outputs, Tensor) or outputs.numel() != targets.numel():
-            return {}
-        scale = torch.tensor(self.target_scale, dtype=torch.float64, device=targets.device)
-        errors = (outputs.reshape(targets.shape) - targets) * scale
-        return {"squared_error": errors.square().mean(dim=1).sum()}
+        totals = {}
+        if self.decision is not None:
+            totals["accuracy"] = self.decision.hits(self.scores(outputs), targets)
+        if self.predicts_targets:
+            scale = torch.tensor(self.target_scale, dtype=torch.float64, device=targets.device)
+            errors = (self.scores(outputs).reshape(targets.shape) - targets) * scale
+            totals["squared_error"] = errors.square().mean(dim=1).sum()
+        return totals
 
     def finish(self, means: dict[str, float]) -> dict[str, float]:
-        if "squared_error" not in means:
-            return means
-        return {"loss": means["loss"], "rmse": means["squared_error"] ** 0.5}
+        metrics = dict(means)
+        if "squared_error" in metrics:
+            metrics["rmse"] = metrics.pop("squared_error") ** 0.5
+        return metrics
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import ctypes
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -25,10 +26,27 @@ def training_process() -> Iterator[None]:
     threads = torch.get_num_threads()
     torch.set_num_threads(min(threads, allocated_cpus()))
     try:
-        with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+        with _repeatable_cudnn():
             yield
     finally:
         torch.set_num_threads(threads)
+
+
+@contextmanager
+def _repeatable_cudnn() -> Iterator[None]:
+    """`cudnn.flags` fails once the user has set `fp32_precision`, which replaces `allow_tf32`."""
+    cudnn: Any = torch.backends.cudnn
+    operators = cudnn.conv, cudnn.rnn
+    precisions = [operator.fp32_precision for operator in operators]
+    before = cudnn.deterministic, cudnn.benchmark
+    cudnn.deterministic, cudnn.benchmark, cudnn.allow_tf32 = True, False, False
+    try:
+        yield
+    finally:
+        cudnn.deterministic, cudnn.benchmark = before
+        cudnn.allow_tf32 = "tf32" in precisions
+        for operator, precision in zip(operators, precisions, strict=True):
+            operator.fp32_precision = precision
 
 
 def _keep_freed_memory() -> None:

@@ -30,8 +30,8 @@ def preview(source: str | None, overrides: dict[str, Any], out: Path | None) -> 
         experiment = Experiment.prepare(scenario)
         setup, on_gpu = experiment.setup, scenario.runtime.device_here().type == "cuda"
         require_room_for_state(scenario, experiment.coordinator.federation, setup, folder.path)
-        backend, reason = choose_backend(setup.backend, setup.model, setup.examples, on_gpu)
-    lines = {"rounds": str(scenario.rounds), "training": f"{backend} ({reason})"}
+        choice = choose_backend(setup.backend, setup.model, setup.examples, setup.settings, on_gpu)
+    lines = {"rounds": str(scenario.rounds), "training": f"{choice.name} ({choice.reason})"}
     if features := experiment.spec.features:
         lines |= {"features": abridge(features, 12), "target": abridge(experiment.spec.targets)}
     print(aligned(overview(experiment) | lines), end="\n\n")

@@ -59,6 +59,8 @@ class DataSpec(BaseModel):
     """The class of each label; empty for regression."""
     targets: tuple[str, ...] = ()
     """The name of each target; for an analytic objective, of each coordinate."""
+    binary_targets: bool = False
+    """Whether every regression target is 0 or 1, so that a loss may take them as labels."""
     features: tuple[str, ...] = ()
     """A table's inputs: a column's name, or `column=category`."""
     categories: dict[str, tuple[str, ...]] = {}

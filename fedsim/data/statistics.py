@@ -22,6 +22,8 @@ def with_statistics(spec: DataSpec, train: Samples, standardize: bool) -> DataSp
     inputs = train.inputs
     if spec.kind == "table":
         spec = spec.model_copy(update={"fill": tuple(_feature_means(spec, inputs).tolist())})
+    if _is_regression(spec) and ((train.targets == 0) | (train.targets == 1)).all():
+        spec = spec.model_copy(update={"binary_targets": True})
     if not standardize or spec.kind == "objective":
         return spec
     if spec.kind == "table":

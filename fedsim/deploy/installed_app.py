@@ -84,7 +84,9 @@ class InstalledApp:
     def setup(self, enrolment: Enrolment, settings: DeviceSettings) -> NodeSetup:
         scenario, terms = self.scenario, enrolment.terms
         stand_in = Dataset(self.spec, made_up_samples(self.spec), {}, None)
-        assembled = assemble(scenario.model, scenario.loss, stand_in, terms.seed)
+        assembled = assemble(
+            scenario.model, scenario.loss, stand_in, terms.seed, format=terms.format
+        )
         model = assembled.model
         if (frozen_checksum(model.module), model.layout.parameters.size) != (
             terms.frozen,
@@ -93,7 +95,7 @@ class InstalledApp:
             raise RefusalError(
                 "it builds another model than the server. Give both the same weights"
             )
-        model.layout.write(model.module, enrolment.start, enrolment.buffers)
+        model.write(enrolment.start, enrolment.buffers)
         data, held_out = self.samples(enrolment.clients, terms.seed, model.layout.dtype)
         return NodeSetup(
             model=model,
@@ -106,6 +108,7 @@ class InstalledApp:
             data=replace(data, samples=_cast(data.samples, model.layout.dtype)),
             state_bytes=scenario.runtime.state_megabytes * 2**20,
             held_out=held_out,
+            format=terms.format,
         )
 
     def _stages(

@@ -19,6 +19,7 @@ from fedsim.fleet.shares import splits_in
 from fedsim.randomness import Integers
 from fedsim.runs.experiment import Experiment
 from fedsim.scenario.scenario import Scenario
+from fedsim.storage.folder import FORMAT
 from fedsim.storage.tensor_files import load_tensors
 from fedsim.storage.text_files import read_text
 
@@ -37,7 +38,9 @@ def presumed_sizes(devices: int) -> Integers:
     return np.full(devices, _PRESUMED_SIZE)
 
 
-def plan(scenario: Scenario, remote: Remote, start: dict[str, Tensor] | None = None) -> Experiment:
+def plan(
+    scenario: Scenario, remote: Remote, start: dict[str, Tensor] | None = None, format: int = FORMAT
+) -> Experiment:
     simulated = {
         "strategy.name: pooling the data": scenario.strategy.pools_data,
         "model.name: a construction": isinstance(scenario.model, Construction),
@@ -47,7 +50,7 @@ def plan(scenario: Scenario, remote: Remote, start: dict[str, Tensor] | None = N
     for what, is_asked in simulated.items():
         if is_asked:
             raise InputError(f"{what} exists only in simulation. Choose something else.")
-    return Experiment.prepare(scenario, start, remote)
+    return Experiment.prepare(scenario, start, remote, format=format)
 
 
 def relative_to(scenario: Scenario, folder: Path) -> Scenario:

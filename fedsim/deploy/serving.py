@@ -31,7 +31,7 @@ from fedsim.runs.supervision import Connection, create_run, serve_run
 from fedsim.scenario.draft import Draft
 from fedsim.scenario.scenario import check_scenario
 from fedsim.storage.atomic import write_atomically
-from fedsim.storage.folder import RunFolder
+from fedsim.storage.folder import FORMAT, RunFolder
 from fedsim.storage.tensor_files import load_tensors
 from fedsim.training_process import training_process
 
@@ -152,8 +152,9 @@ class _Server:
         if not roster["names"]:
             raise InputError("The server has no device. Add one with `fedsim deploy add`.")
         start = load_tensors(folder.start, "Restore it from a copy.") if begun else None
+        format = folder.format() if begun else FORMAT
         remote = planning.remote_of(self._bundle, len(roster["names"]))
-        draft_plan = planning.plan(scenario, remote, start)
+        draft_plan = planning.plan(scenario, remote, start, format)
         enrolment = Enrolment.of(draft_plan.blueprint, draft_plan.setup, roster["run"])
 
         def presence() -> dict[str, Presence]:
@@ -172,7 +173,7 @@ class _Server:
             )
             stack.enter_context(closing(post))
             sizes = np.array(roster["sizes"]) if begun else call_roll(post)
-            experiment = planning.plan(scenario, replace(remote, sizes=sizes), start)
+            experiment = planning.plan(scenario, replace(remote, sizes=sizes), start, format)
             experiment = replace(experiment, scenario=planning.relative_to(scenario, folder.path))
             if not begun:
                 with self._signals.deferred():

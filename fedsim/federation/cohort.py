@@ -83,6 +83,9 @@ class Cohort:
 
         With `tolerance`, a client stops before any epoch at which that objective's gradient, on
         all its data in evaluation mode, has shrunk to `tolerance` times its norm at `start`.
+
+        Every call starts from the round's buffers, and those of the first call are sent. So
+        train the shared model first, and a personal one after it.
         """
         tolerances = None if tolerance is None else self._column(tolerance)[:, 0]
         terms = Terms(pull, linear, penalty)

@@ -52,6 +52,8 @@ class Terms(BaseModel):
     population: NonNegativeInt
     simulated: dict[str, Any]
     """Sections that only a simulated device follows."""
+    format: int = 1
+    """That of the run's folder. A server of format 1 does not say."""
 
 
 @dataclass(frozen=True)
@@ -82,8 +84,9 @@ class Enrolment:
             frozen=frozen_checksum(setup.model.module),
             population=len(setup.data.clients),
             simulated={"adversary": blueprint.document["adversary"], "runtime": runtime},
+            format=setup.format,
         )
-        start, buffers = setup.model.layout.read(setup.model.module)
+        start, buffers = setup.model.read()
         return cls(App.of(blueprint, setup), terms, start, buffers, scales, np.empty(0, np.int64))
 
     def for_clients(self, clients: Integers) -> "Enrolment":

@@ -40,6 +40,9 @@ class Mlp(ModelSource):
     activation: Literal["relu", "tanh", "sigmoid"] = "relu"
     """What follows each hidden layer."""
 
+    def unused_options(self) -> dict[str, str]:
+        return {} if self.hidden else {"activation": "model.hidden lists no layer"}
+
     def build(self, spec: DataSpec) -> nn.Module:
         widths = [math.prod(spec.input_shape), *self.hidden, spec.outputs]
         return nn.Sequential(*dense_layers(widths, self.activation))

@@ -64,6 +64,10 @@ class FlowOptions(ModelSource):
     tolerance: PositiveFloat = 1e-4
     """An adaptive solver's relative and absolute tolerance."""
 
+    def unused_options(self) -> dict[str, str]:
+        fixed = self.solver in ("euler", "rk4")
+        return {"tolerance": f'the solver "{self.solver}" takes fixed steps'} if fixed else {}
+
     def _flow(self, dimension: int) -> ControlledFlow:
         """A flow that starts near the identity, whatever its width and horizon."""
         shape = (self.pieces, self.width, dimension)
@@ -86,6 +90,10 @@ class NeuralOde(FlowOptions):
     """Train on the loss along the whole trajectory, so that the model can be cut short."""
     control_penalty: NonNegativeFloat = 1e-4
     """In turnpike training, the weight of half the controls' mean squared norm."""
+
+    def unused_options(self) -> dict[str, str]:
+        unused = {} if self.turnpike else {"control_penalty": "model.turnpike is false"}
+        return super().unused_options() | unused
 
     def build(self, spec: DataSpec) -> nn.Module:
         features = math.prod(spec.input_shape)

@@ -53,6 +53,9 @@ class ResNet(ModelSource):
             raise ValueError(f"groups must divide the first stage's {narrowest} channels")
         return self
 
+    def unused_options(self) -> dict[str, str]:
+        return {"groups": 'model.norm is "batch"'} if self.norm == "batch" else {}
+
     def build(self, spec: DataSpec) -> nn.Module:
         widths, blocks = _PLANS[self.depth]
         layers: OrderedDict[str, nn.Module] = OrderedDict(

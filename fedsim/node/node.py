@@ -28,13 +28,9 @@ from fedsim.federation.validation import named_tensors, require_kind
 from fedsim.node import traffic
 from fedsim.node.client_states import ClientStates
 from fedsim.node.tally import Count, Tally
-from fedsim.randomness import Integers, borrowed_global_generators
-from fedsim.training.backends.choice import (
-    BackendName,
-    build_backend,
-    choose_backend,
-    require_gpu_support,
-)
+from fedsim.randomness import Integers, borrowed_global_generators, seeded
+from fedsim.storage.folder import FORMAT
+from fedsim.training.backends.choice import BackendName, choose_backend, require_gpu_support
 from fedsim.training.crew import Crew
 from fedsim.training.descent import LocalTraining
 from fedsim.training.model import Model
@@ -58,9 +54,11 @@ class NodeSetup:
     """The memory for the clients' state."""
     held_out: dict[str, Samples] = field(default_factory=dict)
     """Samples that only this node can evaluate on."""
+    format: int = FORMAT
+    """That of the run's folder, which decides how the generators are seeded."""
 
     def client_state(self) -> dict[str, Tensor]:
-        start, _ = self.model.layout.read(self.model.module)
+        start, _ = self.model.read()
         parts: list[Strategy | Stage] = [self.strategy, *self.stages]
         return {name: value for part in parts for name, value in part.client_state(start).items()}
 
@@ -68,16 +66,15 @@ class NodeSetup:
 class Node:
     def __init__(self, setup: NodeSetup, device: torch.device) -> None:
         on_gpu = device.type == "cuda"
-        name, reason = choose_backend(setup.backend, setup.model, setup.examples, on_gpu)
-        self.description = f"{name} on {device.type} ({reason})"
+        choice = choose_backend(setup.backend, setup.model, setup.examples, setup.settings, on_gpu)
+        self.description = f"{choice.name} on {device.type} ({choice.reason})"
         if on_gpu:
             require_gpu_support(setup.model.copy_to(device), setup.examples.to(device))
         data = setup.data.to(device)
 
         def new_trainer() -> Trainer:
-            model = setup.model.copy_to(device)
-            backend = build_backend(name, model, setup.examples.to(device))
-            return Trainer(model, backend, data, setup.settings, setup.seed)
+            backend = choice.build(setup.model.copy_to(device), setup.settings)
+            return Trainer(backend, data, setup.seed, wide_seeds=setup.format > 1)
 
         self._crew = Crew(new_trainer)
         self.trainer = self._crew.trainer
@@ -98,7 +95,7 @@ class Node:
 
         with (
             borrowed_global_generators(self.trainer.device),
-            self.trainer.backend.settings(),
+            self.trainer.backend.process_settings(),
             self._crew.doing(train_chunk, self.trainer.chunks(assignment.clients)) as counts,
         ):
             for count in chain.from_iterable(counts):
@@ -159,7 +156,7 @@ class Node:
                 for split, samples in self._splits.items()
             }
 
-        with borrowed_global_generators(self.trainer.device):
+        with seeded(self.trainer.seed, "client evaluation", device=self.trainer.device):
             return self._gate.scores(evaluate)
 
     def roster(self) -> tuple[Integers, Integers, str]:

@@ -1,7 +1,7 @@
 """Everything that a scenario describes, loaded and checked before the first round."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -86,10 +86,12 @@ class Experiment:
         data, owners, clients = split_data(scenario) if remote is None else remote.stand_in()
         checksum = data.checksum(owners) if remote is None else ""
         scenario.server.check(clients)
-        assembled = assemble(scenario.model, scenario.loss, data, scenario.seed, start)
+        assembled = assemble(scenario.model, scenario.loss, data, scenario.seed, start, format)
+        data = replace(data, spec=assembled.spec)
         model, layout = assembled.model, assembled.model.layout
         if scenario.runtime.backend != "auto":
-            choose_backend(scenario.runtime.backend, model, assembled.examples, on_gpu=False)
+            wanted = scenario.runtime.backend
+            choose_backend(wanted, model, assembled.examples, scenario.client, on_gpu=False)
 
         plot = scenario.adversary.plot(clients, scenario.seed)
         samples = plot.poison(data.spec.prepare(data.train, layout.dtype), owners, data.spec)
@@ -97,7 +99,7 @@ class Experiment:
         if scenario.strategy.pools_data:
             owners, clients, server = np.zeros_like(owners), 1, server.for_one_client()
         shares = ClientData.from_owners(samples, owners, clients)
-        parameters, buffers = layout.read(model.module)
+        parameters, buffers = model.read()
         federation = Federation(
             start=parameters.double(),
             sizes=torch.from_numpy(shares.sizes if remote is None else remote.sizes),
@@ -109,7 +111,7 @@ class Experiment:
         require_room_for_training(scenario, federation, model.traits.bytes_per_example)
         coordinator = _coordinator(scenario, server, federation, model, data, remote is not None)
         with blame_input("strategy.name: setting the strategy up failed", "Correct it."):
-            notes = scenario.strategy.check(federation) | plot.notes()
+            notes = scenario.strategy.check(federation) | plot.notes() | assembled.notes()
             initial = coordinator.initial_state(buffers)
             scenario.strategy.client_state(parameters.clone())
         stages, stage_notes = plan_stages(scenario, coordinator, shares)
@@ -123,6 +125,7 @@ class Experiment:
             seed=scenario.seed,
             data=shares,
             state_bytes=scenario.runtime.state_megabytes * 2**20,
+            format=format,
         )
         if stages:
             setup = rehearsed(setup, coordinator, initial)

@@ -22,6 +22,7 @@ from fedsim.server.round_log import SUMMED
 from fedsim.server.state import ServerState
 from fedsim.storage.folder import RunFolder
 from fedsim.storage.tensor_files import save_tensors
+from fedsim.training.module_with_loss import LOSS_PREFIX
 
 _EVALUATED = ("test_", "validation_", "train_", "own_", "risk_", "secret_noise")
 _OPTIONAL = ("payment", "simulated_seconds")
@@ -69,8 +70,11 @@ def write_results(
 ) -> Result:
     """Write the model, the pictures and, last, the summary."""
     scenario, assembled = experiment.scenario, experiment.assembled
-    module = assembled.module_at(state.model, state.buffers)
+    trained = assembled.model_at(state.model, state.buffers)
+    module = trained.module
     save_tensors(folder.model, assembled.state_dict(module))
+    if loss := trained.loss_state():
+        save_tensors(folder.loss, {name.removeprefix(LOSS_PREFIX): v for name, v in loss.items()})
     if scenario.strategy.own_models:
         save_tensors(folder.own_models, _own_models(experiment, state))
     rows, title = folder.read_metrics(), f"{scenario.name}: {scenario.label}"

@@ -43,7 +43,7 @@ def create_run(folder: RunFolder, experiment: Experiment, **more: Any) -> None:
     }
     try:
         folder.write_scenario(experiment.scenario.document)
-        save_tensors(folder.start, assembled.state_dict(assembled.model.module))
+        save_tensors(folder.start, assembled.start())
         if words := experiment.spec.vocabulary[1:]:
             write_atomically(folder.vocabulary, "\n".join(words) + "\n")
         folder.write_json(folder.manifest, manifest | more)

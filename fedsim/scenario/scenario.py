@@ -20,6 +20,7 @@ from fedsim.federation.strategy import Strategy
 from fedsim.models.source import ModelSource
 from fedsim.options import Options
 from fedsim.privacy.settings import PrivacySettings
+from fedsim.randomness import seeded
 from fedsim.recording.settings import RecordSettings
 from fedsim.runtimes.runtime import Runtime
 from fedsim.scenario import complaints
@@ -99,7 +100,8 @@ def check_scenario(draft: Draft, live: dict[str, Any]) -> Scenario:
     del document["sweep"]  # a run is one cell of it
     plugins = {name: sections.pop(name) for name in PLUGIN_SECTIONS}
     sections["plugins"] = {name: found for name, found in plugins.items() if found is not None}
-    loss = _user_loss(sections["model"].loss, live)
+    with seeded(top.seed, "loss"):  # it may have parameters
+        loss = _user_loss(sections["model"].loss, live)
     return Scenario(
         draft.name, top.seed, top.rounds, loss=loss, document=document, unused=unused, **sections
     )

@@ -47,6 +47,7 @@ class RunFolder:
     previous_checkpoint = _File("checkpoint-previous.safetensors")
     states = _File("states")
     model = _File("model.safetensors")
+    loss = _File("loss.safetensors")
     own_models = _File("clients.safetensors")
     summary = _File("summary.json")
     curves = _File("curves.png")

@@ -24,8 +24,7 @@ class Crew:
         self._new_trainer = new_trainer
         self._trainers: list[Trainer] = []
         self._idle: SimpleQueue[Trainer] = SimpleQueue()
-        # The global generators cannot be seeded for two clients at once, and a GPU has one queue.
-        alone = self.trainer.model.traits.draws_random_numbers or self.trainer.device.type != "cpu"
+        alone = not self.trainer.model.traits.is_thread_safe or self.trainer.device.type != "cpu"
         self._threads = 1 if alone else torch.get_num_threads()
         self._pool = ThreadPoolExecutor(self._threads, "fedsim-chunk", _use_one_core)
 
@@ -38,7 +37,6 @@ class Crew:
             yield (work(self.trainer, job) for job in jobs)
             return
         while len(self._trainers) < min(self._threads, len(jobs)):
-            # Made here, because tracing a module disturbs any thread that runs one.
             self._trainers.append(self._new_trainer() if self._trainers else self.trainer)
             self._idle.put(self._trainers[-1])
         threads = torch.get_num_threads()

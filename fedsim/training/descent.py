@@ -2,27 +2,21 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedsim.randomness import Integers, hashed
-from fedsim.training import optimizers
-from fedsim.training.epochs import Epochs
-from fedsim.training.factored import Factored
+from fedsim.randomness import Integers, hashed, seed_generator
 from fedsim.training.layout import Buffers
 from fedsim.training.objective import Terms
-from fedsim.training.sample_space import SampleSpace
-from fedsim.training.stack import Stack
 from fedsim.training.trainer import Trainer
-from fedsim.training.work import Plan, Work
+from fedsim.training.work import LocalRun, Work
 
 
 class LocalTraining:
-    """One round of some clients. Buffers and counts carry over from one call to the next."""
+    """One round of some clients. The counts of work add up over its calls."""
 
     def __init__(
         self,
@@ -38,12 +32,26 @@ class LocalTraining:
         self.round = round
         self.lr = lr
         self._layout = trainer.model.layout
-        self.plan = Plan.of(trainer, clients, epochs, round, lr)
-        self.sizes = self.plan.sizes
+        _, self.sizes = trainer.data.locate(clients)
         self.buffers = self._layout.stack_buffers(buffers, len(clients))
+        """As the round's first descent leaves them. A later one has buffers of its own."""
         self.work = Work.none_yet(len(clients), trainer.device)
         self.descents = 0
-        self.reported_sizes = self.sizes
+        widths = trainer.settings.batch_sizes(self.sizes)
+        per_epoch = -(-self.sizes // widths)
+        self.plan = LocalRun(
+            batcher=trainer.batcher,
+            clients=clients,
+            sizes=self.sizes,
+            lr=lr,
+            width=int(widths.max()),
+            steps_per_epoch=per_epoch,
+            steps=np.maximum(1, np.floor(epochs * per_epoch + 0.5)).astype(int),
+            batch_seeds=self._batch_seeds(),
+            full_pass_seeds=hashed(trainer.seed, "full pass", round, clients),
+            wide_seeds=trainer.wide_seeds,
+            work=self.work,
+        )
         self.attachments: dict[str, Tensor] = {}
         """What stages send to the server beside the strategy's message."""
         self._epochs = epochs
@@ -58,57 +66,18 @@ class LocalTraining:
         clients, buffers = self.clients[rows], self.initial_buffers(rows)
         return LocalTraining(trainer, clients, self._epochs[rows], buffers, self.round, self.lr)
 
-    def withhold(self, buffers: bool, size: bool) -> None:
-        """Report no loss and, if asked, no change of the float buffers and one sample a client."""
-        self.work.loss_sum.fill_(torch.nan)
-        if buffers:
-            unchanged = self._layout.floats.stack(self._sent_buffers.floats, len(self.clients))
-            self.buffers[: len(unchanged)] = unchanged
-        if size:
-            self.reported_sizes = np.ones_like(self.sizes)
-
     def descend(self, start: Tensor, terms: Terms, tolerance: Tensor | None) -> Tensor:
         """Train from `start`; see `Cohort.descend`."""
-        seeds = hashed(self.trainer.seed, "batches", self.round, self.clients, self.descents)
+        run, buffers = self.plan, self.buffers
+        if self.descents:
+            run = replace(run, batch_seeds=self._batch_seeds())
+            buffers = self._layout.stack_buffers(self._sent_buffers, len(self.clients))
         self.descents += 1
-        trainer, plan, packing = self.trainer, self.plan, self._layout.parameters
-        start = start.to(trainer.device, packing.dtype)
-        defers = trainer.defers and terms.penalty is None
-        stack, epochs = self._stack(start, terms, defers), Epochs(trainer, plan, self.work)
-        is_bare = start.dim() == 1 and stack.curvature is None and not stack.offset
-        if (
-            defers
-            and is_bare
-            and tolerance is None
-            and plan.fits_one_window(trainer.span(plan.width))
-        ):
-            return Factored.of(start.clone(), epochs.one_window(stack, seeds), stack.weights[1:])
-        result = start.new_empty((len(stack), packing.size))
-        weights = packing.split(result)
-        passes = (plan.steps / plan.steps_per_epoch).mean() * (1 if tolerance is None else 2)
-        if defers and trainer.prefers_sample_space(int(plan.sizes.max()), float(passes)):
-            space = SampleSpace(trainer, self.clients, stack)
-            trained = [torch.empty_like(weight) for weight in space.stack.weights]
-            into = trained + self.buffers
-            replace(epochs, trainer=space.trainer).run(space.stack, seeds, tolerance, into)
-            space.write(trained, weights)
-            return result
-        if defers:  # the first matrix was borrowed
-            first = stack.weights[0]
-            is_seldom_touched = epochs.defers  # and then is trained where it will end up
-            stack.weights[0] = weights[0].copy_(first) if is_seldom_touched else _own(first)
-        if terms.penalty is not None:
-            gradient = partial(self._penalty_gradient, terms.penalty, result.copy_(start))
-            epochs = replace(epochs, penalty=gradient)
-        moments = optimizers.initial_moments(trainer.settings, stack.weights)
-        epochs.run(replace(stack, moments=moments), seeds, tolerance, weights + self.buffers)
-        return result
+        return self.trainer.backend.descend(run, self._on_device(start), buffers, terms, tolerance)
 
     def gradient(self, at: Tensor) -> Tensor:
         """Each client's gradient on all its data; see `Cohort.gradient`."""
-        stack = self._stack(at, Terms(), borrow_first=self.trainer.backend.starts_with_matrix)
-        _, gradients = Epochs(self.trainer, self.plan, self.work).full_gradients(stack)
-        return self._layout.parameters.join(stack.with_terms(gradients), (len(stack),))
+        return self.trainer.backend.gradient(self.plan, self._on_device(at), self.buffers)
 
     def normal(self, purpose: str) -> Tensor:
         """Standard normal `[clients, P]`; a client's row does not depend on who else trains."""
@@ -122,36 +91,11 @@ class LocalTraining:
         rows = torch.empty(len(self.clients), size, dtype=self._layout.dtype)
         seeds = hashed(self.trainer.seed, purpose, self.round, self.clients)
         for row, seed in zip(rows, seeds.tolist(), strict=True):
-            fill(row, generator=generator.manual_seed(seed))
+            fill(row, generator=seed_generator(generator, seed, self.trainer.wide_seeds))
         return rows.to(self.trainer.device)
 
-    def _stack(self, start: Tensor, terms: Terms, borrow_first: bool) -> Stack:
-        """With `borrow_first`, the first weight is a view of `start`, and not to be changed."""
-        clients, packing = len(self.clients), self._layout.parameters
-        start = start.to(self.trainer.device, packing.dtype).expand(clients, packing.size)
-        curvature, offset = terms.as_affine(self.trainer.settings.weight_decay, start)
-        return Stack(
-            rows=np.arange(clients),
-            weights=[
-                view if borrow_first and not place else _own(view)
-                for place, view in enumerate(packing.split(start))
-            ],
-            buffers=[buffer.clone() for buffer in self.buffers],
-            moments=[],
-            curvature=curvature,
-            offset=[] if offset is None else packing.split(offset.expand_as(start)),
-        )
+    def _batch_seeds(self) -> NDArray[np.uint64]:
+        return hashed(self.trainer.seed, "batches", self.round, self.clients, self.descents)
 
-    def _penalty_gradient(
-        self, penalty: Callable[[Tensor], Tensor], result: Tensor, stack: Stack
-    ) -> list[Tensor]:
-        """A strategy's own function always sees the whole cohort, with those who have finished."""
-        everyone = result.clone()
-        everyone[stack.rows] = self._layout.parameters.join(stack.weights, (len(stack),))
-        with torch.enable_grad():
-            (extra,) = torch.autograd.grad(penalty(everyone.requires_grad_()).sum(), everyone)
-        return self._layout.parameters.split(extra[stack.rows])
-
-
-def _own(view: Tensor) -> Tensor:
-    return view.clone(memory_format=torch.contiguous_format)
+    def _on_device(self, parameters: Tensor) -> Tensor:
+        return parameters.to(self.trainer.device, self._layout.dtype)

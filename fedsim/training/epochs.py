@@ -7,87 +7,90 @@ always the first rows of the stack; between epochs, those who have finished leav
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
+from typing import Protocol
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from fedsim.randomness import Integers, hashed
+from fedsim.randomness import Integers
 from fedsim.training import optimizers
-from fedsim.training.backends.base import Gradient, dense
-from fedsim.training.batches import Window
-from fedsim.training.deferral import Deferral
+from fedsim.training.backends.base import Backend
+from fedsim.training.backends.gradients import Gradient, dense
+from fedsim.training.batches import Batch, Window
 from fedsim.training.stack import Stack, per_client
-from fedsim.training.trainer import Trainer
-from fedsim.training.work import Plan, Work
+from fedsim.training.work import LocalRun
+
+
+class Differentiator(Protocol):
+    def gradients(
+        self, weights: list[Tensor], buffers: list[Tensor], batch: Batch
+    ) -> tuple[Tensor, Sequence[Gradient]]:
+        """Each client's mean loss on its batch, and that loss's gradient for each weight.
+
+        Every tensor has a leading client axis. `buffers` are updated in place.
+        """
+
+    def norms(self, rows: Integers, gradients: Sequence[Tensor]) -> Tensor:
+        """The norm of each gradient, for the clients at these `rows` of the chunk."""
 
 
 @dataclass(frozen=True)
 class Epochs:
-    trainer: Trainer
-    plan: Plan
-    work: Work
+    backend: Backend
+    source: Differentiator
+    run: LocalRun
     penalty: Callable[[Stack], list[Tensor]] | None = None
     """The gradient of a strategy's own function."""
 
-    @property
-    def defers(self) -> bool:
-        """A window of one step would only add a product for the objective's terms."""
-        return self.trainer.span(self.plan.width) > 1 and self.penalty is None
-
-    def run(
-        self, stack: Stack, seeds: NDArray[np.uint64], tolerance: Tensor | None, into: list[Tensor]
-    ) -> None:
+    def descend(self, stack: Stack, tolerance: Tensor | None, into: list[Tensor]) -> None:
         """Each client's final weights and buffers go to its rows of `into`."""
-        plan, threshold = self.plan, None
+        run, threshold = self.run, None
+        shares_gradient = self.backend.stopping_test_gives_step(run)
         for epoch in count():
-            steps = np.minimum(plan.steps - epoch * plan.steps_per_epoch, plan.steps_per_epoch)
+            steps = run.steps_in(epoch)
             stack, _ = self._regroup(stack, steps, into)
             if tolerance is not None and len(stack):
                 losses, gradients = self.full_gradients(stack)
                 gradients = self._with_penalty(gradients, stack)
-                residual = self.trainer.backend.norms(stack.rows, stack.with_terms(gradients))
+                residual = self.source.norms(stack.rows, stack.with_terms(gradients))
                 if threshold is None:
                     threshold = torch.empty_like(tolerance)
                     threshold[stack.rows] = tolerance[stack.rows] * residual
                 done = (residual <= threshold[stack.rows]).cpu().numpy()
                 steps[stack.rows[done]] = 0
                 stack, kept = self._regroup(stack, steps, into)
-                if len(stack) and self._full_gradient_is_the_step(stack):
-                    self.work.full_examples[stack.rows] -= plan.sizes[stack.rows]
-                    self.work.step_examples[stack.rows] += plan.sizes[stack.rows]
-                    self.work.steps[stack.rows] += 1
-                    self.work.loss_sum[stack.rows] += losses[kept]
+                run.count_full_pass(stack.rows[shares_gradient[stack.rows]], -1)
+                if len(stack) and shares_gradient[stack.rows].all():
+                    run.count_steps(stack.rows, steps[stack.rows])
+                    run.work.loss_sum[stack.rows] += losses[kept]
                     self._step(stack, [gradient[kept] for gradient in gradients])
                     continue
             if not len(stack):
                 break
-            self._epoch(stack, steps[stack.rows], hashed(epoch, "epoch", seeds))
-
-    def one_window(self, stack: Stack, seeds: NDArray[np.uint64]) -> Deferral:
-        """All the steps of a plan that fits one window. The first matrix is left as it was."""
-        (window,) = self._windows(stack, self.plan.steps, hashed(0, "epoch", seeds))
-        return self._deferred_steps(stack, window, self.work.loss_sum)
+            loss_sum = run.work.loss_sum.new_zeros(len(stack))
+            run.count_steps(stack.rows, steps[stack.rows])
+            for window in self._windows(stack.rows, epoch):
+                self._train_on(window, stack.first(len(window.inputs)), loss_sum)
+            run.work.loss_sum[stack.rows] += loss_sum
 
     def full_gradients(self, stack: Stack) -> tuple[Tensor, list[Tensor]]:
         """Loss and gradient on all of each client's data, in evaluation mode, slice by slice."""
-        sizes = self.plan.sizes[stack.rows]
-        width = self.trainer.widest_batch(len(stack), sizes)
+        sizes = self.run.sizes[stack.rows]
+        width, together = self.backend.full_pass_shape(sizes)
         slices = -(-sizes // width)
         order = np.argsort(-slices, kind="stable")
-        if not np.array_equal(order, np.arange(len(order))):
-            losses, gradients = self.full_gradients(stack[order])
-            back = np.argsort(order)
-            return losses[back], [gradient[back] for gradient in gradients]
-        self.work.full_examples[stack.rows] += sizes
-        clients = self.plan.clients[stack.rows]
-        seeds = hashed(self.trainer.seed, "full pass", self.plan.round, clients)
+        if together < len(stack) or not np.array_equal(order, np.arange(len(order))):
+            groups = np.split(order, range(together, len(order), together))
+            results = [self.full_gradients(stack[group]) for group in groups]
+            columns = zip(*([loss, *parts] for loss, parts in results), strict=True)
+            losses, *gradients = (torch.cat(column)[np.argsort(order)] for column in columns)
+            return losses, gradients
+        self.run.count_full_pass(stack.rows)
         totals: list[Tensor] = []
-        for window in self.trainer.batcher.one_pass(clients, slices, width, seeds, False):
-            (batch,) = window.batches
+        for batch in self.run.slices(stack.rows, width):
             active = stack.first(len(batch.counts))
-            losses, parts = self.trainer.backend.gradients(active.weights, active.buffers, batch)
+            losses, parts = self.source.gradients(active.weights, active.buffers, batch)
             values = [losses, *map(dense, parts)]
             if slices[0] == 1:
                 return values[0], values[1:]
@@ -105,57 +108,24 @@ class Epochs:
         finished = np.flatnonzero(left <= 0)
         if len(finished):
             _store(stack if len(finished) == len(stack) else stack[finished], into)
-        going = np.lexsort((-self.plan.sizes[stack.rows], -left))[: len(stack) - len(finished)]
+        going = np.lexsort((-self.run.sizes[stack.rows], -left))[: len(stack) - len(finished)]
         if np.array_equal(going, np.arange(len(going))):
             return stack.first(len(going)), slice(len(going))
         return stack[going], going
 
-    def _epoch(self, stack: Stack, steps: Integers, seeds: NDArray[np.uint64]) -> None:
-        loss_sum = self.work.loss_sum.new_zeros(len(stack))
-        for window in self._windows(stack, steps, seeds[stack.rows]):
-            active = stack.first(len(window.inputs))
-            if self.defers:
-                self._deferred_steps(active, window, loss_sum).apply()
-                continue
-            (batch,) = window.batches
-            losses, parts = self.trainer.backend.gradients(active.weights, active.buffers, batch)
-            if self.penalty is not None:
-                parts = self._with_penalty(list(map(dense, parts)), active)
-            loss_sum[: len(active)] += losses
-            self._step(active, parts)
-        self.work.loss_sum[stack.rows] += loss_sum
+    def _windows(self, rows: Integers, epoch: int) -> Iterator[Window]:
+        return self.run.windows(rows, epoch)
 
-    def _windows(
-        self, stack: Stack, steps: Integers, seeds: NDArray[np.uint64]
-    ) -> Iterator[Window]:
-        """An epoch's windows, whose steps are counted as done."""
-        plan, rows = self.plan, stack.rows
-        span = self.trainer.span(plan.width) if self.defers else 1
-        self.work.steps[rows] += steps
-        self.work.step_examples[rows] += np.minimum(steps * plan.width, plan.sizes[rows])
-        batcher = self.trainer.batcher
-        return batcher.one_pass(plan.clients[rows], steps, plan.width, seeds, True, span)
-
-    def _deferred_steps(self, stack: Stack, window: Window, loss_sum: Tensor) -> Deferral:
-        first = Deferral(stack, window.inputs, self.plan.width, self.plan.lr)
-        rest = stack.beyond_first()
-        for batch in window.batches:
-            active = rest.first(len(batch.counts))
-            outputs = first.outputs(*batch.inputs.shape[:2])
-            losses, error, gradients = self.trainer.backend.beyond_matrix(
-                outputs, active.weights, batch
-            )
-            first.step(error)
-            loss_sum[: len(active)] += losses
-            self._step(active, gradients)
-        return first
+    def _train_on(self, window: Window, stack: Stack, loss_sum: Tensor) -> None:
+        (batch,) = window.batches
+        losses, parts = self.source.gradients(stack.weights, stack.buffers, batch)
+        if self.penalty is not None:
+            parts = self._with_penalty(list(map(dense, parts)), stack)
+        loss_sum[: len(stack)] += losses
+        self._step(stack, parts)
 
     def _step(self, stack: Stack, gradients: Sequence[Gradient]) -> None:
-        optimizers.step(self.trainer.settings, self.plan.lr, stack, gradients)
-
-    def _full_gradient_is_the_step(self, stack: Stack) -> bool:
-        one_batch = (self.plan.steps_per_epoch[stack.rows] == 1).all()
-        return bool(one_batch) and self.trainer.model.traits.same_in_both_modes
+        optimizers.step(self.backend.settings, self.run.lr, stack, gradients)
 
     def _with_penalty(self, gradients: list[Tensor], stack: Stack) -> list[Tensor]:
         if self.penalty is None:

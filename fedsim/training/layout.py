@@ -1,16 +1,18 @@
 """The one place that maps an `nn.Module` to flat vectors.
 
 Trainable parameters make one vector, a tied one counted once. Float and integer buffers make a
-vector each. Frozen parameters and constants are in none: they stay in the module and never travel.
+vector each. What training leaves alone is in none: it stays in the module and never travels.
 """
 
-import copy
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+
+from fedsim.training.module_with_loss import ModuleWithLoss
 
 
 class Buffers(NamedTuple):
@@ -60,28 +62,12 @@ class Packing:
         return torch.cat([t.reshape((*leading, -1)).to(self.dtype) for t in tensors], dim=-1)
 
 
-def copy_sharing_frozen(module: nn.Module) -> nn.Module:
-    """A copy that takes no memory for frozen parameters, which may be a whole pretrained body."""
-    shared = {
-        id(value): nn.Parameter(value.data, requires_grad=False)
-        for value in module.parameters()
-        if type(value) is nn.Parameter and not value.requires_grad
-    }
-    return copy.deepcopy(module, shared)
-
-
 class Layout:
-    def __init__(self, module: nn.Module, dtype: torch.dtype, constants: Collection[str]) -> None:
-        trainable: dict[str, Tensor] = {
-            name: value for name, value in module.named_parameters() if value.requires_grad
-        }
-        buffers = {name: value for name, value in module.named_buffers() if name not in constants}
+    def __init__(
+        self, trainable: dict[str, Tensor], buffers: dict[str, Tensor], dtype: torch.dtype
+    ) -> None:
         floats = {name: value for name, value in buffers.items() if value.is_floating_point()}
-        integers = {
-            name: value
-            for name, value in buffers.items()
-            if not (value.is_floating_point() or value.is_complex())
-        }
+        integers = {name: value for name, value in buffers.items() if name not in floats}
         self.dtype = dtype
         self.parameters = Packing.of(trainable, dtype)
         self.floats = Packing.of(floats, dtype)
@@ -90,20 +76,17 @@ class Layout:
 
     def read(self, module: nn.Module) -> tuple[Tensor, Buffers]:
         """The module's present values."""
-        parameters = [module.get_parameter(name).detach() for name in self.parameters.names]
-        buffers = [module.get_buffer(name) for name in self.buffer_names]
+        parameters = [_tensor(module, name).detach() for name in self.parameters.names]
+        buffers = [_tensor(module, name).detach() for name in self.buffer_names]
         return self.parameters.join(parameters), self.join_buffers(buffers)
 
+    @torch.no_grad()
     def write(self, module: nn.Module, parameters: Tensor, buffers: Buffers) -> None:
         """Copy values into the module, which keeps its ties and its own types."""
-        with torch.no_grad():
-            for name, value in zip(
-                self.parameters.names, self.parameters.split(parameters), strict=True
-            ):
-                module.get_parameter(name).copy_(value)
-            values = self.floats.split(buffers.floats) + self.integers.split(buffers.integers)
-            for name, value in zip(self.buffer_names, values, strict=True):
-                module.get_buffer(name).copy_(value)
+        values = self.parameters.split(parameters)
+        values += self.floats.split(buffers.floats) + self.integers.split(buffers.integers)
+        for name, value in zip(self.parameters.names + self.buffer_names, values, strict=True):
+            _tensor(module, name).copy_(value)
 
     def stack_buffers(self, buffers: Buffers, clients: int) -> list[Tensor]:
         floats = self.floats.stack(buffers.floats, clients)
@@ -115,3 +98,10 @@ class Layout:
             self.floats.join(tensors[:boundary], leading),
             self.integers.join(tensors[boundary:], leading),
         )
+
+
+def _tensor(module: nn.Module, name: str) -> Tensor:
+    value: Tensor = (
+        module.tensor(name) if isinstance(module, ModuleWithLoss) else attrgetter(name)(module)
+    )
+    return value

@@ -1,55 +1,87 @@
 """A module and its task, as a function of flat parameters."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 
 from fedsim.data.samples import Samples
 from fedsim.tasks import Task, added
-from fedsim.training.layout import Buffers, Layout, copy_sharing_frozen
+from fedsim.training.layout import Buffers, Layout
+from fedsim.training.module_with_loss import ModuleWithLoss, is_of_loss, name_of
 from fedsim.training.traits import Traits
 
 _EVALUATION_BYTES = 16 * 2**20
 
 
-class _Objective(nn.Module):
-    """Puts the task inside `functional_call`, where a regulariser sees a client's own weights."""
-
-    def __init__(self, module: nn.Module, task: Task) -> None:
-        super().__init__()
-        self.module = module
-        self.task = task
-
-    def forward(self, inputs: Tensor, targets: Tensor, shares: Tensor | None) -> Tensor:
-        return self.task.objective(self.module, inputs, targets, shares)
-
-
+@dataclass
 class Model:
-    def __init__(self, module: nn.Module, task: Task, traits: Traits, dtype: torch.dtype) -> None:
-        self.module = module
-        self.task = task
-        self.traits = traits
-        self.layout = Layout(module, dtype, traits.constants)
-        self.device = torch.device("cpu")
-        self._objective = _Objective(module, task)
-        self._keys = [
-            f"module.{n}" for n in self.layout.parameters.names + self.layout.buffer_names
-        ]
+    with_loss: ModuleWithLoss
+    traits: Traits
+    layout: Layout
+    device: torch.device
+
+    def __post_init__(self) -> None:
         self._mode: tuple[bool, bool] | None = None
 
+    @property
+    def module(self) -> nn.Module:
+        return self.with_loss.module
+
+    @property
+    def task(self) -> Task:
+        return self.with_loss.task
+
+    @property
+    def is_separable(self) -> bool:
+        """Whether a batch can be padded or cut without changing any example's loss."""
+        traits = self.traits
+        return self.task.per_example and not (traits.mixes_examples or traits.reads_batch_size)
+
     def copy_to(self, device: torch.device) -> "Model":
-        model = Model(
-            copy_sharing_frozen(self.module).to(device), self.task, self.traits, self.layout.dtype
+        """The copy shares the frozen parameters that training leaves alone."""
+        frozen = [
+            name_of(path)
+            for path, value in self.with_loss.named_parameters()
+            if type(value) is nn.Parameter and not value.requires_grad
+        ]
+        changing = {*self.traits.changed_tensors, *self.layout.parameters.names}
+        copied = self.with_loss.copy([name for name in frozen if name not in changing])
+        return replace(self, with_loss=copied.to(device), device=device)
+
+    def converted(self, dtype: torch.dtype) -> "Model":
+        """A copy in another precision."""
+        copied = self.copy_to(self.device).with_loss.cast(dtype)
+        trainable, buffers = (
+            {name: copied.tensor(name) for name in names}
+            for names in (self.layout.parameters.names, self.layout.buffer_names)
         )
-        model.device = device
+        return replace(self, with_loss=copied, layout=Layout(trainable, buffers, dtype))
+
+    def read(self) -> tuple[Tensor, Buffers]:
+        return self.layout.read(self.with_loss)
+
+    def write(self, parameters: Tensor, buffers: Buffers) -> None:
+        self.layout.write(self.with_loss, parameters, buffers)
+
+    def loss_state(self) -> dict[str, Tensor]:
+        """The tensors of the loss that training changes."""
+        names = filter(is_of_loss, self.layout.parameters.names + self.layout.buffer_names)
+        return {name: self.with_loss.tensor(name).detach() for name in names}
+
+    def at(self, parameters: Tensor, buffers: Buffers) -> "Model":
+        """This model with these values: a copy, if running it would leave other traces in it."""
+        model = self if self.traits.leaves_no_trace else self.copy_to(self.device)
+        model.write(parameters, buffers)
         return model
 
     def set_mode(self, training: bool, batch_size: int) -> None:
         """A batch of one has no variance, so pointwise BatchNorm uses its running statistics."""
         mode = (training, batch_size == 1)
         if mode != self._mode:
-            self.module.train(training)
+            self.with_loss.train(training)
             if batch_size == 1:
                 for name in self.traits.pointwise_norms:
                     self.module.get_submodule(name).eval()
@@ -63,19 +95,39 @@ class Model:
         targets: Tensor,
         shares: Tensor | None = None,
     ) -> tuple[Tensor, list[Tensor]]:
-        """One client's loss on a batch, and its buffers afterwards."""
-        state = dict(zip(self._keys, [*weights, *buffers], strict=True))
-        loss = torch.func.functional_call(self._objective, state, (inputs, targets, shares))
+        """One client's loss on a batch, and its buffers afterwards, as a function of tensors."""
+        values = [*weights, *buffers]
+        state = {path: values[place] for path, place in self._places.items()}
+        arguments = inputs, targets, shares
+        loss = torch.func.functional_call(self.with_loss, state, arguments, tie_weights=False)
         # A module may replace a buffer instead of changing it in place.
-        return loss, [state[key] for key in self._keys[len(weights) :]]
+        after = {place: state[path] for path, place in reversed(self._places.items())}
+        return loss, [after[place] for place in range(len(weights), len(values))]
+
+    @cached_property
+    def _places(self) -> dict[str, int]:
+        """For each path to one of the layout's tensors, its place there.
+
+        A layer that is registered twice has one path. `functional_call` would swap its tensors
+        twice, and then put the wrong ones back.
+        """
+        names = self.layout.parameters.names + self.layout.buffer_names
+        places = {id(self.with_loss.tensor(name)): place for place, name in enumerate(names)}
+        return {
+            path: places[id(value)]
+            for prefix, part in self.with_loss.named_modules()
+            for listing in (part.named_parameters, part.named_buffers)
+            for path, value in listing(prefix, recurse=False, remove_duplicate=False)
+            if id(value) in places
+        }
 
     @torch.no_grad()
     def score(self, parameters: Tensor, buffers: Buffers, samples: Samples) -> dict[str, float]:
         """The loss and the task's metrics, each summed over `samples`, and their `count`."""
-        self.layout.write(self.module, parameters, buffers)
+        model = self.at(parameters, buffers)
         batch_size = max(64, _EVALUATION_BYTES // self.traits.bytes_per_example)
-        self.set_mode(False, batch_size)
+        model.set_mode(False, batch_size)
         starts = range(0, len(samples), batch_size)
         batches = (samples[start : start + batch_size].to(self.device) for start in starts)
         # Cloned, because a module may work in place.
-        return added(self.task.score(self.module(b.inputs.clone()), b.targets) for b in batches)
+        return added(model.task.score(model.module(b.inputs.clone()), b.targets) for b in batches)

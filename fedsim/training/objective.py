@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -43,6 +44,25 @@ class Terms:
             return Terms(pull, linear)
         index = torch.from_numpy(rows).to(like.device)
         return Terms(pull, linear, lambda u: penalty(like.index_copy(0, index, u))[index])
+
+    def gradient_for(self, row: int, like: Tensor) -> Callable[[Tensor], Tensor] | None:
+        """The gradient of one client's terms, as a function of its `[P]`; None without any."""
+        if self.pull is None and self.linear is None and self.penalty is None:
+            return None
+        own = self.select(np.array([row]), like)
+        curvature, offset = own.as_affine(0, like[:1])
+
+        def gradient(u: Tensor) -> Tensor:
+            total = torch.zeros_like(u) if offset is None else offset[0].clone()
+            if curvature is not None:
+                total.addcmul_(curvature, u)
+            if own.penalty is not None:
+                with torch.enable_grad():
+                    leaf = u.detach()[None].requires_grad_()
+                    total += torch.autograd.grad(own.penalty(leaf).sum(), leaf)[0][0]
+            return total
+
+        return gradient
 
     def as_affine(self, weight_decay: float, like: Tensor) -> tuple[Tensor | None, Tensor | None]:
         """(c, o) such that weight decay, pull and linear term have the gradient c u + o.

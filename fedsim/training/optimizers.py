@@ -9,12 +9,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fedsim.training.backends.base import Gradient, add_to, dense
-from fedsim.training.settings import ClientSettings
+from fedsim.training.backends.gradients import Gradient, add_to, dense
+from fedsim.training.settings import ADAM_BETAS, ADAM_EPSILON, ClientSettings
 from fedsim.training.stack import Stack, norms, per_client
 
-_ADAM_BETAS = (0.9, 0.999)
-_ADAM_EPSILON = 1e-8
 _CLIP_EPSILON = 1e-6  # as in torch.nn.utils.clip_grad_norm_
 
 
@@ -59,7 +57,7 @@ def _plain_sgd(lr: float, stack: Stack, gradients: Sequence[Gradient]) -> None:
 def _adam(lr: float, stack: Stack, gradients: list[Tensor]) -> None:
     steps, *moments = stack.moments
     steps += 1
-    first, second = _ADAM_BETAS
+    first, second = ADAM_BETAS
     dtype = gradients[0].dtype
     rate = (lr / (1 - first**steps)).to(dtype)
     correction = (1 - second**steps).sqrt().to(dtype)
@@ -69,5 +67,5 @@ def _adam(lr: float, stack: Stack, gradients: list[Tensor]) -> None:
     ):
         mean.lerp_(gradient, 1 - first)
         square.mul_(second).addcmul_(gradient, gradient, value=1 - second)
-        scale = square.sqrt().div_(per_client(correction, weight)).add_(_ADAM_EPSILON)
+        scale = square.sqrt().div_(per_client(correction, weight)).add_(ADAM_EPSILON)
         weight.addcdiv_(mean * per_client(rate, weight), scale, value=-1)

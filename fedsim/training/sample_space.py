@@ -5,7 +5,7 @@ matrix is always W + t R + E' X. So a client trains the number t and the small m
 layer's outputs are X W' + t X R' + (X X') E. All epochs share those three products.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -14,27 +14,30 @@ from torch import Tensor
 
 from fedsim.data.samples import ClientData, Samples
 from fedsim.randomness import Integers
-from fedsim.training.backends.base import Backend, Gradient, Rows
+from fedsim.training.backends.gradients import Gradient, Rows
 from fedsim.training.backends.layers import times_transposed
-from fedsim.training.batches import Batch
+from fedsim.training.batches import Batch, Batcher
 from fedsim.training.stack import Stack, norms, per_client
-from fedsim.training.trainer import Trainer
+
+BeyondMatrix = Callable[[Tensor, Sequence[Tensor], Batch], tuple[Tensor, Tensor, list[Gradient]]]
+"""From the first layer's outputs: the losses, that layer's error, and the other gradients."""
 
 
-class SampleSpace(Backend):
-    """Trains `stack` with `trainer`, whose samples are the rows of the three products."""
+class SampleSpace:
+    """Gradients for `stack` on the batches of `batcher`, which name rows of the three products."""
 
-    def __init__(self, trainer: Trainer, clients: Integers, stack: Stack) -> None:
-        super().__init__(trainer.model)
-        self._layers = trainer.backend
-        samples, sizes = trainer.batcher.whole(clients)
+    def __init__(
+        self, beyond_matrix: BeyondMatrix, batcher: Batcher, clients: Integers, stack: Stack
+    ) -> None:
+        self._beyond_matrix = beyond_matrix
+        samples, sizes = batcher.whole(clients)
         self._inputs, self._start = samples.inputs.flatten(2), stack.weights[0]
         self._outputs = times_transposed(self._inputs, self._start)
         self._gram = torch.bmm(self._inputs, self._inputs.mT)
         self._drift = _drift(stack)
         self._drifted = None if self._drift is None else torch.bmm(self._inputs, self._drift.mT)
         self._drift_norms: Tensor | None = None
-        self.trainer = replace(trainer, backend=self, data=_places(clients, sizes, samples.targets))
+        self.batcher = Batcher(_places(clients, sizes, samples.targets), self._start.dtype)
         zero = self._start.new_zeros(len(stack), 1, 1)
         rest = stack.weights[1:]
         # In these coordinates the terms' gradient is curvature * (t, E) + (1, 0).
@@ -51,7 +54,7 @@ class SampleSpace(Backend):
         )
         if self._drifted is not None:
             outputs.addcmul_(_rows(self._drifted, batch.inputs), amount)
-        losses, error, gradients = self._layers.beyond_matrix(outputs, rest, batch)
+        losses, error, gradients = self._beyond_matrix(outputs, rest, batch)
         samples = errors.shape[1]
         own = Rows(batch.inputs % samples, error, samples)
         return losses, [torch.zeros_like(amount), own, *gradients]

@@ -4,10 +4,20 @@ import math
 from typing import Any, Literal, Self
 
 import numpy as np
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from fedsim.options import Options
 from fedsim.randomness import Integers
+
+ADAM_BETAS, ADAM_EPSILON = (0.9, 0.999), 1e-8
+_MOST_EPOCHS = 10**9
 
 
 class ClientSettings(Options):
@@ -25,7 +35,8 @@ class ClientSettings(Options):
     momentum: float = Field(0.0, ge=0, lt=1)
     """SGD's momentum."""
     weight_decay: NonNegativeFloat = 0.0
-    """Adds weight_decay/2 |u|^2 to the client's loss."""
+    """Adds weight_decay/2 |u|^2 to the client's loss. As in `torch.optim`, a parameter that gets
+    no gradient in a step is not decayed in it."""
     clip_norm: PositiveFloat | None = None
     """Clips each step's whole gradient, with weight decay and the strategy's terms, to this
     norm."""
@@ -48,6 +59,16 @@ class ClientSettings(Options):
         if self.momentum and self.optimizer != "sgd":
             raise ValueError('momentum is for optimizer = "sgd". Set client.momentum = 0')
         return self
+
+    @field_validator("epochs")
+    @classmethod
+    def _can_end(cls, epochs: float) -> float:
+        if epochs > _MOST_EPOCHS:
+            raise ValueError(f"so many could never end. Give at most {_MOST_EPOCHS:,}")
+        return epochs
+
+    def unused_options(self) -> dict[str, str]:
+        return {"lr_decay_every": "client.lr_decay is 1"} if self.lr_decay == 1 else {}
 
     @property
     def is_plain_sgd(self) -> bool:

@@ -1,5 +1,6 @@
-"""What the clients of a chunk are to do in a round, and what they have done."""
+"""A local run: what the clients of a chunk are to do, and what they have done."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,35 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedsim.randomness import Integers
-from fedsim.training.trainer import Trainer
-
-
-@dataclass(frozen=True)
-class Plan:
-    round: int
-    lr: float
-    clients: Integers
-    sizes: Integers
-    width: int
-    """The largest batch."""
-    steps_per_epoch: Integers
-    steps: Integers
-    """The most in one descent."""
-
-    @classmethod
-    def of(
-        cls, trainer: Trainer, clients: Integers, epochs: NDArray[np.float64], round: int, lr: float
-    ) -> "Plan":
-        _, sizes = trainer.data.locate(clients)
-        widths = trainer.settings.batch_sizes(sizes)
-        per_epoch = -(-sizes // widths)
-        steps = np.maximum(1, np.floor(epochs * per_epoch + 0.5)).astype(int)
-        return cls(round, lr, clients, sizes, int(widths.max()), per_epoch, steps)
-
-    def fits_one_window(self, span: int) -> bool:
-        within = self.steps <= np.minimum(span, self.steps_per_epoch)
-        return bool(within.all() and (np.diff(self.steps) <= 0).all())
+from fedsim.randomness import Integers, hashed
+from fedsim.training.batches import Batch, Batcher, Window
 
 
 @dataclass(frozen=True)
@@ -53,3 +27,46 @@ class Work:
         steps, step_examples, full_examples = np.zeros((3, clients), np.int64)
         loss_sum = torch.zeros(clients, dtype=torch.float64, device=device)
         return cls(steps, step_examples, full_examples, loss_sum)
+
+
+@dataclass(frozen=True)
+class LocalRun:
+    """Every array has an entry for each client. `rows` are positions in them."""
+
+    batcher: Batcher
+    clients: Integers
+    sizes: Integers
+    lr: float
+    width: int
+    """The largest batch."""
+    steps_per_epoch: Integers
+    steps: Integers
+    """The most that each may take."""
+    batch_seeds: NDArray[np.uint64]
+    full_pass_seeds: NDArray[np.uint64]
+    wide_seeds: bool
+    """See `seed_generator`."""
+    work: Work
+
+    def steps_in(self, epoch: int) -> Integers:
+        """Zero or less for a client that has finished."""
+        return (self.steps - epoch * self.steps_per_epoch).clip(max=self.steps_per_epoch)
+
+    def windows(self, rows: Integers, epoch: int, span: int = 1) -> Iterator[Window]:
+        """An epoch's batches, `span` at a time. The clients with the most steps must come first."""
+        steps, seeds = self.steps_in(epoch)[rows], hashed(epoch, "epoch", self.batch_seeds[rows])
+        return self.batcher.one_pass(self.clients[rows], steps, self.width, seeds, True, span)
+
+    def slices(self, rows: Integers, width: int) -> Iterator[Batch]:
+        """All the samples in their order, for evaluation mode. The largest must come first."""
+        count, seeds = -(-self.sizes[rows] // width), self.full_pass_seeds[rows]
+        for window in self.batcher.one_pass(self.clients[rows], count, width, seeds, False):
+            yield from window.batches
+
+    def count_steps(self, rows: Integers, steps: Integers) -> None:
+        """So many steps from the beginning of an epoch."""
+        self.work.steps[rows] += steps
+        self.work.step_examples[rows] += np.minimum(steps * self.width, self.sizes[rows])
+
+    def count_full_pass(self, rows: Integers, passes: int = 1) -> None:
+        self.work.full_examples[rows] += passes * self.sizes[rows]

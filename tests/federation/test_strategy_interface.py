@@ -6,7 +6,7 @@ from support import QUADRATIC, Point, quadratics
 import fedsim
 from fedsim.federation.settings import ServerSettings
 from fedsim.node.client_states import ClientStates
-from fedsim.training import trainer
+from fedsim.training.backends import base
 
 
 class Median(fedsim.Strategy):
@@ -33,7 +33,7 @@ class Median(fedsim.Strategy):
 
 @pytest.mark.parametrize("chunk_bytes", [1, 2**20])
 def test_payloads_and_single_updates_stay_with_their_clients(chunk_bytes, run, monkeypatch):
-    monkeypatch.setitem(trainer._CHUNK_BYTES, "cpu", chunk_bytes)
+    monkeypatch.setitem(base.CHUNK_BYTES, "cpu", chunk_bytes)
     data = quadratics([2.0, 4.0, 6.0, 8.0], sizes=[1, 3, 2, 5])
     keys = QUADRATIC | {"client.lr": 0.5, "server.cohorts": [[3, 0, 1]]}
     result = run(keys, model=Point(), data=data, strategy=Median())

@@ -24,7 +24,7 @@ def test_every_strategy_keeps_the_contract(section, tmp_path, monkeypatch):
     monkeypatch.setattr(contract, "_ROUNDS_TO_OPTIMUM", ROUNDS.get(section["name"], 40))
     monkeypatch.setattr("fedsim.runs.result.draw_paths", lambda *_: None)
     verdicts = list(contract.verdicts(contract.Bench(section, tmp_path)))
-    assert len(verdicts) == 7
+    assert len(verdicts) == 8
     assert [verdict for verdict in verdicts if verdict.outcome != "passed"] == []
 
 
@@ -69,3 +69,41 @@ def test_the_command_finds_a_strategys_faults(monkeypatch):
         "refused  copes with tiny clients\n         Every client needs data.",
     ):
         assert line in result.stdout
+
+
+DITTO = """
+import fedsim
+from fedsim.strategies.fedavg import FedAvg
+
+class Ditto(FedAvg):
+    shared_first: bool = True
+
+    def client_state(self, start):
+        return {"own": start}
+
+    def train(self, cohort, z):
+        calls = {"shared": (z,), "own": (cohort.state["own"], fedsim.Pull(z, 0.1))}
+        order = sorted(calls, reverse=self.shared_first)
+        ends = {name: cohort.descend(*calls[name]) for name in order}
+        return fedsim.Update({"delta": ends["shared"] - z}, {"own": ends["own"]})
+"""
+
+
+@pytest.mark.parametrize(
+    ("shared_first", "buffers_carry_over", "complaint"),
+    [(True, False, ""), (False, False, "shared model first"), (True, True, "more than one")],
+)
+def test_it_notices_buffers_from_another_descent(
+    shared_first, buffers_carry_over, complaint, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(contract, "CHECKS", [contract.sends_the_buffers_of_the_shared_model])
+    if buffers_carry_over:
+        descend = "fedsim.training.descent.LocalTraining.descend"
+        monkeypatch.setattr(
+            descend, lambda t, u, *terms: t.trainer.backend.descend(t.plan, u, t.buffers, *terms)
+        )
+    Path("ditto.py").write_text(DITTO)
+    section = {"name": "ditto.py:Ditto", "shared_first": shared_first}
+    (verdict,) = contract.verdicts(contract.Bench(section, tmp_path))
+    assert verdict.outcome == ("failed" if complaint else "passed")
+    assert complaint in verdict.detail

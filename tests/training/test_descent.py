@@ -14,10 +14,13 @@ from torch.nn.utils import clip_grad_norm_, parameters_to_vector
 from fedsim import Cohort, Pull
 from fedsim.data.samples import ClientData, Samples
 from fedsim.tasks import Classification
-from fedsim.training import trainer as trainer_module
-from fedsim.training.backends.choice import build_backend
+from fedsim.training.backends import base, fused
+from fedsim.training.backends.chains import chain_of
+from fedsim.training.backends.choice import BackendChoice
 from fedsim.training.descent import LocalTraining
+from fedsim.training.layout import Layout
 from fedsim.training.model import Model
+from fedsim.training.module_with_loss import ModuleWithLoss
 from fedsim.training.settings import ClientSettings
 from fedsim.training.trainer import Trainer
 from fedsim.training.traits import find_traits
@@ -58,6 +61,7 @@ CASES = {
     "mixes examples": (lambda: Centring(4, 3), None, ("loop", "vmap")),
     "batch-wide loss": (dense, worst_example, ("loop", "vmap")),
 }
+CPU = torch.device("cpu")
 OPTIMISERS = [
     {},
     {"weight_decay": 0.1},
@@ -81,31 +85,27 @@ class Setting:
         samples = Samples(inputs[6:], torch.randint(3, (len(owners),)))
         self.data = ClientData.from_owners(samples, owners, len(sizes))
         self.own = [samples[np.flatnonzero(owners == client)] for client in range(len(sizes))]
-        task = Classification(self.user_loss)
-        traits = find_traits(self.module, task, *self.examples.tensors)
-        self.model = Model(self.module, task, traits, torch.float64)
-        self.start, self.buffers = self.model.layout.read(self.module)
+        with_loss = ModuleWithLoss(self.module, Classification(self.user_loss))
+        traits = find_traits(with_loss, *self.examples.tensors)
+        tensors = dict(self.module.named_parameters()), dict(self.module.named_buffers())
+        self.model = Model(with_loss, traits, Layout(*tensors, torch.float64), CPU)
+        self.start, self.buffers = self.model.read()
 
     def training(self, backend, clients, epochs):
-        model = self.model.copy_to(torch.device("cpu"))
-        trainer = Trainer(
-            model, build_backend(backend, model, self.examples), self.data, self.options, 0
-        )
+        chain = chain_of(self.model, self.examples.inputs) if backend == "fused" else None
+        built = BackendChoice(backend, "", chain).build(self.model.copy_to(CPU), self.options)
+        assert type(built).__name__.lower() == f"{backend}backend"
         if self.case == "deferred":  # as if the first layer were wide
-            vars(trainer)["defers"] = backend == "fused" and self.options.is_plain_sgd
+            built._defers = self.options.is_plain_sgd
+        trainer = Trainer(built, self.data, 0)
         epochs = np.array(epochs, dtype=float)
         return LocalTraining(trainer, np.array(clients), epochs, self.buffers, 1, self.options.lr)
 
     def batches(self, client, epochs):
         """The batches that the engine gives this client when it trains alone."""
         training, seen = self.training("loop", [client], [epochs]), []
-        gradients = training.trainer.backend.gradients
-
-        def spy(weights, buffers, batch):
-            seen.append((batch.inputs[0].clone(), batch.targets[0]))
-            return gradients(weights, buffers, batch)
-
-        training.trainer.backend.gradients = spy
+        module = training.trainer.model.with_loss
+        module.register_forward_pre_hook(lambda _, batch: seen.append(batch))
         Cohort(training, {}, {}).descend(self.start)
         return seen
 
@@ -142,7 +142,7 @@ class Setting:
 
 @pytest.fixture(autouse=True)
 def short_windows(monkeypatch):
-    monkeypatch.setattr(trainer_module, "_WINDOW_SAMPLES", 8)
+    monkeypatch.setattr(fused, "_WINDOW_SAMPLES", 8)
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -205,7 +205,7 @@ def test_a_fraction_of_an_epoch_is_rounded_to_steps(epochs, steps):
 
 @pytest.mark.parametrize("backend", ["loop", "vmap", "fused"])
 def test_a_full_gradient_taken_in_slices_is_the_whole_one(backend, monkeypatch):
-    monkeypatch.setitem(trainer_module._CHUNK_BYTES, "cpu", 1)
+    monkeypatch.setitem(base.CHUNK_BYTES, "cpu", 1)
     setting = Setting("dense", [2, 11, 7], batch_size=3, weight_decay=0.2)
     cohort = Cohort(setting.training(backend, [0, 1, 2], [1, 1, 1]), {}, {})
     for own, found in zip(setting.own, cohort.gradient(setting.start), strict=True):
@@ -214,11 +214,12 @@ def test_a_full_gradient_taken_in_slices_is_the_whole_one(backend, monkeypatch):
         torch.testing.assert_close(found, wanted + 0.2 * setting.start)
 
 
-def test_with_full_batches_the_stopping_test_and_the_step_share_one_gradient():
-    training = Setting("dense", [7], batch_size="full").training("fused", [0], [5])
+@pytest.mark.parametrize("backend", ["loop", "vmap", "fused"])
+def test_with_one_batch_the_stopping_test_and_the_step_share_one_gradient(backend):
+    training = Setting("dense", [7, 9], batch_size=8).training(backend, [0, 1], [5, 5])
     Cohort(training, {}, {}).descend(torch.ones(training._layout.parameters.size), tolerance=0)
     assert (training.work.steps[0], training.work.step_examples[0]) == (5, 35)
-    assert training.work.full_examples[0] == 0
+    assert training.work.full_examples.tolist() == [0, 45]
 
 
 @pytest.mark.parametrize(

@@ -1,86 +1,84 @@
-"""The interface that every back end implements."""
+"""The interface that every back end implements: a whole local run."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import NamedTuple
+from functools import cache
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fedsim.randomness import Integers
-from fedsim.training import stack
-from fedsim.training.batches import Batch
 from fedsim.training.model import Model
+from fedsim.training.objective import Terms
+from fedsim.training.settings import ClientSettings
+from fedsim.training.work import LocalRun
+
+# A CPU's chunk should stay in its cache. This is a constant, not read from the machine, because
+# the chunks decide the order of floating-point sums.
+CHUNK_BYTES = {"cpu": 16 * 2**20}
+# A chunk takes several times its weights: optimiser, gradients, state and messages.
+_SHARE_OF_FREE_MEMORY = 16
+_NARROWEST_SLICE = 4
 
 
-class Product(NamedTuple):
-    """A dense layer's gradient, `left @ right`, left unmultiplied so that SGD need not store it."""
-
-    left: Tensor
-    right: Tensor
-
-
-class Rows(NamedTuple):
-    """A gradient of `size` rows that is zero outside these `places`, `[clients, batch]`."""
-
-    places: Tensor
-    values: Tensor
-    size: int
-
-
-Gradient = Tensor | Product | Rows
-
-
-def dense(gradient: Gradient) -> Tensor:
-    if isinstance(gradient, Rows):
-        clients, _, columns = gradient.values.shape
-        return add_to(gradient.values.new_zeros(clients, gradient.size, columns), gradient, 1)
-    return torch.bmm(*gradient) if isinstance(gradient, Product) else gradient
-
-
-def add_to(target: Tensor, gradient: Gradient, factor: float) -> Tensor:
-    if isinstance(gradient, Rows):
-        places = gradient.places[..., None].expand_as(gradient.values)
-        return target.scatter_add_(1, places, factor * gradient.values)
-    if isinstance(gradient, Product):
-        return target.baddbmm_(*gradient, alpha=factor)
-    return target.add_(gradient, alpha=factor)
-
-
-def differentiate(loss: Tensor, leaves: Sequence[Tensor]) -> list[Tensor]:
-    """Gradients that are dense, and zero for a parameter that the loss does not use."""
-    gradients = torch.autograd.grad(loss, leaves, materialize_grads=True)
-    return [gradient.to_dense() for gradient in gradients]
+@cache
+def _chunk_bytes_on(gpu: torch.device) -> int:
+    """A power of two, so that a little more or less free memory changes no result."""
+    free, _ = torch.cuda.mem_get_info(gpu)
+    return max(2**20, 1 << (int(free) // _SHARE_OF_FREE_MEMORY).bit_length() - 1)
 
 
 class Backend(ABC):
-    starts_with_matrix = False
-    """Whether the first weight multiplies the inputs, and `beyond_matrix` works."""
-
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, settings: ClientSettings) -> None:
         self.model = model
-        self.bytes_per_example = model.traits.bytes_per_example
+        self.settings = settings
 
-    def settings(self) -> AbstractContextManager[object]:
+    @abstractmethod
+    def descend(
+        self,
+        run: LocalRun,
+        start: Tensor,
+        buffers: list[Tensor],
+        terms: Terms,
+        tolerance: Tensor | None,
+    ) -> Tensor:
+        """The parameters after local training, `[clients, P]`; see `Cohort.descend`.
+
+        `buffers` have a leading client axis and are updated in place, and so is `run.work`.
+        """
+
+    @abstractmethod
+    def gradient(self, run: LocalRun, at: Tensor, buffers: list[Tensor]) -> Tensor:
+        """The gradient on all of each client's data, `[clients, P]`; see `Cohort.gradient`."""
+
+    def process_settings(self) -> AbstractContextManager[object]:
         """What must hold, in the whole process, while this back end is at work."""
         return nullcontext()
 
-    def beyond_matrix(
-        self, outputs: Tensor, weights: Sequence[Tensor], batch: Batch
-    ) -> tuple[Tensor, Tensor, list[Gradient]]:
-        """From the first layer's outputs: the losses, its error, and the other gradients."""
-        raise NotImplementedError
+    @property
+    def chunk_bytes(self) -> int:
+        return CHUNK_BYTES.get(self.model.device.type) or _chunk_bytes_on(self.model.device)
 
-    def norms(self, rows: Integers, gradients: Sequence[Tensor]) -> Tensor:
-        """The norm of each gradient, for the clients at these `rows` of the chunk."""
-        return stack.norms(gradients)
+    def bytes_per_client(self, samples: int, width: int, sample_bytes: int) -> int:
+        """What a client with so many samples, in batches of this width, takes of a chunk."""
+        layout = self.model.layout
+        batch = width * (sample_bytes + self.model.traits.bytes_per_example)
+        return layout.parameters.size * layout.dtype.itemsize + batch
 
-    @abstractmethod
-    def gradients(
-        self, weights: list[Tensor], buffers: list[Tensor], batch: Batch
-    ) -> tuple[Tensor, Sequence[Gradient]]:
-        """Each client's mean loss on its batch, and that loss's gradient for each weight.
+    def full_pass_shape(self, sizes: Integers) -> tuple[int, int]:
+        """How many examples of how many clients a pass over all their data takes at once."""
+        example = self.model.traits.bytes_per_example
+        if self.model.is_separable:
+            return max(self.chunk_bytes // (len(sizes) * example), _NARROWEST_SLICE), len(sizes)
+        # Here the result may depend on the slices, so they must not depend on who else trains.
+        batch = int(self.settings.batch_sizes(sizes).max())
+        width = max(CHUNK_BYTES["cpu"] // example, batch)
+        return width, max(1, self.chunk_bytes // (min(width, int(sizes.max())) * example))
 
-        Every tensor has a leading client axis. `buffers` are updated in place.
-        """
+    def stopping_test_gives_step(self, run: LocalRun) -> NDArray[np.bool_]:
+        """The clients whose one batch has the gradient that the stopping test has just taken."""
+        traits = self.model.traits
+        is_same = traits.same_in_both_modes and traits.leaves_no_trace
+        return np.asarray((run.steps_per_epoch == 1) & is_same)

@@ -10,6 +10,7 @@ from torch.nn import functional
 from fedsim.training.backends import layers, spectral
 from fedsim.training.backends.layers import Layer
 from fedsim.training.model import Model
+from fedsim.training.traits import has_hooks
 
 _aten = torch.ops.aten
 _RELU = layers.Activation(
@@ -43,26 +44,32 @@ _FUNCTIONS: dict[object, Callable[..., nn.Module]] = {
     **dict.fromkeys(("view", "reshape"), _view),
     functional.max_pool2d: nn.MaxPool2d,
 }
+_OPERATIONS = {"linear", "conv2d", "max_pool2d", "relu", "tanh", "sigmoid", "flatten", "view"}
+_OPERATIONS |= {"reshape", "size", "shape"}
+# Those of the built-in losses.
+_OPERATIONS |= {"log_softmax", "gather", "__getitem__", "neg", "sub", "square", "mul", "mean"}
 
 
 def chain_of(model: Model, examples: Tensor) -> list[Layer] | None:
-    """The module as batched layers, if it is made of those alone and all are trainable."""
+    """The module as batched layers, if it is made of those alone and all are trainable.
+
+    A trace shows that no input changes which layers run, but misses hooks, `no_grad` and custom
+    backward passes. The calls of a real pass show those.
+    """
     traits = model.traits
-    if traits.mixes_examples or not traits.same_in_both_modes or not model.task.per_example:
+    if traits.side_effect or not traits.operations <= _OPERATIONS or not model.task.per_example:
         return None
-    if any(map(_is_customised, model.module.modules())) or not examples.is_floating_point():
+    if traits.mixes_examples or not traits.same_in_both_modes or not examples.is_floating_point():
+        return None
+    if any(map(has_hooks, model.module.modules())):
         return None
     try:
         modules = list(_in_turn(model.module))
-        with torch.no_grad():
-            same = torch.equal(
-                nn.Sequential(*modules)(examples.clone()), model.module(examples.clone())
-            )
+        used = [id(parameter) for module in modules for parameter in module.parameters()]
+        trainable = [id(model.with_loss.tensor(name)) for name in model.layout.parameters.names]
+        return _batched(modules, examples.clone()) if used == trainable else None
     except Exception:  # anything that cannot be traced is no chain
         return None
-    used = [id(parameter) for module in modules for parameter in module.parameters()]
-    trainable = [id(model.module.get_parameter(name)) for name in model.layout.parameters.names]
-    return _batched(modules, examples.clone()) if same and used == trainable else None
 
 
 def _in_turn(module: nn.Module) -> Iterator[nn.Module]:
@@ -131,13 +138,3 @@ def _is_plain(layer: nn.Conv2d) -> bool:
 def _pair(value: Any) -> layers.Pair:
     first, second = (value, value) if isinstance(value, int) else value
     return first, second
-
-
-def _is_customised(module: nn.Module) -> bool:
-    hooks = (
-        module._forward_hooks,
-        module._forward_pre_hooks,
-        module._backward_hooks,
-        module._backward_pre_hooks,
-    )
-    return any(hooks) or "forward" in vars(module)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fedsim.training.backends.base import Gradient, Product
+from fedsim.training.backends.gradients import Gradient, Product
 
 Pair = tuple[int, int]
 

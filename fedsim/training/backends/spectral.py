@@ -20,7 +20,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fedsim.training.backends.base import Gradient
+from fedsim.training.backends.gradients import Gradient
 from fedsim.training.backends.layers import Layer, Pair, padded, unpadded
 
 # The transforms run far below the speed of a large product, so a small saving is none.

@@ -1,0 +1,124 @@
+"""Checking that a module and its loss fit the data, on a few samples."""
+
+import copy
+import logging
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from fedsim.data.samples import Samples
+from fedsim.data.spec import DataSpec
+from fedsim.errors import InputError, blame_input
+from fedsim.tasks import Loss, output_tensors
+
+logger = logging.getLogger(__name__)
+
+
+def outputs_on(module: nn.Module, examples: Samples, spec: DataSpec) -> Any:
+    shape = ", ".join(map(str, ["batch", *spec.input_shape]))
+    is_whole = not examples.inputs.is_floating_point()
+    with blame_input(
+        f"model.name: the module cannot take this data's inputs, [{shape}]",
+        "Match its first layer to them; nn.Flatten() makes images into rows."
+        + " Integer inputs stay integers, so return floats unless they are token ids." * is_whole,
+    ):
+        return module.eval()(examples.inputs.clone())
+
+
+def require_fitting_outputs(outputs: Any, examples: Samples, spec: DataSpec) -> None:
+    """For a built-in loss, which takes the first of several outputs."""
+    tensors, wanted = output_tensors(outputs), [len(examples), spec.outputs]
+    shapes = [list(tensor.shape) for tensor in tensors]
+    found = shapes[0] if shapes else []
+    if spec.classes:
+        fits = len(found) == 2 and found[0] == wanted[0] and found[1] >= wanted[1]
+    else:
+        fits = found[:1] == wanted[:1] and tensors[0].numel() == len(examples) * spec.outputs
+    if found != wanted and wanted in shapes:
+        raise InputError(
+            f"model.name: the module returns tensors of the shapes {shapes}, and the loss takes "
+            f"the first. Return the one of shape {wanted} first, or set model.loss."
+        )
+    if not fits:
+        from_one = spec.classes[:1] == ("0",) and found == [wanted[0], wanted[1] - 1]
+        raise InputError(
+            f"model.name: for {len(examples)} samples the module returns "
+            f"{found or type(outputs).__name__}, and this data needs {wanted}. Change its last "
+            f"layer, or set model.loss.{' Labels count from 0.' * from_one}"
+        )
+
+
+@torch.no_grad()
+def require_fitting_loss(loss: Loss, outputs: Any, examples: Samples, spec: DataSpec) -> None:
+    targets = examples.targets
+    shapes = ", ".join(str(list(tensor.shape)) for tensor in output_tensors(outputs))
+    given = f"It gets outputs of shape {shapes} and targets of shape {list(targets.shape)}."
+    if spec.classes:  # a few samples may well miss the last class
+        largest = len(spec.classes) - 1
+        given += f" Labels count from 0, and the largest here is {largest}."
+        targets = torch.cat([targets[:-1], targets.new_tensor([largest])])
+    with blame_input("model.loss: the function failed", given):
+        value = loss(outputs, targets.clone())
+    if not isinstance(value, Tensor) or value.numel() != 1:
+        raise InputError("model.loss: the function must return the batch mean, as a tensor.")
+    with torch.enable_grad(), _BroadcastGuard(len(targets)):
+        loss(with_tensors(outputs, _as_leaf), targets.clone())
+    if all(tensor.shape[:1] == targets.shape[:1] for tensor in output_tensors(outputs)):
+        twice = torch.cat([targets, targets])
+        doubled = loss(with_tensors(outputs, lambda tensor: torch.cat([tensor, tensor])), twice)
+        if value != 0 and torch.isclose(doubled, 2 * value):
+            logger.warning(
+                "model.loss returns the batch's sum. It is trained on as it is, but the reported "
+                "losses and full gradients take it for the mean. Return the mean."
+            )
+
+
+def with_tensors(outputs: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    """A copy of a module's outputs, of whatever structure, with each tensor changed."""
+    return copy.deepcopy(outputs, {id(value): change(value) for value in output_tensors(outputs)})
+
+
+def _as_leaf(value: Tensor) -> Tensor:
+    return value.detach().requires_grad_(value.is_floating_point()).clone()
+
+
+class _BroadcastGuard(TorchFunctionMode):
+    """Refuses to pair every output with every target, as shapes `[n]` and `[n, 1]` would.
+
+    A loss that means to do so writes both axes out, as `[n, 1]` and `[1, n]`.
+    """
+
+    def __init__(self, samples: int) -> None:
+        super().__init__()
+        self._samples = samples
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        with warnings.catch_warnings(action="ignore"):  # PyTorch warns of this for some losses
+            result = func(*args, **(kwargs or {}))
+        pair = output_tensors([args, kwargs])[:2]
+        if len(pair) < 2 or pair[0].requires_grad == pair[1].requires_grad:
+            return result
+        flat, deep = sorted(pair, key=Tensor.dim)
+        if flat.dim() == deep.dim() or not flat.shape[:1] == deep.shape[:1] == (self._samples,):
+            return result
+        crosses = deep.shape[deep.dim() - flat.dim()] == 1
+        name = getattr(func, "__name__", "")
+        is_spread = isinstance(result, Tensor) and result.numel() > deep.numel()
+        if crosses and (is_spread or name.endswith("_loss") or name in ("kl_div", "dist")):
+            raise InputError(
+                f"model.loss: it combines tensors of the shapes {list(pair[0].shape)} and "
+                f"{list(pair[1].shape)}, which broadcasts every output against every target. "
+                "Regression targets have the shape [n, 1] and labels [n]; give the outputs the "
+                "same shape."
+            )
+        return result

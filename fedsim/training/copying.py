@@ -1,0 +1,180 @@
+"""Deep copies of modules that behave as the original does.
+
+`copy.deepcopy` shares functions, so a lambda or a hook that refers to the module would go on using
+the original. It also fails on lazy buffers and on tensors that were computed from parameters.
+"""
+
+import copy
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+from torch.nn.parameter import UninitializedBuffer
+
+_Module = TypeVar("_Module", bound=nn.Module)
+
+_ATOMIC = (type(None), int, float, complex, str, bytes, type, ModuleType)
+# A longer collection is data, which holds no layers and would be slow to search.
+_LONGEST_SEARCHED = 10_000
+
+
+def copy_module(
+    module: _Module, shared: Iterable[Tensor] = (), outside: Iterable[object] = ()
+) -> _Module:
+    """A copy in which every reference to a part of `module` leads to that part's copy.
+
+    The `shared` parameters keep their memory. Like functions, the objects in `outside` are copied
+    only if they refer to the module.
+    """
+    owned, foreign = _owned_objects(module, {id(value) for value in outside})
+    bound = _referring_to(owned, foreign)
+    memo: dict[int, Any] = {id(value): value for value in foreign if id(value) not in bound}
+    memo |= {id(value): nn.Parameter(value.data, requires_grad=False) for value in shared}
+    for key, value in owned.items():
+        if isinstance(value, UninitializedBuffer):
+            kind: Any = type(value)
+            memo[key] = kind(value.requires_grad, value.device, value.dtype)
+        elif isinstance(value, Tensor) and not value.is_leaf:
+            memo[key] = value.detach().clone()
+    rebound = owned.keys() | bound.keys()
+    functions = [value for value in bound.values() if isinstance(value, FunctionType)]
+    memo |= {id(function): _unfilled_copy(function, rebound) for function in functions}
+    result = copy.deepcopy(module, memo)
+    for function in functions:
+        _fill(function, rebound, memo)
+    for parameter in result.parameters():
+        if not parameter.is_leaf:  # TorchScript's copies would pass gradients on to the originals
+            parameter.detach_().requires_grad_()
+    return result
+
+
+def _owned_objects(root: object, outside: set[int]) -> tuple[dict[int, Any], list[Any]]:
+    """All that a deep copy duplicates, by id, and the functions and outside objects among it."""
+    owned: dict[int, Any] = {}
+    foreign, waiting = [], [root]
+    while waiting:
+        value = waiting.pop()
+        if isinstance(value, FunctionType) or id(value) in outside:
+            foreign.append(value)
+        elif id(value) not in owned:
+            owned[id(value)] = value
+            waiting += _references(value)
+    return owned, foreign
+
+
+def _referring_to(owned: dict[int, Any], roots: list[Any]) -> dict[int, Any]:
+    """The objects that lie on a path from one of `roots` to an owned object, by id."""
+    referrers: dict[int, list[Any]] = {id(root): [] for root in roots}
+    waiting = list({id(root): root for root in roots}.values())
+    while waiting:
+        value = waiting.pop()
+        for other in _references(value):
+            if id(other) not in referrers and id(other) not in owned:
+                waiting.append(other)
+            referrers.setdefault(id(other), []).append(value)
+    found: dict[int, Any] = {}
+    waiting = [value for key in referrers.keys() & owned.keys() for value in referrers[key]]
+    while waiting:
+        if id(value := waiting.pop()) not in found:
+            found[id(value)] = value
+            waiting += referrers[id(value)]
+    return found
+
+
+def _references(value: Any) -> list[Any]:
+    found: list[Any] = []
+    if isinstance(value, FunctionType):
+        found += [*_closure(value).values(), *_globals(value).values()]
+        found += [value.__defaults__, value.__kwdefaults__]
+    elif isinstance(value, MethodType):
+        found += [value.__self__]
+    elif isinstance(value, partial):
+        found += [value.func, value.args, value.keywords]
+    elif isinstance(value, dict | list | tuple | set):
+        items = value.values() if isinstance(value, dict) else value
+        found += items if len(value) <= _LONGEST_SEARCHED else []
+    else:
+        found += getattr(value, "__dict__", {}).values()
+        found += gradient_hooks(value) if isinstance(value, Tensor) else []
+    return [other for other in found if not _is_atomic(other)]
+
+
+def _is_atomic(value: object) -> bool:
+    """Python shares equal constants, so that a function and a module may hold one by chance."""
+    return isinstance(value, _ATOMIC) or (type(value) is tuple and all(map(_is_atomic, value)))
+
+
+def gradient_hooks(value: Tensor) -> list[dict[int, Any] | None]:
+    """Those of `register_hook`, and those of `register_post_accumulate_grad_hook`."""
+    return [value._backward_hooks, value._post_accumulate_grad_hooks]
+
+
+def _closure(function: FunctionType) -> dict[int, Any]:
+    values = {}
+    for place, cell in enumerate(function.__closure__ or ()):
+        with suppress(ValueError):  # a variable that has no value yet
+            values[place] = cell.cell_contents
+    return values
+
+
+def _globals(function: FunctionType) -> dict[str, Any]:
+    """Those that it uses, but not the functions of other modules, which lead through libraries."""
+    scope = function.__globals__
+    used = {name: scope[name] for name in _names(function.__code__) if name in scope}
+    return {
+        name: value
+        for name, value in used.items()
+        if not isinstance(value, FunctionType) or value.__module__ == function.__module__
+    }
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names(constant)
+
+
+class _Globals(dict[str, Any]):
+    """A function's globals with some replaced. The others stay live: the user may set them."""
+
+    def __init__(self, others: dict[str, Any]) -> None:
+        super().__init__({name: others[name] for name in ("__builtins__",) if name in others})
+        self._others = others
+
+    def __missing__(self, name: str) -> Any:
+        return self._others[name]
+
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(name) or name in self._others
+
+
+def _unfilled_copy(function: FunctionType, rebound: set[int]) -> FunctionType:
+    """It must exist before the module's copy, which holds it, and is filled after it."""
+    cells = list(function.__closure__ or ())
+    for place, value in _closure(function).items():
+        cells[place] = CellType() if id(value) in rebound else cells[place]
+    scope = function.__globals__
+    if any(id(value) in rebound for value in _globals(function).values()):
+        scope = _Globals(scope)
+    made = FunctionType(function.__code__, scope, function.__name__, None, tuple(cells))
+    made.__module__, made.__qualname__ = function.__module__, function.__qualname__
+    vars(made).update(vars(function))
+    return made
+
+
+def _fill(function: FunctionType, rebound: set[int], memo: dict[int, Any]) -> None:
+    def copied(value: Any) -> Any:
+        return copy.deepcopy(value, memo) if id(value) in rebound else value
+
+    made = memo[id(function)]
+    for place, value in _closure(function).items():
+        made.__closure__[place].cell_contents = copied(value)
+    for name, value in _globals(function).items():
+        if id(value) in rebound:
+            made.__globals__[name] = copied(value)
+    made.__defaults__ = copied(function.__defaults__)
+    made.__kwdefaults__ = copied(function.__kwdefaults__)

@@ -1,0 +1,99 @@
+"""The user's module and its loss as one `nn.Module`, to be copied, moved and trained together."""
+
+from collections.abc import Collection, Iterator
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from fedsim.tasks import Task
+from fedsim.training.copying import copy_module, gradient_hooks
+
+LOSS_PREFIX = "fedsim.loss."
+
+
+def path_of(name: str) -> str:
+    """Where a tensor lies in a `ModuleWithLoss`, given the name under which it is stored."""
+    return f"loss.{name.removeprefix(LOSS_PREFIX)}" if is_of_loss(name) else f"module.{name}"
+
+
+def name_of(path: str) -> str:
+    """The module's tensors keep their own names, and those of a loss get a prefix."""
+    owner, _, name = path.partition(".")
+    return LOSS_PREFIX + name if owner == "loss" else name
+
+
+def is_of_loss(name: str) -> bool:
+    return name.startswith(LOSS_PREFIX)
+
+
+class ModuleWithLoss(nn.Module):
+    def __init__(self, module: nn.Module, task: Task) -> None:
+        super().__init__()
+        self.module = module
+        self.loss = task.user_loss if isinstance(task.user_loss, nn.Module) else None
+        self.task = task
+        self.mode_switches = list(_mode_switches(module))
+        """The parts whose mode in training is not their parent's, outermost first."""
+
+    def forward(self, inputs: Tensor, targets: Tensor, shares: Tensor | None = None) -> Tensor:
+        return self.task.objective(self.module, inputs, targets, shares)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for name, training in self.mode_switches if mode else []:
+            self.module.get_submodule(name).train(training)
+        return self
+
+    def tensor(self, name: str) -> Tensor:
+        owner, _, attribute = path_of(name).rpartition(".")
+        value: Tensor = getattr(self.get_submodule(owner), attribute)
+        return value
+
+    def cast(self, dtype: torch.dtype) -> Self:
+        """Unlike `to`, this leaves complex buffers their imaginary parts."""
+        return self.double() if dtype == torch.float64 else self.float()
+
+    def copy(self, shared: Collection[str] = ()) -> Self:
+        """The parameters named in `shared`, which may be a pretrained body, take no memory."""
+        outside = [self.task.user_loss] if self.loss is None else []
+        return copy_module(self, map(self.tensor, shared), outside)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """PyTorch drops a parameter's hooks when it copies or pickles it, so they are added."""
+        extras = [(value, gradient_hooks(value), vars(value)) for value in self.parameters()]
+        return vars(self) | {"_extras": [own for own in extras if any(own[1]) or own[2]]}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for value, (before, after), attributes in state.pop("_extras"):
+            vars(value).update(attributes)
+            for hook in before.values() if before and value.requires_grad else []:
+                value.register_hook(hook)
+            for hook in after.values() if after and value.requires_grad else []:
+                value.register_post_accumulate_grad_hook(hook)
+        vars(self).update(state)
+
+
+def _mode_switches(module: nn.Module) -> Iterator[tuple[str, bool]]:
+    """A part in evaluation mode stays there, unless the whole model came in that mode.
+
+    A pretrained model comes so, perhaps inside a wrapper. If it has been given a new layer, which
+    is in training mode, its frozen parts are taken to be meant as they are.
+    """
+    if not any(part.training for part in module.modules() if list(part.parameters(recurse=False))):
+        return
+
+    def walk(parent: nn.Module, prefix: str, inherited: bool) -> Iterator[tuple[str, bool]]:
+        for name, part in parent.named_children():
+            is_chosen = module.training or not inherited or _is_frozen(part)
+            training = part.training or not is_chosen
+            if training != inherited:
+                yield prefix + name, training
+            yield from walk(part, f"{prefix}{name}.", training)
+
+    yield from walk(module, "", True)
+
+
+def _is_frozen(module: nn.Module) -> bool:
+    flags = [value.requires_grad for value in module.parameters()]
+    return bool(flags) and not any(flags)
