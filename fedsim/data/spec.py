@@ -131,10 +131,11 @@ class DataSpec(BaseModel):
         return Samples(inputs.contiguous(), targets.contiguous())
 
     def _prepare_table(self, inputs: Tensor, dtype: torch.dtype) -> Tensor:
-        prepared = inputs.new_empty((len(inputs), len(self.fill)), dtype=dtype)
-        fill, start = inputs.new_tensor(self.fill), 0
-        for block in self.expanded_blocks(inputs):
-            filled = torch.where(block.isnan(), fill, block)
-            prepared[start : start + len(block)] = self.input_scaling.apply(filled, dtype)
-            start += len(block)
-        return prepared
+        """Indicators are not scaled, so the categories' numbers pass through, to be expanded."""
+        width, whole = inputs.shape[1], self.input_scaling
+        scaling = whole.model_copy(update={"mean": whole.mean[:width], "std": whole.std[:width]})
+        fill, rows = inputs.new_tensor(self.fill[:width]), max(1, _BLOCK_VALUES // width)
+        scaled = torch.empty_like(inputs, dtype=dtype)
+        for block, out in zip(inputs.split(rows), scaled.split(rows), strict=True):
+            out.copy_(scaling.apply(torch.where(block.isnan(), fill, block), dtype))
+        return self.expand(scaled)
