@@ -16,7 +16,6 @@ import fedsim
 from fedsim.cli import deploying, model_commands, starting, sweeping
 from fedsim.cli.common import Overrides, exit_codes, parse_overrides, print_summary, quick_imports
 from fedsim.errors import InputError
-from fedsim.privacy import accounting
 
 app = typer.Typer(
     help="Simulate federated learning. Try `fedsim run`, then `fedsim list`.",
@@ -128,6 +127,8 @@ def epsilon(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON; null is infinity.")] = False,
 ) -> None:
     """Compute the epsilon of repeated, sampled Gaussian noise."""
+    from fedsim.privacy import accounting
+
     with exit_codes():
         if not (0 < delta < 1 and math.isfinite(rate + noise)):
             raise InputError("--delta must lie between 0 and 1, and --rate and --noise be finite.")
