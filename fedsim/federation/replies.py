@@ -26,7 +26,7 @@ class Replies:
         return len(self._order)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._reports[0].means or name in self._reports[0].singles
+        return name in self._reports[0].means
 
     def mean(self, name: str) -> Tensor:
         """The mean over these clients, weighted by their samples, in float64."""

@@ -21,6 +21,7 @@ from fedsim.federation.messages import (
     Broadcast,
     Report,
 )
+from fedsim.federation.replies import Replies
 from fedsim.federation.settings import ServerSettings
 from fedsim.federation.strategy import Federation, Server, Strategy, Tensors
 from fedsim.privacy.accounting import membership_advantage
@@ -193,10 +194,10 @@ class Coordinator:
                 logger.warning("Round %d is void: too few met server.deadline.", server.round)
             metrics["void"] = True
             return replace(before, round=server.round), None
-        own = {OWN_BUFFERS: replies.each(OWN_BUFFERS)} if OWN_BUFFERS in replies else {}
         result = self.calls.aggregate(server, replies, before)
         metrics |= {STRATEGY_LOG + name: value for name, value in result.log.items()}
         merged = _merge_buffers(before.buffers, [report for report in reports if report.weight])
+        rows = result.rows | _own_buffers(reports)
         after = ServerState(
             round=server.round,
             model=result.model.detach().double(),
@@ -204,7 +205,7 @@ class Coordinator:
             strategy=before.strategy | result.keep,
             rows=before.rows,
             changed=torch.from_numpy(_accepted(reports)),
-            changes={n: v.detach().to(before.rows[n]) for n, v in (result.rows | own).items()},
+            changes={n: v.detach().to(before.rows[n]) for n, v in rows.items()},
         )
         finite = after.model.to(self._dtype).sum().isfinite()
         return after, None if finite else "the new model was not finite"
@@ -227,6 +228,13 @@ class Coordinator:
 def _accepted(reports: list[Report]) -> Integers:
     accepted = (report.clients[report.accepted] for report in reports)
     return np.sort(np.concatenate([np.empty(0, np.int64), *accepted]))
+
+
+def _own_buffers(reports: list[Report]) -> Tensors:
+    """Where clients have models of their own, unless the gate has withheld their buffers."""
+    if not any(OWN_BUFFERS in report.singles for report in reports):
+        return {}
+    return {OWN_BUFFERS: Replies(reports, 1).each(OWN_BUFFERS)}
 
 
 def _merge_buffers(before: Buffers, reports: list[Report]) -> Buffers:

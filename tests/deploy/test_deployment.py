@@ -33,13 +33,14 @@ pytestmark = [
     ),
 ]
 
-# A device stalls, or sends a wrong shape, while a file in its working folder says so.
+# A device stalls, fails, or sends a wrong shape, while a file in its working folder says so.
 NETWORK = """
 import time
 from pathlib import Path
 
 from torch import nn
 
+from fedsim import RunError
 from fedsim.federation.messages import Report
 
 
@@ -53,6 +54,8 @@ def to_content(report, honest=vars(Report).get("honest", Report.to_content)):
         Path("stalled").touch()
         time.sleep(0.02)
     Path("sent").write_text(" ".join(name for name in report.means if "." not in name))
+    if Path("fail").exists():
+        raise RunError("cannot train on the patient's row")
     if Path("garble").exists():
         report.means.update({name: value[1:] for name, value in report.means.items()})
     return honest(report)
@@ -222,9 +225,14 @@ def test_late_and_misshapen_replies_leave_no_state_but_are_charged(site):
     (site.device("south") / "garble").touch()
     (site.device("south") / "stall").unlink()
     until(lambda: dropped("misshapen"))
+    (site.device("south") / "fail").touch()
+    until(lambda: dropped("refused"))
     assert invoke("deploy", "stop", folder).exit_code == 0
     until(lambda: RunFolder(folder).status() == "stopped")
     (site.device("south") / "garble").unlink()
+    (site.device("south") / "fail").unlink()
+    assert "patient" in (site.root / "south.log").read_text()
+    assert "patient" not in (folder / "log.txt").read_text()
     assert "Rejected a reply from south: late" in (folder / "log.txt").read_text()
     assert_sums_agree(site, folder)
     ledger = [json.loads(line) for line in (folder / "ledger.jsonl").read_text().splitlines()]
