@@ -220,6 +220,8 @@ def test_late_and_misshapen_replies_leave_no_state_but_are_charged(site):
     def dropped(why):
         return [row for row in RunFolder(folder).read_metrics() if row.get("dropped") == {why: [1]}]
 
+    # On a busy machine a device may miss the first deadlines, and then has no state yet.
+    until(lambda: any("dropped" not in row for row in RunFolder(folder).read_metrics()))
     site.stall("south", folder, 1)
     until(lambda: dropped("late"))
     (site.device("south") / "garble").touch()
