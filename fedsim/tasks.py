@@ -67,6 +67,11 @@ class Task(ABC):
         """Whether the loss is known for each example, so that padding can be masked out."""
         return self.user_loss is None
 
+    @property
+    def gives_predictions(self) -> bool:
+        """Whether the scores estimate regression targets."""
+        return False
+
     @abstractmethod
     def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """Each example's loss."""
@@ -158,6 +163,10 @@ class Regression(Task):
     """If not, as with logits, their distance from the targets is no error and is not reported."""
     decision: Decision | None = None
     """Where the targets are labels of 0 and 1, how scores give them."""
+
+    @property
+    def gives_predictions(self) -> bool:
+        return self.predicts_targets
 
     def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return self.factor * (outputs.reshape(targets.shape) - targets).square().mean(dim=1)

@@ -60,7 +60,7 @@ class DataSpec(BaseModel):
     targets: tuple[str, ...] = ()
     """The name of each target; for an analytic objective, of each coordinate."""
     binary_targets: bool = False
-    """Whether every regression target is 0 or 1, so that a loss may take them as labels."""
+    """Whether the regression targets are labels of 0 and 1, as far as is known."""
     features: tuple[str, ...] = ()
     """A table's inputs: a column's name, or `column=category`."""
     categories: dict[str, tuple[str, ...]] = {}

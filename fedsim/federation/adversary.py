@@ -56,6 +56,9 @@ class LabelFlip(_Misbehaving):
             raise InputError(
                 'adversary.kind: an analytic objective has no labels. Use "sign-flip".'
             )
+        if spec.binary_targets:
+            is_one_hot = honest.shape[1] > 1 and bool((honest.sum(dim=1) == 1).all())
+            return honest.flip(1) if is_one_hot else 1 - honest
         return len(spec.classes) - 1 - honest if spec.classes else -honest
 
 

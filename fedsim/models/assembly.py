@@ -40,7 +40,7 @@ _MODELS_FOR = {
 class Assembled:
     model: Model
     spec: DataSpec
-    """The data's, with targets left unscaled if the loss takes them as labels."""
+    """The data's. `binary_targets` stays only if the loss takes them as labels, unscaled."""
     examples: Samples
     """A few scaled samples to try the model on."""
     stored_dtypes: dict[str, torch.dtype]
@@ -145,15 +145,18 @@ def _fitted(
     """The task with the metrics that the outputs bear out, and the specification to go with it."""
     spec, loss = data.spec, trial.eval().task.user_loss
     outputs = fit.outputs_on(trial.module, examples, spec)
+    may_be_labels = spec.binary_targets and format > 1
+    spec = spec.model_copy(update={"binary_targets": False})
     if loss is None:
         fit.require_fitting_outputs(outputs, examples, spec)
         return task, spec
     task = replace(task, user_loss=loss)
-    if isinstance(task, Regression) and spec.binary_targets and format > 1:
+    if isinstance(task, Regression) and may_be_labels:
         labels = (spec.target_scaling.undo(examples.targets) > 0.5).to(examples.targets)
         if (on_labels := predictions.as_labels(task, outputs, labels)) is not None:
             fit.require_fitting_loss(loss, outputs, replace(examples, targets=labels), spec)
-            return on_labels, spec.model_copy(update={"target_scaling": Scaling()})
+            unscaled = {"target_scaling": Scaling(), "binary_targets": True}
+            return on_labels, spec.model_copy(update=unscaled)
     fit.require_fitting_loss(loss, outputs, examples, spec)
     if isinstance(task, Regression):
         return predictions.with_rmse(task, outputs, examples.targets, spec), spec

@@ -28,6 +28,10 @@ class Turnpike(Task):
     at_end: Task
     penalty: float
 
+    @property
+    def gives_predictions(self) -> bool:
+        return self.at_end.gives_predictions
+
     def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return self.at_end.losses(outputs, targets)
 

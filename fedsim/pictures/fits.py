@@ -20,7 +20,7 @@ def can_draw_fit(spec: DataSpec) -> bool:
 
 
 def draw_fit(
-    model: Callable[[Tensor], object],
+    model: Callable[[Tensor], Tensor],
     train: Samples,
     held_out: Samples,
     spec: DataSpec,
@@ -29,8 +29,6 @@ def draw_fit(
 ) -> None:
     train, held_out = (s[:: 1 + len(s) // _MOST_POINTS] for s in (train, held_out))
     outputs = model(held_out.inputs.clone())
-    if not isinstance(outputs, Tensor) or outputs.numel() != len(held_out):
-        return  # only the user's loss knows what such outputs mean
     inputs, known = (spec.input_scaling.undo(s.inputs).numpy() for s in (held_out, train))
     truth, fitted, taught = (
         spec.target_scaling.undo(values.reshape(-1, 1))[:, 0].numpy()

@@ -180,3 +180,15 @@ def test_outputs_that_do_not_fit_are_refused(model, targets, loss, message, trai
 def test_integer_features_are_refused_with_the_remedy(run):
     with pytest.raises(InputError, match="return them as floats"):
         run(KEYS, data=(X.long(), CLASS))
+
+
+@pytest.mark.parametrize(
+    ("targets", "flipped", "loss"),
+    [(SEVERAL, 1 - SEVERAL, logistic), (torch.eye(3)[CLASS], torch.eye(3)[2 - CLASS], ce)],
+)
+def test_label_flipping_keeps_binary_targets_labels(targets, flipped, loss, run):
+    live = {"model": Then(targets.shape[1]), "loss": loss}
+    keys = KEYS | {"rounds": 1}
+    adversary = {"adversary.kind": "label-flip", "adversary.clients": 2}
+    attacked, honest = run(keys | adversary, data=(X, targets), **live), run(keys, data=(X, flipped), **live)
+    torch.testing.assert_close(attacked.model.weight, honest.model.weight, rtol=0, atol=0)
