@@ -83,7 +83,7 @@ class Experiment:
         scenario.runtime.check()
         if scenario.runtime.tensorboard:
             require_tensorboard()
-        data, owners, clients = split_data(scenario) if remote is None else remote.stand_in()
+        data, owners, clients = split_data(scenario, format) if remote is None else remote.stand_in()
         checksum = data.checksum(owners) if remote is None else ""
         scenario.server.check(clients)
         assembled = assemble(scenario.model, scenario.loss, data, scenario.seed, start, format)
@@ -154,9 +154,10 @@ class Experiment:
         )
 
 
-def split_data(scenario: Scenario) -> tuple[Dataset, Integers, int]:
+def split_data(scenario: Scenario, format: int = FORMAT) -> tuple[Dataset, Integers, int]:
     """The data, the owner of each training sample, and the number of clients."""
-    data = load_dataset(scenario.data, scenario.partition.wanted(scenario.seed))
+    wanted = replace(scenario.partition.wanted(scenario.seed), format=format)
+    data = load_dataset(scenario.data, wanted)
     owners, clients = scenario.partition.split(data, scenario.seed)
     return *scenario.selection.apply(data, owners, scenario.seed), clients
 

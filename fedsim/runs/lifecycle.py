@@ -29,6 +29,10 @@ from fedsim.training_process import training_process
 logger = logging.getLogger(__name__)
 
 _CHANGEABLE_AT_RESUME = ("rounds.", "data.path.", "runtime.")
+_MISREAD_IN_FORMAT_1 = (
+    " If the files are unchanged, the release that began the run misread them (deep images, ids "
+    "that are equal as numbers, or a row of totals), and only a new run will be right."
+)
 
 
 def start_run(source: ScenarioSource | Draft, out: Path | None, request: Request) -> Result:
@@ -112,6 +116,7 @@ def resume_run(path: Path, request: Request) -> Result:
             raise InputError(
                 f"The data, or its split, is not what the run in {path} began with. Put the old "
                 "data back (--set data.path=... if it has moved), or start a new run."
+                + _MISREAD_IN_FORMAT_1 * (experiment.format == 1)
             )
         with _workers(experiment) as workers:
             return serve_run(experiment, workers, folder, request, signals)

@@ -59,7 +59,7 @@ class EarlierRuns:
             self._outdated[job.folder] = files
             return
         if (split := repr(split_of(wanted.document))) not in self._data_checksums:
-            self._data_checksums[split] = data_checksum(wanted)
+            self._data_checksums[split] = data_checksum(wanted, folder.format())
             job.snapshot.note_data(wanted.document, self._data_checksums[split])
         if self._data_checksums[split] != manifest.get("data_checksum"):
             raise InputError(f"{job.folder} was made before the data changed. {_REMEDY}")

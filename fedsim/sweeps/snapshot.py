@@ -35,8 +35,8 @@ def split_of(document: dict[str, Any]) -> dict[str, Any]:
     return {name: document[name] for name in _DECIDING_THE_SPLIT}
 
 
-def data_checksum(scenario: Scenario) -> str:
-    data, owners, _ = split_data(scenario)
+def data_checksum(scenario: Scenario, format: int) -> str:
+    data, owners, _ = split_data(scenario, format)
     return data.checksum(owners)
 
 
@@ -58,7 +58,7 @@ class Snapshot:
             if (meanwhile := _edited_files(scenario)).keys() <= edited.keys():
                 break
             edited |= meanwhile
-        self._require_same_data(scenario.document, experiment.data_checksum)
+        self._require_same_data(scenario.document, experiment.data_checksum, experiment.format)
         return experiment
 
     def note_data(self, document: dict[str, Any], checksum: str) -> None:
@@ -67,7 +67,7 @@ class Snapshot:
             path.parent.mkdir(exist_ok=True)
             write_atomically(path, tomli_w.dumps(split_of(document) | {"checksum": checksum}))
 
-    def _require_same_data(self, document: dict[str, Any], checksum: str) -> None:
+    def _require_same_data(self, document: dict[str, Any], checksum: str, format: int) -> None:
         """Checksums are of a split, so the first run of a new split reads an earlier one again."""
         own = self._note(document)
         with FileLock(self.folder / "data.lock"):
@@ -79,7 +79,7 @@ class Snapshot:
         before = split.pop("checksum")
 
         def read_again() -> str:
-            return data_checksum(check_scenario(Draft.read(split), {}))
+            return data_checksum(check_scenario(Draft.read(split), {}), format)
 
         if (now := checksum if earlier == own else read_again()) == before:
             if earlier != own:
