@@ -39,6 +39,9 @@ bench: install .venv-pfl
 	$(BIN)/python benchmarks/compare.py --pfl .venv-pfl/bin/python $(ARGS)
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/deployment.py
+	$(BIN)/python benchmarks/tables.py
+	$(BIN)/python benchmarks/graph_scaling.py
+	$(BIN)/python benchmarks/accounting.py
 
 images:
 	docker/build.sh $(ARGS)

@@ -83,7 +83,9 @@ class Experiment:
         scenario.runtime.check()
         if scenario.runtime.tensorboard:
             require_tensorboard()
-        data, owners, clients = split_data(scenario, format) if remote is None else remote.stand_in()
+        data, owners, clients = (
+            split_data(scenario, format) if remote is None else remote.stand_in()
+        )
         checksum = data.checksum(owners) if remote is None else ""
         scenario.server.check(clients)
         assembled = assemble(scenario.model, scenario.loss, data, scenario.seed, start, format)
@@ -111,9 +113,8 @@ class Experiment:
         require_room_for_training(scenario, federation, model.traits.bytes_per_example)
         coordinator = _coordinator(scenario, server, federation, model, data, remote is not None)
         with blame_input("strategy.name: setting the strategy up failed", "Correct it."):
-            notes = scenario.strategy.check(federation) | plot.notes() | assembled.notes()
+            notes = coordinator.calls.check() | plot.notes() | assembled.notes()
             initial = coordinator.initial_state(buffers)
-            scenario.strategy.client_state(parameters.clone())
         stages, stage_notes = plan_stages(scenario, coordinator, shares)
         setup = NodeSetup(
             model=model,

@@ -116,7 +116,8 @@ def resume_run(path: Path, request: Request) -> Result:
             raise InputError(
                 f"The data, or its split, is not what the run in {path} began with. Put the old "
                 "data back (--set data.path=... if it has moved), or start a new run."
-                + _MISREAD_IN_FORMAT_1 * (experiment.format == 1)
+                + _MISREAD_IN_FORMAT_1
+                * (experiment.format == 1)
             )
         with _workers(experiment) as workers:
             return serve_run(experiment, workers, folder, request, signals)

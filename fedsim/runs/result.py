@@ -106,7 +106,14 @@ def _inspect(
     trained = Trained(module, experiment.assembled.model.task, experiment.spec, train, test, title)
     with torch.no_grad(), seeded(experiment.scenario.seed, "inspection"):
         if can_draw_fit(experiment.spec) and trained.task.gives_predictions:
-            draw_fit(lambda inputs: trained.task.scores(module(inputs)), train, test, experiment.spec, title, folder.fit)
+            draw_fit(
+                lambda inputs: trained.task.scores(module(inputs)),
+                train,
+                test,
+                experiment.spec,
+                title,
+                folder.fit,
+            )
         return experiment.scenario.model.inspect(trained, folder.path)
 
 

@@ -190,5 +190,8 @@ def test_label_flipping_keeps_binary_targets_labels(targets, flipped, loss, run)
     live = {"model": Then(targets.shape[1]), "loss": loss}
     keys = KEYS | {"rounds": 1}
     adversary = {"adversary.kind": "label-flip", "adversary.clients": 2}
-    attacked, honest = run(keys | adversary, data=(X, targets), **live), run(keys, data=(X, flipped), **live)
+    attacked, honest = (
+        run(keys | adversary, data=(X, targets), **live),
+        run(keys, data=(X, flipped), **live),
+    )
     torch.testing.assert_close(attacked.model.weight, honest.model.weight, rtol=0, atol=0)
