@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, is_dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -17,7 +18,9 @@ def output_tensors(outputs: Any) -> list[Tensor]:
     """The tensors that a module returned, in order. One that is named `logits` comes first."""
     if isinstance(outputs, Tensor):
         return [outputs]
-    if is_dataclass(outputs) and not isinstance(outputs, Mapping):
+    if isinstance(outputs, SimpleNamespace) or (
+        is_dataclass(outputs) and not isinstance(outputs, Mapping)
+    ):
         outputs = vars(outputs)
     elif hasattr(outputs, "_asdict"):
         outputs = outputs._asdict()

@@ -19,9 +19,10 @@ from fedsim.models.source import ModelSource
 from fedsim.randomness import seeded
 from fedsim.storage.folder import FORMAT
 from fedsim.tasks import Classification, Likelihood, Loss, Regression, Task
+from fedsim.training.copying import methods_naming, reachable
 from fedsim.training.layout import Buffers, Layout
 from fedsim.training.model import Model
-from fedsim.training.module_with_loss import ModuleWithLoss, is_of_loss, name_of
+from fedsim.training.module_with_loss import LOSS_PREFIX, ModuleWithLoss, is_of_loss, name_of
 from fedsim.training.traits import Traits, find_traits
 
 logger = logging.getLogger(__name__)
@@ -65,7 +66,9 @@ class Assembled:
         """Lines for the start-up summary."""
         kept = [name for name, training in self.model.with_loss.mode_switches if not training]
         line = f"{abridge(kept)} came in evaluation mode, and will stay in it"
-        return {"not in training": line} if kept else {}
+        notes = {"not in training": line} if kept else {}
+        own = [name.removeprefix(LOSS_PREFIX) for name in self.model.loss_state()]
+        return notes | ({"loss": f"its {abridge(own)} will be trained too"} if own else {})
 
 
 def assemble(
@@ -89,7 +92,7 @@ def assemble(
         built = source.build_for(spec, data.train) if start is None else source.restore(spec, start)
         _require_room(built)
         with blame_input("model.name: the module cannot be copied", "Keep only tensors in it."):
-            with_loss = ModuleWithLoss(built, task).copy().cpu().train()
+            with_loss = ModuleWithLoss.copy_of(built, task).cpu().train()
         state = with_loss.module.state_dict()
         stored = {name: value.dtype for name, value in state.items() if isinstance(value, Tensor)}
         dtype = _training_dtype(with_loss.module)
@@ -107,7 +110,7 @@ def assemble(
             with_loss.task, examples = task, spec.prepare(data.train[rows], dtype)
     with blame_input("model.name: a training step failed", "Correct the module or its loss."):
         traits = find_traits(with_loss, *examples.tensors)
-    _report(traits)
+    _report(traits, built, user_loss)
     layout = _layout(with_loss, traits, examples, dtype, format)
     return Assembled(Model(with_loss, traits, layout, torch.device("cpu")), spec, examples, stored)
 
@@ -164,12 +167,22 @@ def _fitted(
     return predictions.with_accuracy(task, outputs, examples.targets, len(spec.classes)), spec
 
 
-def _report(traits: Traits) -> None:
-    if traits.foreign_leaves:
+def _report(traits: Traits, module: nn.Module, loss: Loss | None) -> None:
+    """Say what of the user's objects cannot be trained as she may expect."""
+    objects = reachable([module, loss])
+    if method := next(methods_naming(objects, module), None):
+        logger.warning(
+            "%s names the model as an outer variable, and so sees the original and not the copy "
+            "that trains. Pass the model to its constructor.",
+            method,
+        )
+    fixed = [part for part in objects if isinstance(part, nn.Module) and not part.training]
+    strays = traits.foreign_leaves - {id(value) for part in fixed for value in part.parameters()}
+    if strays:
         raise InputError(
             "model.name: the module or its loss uses a parameter that neither holds, so it would "
             "never be trained. Make it an attribute of the module, or of a loss that is an "
-            "nn.Module; or detach it."
+            "nn.Module. If it is meant to stay as it is, call requires_grad_(False) on it."
         )
     if traits.hidden_state:
         logger.warning(

@@ -4,6 +4,7 @@ import copy
 import logging
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from fedsim.data.samples import Samples
 from fedsim.data.spec import DataSpec
 from fedsim.errors import InputError, blame_input
 from fedsim.tasks import Loss, output_tensors
+from fedsim.training.copying import reachable
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +28,8 @@ def outputs_on(module: nn.Module, examples: Samples, spec: DataSpec) -> Any:
         "Match its first layer to them; nn.Flatten() makes images into rows."
         + " Integer inputs stay integers, so return floats unless they are token ids." * is_whole,
     ):
-        return module.eval()(examples.inputs.clone())
+        module.eval()
+        return module(examples.inputs.clone())
 
 
 def require_fitting_outputs(outputs: Any, examples: Samples, spec: DataSpec) -> None:
@@ -65,12 +68,19 @@ def require_fitting_loss(loss: Loss, outputs: Any, examples: Samples, spec: Data
         value = loss(outputs, targets.clone())
     if not isinstance(value, Tensor) or value.numel() != 1:
         raise InputError("model.loss: the function must return the batch mean, as a tensor.")
-    with torch.enable_grad(), _BroadcastGuard(len(targets)):
+    # These two calls are ours, and a loss need not bear them.
+    guard = _BroadcastGuard(len(targets))
+    with suppress(Exception), torch.enable_grad(), guard:
         loss(with_tensors(outputs, _as_leaf), targets.clone())
-    if all(tensor.shape[:1] == targets.shape[:1] for tensor in output_tensors(outputs)):
-        twice = torch.cat([targets, targets])
-        doubled = loss(with_tensors(outputs, lambda tensor: torch.cat([tensor, tensor])), twice)
-        if value != 0 and torch.isclose(doubled, 2 * value):
+    if guard.shapes:
+        raise InputError(
+            f"model.loss: it combines tensors of the shapes {guard.shapes}, which broadcasts every "
+            "output against every target. Regression targets have the shape [n, 1] and labels "
+            "[n]; give the outputs the same shape."
+        )
+    with suppress(Exception):
+        twice = with_tensors(outputs, lambda tensor: torch.cat([tensor, tensor]))
+        if value != 0 and torch.isclose(loss(twice, torch.cat([targets, targets])), 2 * value):
             logger.warning(
                 "model.loss returns the batch's sum. It is trained on as it is, but the reported "
                 "losses and full gradients take it for the mean. Return the mean."
@@ -79,7 +89,8 @@ def require_fitting_loss(loss: Loss, outputs: Any, examples: Samples, spec: Data
 
 def with_tensors(outputs: Any, change: Callable[[Tensor], Tensor]) -> Any:
     """A copy of a module's outputs, of whatever structure, with each tensor changed."""
-    return copy.deepcopy(outputs, {id(value): change(value) for value in output_tensors(outputs)})
+    tensors = (value for value in reachable(outputs) if isinstance(value, Tensor))
+    return copy.deepcopy(outputs, {id(value): change(value) for value in tensors})
 
 
 def _as_leaf(value: Tensor) -> Tensor:
@@ -87,7 +98,7 @@ def _as_leaf(value: Tensor) -> Tensor:
 
 
 class _BroadcastGuard(TorchFunctionMode):
-    """Refuses to pair every output with every target, as shapes `[n]` and `[n, 1]` would.
+    """Notes a call that pairs every output with every target, as `[n]` and `[n, 1]` would.
 
     A loss that means to do so writes both axes out, as `[n, 1]` and `[1, n]`.
     """
@@ -95,6 +106,7 @@ class _BroadcastGuard(TorchFunctionMode):
     def __init__(self, samples: int) -> None:
         super().__init__()
         self._samples = samples
+        self.shapes = ""
 
     def __torch_function__(
         self,
@@ -115,10 +127,5 @@ class _BroadcastGuard(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         is_spread = isinstance(result, Tensor) and result.numel() > deep.numel()
         if crosses and (is_spread or name.endswith("_loss") or name in ("kl_div", "dist")):
-            raise InputError(
-                f"model.loss: it combines tensors of the shapes {list(pair[0].shape)} and "
-                f"{list(pair[1].shape)}, which broadcasts every output against every target. "
-                "Regression targets have the shape [n, 1] and labels [n]; give the outputs the "
-                "same shape."
-            )
+            self.shapes = self.shapes or f"{list(pair[0].shape)} and {list(pair[1].shape)}"
         return result

@@ -7,7 +7,7 @@ in silence, so one is reported only where the loss bears it out.
 import logging
 import math
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,49 +27,60 @@ from fedsim.tasks import (
 logger = logging.getLogger(__name__)
 
 _RESHAPING = ("View", "Squeeze", "Unsqueeze", "Select", "Reshape", "Clone", "Alias", "Clamp")
+_TRIALS = 4
+# The share of rows that must bear a reading out. Normalised scores blur a few.
+_AGREEMENT = 0.75
 
 
 def with_accuracy(
     task: Classification, outputs: Any, labels: Tensor, classes: int
 ) -> Classification:
-    for place, probe in _probes(task.user_loss, outputs, len(labels)):
+    found = {}
+    for probe in _probes(task.user_loss, outputs, len(labels)):
         columns = probe.scores.shape[1:].numel()
         if classes == 2 and columns == 1:
-            decision = probe.threshold(torch.zeros_like(labels), torch.ones_like(labels))
-        else:
-            tried = {label: torch.full_like(labels, label) for label in (1, classes - 1)}
-            decision = probe.argmax(tried) if columns >= classes - 1 else None
-        if decision is not None:
-            return replace(task, output=place, decision=decision)
+            found[probe] = probe.threshold(_mixed_labels(len(labels), 0, 2)[0])
+        elif columns >= classes - 1:
+            for first in (1, 0):  # a loss that counts from 1 fails on the label 0
+                batches = _mixed_labels(len(labels), first, classes)
+                found[probe] = probe.argmax(batches, batches) or found.get(probe)
+    readings = {probe: reading for probe, reading in found.items() if reading is not None}
+    exact = {p: r for p, r in readings.items() if p.scores.shape[1:].numel() == classes}
+    if best := _strongest(exact or readings):
+        return replace(task, output=best.place, decision=readings[best].decision)
     logger.warning("No accuracy is reported: model.loss does not take the outputs as class scores.")
     return replace(task, decision=None)
 
 
 def as_labels(task: Regression, outputs: Any, targets: Tensor) -> Regression | None:
     """For targets of 0 and 1: the task that scores them as labels, unless they are just numbers."""
-    for place, probe in _probes(task.user_loss, outputs, len(targets)):
+    samples, columns = targets.shape
+    labels = _mixed_labels(samples, 0, max(columns, 2))
+    one_hot = [torch.eye(max(columns, 2)).to(targets)[batch, :columns] for batch in labels]
+    readings = {}
+    for probe in _probes(task.user_loss, outputs, samples):
         if probe.scores.numel() != targets.numel():
             continue
         if probe.is_distance(targets) and not probe.is_sigmoid:
             return None
-        rows = torch.eye(targets.shape[1]).to(targets)
-        one_hot = {label: rows[label].expand_as(targets) for label in (0, len(rows) - 1)}
-        decision = probe.threshold(torch.zeros_like(targets), torch.ones_like(targets))
-        decision = decision or (probe.argmax(one_hot) if len(rows) > 1 else None)
-        if decision is not None:
-            are_probabilities = decision == Threshold(0.5)
-            return Regression(
-                task.user_loss, place, predicts_targets=are_probabilities, decision=decision
-            )
-    return None
+        is_softmax = columns > 1 and probe.ignores_shifts(one_hot[0])
+        reading = None if is_softmax else probe.threshold(one_hot[0])
+        if reading := reading or probe.argmax(labels, one_hot):
+            readings[probe] = reading
+    if (best := _strongest(readings)) is None:
+        return None
+    decision = readings[best].decision
+    are_probabilities = decision == Threshold(0.5)
+    return Regression(
+        task.user_loss, best.place, predicts_targets=are_probabilities, decision=decision
+    )
 
 
 def with_rmse(task: Regression, outputs: Any, targets: Tensor, spec: DataSpec) -> Regression:
     probes = _probes(task.user_loss, outputs, len(targets))
-    fitting = [(place, p) for place, p in probes if p.scores.numel() == targets.numel()]
-    for place, probe in fitting:
-        if probe.is_least_at(targets):
-            return replace(task, output=place)
+    fitting = {p: p.prediction(targets) for p in probes if p.scores.numel() == targets.numel()}
+    if best := _strongest({probe: reading for probe, reading in fitting.items() if reading}):
+        return replace(task, output=best.place)
     if fitting:
         scaled = " The targets that it gets are standardised, unless data.standardize = false."
         logger.warning(
@@ -79,12 +90,19 @@ def with_rmse(task: Regression, outputs: Any, targets: Tensor, spec: DataSpec) -
     return replace(task, predicts_targets=False)
 
 
-@dataclass(frozen=True)
+class _Reading(NamedTuple):
+    decision: Decision | None
+    strength: float
+    """How much the loss cares for this output, beside the module's others."""
+
+
+@dataclass(frozen=True, eq=False)
 class _Probe:
-    """The loss as a function of one of the output tensors."""
+    """The loss as a function of the tensor at one place among the outputs."""
 
     loss: Loss
     outputs: Any
+    place: int
     scores: Tensor
 
     @property
@@ -94,53 +112,59 @@ class _Probe:
             node = node.next_functions[0][0]
         return node is not None and node.name().startswith("Sigmoid")
 
-    def argmax(self, targets: dict[int, Tensor]) -> Decision | None:
-        """From equal scores, the loss of each label must pull on one column more than on others."""
+    def argmax(self, labels: list[Tensor], targets: list[Tensor]) -> _Reading | None:
+        """From nearly equal scores, a sample's loss must pull hardest on its label's column."""
         if self.scores.dim() != 2 or (columns := self.scores.shape[1]) < 2:
             return None
-        slopes = {label: self._slopes(1 / columns, own) for label, own in targets.items()}
+        slopes = torch.cat([self._slopes(1 / columns, batch) for batch in targets])
+        counts = slopes.any(dim=1)  # an ignored label has none
+        slopes, wanted = slopes[counts], torch.cat(labels)[counts]
+        if len(wanted.unique()) < 2 or (columns == 2 and not _treats_alike(slopes)):
+            return None
         for decision in (Argmax(), Argmax(first_label=1), Argmax(sign=-1)):
-            pulls = [
-                (-decision.sign * s, label - decision.first_label) for label, s in slopes.items()
-            ]
-            if all(0 <= k < columns and (pull < pull[k]).sum() == columns - 1 for pull, k in pulls):
-                return decision
+            if decision.hits(-slopes, wanted) >= _AGREEMENT * len(wanted):
+                return _Reading(decision, float(slopes.abs().sum()))
         return None
 
-    def threshold(self, zeros: Tensor, ones: Tensor) -> Decision | None:
-        """A higher score must favour the label 1. If one below 0 can favour 0, it is a logit."""
-        low, high = ([self._value(level, own) for own in (zeros, ones)] for level in (0.25, 0.75))
-        if not (_is_less(low[0], high[0]) and _is_less(high[1], low[1])):
+    def threshold(self, targets: Tensor) -> _Reading | None:
+        """A higher score must favour the label 1. If one below 0 still moves, it is a logit."""
+        slopes, below = (self._slopes(level, targets).flatten() for level in (0.5, -0.5))
+        signs = 1 - 2 * targets.flatten().to(slopes)
+        if not (slopes > 0).any() or not (slopes < 0).any() or (slopes * signs < 0).any():
             return None
-        is_logit = _is_less(self._value(-0.5, zeros), self._value(0, zeros))
-        is_logit = is_logit and math.isfinite(self._value(-0.5, ones)) and not self.is_sigmoid
-        return Threshold(0 if is_logit else 0.5)
+        is_logit = bool((below[signs > 0] > 0).any()) and not self.is_sigmoid
+        return _Reading(Threshold(0 if is_logit else 0.5), float(slopes.abs().sum()))
+
+    def prediction(self, targets: Tensor) -> _Reading | None:
+        """No outputs far from the targets may do better, which leaves room for a penalty."""
+        spread = 0.5 * float(targets.std(correction=0) or 1)
+        scores = targets.reshape(self.scores.shape) + 1e-3 * spread  # a rate cannot be 0
+        others = (scores - spread, scores + spread, 2 * scores, scores.roll(1, 0))
+        exact, *values = (self._value(own, targets) for own in (scores, *others))
+        is_least = not any(_is_less(value, exact) for value in values)
+        if not (is_least and any(_is_less(exact, value) for value in values)):
+            return None
+        return _Reading(None, min((v - exact for v in values[:2] if math.isfinite(v)), default=0))
 
     def is_distance(self, like: Tensor) -> bool:
         """Whether it takes any real numbers as targets, and rewards outputs that equal them."""
         below, exact, above = (self._value(level, 0 * like + 2.5) for level in (1.5, 2.5, 3.5))
         return _is_less(exact, below) and _is_less(exact, above)
 
-    def is_least_at(self, targets: Tensor) -> bool:
-        """Whether no outputs far from the targets do better, which leaves room for a penalty."""
-        scores = targets.reshape(self.scores.shape)
-        spread = 0.5 * float(targets.std(correction=0) or 1)
-        exact = self._value(scores, targets)
-        others = (scores - spread, scores + spread, 2 * scores)
-        return math.isfinite(exact) and not any(
-            _is_less(self._value(other, targets), exact) for other in others
-        )
+    def ignores_shifts(self, targets: Tensor) -> bool:
+        return math.isclose(self._value(0.3, targets), self._value(0.55, targets), rel_tol=1e-5)
 
     def _value(self, scores: float | Tensor, targets: Tensor) -> float:
         loss = self._loss(torch.zeros_like(self.scores).detach() + scores, targets)
         return math.nan if loss is None else float(loss.detach())
 
     def _slopes(self, level: float, targets: Tensor) -> Tensor:
-        leaf = torch.full_like(self.scores, level).requires_grad_()
+        """The gradient near this level; zero where the loss has no value."""
+        leaf = (level * (1 + 0.01 * torch.randn_like(self.scores))).requires_grad_()
         loss = self._loss(leaf.clone(), targets)
-        if loss is None or not loss.requires_grad:
-            return leaf.new_zeros(leaf.shape[1])
-        return torch.autograd.grad(loss, leaf, materialize_grads=True)[0].sum(dim=0)
+        if loss is None or not loss.requires_grad or not loss.isfinite():
+            return torch.zeros_like(leaf)
+        return torch.autograd.grad(loss, leaf, materialize_grads=True)[0].nan_to_num()
 
     def _loss(self, scores: Tensor, targets: Tensor) -> Tensor | None:
         def replaced(value: Tensor) -> Tensor:
@@ -152,13 +176,38 @@ class _Probe:
             return None
 
 
-def _probes(loss: Loss | None, outputs: Any, samples: int) -> list[tuple[int, _Probe]]:
+def _probes(loss: Loss | None, outputs: Any, samples: int) -> list[_Probe]:
     assert loss is not None
     return [
-        (place, _Probe(loss, outputs, tensor))
+        _Probe(loss, outputs, place, tensor)
         for place, tensor in enumerate(output_tensors(outputs))
         if tensor.shape[:1] == (samples,) and tensor.is_floating_point()
     ]
+
+
+def _strongest(readings: dict[_Probe, _Reading]) -> _Probe | None:
+    # Rounded, so that the first wins among equals.
+    best = max(readings, key=lambda probe: float(f"{readings[probe].strength:.1e}"), default=None)
+    if best is not None and len(readings) > 1:
+        logger.warning(
+            "Several of the module's outputs could be scored. The metrics are of the one at place "
+            "%d, counted from 0, on which model.loss weighs most.",
+            best.place,
+        )
+    return best
+
+
+def _mixed_labels(samples: int, first: int, classes: int) -> list[Tensor]:
+    """Batches in which the labels from `first` on take turns, or a spread of them if many."""
+    turns = torch.arange(_TRIALS * samples)
+    stride = max(1, (classes - first) // len(turns))
+    return list((first + stride * turns % (classes - first)).split(samples))
+
+
+def _treats_alike(slopes: Tensor) -> bool:
+    """Two scores are pulled in one proportion, whichever is the label's. Two features are not."""
+    shares = slopes.amin(dim=1) / slopes.abs().sum(dim=1)
+    return float(shares.max() - shares.min()) < 0.05
 
 
 def _is_less(one: float, other: float) -> bool:

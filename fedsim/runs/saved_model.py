@@ -54,7 +54,8 @@ class SavedModel:
         with seeded(0, "model"):
             module = scenario.model.restore(self.spec, state)
         load_weights(module, state)
-        return module.eval()
+        module.eval()
+        return module
 
 
 def load_model(folder: str | os.PathLike[str]) -> nn.Module:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fedsim.training.copying import gradient_hooks
 
-_REGISTERED = ("_modules", "_buffers", "training")
+_REGISTERED = ("_modules", "_buffers", "training", "_followers")
 _DEEPEST = 4
 
 

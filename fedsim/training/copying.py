@@ -5,7 +5,7 @@ the original. It also fails on lazy buffers and on tensors that were computed fr
 """
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
@@ -23,15 +23,18 @@ _LONGEST_SEARCHED = 10_000
 
 def copy_module(
     module: _Module, shared: Iterable[Tensor] = (), outside: Iterable[object] = ()
-) -> _Module:
+) -> tuple[_Module, dict[int, Any]]:
     """A copy in which every reference to a part of `module` leads to that part's copy.
+
+    With it comes each object's copy, by the original's id.
 
     The `shared` parameters keep their memory. Like functions, the objects in `outside` are copied
     only if they refer to the module.
     """
     owned, foreign = _owned_objects(module, {id(value) for value in outside})
     bound = _referring_to(owned, foreign)
-    memo: dict[int, Any] = {id(value): value for value in foreign if id(value) not in bound}
+    beside = [*foreign, *(other for value in bound.values() for other in _references(value))]
+    memo: dict[int, Any] = {id(v): v for v in beside if id(v) not in bound and id(v) not in owned}
     memo |= {id(value): nn.Parameter(value.data, requires_grad=False) for value in shared}
     for key, value in owned.items():
         if isinstance(value, UninitializedBuffer):
@@ -48,7 +51,26 @@ def copy_module(
     for parameter in result.parameters():
         if not parameter.is_leaf:  # TorchScript's copies would pass gradients on to the originals
             parameter.detach_().requires_grad_()
-    return result
+    return result, memo
+
+
+def reachable(root: object, stop: Collection[int] = ()) -> list[Any]:
+    """`root` and all that it refers to, also through functions, up to the ids in `stop`."""
+    found, waiting = {}, [root]
+    while waiting:
+        if id(value := waiting.pop()) not in found and id(value) not in stop:
+            found[id(value)] = value
+            waiting += _references(value)
+    return list(found.values())
+
+
+def methods_naming(objects: Iterable[object], target: object) -> Iterator[str]:
+    """The methods of these objects that use `target` as a global, which no copy can redirect."""
+    for kind in {base for value in objects for base in type(value).__mro__}:
+        for method in vars(kind).values():
+            if isinstance(method, FunctionType) and not str(method.__module__).startswith("torch."):
+                used = [*_globals(method).values(), *_closure(method).values()]
+                yield from [method.__qualname__] if any(v is target for v in used) else []
 
 
 def _owned_objects(root: object, outside: set[int]) -> tuple[dict[int, Any], list[Any]]:

@@ -77,6 +77,16 @@ class Model:
         model.write(parameters, buffers)
         return model
 
+    def unsent_fingerprints(self) -> dict[str, object]:
+        """Of the tensors that are taken to be constant."""
+        sent = {*self.layout.parameters.names, *self.layout.buffer_names}
+        tensors = [*self.with_loss.named_parameters(), *self.with_loss.named_buffers()]
+        return {
+            name_of(path): repr(value.detach().abs().sum().item())
+            for path, value in tensors
+            if name_of(path) not in sent and name_of(path) not in self.traits.changed_tensors
+        }
+
     def set_mode(self, training: bool, batch_size: int) -> None:
         """A batch of one has no variance, so pointwise BatchNorm uses its running statistics."""
         mode = (training, batch_size == 1)
@@ -127,6 +137,7 @@ class Model:
         model = self.at(parameters, buffers)
         batch_size = max(64, _EVALUATION_BYTES // self.traits.bytes_per_example)
         model.set_mode(False, batch_size)
+        model.with_loss.follow_settings()
         starts = range(0, len(samples), batch_size)
         batches = (samples[start : start + batch_size].to(self.device) for start in starts)
         # Cloned, because a module may work in place.

@@ -1,5 +1,7 @@
 """The user's module and its loss as one `nn.Module`, to be copied, moved and trained together."""
 
+import copy
+import math
 from collections.abc import Collection, Iterator
 from typing import Any, Self
 
@@ -7,9 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from fedsim.tasks import Task
-from fedsim.training.copying import copy_module, gradient_hooks
+from fedsim.training.copying import copy_module, gradient_hooks, reachable
 
 LOSS_PREFIX = "fedsim.loss."
+_OF_ANY_MODULE = set(vars(nn.Module()))
 
 
 def path_of(name: str) -> str:
@@ -35,12 +38,35 @@ class ModuleWithLoss(nn.Module):
         self.task = task
         self.mode_switches = list(_mode_switches(module))
         """The parts whose mode in training is not their parent's, outermost first."""
+        self._followers: list[_Follower] = []
+
+    @classmethod
+    def copy_of(cls, module: nn.Module, task: Task) -> Self:
+        """From the user's own objects. A number that she later sets on the loss still counts."""
+        original = cls(module, task)
+        made, copies = copy_module(original, (), original._outside())
+        for value in reachable(task.user_loss, {id(part) for part in module.modules()}):
+            own = copies.get(id(value), value)
+            if own is not value and not isinstance(value, Tensor) and _fields(value):
+                made._followers.append(_Follower(_fields(value), own))
+        fixed = [part for part in made.loss.modules() if not part.training] if made.loss else []
+        trained = {id(value) for value in made.module.parameters()}
+        for value in (v for part in fixed for v in part.parameters(recurse=False)):
+            value.requires_grad_(value.requires_grad and id(value) in trained)
+        return made
+
+    def follow_settings(self) -> None:
+        for follower in self._followers:
+            follower.follow()
 
     def forward(self, inputs: Tensor, targets: Tensor, shares: Tensor | None = None) -> Tensor:
+        self.follow_settings()
         return self.task.objective(self.module, inputs, targets, shares)
 
     def train(self, mode: bool = True) -> Self:
-        super().train(mode)
+        """The loss stays in the mode that it was given in."""
+        self.training = mode
+        self.module.train(mode)
         for name, training in self.mode_switches if mode else []:
             self.module.get_submodule(name).train(training)
         return self
@@ -56,8 +82,15 @@ class ModuleWithLoss(nn.Module):
 
     def copy(self, shared: Collection[str] = ()) -> Self:
         """The parameters named in `shared`, which may be a pretrained body, take no memory."""
-        outside = [self.task.user_loss] if self.loss is None else []
-        return copy_module(self, map(self.tensor, shared), outside)
+        return copy_module(self, map(self.tensor, shared), self._outside())[0]
+
+    def _outside(self) -> list[object]:
+        """A loss is the user's own live object, but for its tensors and its ways to the module."""
+        own = {id(part) for part in self.module.modules()}
+        parts = [part for part in self.loss.modules() if id(part) not in own] if self.loss else []
+        held = [v for part in parts for name, v in vars(part).items() if name not in _OF_ANY_MODULE]
+        found = held if self.loss else [self.task.user_loss]
+        return [v for v in found if not isinstance(v, Tensor)]
 
     def __getstate__(self) -> dict[str, Any]:
         """PyTorch drops a parameter's hooks when it copies or pickles it, so they are added."""
@@ -72,6 +105,34 @@ class ModuleWithLoss(nn.Module):
             for hook in after.values() if after and value.requires_grad else []:
                 value.register_post_accumulate_grad_hook(hook)
         vars(self).update(state)
+
+
+class _Follower:
+    """Passes the numbers and texts that the user sets on one of her objects on to its copy."""
+
+    __slots__ = ("_copied", "_fields", "_first")  # where `copy_module` does not search
+
+    def __init__(self, fields: dict[Any, Any], copied: object) -> None:
+        self._fields, self._copied = fields, copied
+        self._first = {n: v for n, v in fields.items() if isinstance(v, int | float | str)}
+
+    def follow(self) -> None:
+        for name, first in self._first.items():
+            if (now := self._fields.get(name, first)) != first:
+                self._first[name] = math.nan  # she may yet set it back
+                _fields(self._copied)[name] = now
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Follower":
+        other = _Follower(self._fields, copy.deepcopy(self._copied, memo))
+        other._first = self._first
+        return other
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Follower, ({}, None)  # in another process there is nothing to follow
+
+
+def _fields(value: Any) -> dict[Any, Any]:
+    return value if isinstance(value, dict) else getattr(value, "__dict__", {})
 
 
 def _mode_switches(module: nn.Module) -> Iterator[tuple[str, bool]]:

@@ -50,8 +50,8 @@ class Traits:
     """Whether that second pass gave the same loss."""
     unreached: tuple[str, ...]
     """The trainable parameters that get no gradient."""
-    foreign_leaves: int
-    """How many tensors outside the module and its loss get one."""
+    foreign_leaves: frozenset[int]
+    """The ids of the tensors that get one, although neither the module nor its loss holds them."""
     pointwise_norms: tuple[str, ...]
     """BatchNorm layers that see one value a channel from each example."""
     bytes_per_example: int
@@ -110,7 +110,8 @@ def find_traits(original: ModuleWithLoss, inputs: Tensor, targets: Tensor) -> Tr
         independent = _treats_examples_alone(probe.module, inputs)
     changes = list(dict.fromkeys(name for one in passes for name in one.changed_tensors))
     moved = [path for one in passes for path in changed(at_first, one.attributes)]
-    own = {id(value) for value in probe.parameters()}
+    own = {id(value) for part in probe.modules() for value in vars(part).values()}
+    own |= {id(value) for value in probe.parameters()}
     lasting = {id(leaf) for leaf in first.leaves} & {id(leaf) for leaf in second.leaves}
     draws, is_repeatable = first.draws or evaluated.draws, repr(first.loss) == repr(second.loss)
     weights = [name for name in changes if isinstance(original.tensor(name), nn.Parameter)]
@@ -137,7 +138,7 @@ def find_traits(original: ModuleWithLoss, inputs: Tensor, targets: Tensor) -> Tr
         hidden_state=tuple(map(name_of, changed(first.attributes, second.attributes))),
         is_repeatable=is_repeatable,
         unreached=unreached,
-        foreign_leaves=len(lasting - own),
+        foreign_leaves=frozenset(lasting - own),
         pointwise_norms=pointwise_norms,
         bytes_per_example=max((kept - kept_for_half) // half, inputs[0].nbytes),
         convolution_work=convolution_work,
@@ -263,8 +264,11 @@ def _treats_examples_alone(module: nn.Module, inputs: Tensor) -> bool:
     for together, *apart in zip(whole, *parts, strict=True):
         if not together.dim() or any(part.shape != together.chunk(2)[0].shape for part in apart):
             return False
-        rounding = 1e3 * torch.finfo(together.dtype).eps if together.is_floating_point() else 0
-        largest = float(together.detach().abs().max())
-        if not torch.allclose(together, torch.cat(apart), 0, rounding * largest):
-            return False
+        joined = torch.cat(apart)
+        if not torch.equal(together, joined):
+            rounding = 1e3 * torch.finfo(joined.dtype).eps if joined.is_floating_point() else 0
+            if not rounding or not torch.allclose(
+                together, joined, 0, rounding * float(joined.detach().abs().max())
+            ):
+                return False
     return True

@@ -84,6 +84,32 @@ READINGS = {
         lambda o, t: ce(o[1], t),
         lambda o: largest(o[1]),
     ),
+    "features first": (
+        Then(2, lambda s: (s.repeat(1, 4), s)),
+        YES,
+        lambda o, t: ce(o[1], t) + 0.01 * (o[0] - t[:, None]).square().mean(),
+        lambda o: largest(o[1]),
+    ),
+    "deep supervision": (
+        Then(3, lambda s: [-s, s]),
+        CLASS,
+        lambda o, t: 0.01 * ce(o[0], t) + ce(o[1], t),
+        lambda o: largest(o[1]),
+    ),
+    "with a mask": (Then(3, lambda s: (s, s > 0, s[:, :0])), CLASS, None, lambda o: largest(o[0])),
+    "distribution": (
+        Then(3, lambda s: (s, torch.distributions.Normal(s, 1))),
+        CLASS,
+        lambda o, t: ce(o[0], t) + 0.01 * o[1].mean.square().mean(),
+        lambda o: largest(o[0]),
+    ),
+    "ignored label": (Then(3), CLASS, nn.CrossEntropyLoss(ignore_index=2), largest),
+    "balanced by batch": (
+        Then(3),
+        CLASS,
+        lambda s, t: ce(s, t, 1 / t.bincount(minlength=3).clamp(min=1)),
+        largest,
+    ),
     "float labels": (Then(1), YES.float(), nn.BCEWithLogitsLoss(), above(0)),
     "several labels": (Then(2), SEVERAL, nn.BCEWithLogitsLoss(), above(0)),
     "several probabilities": (Then(2, torch.sigmoid), SEVERAL, bce, above(0.5)),
@@ -98,7 +124,7 @@ def test_accuracy_reads_the_outputs_as_the_loss_does(name, trained):
     hits = predict(outputs) == targets
     wanted = (hits.all(dim=1) if name == "one-hot rows" else hits).double().mean().item()
     assert summary["test_accuracy"] == pytest.approx(wanted)
-    assert wanted > 0.6
+    assert wanted > (0.5 if name == "ignored label" else 0.6)
     assert ("test_rmse" in summary) == (name == "several probabilities")
 
 
@@ -195,3 +221,27 @@ def test_label_flipping_keeps_binary_targets_labels(targets, flipped, loss, run)
         run(keys, data=(X, flipped), **live),
     )
     torch.testing.assert_close(attacked.model.weight, honest.model.weight, rtol=0, atol=0)
+
+
+def test_two_features_are_not_taken_for_two_scores(trained):
+    head = torch.tensor([[1.0, -0.2], [-0.1, 0.1]])
+    assert "test_accuracy" not in trained(Then(2), YES, lambda h, t: ce(h @ head, t))[0]
+
+
+def pinball(share):
+    return lambda o, t: torch.maximum(share * (t - o), (share - 1) * (t - o)).mean()
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda o, t: functional.mse_loss(o[1], t),
+        lambda o, t: pinball(0.1)(o[0], t) + pinball(0.5)(o[1], t),
+        lambda o, t: (o[1] - t * o[1].log()).mean(),
+    ],
+)
+def test_the_rmse_is_of_the_output_that_predicts(loss, trained):
+    model = Then(2, lambda s: functional.softplus(s).split(1, dim=1))
+    summary, outputs = trained(model, CLASS.float(), loss)
+    wanted = (outputs[1][:, 0] - CLASS).square().mean().sqrt().item()
+    assert summary["test_rmse"] == pytest.approx(wanted)

@@ -316,3 +316,81 @@ def test_a_second_descent_has_buffers_of_its_own(federated):
 
     result = federated(made(chain("batch_norm")), strategy=Personal())
     assert_same(result, plain_round(chain("batch_norm"), {}))
+
+
+def test_a_network_inside_a_loss_stays_in_evaluation_mode_and_untrained(federated):
+    class Perceptual(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Dropout()).eval()
+
+        def forward(self, outputs, targets):
+            return functional.cross_entropy(outputs, targets) + self.net(outputs).square().mean()
+
+    fixed, held = made(Perceptual), made(Perceptual)
+    wanted = plain_round(chain(), {}, lambda _: fixed)
+    for loss in (held, lambda *batch: held(*batch)):
+        assert_same(federated(made(chain()), loss=loss), wanted)
+
+
+@pytest.mark.parametrize("holder", ["loss module", "shared with the model", "holds the model"])
+def test_a_callback_can_anneal_a_coefficient_of_the_loss(holder, federated, tmp_path):
+    class Study(nn.Module if holder == "loss module" else object):
+        def forward(self, outputs, targets):
+            return functional.cross_entropy(outputs, targets) + self.beta * outputs.square().mean()
+
+    def run(module, study, loss):
+        def anneal(row):
+            study.beta = row["round"] % 2
+
+        anneal({"round": 0})
+        return federated(module, keys={"rounds": 3}, loss=loss, callback=anneal)
+
+    apart, study, module = Study(), Study(), made(chain())
+    wanted = run(made(chain()), apart, lambda *batch: apart.forward(*batch))
+    with (tmp_path / "log").open("w") as log:
+        if holder == "shared with the model":
+            module.settings = study
+        else:
+            study.log, study.model = log, module
+        found = run(module, study, study if holder == "loss module" else study.forward)
+    assert_same(found, wanted.model.state_dict())
+    assert found.summary["test_loss"] == pytest.approx(wanted.summary["test_loss"])
+    assert found.metrics[1]["local_loss"] > found.metrics[2]["local_loss"]
+
+
+def test_a_method_that_names_the_original_model_gets_a_notice(federated, caplog):
+    module = made(chain())
+
+    class Reading:
+        def __call__(self, outputs, targets):
+            return functional.cross_entropy(outputs, targets) * len(module)
+
+    federated(module, loss=Reading())
+    assert "Reading.__call__ names the model" in caplog.text
+
+
+def test_a_frozen_parameter_that_changes_only_now_and_then_stops_the_run(federated):
+    class Teacher(PARTS["MeanTeacher"]):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("steps", torch.zeros((), dtype=torch.int64))
+
+        def forward(self, x):
+            self.steps += self.training
+            return super().forward(x) if self.steps == 3 else self.layer(x)
+
+    with pytest.raises(fedsim.RunError, match=r"changed 'teacher'.*Make it a buffer"):
+        federated(made(Teacher))
+
+
+def test_points_that_need_a_gradient_are_no_stray_parameters(federated):
+    class Physical(Layered):
+        def __init__(self):
+            super().__init__()
+            self.points = torch.ones(2, WIDTH, dtype=torch.float64, requires_grad=True)
+
+        def forward(self, x):
+            return self.layer(x) + self.layer(self.points).mean()
+
+    assert_same(federated(made(Physical)), plain_round(Physical, {}))

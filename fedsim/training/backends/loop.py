@@ -1,6 +1,7 @@
 """Plain PyTorch, one client after another. It takes any module, and defines the right answer."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import count
 
 import numpy as np
@@ -8,10 +9,13 @@ import torch
 from torch import Tensor
 from torch.nn.utils import clip_grad_norm_
 
+from fedsim.errors import InputError
 from fedsim.randomness import hashed, seed_global_generators
+from fedsim.training.attributes import changed
 from fedsim.training.backends.base import Backend
 from fedsim.training.backends.torch_optimizer import Optimizer
 from fedsim.training.batches import Batch
+from fedsim.training.model import Model
 from fedsim.training.objective import Terms
 from fedsim.training.work import LocalRun
 
@@ -28,7 +32,8 @@ class LoopBackend(Backend):
         starts = start.expand(len(run.clients), -1)
         result = torch.empty_like(starts, memory_format=torch.contiguous_format)
         for row, client in enumerate(self._clients(run, starts, buffers, terms)):
-            client.descend(None if tolerance is None else tolerance[row])
+            with self._constants_watched(client.model):
+                client.descend(None if tolerance is None else tolerance[row])
             result[row] = self.model.layout.parameters.join(client.weights).detach()
             for buffer, name in zip(buffers, self.model.layout.buffer_names, strict=True):
                 buffer[row] = client.model.with_loss.tensor(name).detach().view(buffer.shape[1:])
@@ -37,6 +42,17 @@ class LoopBackend(Backend):
     def gradient(self, run: LocalRun, at: Tensor, buffers: list[Tensor]) -> Tensor:
         clients = self._clients(run, at.expand(len(run.clients), -1), buffers, Terms())
         return torch.stack([client.full_gradient()[1] for client in clients])
+
+    @contextmanager
+    def _constants_watched(self, model: Model) -> Iterator[None]:
+        """A module that branches may change a frozen parameter in a step that no probe took."""
+        before = {} if model.traits.leaves_no_trace else model.unsent_fingerprints()
+        yield
+        if before and (names := changed(before, model.unsent_fingerprints())):
+            raise InputError(
+                f"model.name: training changed '{names[0]}', which is frozen or unsaved and was "
+                "taken for a constant. Make it a buffer in the state_dict, to be averaged."
+            )
 
     def _clients(
         self, run: LocalRun, starts: Tensor, buffers: list[Tensor], terms: Terms
