@@ -29,7 +29,7 @@ test-slow: install
 	$(BIN)/pytest -m slow
 
 docs: install
-	$(BIN)/python -m fedsim.scenario.reference > docs/scenario-reference.md
+	$(BIN)/python -m fedsim.experiments.scenario.reference > docs/scenario-reference.md
 
 .venv-pfl:
 	$(PYTHON) -m venv $@

@@ -15,19 +15,19 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from torch import Tensor, nn
 
+from fedsim.core.errors import InputError, suggest
+from fedsim.core.limits import require_disk
+from fedsim.core.randomness import seeded
+from fedsim.core.storage.disk_space import writing_to
+from fedsim.core.storage.tensor_files import save_tensors
 from fedsim.data.samples import Samples
-from fedsim.errors import InputError, suggest
-from fedsim.limits import require_disk
-from fedsim.randomness import seeded
-from fedsim.runs.stopping import Signals
-from fedsim.scenario.draft import Draft
-from fedsim.scenario.scenario import validate_section
-from fedsim.scenario.unused import unused_option_notices
-from fedsim.storage.disk_space import writing_to
-from fedsim.storage.folder import RunFolder
-from fedsim.storage.tensor_files import save_tensors
-from fedsim.tasks import Loss
-from fedsim.training_process import training_process
+from fedsim.experiments.run_folder import RunFolder
+from fedsim.experiments.runs.signals import Signals
+from fedsim.experiments.scenario.draft import Draft
+from fedsim.experiments.scenario.scenario import validate_section
+from fedsim.experiments.scenario.unused import unused_option_notices
+from fedsim.training.process import training_process
+from fedsim.training.tasks import Loss
 
 from .cases import Case, recorded_case
 from .external import external_case

@@ -12,14 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fedsim.errors import InputError, RunError
-from fedsim.pictures.figures import COLOURS, fit_scale, panels
-from fedsim.recording.store import recorded
-from fedsim.scenario.draft import Draft
-from fedsim.storage.atomic import write_atomically
-from fedsim.storage.folder import RunFolder
-from fedsim.storage.tensor_files import load_tensors
-from fedsim.sweeps.running import Sweep
+from fedsim.core.errors import InputError, RunError
+from fedsim.core.figures import COLOURS, fit_scale, panels
+from fedsim.core.storage.atomic import write_atomically
+from fedsim.core.storage.tensor_files import load_tensors
+from fedsim.experiments.run_folder import RunFolder
+from fedsim.experiments.scenario.draft import Draft
+from fedsim.experiments.sweeps.sweep import Sweep
+from fedsim.federation.stages.recording.store import recorded
 
 from .api import attack, choose_method
 from .cases import recorded_case

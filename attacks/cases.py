@@ -7,21 +7,21 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fedsim import user_code
-from fedsim.compression.codecs import codec_of
+from fedsim.core import user_code
+from fedsim.core.errors import InputError, abridge
+from fedsim.core.storage.tensor_files import load_tensors
 from fedsim.data.dataset import Dataset
 from fedsim.data.remote import made_up_samples
 from fedsim.data.samples import Samples
 from fedsim.data.spec import DataSpec
-from fedsim.errors import InputError, abridge
+from fedsim.experiments.run_folder import RunFolder
+from fedsim.experiments.runs.fingerprints import mention_changed_files
+from fedsim.experiments.runs.relocation import relocated
+from fedsim.experiments.scenario.draft import Draft
+from fedsim.experiments.scenario.scenario import check_scenario
+from fedsim.federation.stages.compression.codecs import codec_of
+from fedsim.federation.stages.recording.store import recorded, truth_path, update_path
 from fedsim.models.assembly import assemble
-from fedsim.recording.store import recorded, truth_path, update_path
-from fedsim.runs.fingerprints import mention_changed_files
-from fedsim.runs.relocation import relocated
-from fedsim.scenario.draft import Draft
-from fedsim.scenario.scenario import check_scenario
-from fedsim.storage.folder import RunFolder
-from fedsim.storage.tensor_files import load_tensors
 from fedsim.training.layout import Buffers
 from fedsim.training.model import Model
 from fedsim.training.objective import Pull, Terms
@@ -69,7 +69,7 @@ def recorded_case(path: Path, round: int | None, client: int | None, live: dict[
 
 def _read_case(folder: RunFolder, round: int, client: int, live: dict[str, Any]) -> Case:
     document = relocated(folder.read_scenario(), folder)
-    spec = DataSpec.of_run(folder)
+    spec = folder.read_spec()
     if spec.kind == "objective":
         raise InputError(
             f"{folder.path} minimised an analytic objective, which has no samples to recover."

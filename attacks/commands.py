@@ -7,8 +7,8 @@ from typing import Annotated, Any
 import typer
 
 from fedsim.cli.common import Overrides, exit_codes, parse_overrides, print_table
-from fedsim.errors import abridge
-from fedsim.scenario.draft import parse_grid
+from fedsim.core.errors import abridge
+from fedsim.experiments.scenario.draft import parse_grid
 
 MethodName = Annotated[str, typer.Option(metavar="NAME", help="See `fedsim list attacks`.")]
 Iterations = Annotated[int | None, typer.Option(metavar="N", help="The attack's iterations.")]

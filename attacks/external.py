@@ -9,13 +9,13 @@ import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
+from fedsim.core.errors import InputError, abridge
+from fedsim.core.options import Options
+from fedsim.core.storage.tensor_files import load_tensors
 from fedsim.data.samples import Samples
 from fedsim.data.spec import DataSpec, Scaling
-from fedsim.errors import InputError, abridge
-from fedsim.options import Options
-from fedsim.scenario.draft import Draft
-from fedsim.scenario.scenario import validate_section
-from fedsim.storage.tensor_files import load_tensors
+from fedsim.experiments.scenario.draft import Draft
+from fedsim.experiments.scenario.scenario import validate_section
 from fedsim.training.objective import Pull, Terms
 from fedsim.training.settings import ClientSettings
 

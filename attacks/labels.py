@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from fedsim.errors import InputError
+from fedsim.core.errors import InputError
 
 from .layers import layers_of, watch
 from .observation import Observation

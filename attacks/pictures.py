@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fedsim.core.figures import panels
 from fedsim.data.samples import Samples
 from fedsim.data.spec import DataSpec
-from fedsim.pictures.figures import panels
 
 from .scoring import pairing
 

@@ -1,6 +1,6 @@
 """An attack's threat model, in words."""
 
-from fedsim.training.operations import CHECKPOINTING
+from fedsim.training.probing.operations import CHECKPOINTING
 
 from .observation import Observation
 

@@ -21,7 +21,7 @@ from fedsim.data.dataset import load_dataset
 from fedsim.data.partitions import Dirichlet
 from fedsim.data.source import Wanted
 from fedsim.data.sources.mnist import FashionMnist
-from fedsim.scenario.sections import STRATEGY
+from fedsim.experiments.scenario.sections import STRATEGY
 
 RIVALS = Path(__file__).parent / "rivals"
 LONG_ENOUGH_FOR_A_CHECKPOINT = 35

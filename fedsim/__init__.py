@@ -5,18 +5,21 @@ command line starts without PyTorch.
 """
 
 import os
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from fedsim.core.moved_modules import MovedModules
+
 if TYPE_CHECKING:
-    from fedsim.api import resume, run
-    from fedsim.errors import InputError, RunError
+    from fedsim.core.errors import InputError, RunError
+    from fedsim.experiments.api import resume, run
+    from fedsim.experiments.flower_apps import run_flower
+    from fedsim.experiments.runs.result import Result
+    from fedsim.experiments.runs.saved_model import load_model
     from fedsim.federation.cohort import Cohort
     from fedsim.federation.replies import Replies
     from fedsim.federation.strategy import Aggregate, Federation, Server, Strategy, Update
-    from fedsim.flower_apps import run_flower
-    from fedsim.runs.result import Result
-    from fedsim.runs.saved_model import load_model
     from fedsim.training.objective import Pull
 
 __all__ = [
@@ -38,16 +41,18 @@ __all__ = [
 ]
 
 _HOMES = {
-    "fedsim.api": ("resume", "run"),
-    "fedsim.errors": ("InputError", "RunError"),
+    "fedsim.experiments.api": ("resume", "run"),
+    "fedsim.core.errors": ("InputError", "RunError"),
     "fedsim.federation.cohort": ("Cohort",),
     "fedsim.federation.replies": ("Replies",),
     "fedsim.federation.strategy": ("Aggregate", "Federation", "Server", "Strategy", "Update"),
-    "fedsim.flower_apps": ("run_flower",),
-    "fedsim.runs.result": ("Result",),
-    "fedsim.runs.saved_model": ("load_model",),
+    "fedsim.experiments.flower_apps": ("run_flower",),
+    "fedsim.experiments.runs.result": ("Result",),
+    "fedsim.experiments.runs.saved_model": ("load_model",),
     "fedsim.training.objective": ("Pull",),
 }
+
+sys.meta_path.insert(0, MovedModules())
 
 # Flower reads these when it is imported, and calls home unless they are set.
 os.environ.setdefault("FLWR_TELEMETRY_ENABLED", "0")

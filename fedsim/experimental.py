@@ -4,13 +4,13 @@ Experimental: these functions keep their arguments, but the weights and points t
 may change from one release to the next.
 """
 
-from fedsim.controls.clusters import cluster_classifier
-from fedsim.controls.simultaneous import simultaneous_control
-from fedsim.controls.width_two import width_two_classifier
+from fedsim.data.coresets.curvature import curvature_points
+from fedsim.data.coresets.mesh import mesh_points
 from fedsim.data.pairing import optimal_pairing
+from fedsim.models.constructions.clusters import cluster_classifier
+from fedsim.models.constructions.simultaneous import simultaneous_control
+from fedsim.models.constructions.width_two import width_two_classifier
 from fedsim.models.hardmax_dynamics import hardmax_dynamics, leaders
-from fedsim.selection.curvature import curvature_points
-from fedsim.selection.mesh import mesh_points
 
 __all__ = [
     "cluster_classifier",

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fedsim.cli.common import print_table
-from fedsim.errors import InputError, abridge
+from fedsim.core.errors import InputError, abridge
 
 from .client_tables import TERMS, read_clients
 from .game import Equilibrium, Game
@@ -32,8 +32,8 @@ def load_game(
 
 def _from_scenario(source: str, overrides: dict[str, Any], round: int) -> tuple[Game, float]:
     from fedsim.data.dataset import load_dataset
-    from fedsim.runs.request import Request, drafted
-    from fedsim.scenario.scenario import check_scenario
+    from fedsim.experiments.runs.request import Request, drafted
+    from fedsim.experiments.scenario.scenario import check_scenario
 
     from .incentive import Incentive
 

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from fedsim.tables.numbers import DecimalMark, Numbers
-from fedsim.tables.reading import read_table
+from fedsim.data.tables.numbers import DecimalMark, Numbers
+from fedsim.data.tables.reading import read_table
 
 from .game import ZERO_EFFORT, Values
 

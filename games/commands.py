@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from fedsim.cli.common import Overrides, exit_codes, parse_overrides, print_table
-from fedsim.errors import InputError
+from fedsim.core.errors import InputError
 
 
 def game(

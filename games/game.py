@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from fedsim.errors import InputError
+from fedsim.core.errors import InputError
 
 Values = NDArray[np.float64]
 

@@ -7,10 +7,10 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field, NonNegativeFloat, field_validator
 
-from fedsim.errors import InputError
-from fedsim.randomness import Integers, generator
-from fedsim.server.efforts import EffortRule, Efforts
-from fedsim.tables.numbers import DecimalMark
+from fedsim.core.errors import InputError
+from fedsim.core.randomness import Integers, generator
+from fedsim.data.tables.numbers import DecimalMark
+from fedsim.federation.schedulers.efforts import EffortRule, Efforts
 
 from .client_tables import TERMS, read_clients
 from .game import ZERO_EFFORT, Equilibrium, Game, Values

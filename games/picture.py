@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fedsim.pictures.figures import COLOURS, panels
+from fedsim.core.figures import COLOURS, panels
 
 from .game import Equilibrium, Game
 

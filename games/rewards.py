@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Literal, get_args
 
-from fedsim.errors import InputError, suggest
+from fedsim.core.errors import InputError, suggest
 
 from .game import Equilibrium, Game
 

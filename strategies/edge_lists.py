@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 
 from fedsim import InputError
-from fedsim.storage.text_files import read_text
-from fedsim.tables.notation import parse
+from fedsim.core.storage.text_files import read_text
+from fedsim.data.tables.notation import parse
 
 _SEPARATOR = r"(?:\s*[,;|]\s*|\s+)"
 _LINK = re.compile(rf"(\d+)(?:\.0+)?{_SEPARATOR}(\d+)(?:\.0+)?(?:{_SEPARATOR}(.+))?")

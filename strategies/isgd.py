@@ -6,7 +6,7 @@ from pydantic import Field, NonNegativeFloat
 from torch import Tensor
 
 from fedsim import Aggregate, Federation, InputError, Replies, Server
-from fedsim.limits import require_memory
+from fedsim.core.limits import require_memory
 
 from .graphs import BYTES_A_LINK, CompleteGraph, Graph
 from .matrices import Matrix, positive_definite

@@ -8,8 +8,8 @@ import torch
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from fedsim import InputError
-from fedsim.limits import require_memory
-from fedsim.options import Options
+from fedsim.core.limits import require_memory
+from fedsim.core.options import Options
 
 from .edge_lists import read_edge_list
 from .graphs import BYTES_A_LINK, CompleteGraph, Graph

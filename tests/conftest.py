@@ -34,7 +34,7 @@ def scratch_folder(tmp_path, monkeypatch):
 def curves_only_where_wanted(request, monkeypatch):
     """Drawing them takes longer than most of the tests' runs."""
     if not request.node.get_closest_marker("curves"):
-        monkeypatch.setattr("fedsim.runs.result.draw_curves", lambda *_: None)
+        monkeypatch.setattr("fedsim.experiments.runs.result.draw_curves", lambda *_: None)
 
 
 @pytest.fixture

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from fedsim.notices import collected_notices
-from fedsim.sweeps.running import Sweep
+from fedsim.core.notices import collected_notices
+from fedsim.experiments.sweeps.sweep import Sweep
 
 FILES = {
     "study.toml": (

@@ -14,7 +14,7 @@ from torch import nn
 from typer.testing import CliRunner
 
 from fedsim.cli.app import app
-from fedsim.scenario.sections import STRATEGY
+from fedsim.experiments.scenario.sections import STRATEGY
 
 REPOSITORY = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "fedsim"]

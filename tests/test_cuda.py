@@ -8,7 +8,7 @@ from support import assert_agree, assert_identical, blobs, untimed_metrics, writ
 from torch import nn
 
 import fedsim
-from fedsim.scenario.sections import STRATEGY
+from fedsim.experiments.scenario.sections import STRATEGY
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 

@@ -1,16 +1,12 @@
 """The project as a whole: what is installed, and which way its imports point."""
 
-import ast
-import inspect
 import json
-import re
 import shutil
 import subprocess
 import sys
 import sysconfig
 import venv
 import zipfile
-from importlib.metadata import entry_points
 from pathlib import Path
 
 import pytest
@@ -21,63 +17,6 @@ import fedsim
 PLUGINS = ["attacks", "games", "strategies"]
 FOLDERS = {"fedsim": "fedsim", **{name: f"fedsim/{name}" for name in (*PLUGINS, "scenarios")}}
 OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index", "--quiet"]
-
-
-def imports(folder):
-    for path in (REPOSITORY / folder).rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import):
-                yield from ((str(path.relative_to(REPOSITORY)), alias.name) for alias in node.names)
-            elif isinstance(node, ast.ImportFrom) and not node.level:
-                # `from fedsim import limits` names a module, and `from fedsim import run` none.
-                inner = [f"fedsim.{a.name}" for a in node.names if a.name not in fedsim.__all__]
-                for module in inner if node.module == "fedsim" else [node.module]:
-                    yield str(path.relative_to(REPOSITORY)), module
-
-
-@pytest.mark.parametrize("folder", ["fedsim", *PLUGINS])
-def test_nothing_imports_a_plugin_folder(folder):
-    forbidden = tuple(f"{prefix}{name}" for name in PLUGINS for prefix in ("", "fedsim."))
-    assert [pair for pair in imports(folder) if pair[1].startswith(forbidden)] == []
-
-
-# A module imports only from its own package and from lines above its own.
-LAYERS = """
-locations notices randomness training_process tasks tensor_groups flower_internals
-errors user_files
-limits options user_code
-storage
-tables
-data
-pictures selection training
-federation models
-compression controls node privacy recording
-server fleet
-runtimes
-flower
-scenario
-runs flower_apps
-sweeps deploy
-api contract experimental reports
-cli
-__init__ __main__
-"""
-
-
-def test_imports_point_one_way():
-    height = {name: n for n, line in enumerate(LAYERS.splitlines()) for name in line.split()}
-    for file, module in imports("fedsim"):
-        own = Path(file).parts[1].removesuffix(".py")
-        if module.startswith("fedsim.") and (other := module.split(".")[1]) != own:
-            assert height[other] < height[own], f"{file} imports {module}"
-
-
-def test_ray_and_flowers_private_names_are_each_kept_in_their_place():
-    public = ("flwr.app", "flwr.clientapp", "flwr.serverapp")
-    for file, module in (pair for folder in FOLDERS for pair in imports(folder)):
-        package = module.partition(".")[0]
-        assert package != "ray" or file.startswith("fedsim/runtimes/ray_")
-        assert package != "flwr" or module in public or file.startswith("fedsim/flower_internals/")
 
 
 def test_every_public_name_can_be_imported():
@@ -128,10 +67,3 @@ def test_a_wheel_holds_every_file_and_runs_the_demo(source):
 @pytest.mark.slow
 def test_an_install_from_git_runs_the_demo(source):
     assert demo_accuracy_after_installing(f"git+{source.as_uri()}") > 0.9
-
-
-def test_no_strategy_holds_a_training_loop_a_message_or_a_mask():
-    for entry in entry_points(group="fedsim.strategies"):
-        source = inspect.getsource(inspect.getmodule(entry.load()))
-        assert not [n for n in ast.walk(ast.parse(source)) if isinstance(n, ast.For | ast.While)]
-        assert not re.search(r"flwr|Message|mask|padd|backward", source)

@@ -1,6 +1,6 @@
 """The attacks, one to a file. Each chooses an update model, a distance and priors."""
 
-from fedsim.scenario.sections import Family
+from fedsim.experiments.scenario.sections import Family
 
 from .auto import Auto
 from .awa import AWA

@@ -7,7 +7,7 @@ import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from fedsim.errors import InputError
+from fedsim.core.errors import InputError
 
 from ..distances import inner, relative_squared
 from ..layers import Layer, layers_of

@@ -2,7 +2,7 @@ from abc import abstractmethod
 
 from pydantic import PositiveInt
 
-from fedsim.options import Options
+from fedsim.core.options import Options
 
 from ..observation import Observation
 from ..search import Guess, Search

@@ -13,9 +13,9 @@ from typing import Annotated
 import typer
 
 import fedsim
-from fedsim.cli import deploying, model_commands, starting, sweeping
+from fedsim.cli import deploy, init, model_commands, sweep
 from fedsim.cli.common import Overrides, exit_codes, parse_overrides, print_summary, quick_imports
-from fedsim.errors import InputError
+from fedsim.core.errors import InputError
 
 app = typer.Typer(
     help="Simulate federated learning. Try `fedsim run`, then `fedsim list`.",
@@ -74,7 +74,7 @@ def run(
     with exit_codes():
         changes = parse_overrides(overrides)
         with quick_imports():
-            from fedsim.cli.previewing import preview
+            from fedsim.cli.dry_run import preview
         if dry_run:
             preview(scenario, changes, out)
         else:
@@ -96,9 +96,9 @@ def resume(
         _print_result(fedsim.resume(folder, overrides=changes, stop_after=stop_after))
 
 
-app.command()(starting.init)
-app.command()(sweeping.sweep)
-app.command()(sweeping.report)
+app.command()(init.init)
+app.command()(sweep.sweep)
+app.command()(sweep.report)
 
 
 @app.command()
@@ -107,7 +107,7 @@ def check(
     overrides: Overrides = None,
 ) -> None:
     """Test a strategy against the contract that all built-in ones keep."""
-    from fedsim.cli.checking import check_strategy
+    from fedsim.cli.check import check_strategy
 
     with exit_codes():
         check_strategy(strategy, parse_overrides(overrides))
@@ -127,7 +127,7 @@ def epsilon(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON; null is infinity.")] = False,
 ) -> None:
     """Compute the epsilon of repeated, sampled Gaussian noise."""
-    from fedsim.privacy import accounting
+    from fedsim.federation.stages.privacy import accounting
 
     with exit_codes():
         if not (0 < delta < 1 and math.isfinite(rate + noise)):
@@ -154,7 +154,7 @@ def _print_result(result: "fedsim.Result") -> None:
     print_summary(result.summary, result.folder)
 
 
-app.add_typer(deploying.app, name="deploy")
+app.add_typer(deploy.app, name="deploy")
 for _command in (model_commands.construct, model_commands.explain, model_commands.sample):
     app.command()(_command)
 for _entry in sorted(entry_points(group="fedsim.commands"), key=lambda entry: entry.name):

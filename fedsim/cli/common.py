@@ -10,10 +10,10 @@ from typing import Annotated, Any
 
 import typer
 
-from fedsim.errors import InputError, RunError
-from fedsim.runs.stopping import Interrupted
-from fedsim.scenario.draft import parse_override
-from fedsim.storage.disk_space import FORBIDDEN, NO_ROOM
+from fedsim.core.errors import InputError, RunError
+from fedsim.core.storage.disk_space import FORBIDDEN, NO_ROOM
+from fedsim.experiments.runs.signals import Interrupted
+from fedsim.experiments.scenario.draft import parse_override
 
 Overrides = Annotated[
     list[str] | None,
@@ -62,7 +62,7 @@ def parse_overrides(overrides: list[str] | None) -> dict[str, Any]:
 
 
 def print_summary(summary: dict[str, Any], folder: Path) -> None:
-    from fedsim.runs.display import aligned, headline_metrics, model_figures
+    from fedsim.experiments.runs.display import aligned, headline_metrics, model_figures
 
     up, down = summary["bytes_up"] / 1e6, summary["bytes_down"] / 1e6
     simulated = summary.get("simulated_seconds")

@@ -7,12 +7,12 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from fedsim import user_code
-from fedsim.errors import InputError, suggest
-from fedsim.options import Options
-from fedsim.scenario.bundled import bundled_scenarios, headline
-from fedsim.scenario.reference import description, option_rows
-from fedsim.scenario.sections import FAMILIES, SECTIONS, STRATEGY, Family
+from fedsim.core import user_code
+from fedsim.core.errors import InputError, suggest
+from fedsim.core.options import Options
+from fedsim.experiments.scenario.bundled import bundled_scenarios, headline
+from fedsim.experiments.scenario.reference import description, option_rows
+from fedsim.experiments.scenario.sections import FAMILIES, SECTIONS, STRATEGY, Family
 
 
 def families() -> list[Family]:

@@ -10,9 +10,9 @@ import typer
 
 import fedsim
 from fedsim.cli.common import Overrides, exit_codes, parse_overrides, print_table
-from fedsim.errors import InputError, abridge
-from fedsim.storage.text_files import read_text
-from fedsim.tables.writing import as_text
+from fedsim.core.errors import InputError, abridge
+from fedsim.core.storage.text_files import read_text
+from fedsim.data.tables.writing import as_text
 
 Run = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]
 
@@ -52,7 +52,7 @@ def construct(
     control takes each point to its own goal, and transport to the one that an optimal assignment
     gives it. clusters and width-2 classify the points.
     """
-    from fedsim.runs.display import aligned, model_figures
+    from fedsim.experiments.runs.display import aligned, model_figures
 
     with exit_codes():
         model = {"name": _MODELS.get(kind, "simultaneous-control"), "width": width}
@@ -92,9 +92,9 @@ def explain(
     ] = None,
 ) -> None:
     """Show how a trained hardmax transformer reaches its verdict on a text."""
+    from fedsim.core.figures import new_picture
+    from fedsim.experiments.runs.saved_model import SavedModel
     from fedsim.models.explanation import Explanation
-    from fedsim.pictures.figures import new_picture
-    from fedsim.runs.saved_model import SavedModel
 
     with exit_codes():
         if (text is None) == (file is None):
@@ -119,8 +119,8 @@ def sample(
     """Draw points from a trained flow, and print them as CSV in the data's own units."""
     import torch
 
+    from fedsim.experiments.runs.saved_model import SavedModel
     from fedsim.models.flow import Density
-    from fedsim.runs.saved_model import SavedModel
 
     with exit_codes(), torch.no_grad():
         saved = SavedModel.of(folder).require("flow", "sample")

@@ -8,12 +8,12 @@ from collections.abc import Collection
 import numpy as np
 from numpy.typing import NDArray
 
+from fedsim.core.errors import InputError, abridge
+from fedsim.core.randomness import Integers
+from fedsim.core.storage.text_files import fold
 from fedsim.data.labels import find_labels, number_labels
-from fedsim.errors import InputError, abridge
-from fedsim.randomness import Integers
-from fedsim.storage.text_files import fold
-from fedsim.tables.notation import is_missing
-from fedsim.tables.reading import Table
+from fedsim.data.tables.notation import is_missing
+from fedsim.data.tables.reading import Table
 
 logger = logging.getLogger(__name__)
 

@@ -2,11 +2,11 @@
 
 import torch
 
+from fedsim.core.errors import InputError, abridge
 from fedsim.data.labels import find_labels
 from fedsim.data.samples import Samples
 from fedsim.data.source import RawData
 from fedsim.data.spec import DataSpec
-from fedsim.errors import InputError, abridge
 
 
 def conformed(raw: RawData, spec: DataSpec) -> RawData:

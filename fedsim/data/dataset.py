@@ -8,14 +8,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 from torch import Tensor
 
+from fedsim.core.errors import InputError
+from fedsim.core.randomness import Integers, choose
 from fedsim.data.conforming import conformed
 from fedsim.data.samples import Samples
-from fedsim.data.source import DataSource, RawData, Wanted
+from fedsim.data.source import AnalyticObjective, DataSource, RawData, Wanted
 from fedsim.data.spec import DataSpec
 from fedsim.data.statistics import can_be_standardized, with_statistics
-from fedsim.errors import InputError
-from fedsim.randomness import Integers, choose
-from fedsim.tasks import Task
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +28,7 @@ class Dataset:
     held_out: dict[str, Samples]
     """`test` and `validation`, where they exist."""
     groups: Integers | None
-    task: Task | None = None
+    objective: AnalyticObjective | None = None
 
     def checksum(self, owners: Integers) -> str:
         """Changes if the samples, or the clients who own them, do."""
@@ -84,7 +83,7 @@ def load_dataset(source: DataSource, wanted: Wanted) -> Dataset:
         train = texts.encode(train, spec)
         held_out = {split: texts.encode(samples, spec) for split, samples in held_out.items()}
     spec = wanted.spec or with_statistics(spec, train, source.standardize)
-    return Dataset(spec, train, held_out, groups, raw.task)
+    return Dataset(spec, train, held_out, groups, raw.objective)
 
 
 def _mention_unused_options(source: DataSource, raw: RawData) -> None:

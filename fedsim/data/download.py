@@ -9,8 +9,8 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TransferSpeedColumn
 
-from fedsim.errors import InputError
-from fedsim.storage.atomic import atomic_file
+from fedsim.core.errors import InputError
+from fedsim.core.storage.atomic import atomic_file
 
 _TIMEOUT_SECONDS = 20
 

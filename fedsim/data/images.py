@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps
 from PIL.ImageFile import ImageFile as OpenImage
 
-from fedsim.errors import InputError
+from fedsim.core.errors import InputError
 
 Size = tuple[int, int]
 """Width and height."""

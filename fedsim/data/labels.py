@@ -9,9 +9,9 @@ from decimal import Decimal
 
 import numpy as np
 
-from fedsim.errors import abridge
-from fedsim.randomness import Integers
-from fedsim.storage.text_files import fold
+from fedsim.core.errors import abridge
+from fedsim.core.randomness import Integers
+from fedsim.core.storage.text_files import fold
 
 logger = logging.getLogger(__name__)
 

@@ -3,9 +3,9 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fedsim.core.errors import InputError
+from fedsim.core.randomness import Integers
 from fedsim.data.points import as_points
-from fedsim.errors import InputError
-from fedsim.randomness import Integers
 
 
 def optimal_pairing(points: ArrayLike, goals: ArrayLike) -> Integers:

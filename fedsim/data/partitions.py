@@ -8,11 +8,11 @@ from numpy.random import RandomState
 from numpy.typing import NDArray
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
+from fedsim.core.errors import InputError
+from fedsim.core.options import Options
+from fedsim.core.randomness import Integers, generator
 from fedsim.data.dataset import Dataset
 from fedsim.data.source import Wanted
-from fedsim.errors import InputError
-from fedsim.options import Options
-from fedsim.randomness import Integers, generator
 
 logger = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 
-from fedsim.errors import InputError
+from fedsim.core.errors import InputError
 
 Matrix = NDArray[np.float64]
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from fedsim.core.randomness import Integers
 from fedsim.data.dataset import Dataset
 from fedsim.data.samples import Samples
 from fedsim.data.spec import DataSpec
-from fedsim.randomness import Integers
 
 _MADE_UP = 8
 

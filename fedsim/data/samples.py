@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedsim.randomness import Integers
+from fedsim.core.randomness import Integers
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,19 @@
 """The `[data]` section: what every source of data has in common."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 from pydantic import AfterValidator, Field, PositiveInt
+from torch import Tensor
 
+from fedsim.core.options import Options
+from fedsim.core.randomness import Integers
+from fedsim.core.storage.formats import FORMAT
 from fedsim.data.samples import Samples
 from fedsim.data.spec import DataSpec
 from fedsim.data.vocabulary import Texts
-from fedsim.options import Options
-from fedsim.randomness import Integers
-from fedsim.storage.folder import FORMAT
-from fedsim.tasks import Task
 
 
 def _known_encoding(name: str) -> str:
@@ -28,6 +29,12 @@ def _known_encoding(name: str) -> str:
 Encoding = Annotated[str, AfterValidator(_known_encoding)]
 
 
+class AnalyticObjective(NamedTuple):
+    function: Callable[[Tensor, Tensor], Tensor]
+    """Each sample's loss, from the points and the samples' coefficients."""
+    minimum: float
+
+
 @dataclass(frozen=True)
 class RawData:
     """Data as it was read: not yet held out or scaled."""
@@ -37,8 +44,8 @@ class RawData:
     test: Samples | None = None
     groups: Integers | None = None
     """For each training sample, the number of its value in the partition's column."""
-    task: Task | None = None
-    """A task that comes with the data, in place of classification or regression."""
+    objective: AnalyticObjective | None = None
+    """A loss that comes with the data, in place of classification or regression."""
     texts: Texts | None = None
     """If given, a sample's input is the number of one of these, until the vocabulary is known."""
     validation: Samples | None = None

@@ -9,9 +9,8 @@ import torch
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor
 
+from fedsim.core.limits import require_memory
 from fedsim.data.samples import Samples
-from fedsim.limits import require_memory
-from fedsim.storage.folder import RunFolder
 
 Kind = Literal["image", "table", "tensor", "tokens", "objective"]
 
@@ -73,11 +72,6 @@ class DataSpec(BaseModel):
     """Black and white, after `divisor`. A user's function may return images in other units."""
     input_scaling: Scaling = Scaling()
     target_scaling: Scaling = Scaling()
-
-    @classmethod
-    def of_run(cls, folder: RunFolder) -> "DataSpec":
-        with folder.reading():
-            return cls(**folder.read_json(folder.manifest)["data"])
 
     @property
     def outputs(self) -> int:

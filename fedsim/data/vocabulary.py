@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedsim.core.errors import InputError
+from fedsim.core.storage.text_files import fold, read_text
 from fedsim.data.samples import Samples
 from fedsim.data.spec import DataSpec
-from fedsim.errors import InputError
-from fedsim.storage.text_files import fold, read_text
 
 PADDING = 0
 

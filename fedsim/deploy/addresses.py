@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from fedsim.errors import InputError
+from fedsim.core.errors import InputError
 
 DEFAULT_PORT = 8443
 

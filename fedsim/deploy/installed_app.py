@@ -8,29 +8,29 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedsim.compression.codecs import codec_of
-from fedsim.compression.compressor import Compressor
+from fedsim.core.errors import InputError
+from fedsim.core.randomness import Integers
 from fedsim.data.dataset import Dataset, load_dataset
 from fedsim.data.remote import made_up_samples
 from fedsim.data.samples import ClientData, Samples
 from fedsim.data.source import Wanted
 from fedsim.data.spec import DataSpec
 from fedsim.deploy.refusal import RefusalError
-from fedsim.errors import InputError
-from fedsim.federation.stage import Stage
-from fedsim.fleet import apps, shares
-from fedsim.fleet.device_bundle import DeviceSettings
-from fedsim.fleet.enrolment import Enrolment, frozen_checksum
-from fedsim.fleet.portable import write_files
+from fedsim.experiments.scenario.draft import Draft
+from fedsim.experiments.scenario.scenario import Scenario, check_scenario
+from fedsim.federation.node.node import NodeSetup
+from fedsim.federation.stages.base import Stage
+from fedsim.federation.stages.compression.codecs import codec_of
+from fedsim.federation.stages.compression.compressor import Compressor
+from fedsim.federation.stages.privacy.disclosures import from_clients, from_recording
+from fedsim.federation.stages.privacy.gate import PrivacyGate
+from fedsim.federation.stages.privacy.mechanism import Mechanism
+from fedsim.federation.stages.recording.recorder import Recorder
 from fedsim.models.assembly import assemble
-from fedsim.node.node import NodeSetup
-from fedsim.privacy.disclosures import from_clients, from_recording
-from fedsim.privacy.gate import PrivacyGate
-from fedsim.privacy.mechanism import Mechanism
-from fedsim.randomness import Integers
-from fedsim.recording.recorder import Recorder
-from fedsim.scenario.draft import Draft
-from fedsim.scenario.scenario import Scenario, check_scenario
+from fedsim.runtimes.superlink import apps, shares
+from fedsim.runtimes.superlink.device_bundle import DeviceSettings
+from fedsim.runtimes.superlink.enrolment import Enrolment, frozen_checksum
+from fedsim.runtimes.superlink.portable import write_files
 from fedsim.training.layout import Layout
 
 

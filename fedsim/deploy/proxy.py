@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from fedsim.core.errors import InputError
 from fedsim.deploy.addresses import Address
-from fedsim.errors import InputError
-from fedsim.fleet import keys
-from fedsim.fleet.children import Child
+from fedsim.runtimes.superlink import keys
+from fedsim.runtimes.superlink.children import Child
 
 _ROUTES = (
     "activate-node",

@@ -1,6 +1,6 @@
 """The one error whose text a device tells the server."""
 
-from fedsim.errors import RunError
+from fedsim.core.errors import RunError
 
 
 class RefusalError(RunError):

@@ -10,18 +10,18 @@ import numpy as np
 import torch
 from flwr.app import ArrayRecord, RecordDict
 
-from fedsim.compression.compressor import Compressor
-from fedsim.deploy import vetting
-from fedsim.deploy.post import Post
-from fedsim.errors import RunError
+from fedsim.core.errors import RunError
+from fedsim.core.randomness import Integers
+from fedsim.deploy import reply_validation
+from fedsim.deploy.messenger import Post
 from fedsim.federation import messages
 from fedsim.federation.messages import Assignment, Broadcast, Report, Scores, Tickets
+from fedsim.federation.node.client_states import Snapshot
+from fedsim.federation.node.node import Node, NodeSetup
+from fedsim.federation.server.nodes import Answers, Nodes
 from fedsim.federation.settings import ServerSettings
-from fedsim.node.client_states import Snapshot
-from fedsim.node.node import Node, NodeSetup
-from fedsim.randomness import Integers
-from fedsim.recording.recorder import Recorder
-from fedsim.server.nodes import Answers, Nodes
+from fedsim.federation.stages.compression.compressor import Compressor
+from fedsim.federation.stages.recording.recorder import Recorder
 
 logger = logging.getLogger(__name__)
 
@@ -44,8 +44,8 @@ class _Roll:
             (size,) = messages.from_record(content, "roster")["sizes"].long().tolist()
             self.sizes[client] = int(size)
         except Exception:
-            return vetting.MISSHAPEN
-        return None if 0 < size < 2**40 else vetting.MISSHAPEN
+            return reply_validation.MISSHAPEN
+        return None if 0 < size < 2**40 else reply_validation.MISSHAPEN
 
     def has_enough(self) -> bool:
         return False
@@ -98,11 +98,11 @@ class _Round:
                 self.reports[client] = report
             if self.score_form is not None:
                 scores = messages.scores_from_content(content)
-                if fault := vetting.fault_in_scores(scores, self.score_form):
+                if fault := reply_validation.fault_in_scores(scores, self.score_form):
                     return None if client in self.reports else fault
                 self.scores[client] = scores
         except Exception:  # the bytes are a stranger's, and may fail in any way
-            return None if client in self.reports else vetting.MISSHAPEN
+            return None if client in self.reports else reply_validation.MISSHAPEN
         return None
 
     def has_enough(self) -> bool:
@@ -209,7 +209,8 @@ class Devices(Nodes):
                 report = self._compressor.decoded(report, trial, broadcast.parameters)
             size = 1 if hides_sizes else int(self._sizes[client])
             return (
-                vetting.fault_in_report(report, trial, client, size, client in recorded) or report
+                reply_validation.fault_in_report(report, trial, client, size, client in recorded)
+                or report
             )
 
         return check

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from fedsim.core.errors import InputError, suggest
+from fedsim.core.storage.atomic import write_atomically
+from fedsim.core.storage.text_files import read_text
 from fedsim.deploy.addresses import Address
-from fedsim.errors import InputError, suggest
-from fedsim.storage.atomic import write_atomically
-from fedsim.storage.text_files import read_text
 
 _SILENT_SECONDS = 20
 _NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,62}")

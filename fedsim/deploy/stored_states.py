@@ -5,10 +5,10 @@ from pathlib import Path
 
 from torch import Tensor
 
+from fedsim.core.randomness import Integers
+from fedsim.core.storage.tensor_files import load_tensors, save_tensors
 from fedsim.deploy.refusal import RefusalError
-from fedsim.node.client_states import ClientStates, Snapshot
-from fedsim.randomness import Integers
-from fedsim.storage.tensor_files import load_tensors, save_tensors
+from fedsim.federation.node.client_states import ClientStates, Snapshot
 
 
 class StoredStates(ClientStates):

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from fedsim.federation.stage import Descent, Stage
-from fedsim.training.descent import LocalTraining
+from fedsim.federation.stages.base import Descent, Stage
+from fedsim.training.local_training import LocalTraining
 from fedsim.training.objective import Pull, Terms
 from fedsim.training.settings import ClientSettings
 

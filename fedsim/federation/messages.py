@@ -10,8 +10,8 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedsim.randomness import Integers
-from fedsim.tensor_groups import flatten, group
+from fedsim.core.randomness import Integers
+from fedsim.core.tensor_groups import flatten, group
 from fedsim.training.layout import Buffers
 
 _BLOB, _RAW = "safetensors", "raw"

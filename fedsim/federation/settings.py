@@ -5,9 +5,9 @@ from typing import Literal
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from fedsim.errors import InputError
-from fedsim.options import Options
-from fedsim.randomness import Integers, choose, generator
+from fedsim.core.errors import InputError
+from fedsim.core.options import Options
+from fedsim.core.randomness import Integers, choose, generator
 
 
 class ServerSettings(Options):

@@ -8,10 +8,10 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from fedsim.core.options import Options
+from fedsim.core.randomness import hashed
 from fedsim.federation.cohort import Cohort
 from fedsim.federation.replies import Replies
-from fedsim.options import Options
-from fedsim.randomness import hashed
 from fedsim.training.layout import Layout
 from fedsim.training.settings import ClientSettings
 

@@ -9,21 +9,21 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from fedsim.core.errors import InputError, abridge, blame_input
+from fedsim.core.limits import require_memory
+from fedsim.core.randomness import seeded
+from fedsim.core.storage.formats import FORMAT
 from fedsim.data.dataset import Dataset
 from fedsim.data.samples import Samples
 from fedsim.data.spec import DataSpec, Scaling
-from fedsim.errors import InputError, abridge, blame_input
-from fedsim.limits import require_memory
 from fedsim.models import fit, predictions
 from fedsim.models.source import ModelSource
-from fedsim.randomness import seeded
-from fedsim.storage.folder import FORMAT
-from fedsim.tasks import Classification, Likelihood, Loss, Regression, Task
 from fedsim.training.copying import methods_naming, reachable
 from fedsim.training.layout import Buffers, Layout
 from fedsim.training.model import Model
 from fedsim.training.module_with_loss import LOSS_PREFIX, ModuleWithLoss, is_of_loss, name_of
-from fedsim.training.traits import Traits, find_traits
+from fedsim.training.probing.traits import Traits, find_traits
+from fedsim.training.tasks import Classification, Likelihood, Loss, Objective, Regression, Task
 
 logger = logging.getLogger(__name__)
 
@@ -256,10 +256,10 @@ def load_weights(module: nn.Module, start: dict[str, Tensor]) -> None:
 
 def _task(name: str | None, user_loss: Loss | None, data: Dataset) -> Task | None:
     spec = data.spec
-    if data.task is not None:
+    if data.objective is not None:
         if name is not None:
             raise InputError("model.loss: this data brings its own loss. Leave model.loss out.")
-        return data.task
+        return Objective(function=data.objective.function, minimum=data.objective.minimum)
     if not spec.outputs:
         return None
     if user_loss is None and name is not None and (name == "cross-entropy") != bool(spec.classes):

@@ -6,12 +6,12 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from fedsim.core.errors import InputError
 from fedsim.data.spec import DataSpec
 from fedsim.data.vocabulary import encode, words_of
-from fedsim.errors import InputError
 from fedsim.models.hardmax import HardmaxClassifier
 from fedsim.models.hardmax_dynamics import leaders
-from fedsim.pictures.tokens import draw_tokens
+from fedsim.models.pictures.tokens import draw_tokens
 
 
 @dataclass(frozen=True)

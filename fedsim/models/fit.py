@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from fedsim.core.errors import InputError, blame_input
 from fedsim.data.samples import Samples
 from fedsim.data.spec import DataSpec
-from fedsim.errors import InputError, blame_input
-from fedsim.tasks import Loss, output_tensors
 from fedsim.training.copying import reachable
+from fedsim.training.tasks import Loss, output_tensors
 
 logger = logging.getLogger(__name__)
 

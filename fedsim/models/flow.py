@@ -8,13 +8,13 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
+from fedsim.core.errors import InputError
 from fedsim.data.spec import DataSpec
-from fedsim.errors import InputError
 from fedsim.models.controlled_flow import Activation, ControlledFlow, Method
 from fedsim.models.neural_ode import FlowOptions
+from fedsim.models.pictures.densities import draw_density
 from fedsim.models.source import Trained
-from fedsim.pictures.densities import draw_density
-from fedsim.tasks import Likelihood, Task
+from fedsim.training.tasks import Likelihood, Task
 
 _SHOWN = 1000
 

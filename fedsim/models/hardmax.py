@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from fedsim.data.spec import DataSpec
 from fedsim.data.vocabulary import present
 from fedsim.models.hardmax_dynamics import hardmax_dynamics, layer, leaders
+from fedsim.models.pictures.tokens import draw_leaders
 from fedsim.models.source import Trained
 from fedsim.models.transformer import TextModel
-from fedsim.pictures.tokens import draw_leaders
 
 _COUNTED_TEXTS = 1000
 _COUNTED_LEADERS = 20

@@ -10,7 +10,7 @@ import math
 import torch
 from torch import Tensor
 
-from fedsim.errors import InputError
+from fedsim.core.errors import InputError
 
 _SAME_LEADER = 1e-9
 

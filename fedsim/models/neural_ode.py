@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from fedsim.data.spec import DataSpec
 from fedsim.models.controlled_flow import Activation, ControlledFlow, Method, OdeNetwork, Solver
+from fedsim.models.pictures.trajectories import draw_trajectories
 from fedsim.models.source import ModelSource, Trained
-from fedsim.pictures.trajectories import draw_trajectories
-from fedsim.tasks import Task
+from fedsim.training.tasks import Task
 
 _BATCH = 500
 

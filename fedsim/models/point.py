@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from fedsim.core.errors import InputError
 from fedsim.data.spec import DataSpec
-from fedsim.errors import InputError
 from fedsim.models.source import ModelSource
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fedsim.data.spec import DataSpec
 from fedsim.models.fit import with_tensors
-from fedsim.tasks import (
+from fedsim.training.tasks import (
     Argmax,
     Classification,
     Decision,

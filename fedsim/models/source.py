@@ -8,12 +8,12 @@ from typing import Any, ClassVar, get_args
 from pydantic import field_validator
 from torch import Tensor, nn
 
-from fedsim import user_code
+from fedsim.core import user_code
+from fedsim.core.errors import InputError, suggest
+from fedsim.core.options import FunctionOptions, Options
 from fedsim.data.samples import Samples
 from fedsim.data.spec import DataSpec, Kind
-from fedsim.errors import InputError, suggest
-from fedsim.options import FunctionOptions, Options
-from fedsim.tasks import Task
+from fedsim.training.tasks import Task
 
 LOSSES = ("cross-entropy", "mse", "half-mse")
 

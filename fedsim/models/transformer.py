@@ -6,9 +6,9 @@ import torch
 from pydantic import Field, PositiveInt, model_validator
 from torch import Tensor, nn
 
+from fedsim.core.errors import InputError
 from fedsim.data.spec import DataSpec
 from fedsim.data.vocabulary import present
-from fedsim.errors import InputError
 from fedsim.models.source import ModelSource
 
 _EMBEDDING_DEVIATION = 0.02

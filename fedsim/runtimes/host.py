@@ -1,22 +1,19 @@
 """A `ClientApp` with the contexts of the Flower nodes that one process serves."""
 
-import copy
 import traceback
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
-from flwr.app import ArrayRecord, Context, Error, Message, RecordDict
+from flwr.app import Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 
-from fedsim.errors import InputError, RunError
-from fedsim.flower_internals import CLIENT_APP_RAISED
-from fedsim.node.client_app import build_client_app
-from fedsim.node.node import Node, NodeSetup
-
-RUN_ID = 1
-FIRST_NODE_ID = 2  # Flower reserves 0 and 1
+from fedsim.core.errors import InputError, RunError
+from fedsim.federation.flower.internals import CLIENT_APP_RAISED
+from fedsim.federation.flower.simulated_grid import RUN_ID, detached
+from fedsim.federation.node.client_app import build_client_app
+from fedsim.federation.node.node import Node, NodeSetup
 
 
 @dataclass(frozen=True)
@@ -55,20 +52,3 @@ class Hosting(Protocol):
 
     def recipe(self, worker: int, workers: int) -> Callable[[], Host]:
         """A function that is sent to the worker, and builds its host there."""
-
-
-def detached(message: Message, copies: dict[int, Any]) -> Message:
-    """A message that shares only immutable bytes with `message`, as one sent over a wire would.
-
-    Messages that are given the same `copies` go on sharing the records that they shared before.
-    """
-    if not message.has_content():
-        return message
-    for record in message.content.values():
-        if id(record) not in copies and isinstance(record, ArrayRecord):
-            copies[id(record)] = ArrayRecord({n: copy.copy(array) for n, array in record.items()})
-        elif id(record) not in copies:
-            copies[id(record)] = copy.deepcopy(record)
-    other = copy.copy(message)
-    other.content = RecordDict({n: copies[id(record)] for n, record in message.content.items()})
-    return other

@@ -7,9 +7,9 @@ import torch
 from flwr.app import Message
 from flwr.serverapp import Grid
 
+from fedsim.federation.flower.simulated_grid import SimulatedGrid
 from fedsim.runtimes.host import Host, Hosting
 from fedsim.runtimes.runtime import HostingRuntime
-from fedsim.runtimes.simulated_grid import SimulatedGrid
 
 
 class LocalGrid(SimulatedGrid):

@@ -11,11 +11,12 @@ import torch
 from flwr.serverapp import Grid
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from fedsim.errors import InputError
-from fedsim.fleet.apps import Blueprint
-from fedsim.node.node import NodeSetup
-from fedsim.options import Options
-from fedsim.runtimes.host import FIRST_NODE_ID, Host, Hosting
+from fedsim.core.errors import InputError
+from fedsim.core.options import Options
+from fedsim.federation.flower.simulated_grid import FIRST_NODE_ID
+from fedsim.federation.node.node import NodeSetup
+from fedsim.runtimes.host import Host, Hosting
+from fedsim.runtimes.superlink.apps import Blueprint
 
 
 class Runtime(Options):

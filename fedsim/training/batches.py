@@ -8,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fedsim.core.randomness import Integers, hashed
 from fedsim.data.samples import ClientData, Samples
-from fedsim.randomness import Integers, hashed
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from fedsim.data.samples import Samples
-from fedsim.tasks import Task, added
 from fedsim.training.layout import Buffers, Layout
 from fedsim.training.module_with_loss import ModuleWithLoss, is_of_loss, name_of
-from fedsim.training.traits import Traits
+from fedsim.training.probing.traits import Traits
+from fedsim.training.tasks import Task, added
 
 _EVALUATION_BYTES = 16 * 2**20
 

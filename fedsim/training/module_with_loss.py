@@ -8,8 +8,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from fedsim.tasks import Task
 from fedsim.training.copying import copy_module, gradient_hooks, reachable
+from fedsim.training.tasks import Task
 
 LOSS_PREFIX = "fedsim.loss."
 _OF_ANY_MODULE = set(vars(nn.Module()))

@@ -13,8 +13,8 @@ from pydantic import (
     model_validator,
 )
 
-from fedsim.options import Options
-from fedsim.randomness import Integers
+from fedsim.core.options import Options
+from fedsim.core.randomness import Integers
 
 ADAM_BETAS, ADAM_EPSILON = (0.9, 0.999), 1e-8
 _MOST_EPOCHS = 10**9

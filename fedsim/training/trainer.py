@@ -6,8 +6,8 @@ from functools import cached_property
 import numpy as np
 import torch
 
+from fedsim.core.randomness import Integers
 from fedsim.data.samples import ClientData
-from fedsim.randomness import Integers
 from fedsim.training.backends.base import Backend
 from fedsim.training.batches import Batcher
 from fedsim.training.model import Model

@@ -29,7 +29,7 @@ def test_the_saddles_of_muller_brown(saddle):
     raw, point = MullerBrown().load(Wanted()), torch.tensor(saddle, dtype=torch.float64)
 
     def f(x):
-        return raw.task.losses(x[None], raw.test.targets)[0]
+        return raw.objective.function(x[None], raw.test.targets)[0]
 
     hessian = torch.func.hessian(f)(point)
     assert torch.linalg.solve(hessian, torch.func.grad(f)(point)).abs().max() < 1e-6
@@ -41,7 +41,7 @@ def test_least_squares_has_its_condition_number_and_minimum(shared):
     raw = LeastSquares(shared=shared).load(Wanted(clients=4))
     matrix, values = np.split(raw.test.targets.numpy(), [-1], axis=1)
     assert np.linalg.cond(matrix.T @ matrix) == pytest.approx(200)
-    assert raw.task.minimum == pytest.approx(np.linalg.lstsq(matrix, values)[1][0] / 2000)
+    assert raw.objective.minimum == pytest.approx(np.linalg.lstsq(matrix, values)[1][0] / 2000)
     assert np.bincount(raw.groups).tolist() == [1000 if shared else 250] * 4
 
 

@@ -2,9 +2,9 @@ from pathlib import Path
 
 import pytest
 
-from fedsim.runs.experiment import split_data
-from fedsim.scenario.draft import Draft
-from fedsim.scenario.scenario import check_scenario
+from fedsim.experiments.runs.experiment import split_data
+from fedsim.experiments.scenario.draft import Draft
+from fedsim.experiments.scenario.scenario import check_scenario
 
 TABLE = {"data.name": "table", "data.path": "t.csv", "partition.clients": 2}
 TEXT = TABLE | {"data.name": "text", "data.stop_words": "none"}

@@ -20,10 +20,10 @@ from fedsim.data.sources.folder import ImageFolder
 from fedsim.data.sources.table import CsvTable
 from fedsim.data.sources.text import TextTable
 from fedsim.deploy.addresses import Address
-from fedsim.deploy.answering import Device
-from fedsim.fleet.apps import App
-from fedsim.fleet.device_bundle import DeviceBundle
-from fedsim.flower_internals import begin_run
+from fedsim.deploy.device_app import Device
+from fedsim.federation.flower.internals import begin_run
+from fedsim.runtimes.superlink.apps import App
+from fedsim.runtimes.superlink.device_bundle import DeviceBundle
 
 
 def init(*arguments):
@@ -112,7 +112,7 @@ def test_a_device_needs_none_of_what_its_image_leaves_out():
     blocked = ["ray", "torchvision", *(names.get(package, package) for package in left_out)]
     program = f"""
 import sys; sys.modules.update(dict.fromkeys({blocked}))
-import pathlib, fedsim.cli.app, fedsim.deploy.joining as j
+import pathlib, fedsim.cli.app, fedsim.deploy.device as j
 print(j.Device(j.DeviceBundle(pathlib.Path("deployment/devices/device-1")), None).check_data())
 """
     assert "training samples" in subprocess.check_output([sys.executable, "-c", program], text=True)

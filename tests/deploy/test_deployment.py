@@ -16,15 +16,15 @@ from safetensors.torch import load_file
 from support import COMMAND, assert_agree, blobs, checkpoint, invoke, sets
 
 from fedsim import RunError
-from fedsim.deploy import planning
-from fedsim.deploy.joining import join
+from fedsim.deploy import device_experiment
+from fedsim.deploy.device import join
 from fedsim.deploy.server_bundle import ServerBundle
-from fedsim.fleet import keys
-from fedsim.fleet.apps import App
-from fedsim.fleet.children import free_port
-from fedsim.runs.request import Request, drafted
-from fedsim.scenario.scenario import check_scenario
-from fedsim.storage.folder import RunFolder
+from fedsim.experiments.run_folder import RunFolder
+from fedsim.experiments.runs.request import Request, drafted
+from fedsim.experiments.scenario.scenario import check_scenario
+from fedsim.runtimes.superlink import keys
+from fedsim.runtimes.superlink.apps import App
+from fedsim.runtimes.superlink.children import free_port
 
 pytestmark = [
     pytest.mark.xdist_group("processes"),
@@ -123,7 +123,9 @@ class Deployment:
     def trust(self, overrides):
         bundle = ServerBundle(self.server)
         with drafted(bundle.scenario, Request(overrides)) as draft:
-            planned = planning.plan(check_scenario(draft, {}), planning.remote_of(bundle, 2))
+            planned = device_experiment.plan(
+                check_scenario(draft, {}), device_experiment.remote_of(bundle, 2)
+            )
         for name in NAMES:
             with (self.device(name) / "trusted-apps.txt").open("a") as file:
                 print(App.of(planned.blueprint, planned.setup).digest, file=file)

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from support import assert_identical, checkpoint
 
 import fedsim
-from fedsim.node import client_states
-from fedsim.node.client_states import ClientStates
+from fedsim.federation.node import client_states
+from fedsim.federation.node.client_states import ClientStates
 from fedsim.runtimes.local import LocalGrid
 
 CLIENTS = np.array([1, 4, 5, 9, 12])

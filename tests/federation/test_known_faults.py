@@ -12,7 +12,7 @@ from support import OWN_CLIENTS, QUADRATIC, Point, blobs, by_client, quadratics,
 from torch import nn
 
 import fedsim
-from fedsim.scenario.sections import STRATEGY
+from fedsim.experiments.scenario.sections import STRATEGY
 
 
 class Fingerprints(FedAvg):
@@ -109,7 +109,9 @@ def test_an_empty_client_has_no_weight_and_tiny_ones_train(run):
     data = quadratics([100.0, 4.0, 8.0], sizes=[1, 1, 3])
     # Holding out sample 0 leaves client 0 in the federation with nothing.
     seed = next(
-        seed for seed in range(99) if fedsim.randomness.choose(1, 5, seed, "hold out test") == [0]
+        seed
+        for seed in range(99)
+        if fedsim.core.randomness.choose(1, 5, seed, "hold out test") == [0]
     )
     keys = {"client.batch_size": 32, "client.lr": 1, "data.test_fraction": 0.2, "seed": seed}
     result = run(QUADRATIC | keys, model=Point(), data=data)

@@ -4,8 +4,8 @@ import torch
 from support import QUADRATIC, Point, quadratics
 
 import fedsim
+from fedsim.federation.node.client_states import ClientStates
 from fedsim.federation.settings import ServerSettings
-from fedsim.node.client_states import ClientStates
 from fedsim.training.backends import base
 
 

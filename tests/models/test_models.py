@@ -8,7 +8,7 @@ from torch import nn
 
 from fedsim import InputError
 from fedsim.data.spec import DataSpec
-from fedsim.scenario.sections import MODEL
+from fedsim.experiments.scenario.sections import MODEL
 
 
 @pytest.mark.parametrize(

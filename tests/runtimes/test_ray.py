@@ -12,7 +12,7 @@ import pytest
 from support import COMMAND, assert_agree, assert_identical, cli, invoke, sets, wait_for_rounds
 
 import fedsim
-from fedsim.runtimes.ray_cluster import Cluster, Plan, connected, loopback_settings
+from fedsim.runtimes.ray.cluster import Cluster, Plan, connected, loopback_settings
 
 pytestmark = pytest.mark.xdist_group("ray")
 
@@ -184,9 +184,9 @@ def test_a_record_that_all_nodes_get_is_shipped_once():
     import ray
     from flwr.app import Message, RecordDict
 
+    from fedsim.federation.flower.internals import begin_run
     from fedsim.federation.messages import to_record
-    from fedsim.flower_internals import begin_run
-    from fedsim.runtimes import ray_grid
+    from fedsim.runtimes.ray import grid
 
     begin_run(1)
     model = to_record({"model": np.arange(100_000.0)})
@@ -195,10 +195,10 @@ def test_a_record_that_all_nodes_get_is_shipped_once():
         for n in (2, 3, 4)
     ]
     with connected(None, 1):
-        shared = ray_grid._shared_records(messages)
+        shared = grid._shared_records(messages)
         assert [ray.get(ref).count_bytes() // 8000 for ref in shared.values()] == [100]
         for message in messages:
-            assert len(ray.cloudpickle.dumps(ray_grid._without(message, shared))) < 5000
+            assert len(ray.cloudpickle.dumps(grid._without(message, shared))) < 5000
             assert "all" in message.content
 
 

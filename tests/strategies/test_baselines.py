@@ -5,7 +5,7 @@ import torch
 from support import assert_agree, checkpoint, on_quadratic, own_points
 
 from fedsim import InputError
-from fedsim.scenario.sections import STRATEGY
+from fedsim.experiments.scenario.sections import STRATEGY
 
 UNLIKE = {"curvatures": [1, 2, 3, 4], "centres": [0, 1, 2, 3], "dimension": 1}
 

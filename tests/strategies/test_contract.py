@@ -3,9 +3,9 @@ from pathlib import Path
 import pytest
 from support import invoke
 
-from fedsim import contract
-from fedsim.runtimes.ray_cluster import connected
-from fedsim.scenario.sections import STRATEGY
+from fedsim.experiments import contract
+from fedsim.experiments.scenario.sections import STRATEGY
+from fedsim.runtimes.ray.cluster import connected
 
 SECTIONS = [{"name": name} for name in STRATEGY.names()]
 SECTIONS += [
@@ -22,7 +22,7 @@ ROUNDS = {"fedadam": 150, "fedyogi": 150, "langevin-ensemble": 300, "flwr:FedAda
 def test_every_strategy_keeps_the_contract(section, tmp_path, monkeypatch):
     monkeypatch.setattr(contract, "CHECKS", WITHOUT_RAY)
     monkeypatch.setattr(contract, "_ROUNDS_TO_OPTIMUM", ROUNDS.get(section["name"], 40))
-    monkeypatch.setattr("fedsim.runs.result.draw_paths", lambda *_: None)
+    monkeypatch.setattr("fedsim.experiments.runs.result.draw_paths", lambda *_: None)
     verdicts = list(contract.verdicts(contract.Bench(section, tmp_path)))
     assert len(verdicts) == 8
     assert [verdict for verdict in verdicts if verdict.outcome != "passed"] == []
@@ -98,7 +98,7 @@ def test_it_notices_buffers_from_another_descent(
 ):
     monkeypatch.setattr(contract, "CHECKS", [contract.sends_the_buffers_of_the_shared_model])
     if buffers_carry_over:
-        descend = "fedsim.training.descent.LocalTraining.descend"
+        descend = "fedsim.training.local_training.LocalTraining.descend"
         monkeypatch.setattr(
             descend, lambda t, u, *terms: t.trainer.backend.descend(t.plan, u, t.buffers, *terms)
         )

@@ -7,7 +7,7 @@ from support import OWN_CLIENTS, QUADRATIC, Point, by_client, checkpoint, quadra
 from torch import nn
 
 import fedsim
-from fedsim.scenario.sections import STRATEGY
+from fedsim.experiments.scenario.sections import STRATEGY
 
 # What the authors' implementation computes on a small ridge regression (Song, Wang and Zuazua).
 PUBLISHED = json.loads((Path(__file__).parents[1] / "fixtures/admm-trajectories.json").read_text())

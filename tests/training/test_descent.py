@@ -13,17 +13,18 @@ from torch.nn.utils import clip_grad_norm_, parameters_to_vector
 
 from fedsim import Cohort, Pull
 from fedsim.data.samples import ClientData, Samples
-from fedsim.tasks import Classification
-from fedsim.training.backends import base, fused
-from fedsim.training.backends.chains import chain_of
+from fedsim.training.backends import base
 from fedsim.training.backends.choice import BackendChoice
-from fedsim.training.descent import LocalTraining
+from fedsim.training.backends.fused import backend as fused
+from fedsim.training.backends.fused.chains import chain_of
 from fedsim.training.layout import Layout
+from fedsim.training.local_training import LocalTraining
 from fedsim.training.model import Model
 from fedsim.training.module_with_loss import ModuleWithLoss
+from fedsim.training.probing.traits import find_traits
 from fedsim.training.settings import ClientSettings
+from fedsim.training.tasks import Classification
 from fedsim.training.trainer import Trainer
-from fedsim.training.traits import find_traits
 
 
 class Centring(nn.Linear):

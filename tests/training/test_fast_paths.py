@@ -11,9 +11,10 @@ from torch import nn
 from torch.nn import functional
 
 import fedsim
-from fedsim.training.backends import base, choice, spectral
-from fedsim.training.factored import Factored
-from fedsim.training.sample_space import SampleSpace
+from fedsim.training.backends import base, choice
+from fedsim.training.backends.fused import spectral
+from fedsim.training.backends.fused.factored import Factored
+from fedsim.training.backends.fused.sample_space import SampleSpace
 
 
 class Tutorial(nn.Module):
@@ -101,7 +102,7 @@ def test_a_client_that_overflows_is_left_out_of_a_factored_sum(run):
 @pytest.mark.parametrize("backend", ["fused", "vmap", "loop"])
 def test_chunks_on_several_threads_give_the_bits_of_one(backend, run, monkeypatch):
     monkeypatch.setitem(base.CHUNK_BYTES, "cpu", 80_000)
-    monkeypatch.setattr("fedsim.training_process.allocated_cpus", lambda: 2)
+    monkeypatch.setattr("fedsim.training.process.allocated_cpus", lambda: 2)
     threads = set()
 
     class Watched(Scaffold):

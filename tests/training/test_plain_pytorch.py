@@ -293,8 +293,8 @@ def test_a_parameter_that_belongs_to_nothing_is_refused(federated):
 
 def test_a_module_survives_the_pickling_that_takes_it_to_ray():
     cloudpickle = pytest.importorskip("ray.cloudpickle")
-    from fedsim.tasks import Classification
     from fedsim.training.module_with_loss import ModuleWithLoss
+    from fedsim.training.tasks import Classification
 
     module = made(chain("parameter_hook", "Lambda"))
     copied = ModuleWithLoss(module, Classification(with_lasso(module))).copy()

@@ -8,12 +8,11 @@ import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
+from fedsim.core.errors import InputError
+from fedsim.core.randomness import generator
 from fedsim.data.samples import Samples
-from fedsim.data.source import DataSource, RawData, Wanted
+from fedsim.data.source import AnalyticObjective, DataSource, RawData, Wanted
 from fedsim.data.spec import DataSpec
-from fedsim.errors import InputError
-from fedsim.randomness import generator
-from fedsim.tasks import Objective
 
 _DEFAULT_CLIENTS = 10
 
@@ -64,7 +63,7 @@ class _Analytic(DataSource):
         alike = bool((terms == terms[0]).all())
         owners = np.repeat(np.arange(len(terms)), terms.shape[1])
         test = samples[: terms.shape[1]] if alike else samples
-        return RawData(spec, samples, test, owners, Objective(function=function, minimum=minimum))
+        return RawData(spec, samples, test, owners, AnalyticObjective(function, minimum))
 
 
 class Quadratic(_Analytic):

@@ -7,10 +7,10 @@ from typing import ClassVar
 
 import torch
 
+from fedsim.core.errors import InputError
+from fedsim.core.storage.text_files import read_bytes
 from fedsim.data.samples import Samples
 from fedsim.data.sources.published import PublishedImages
-from fedsim.errors import InputError
-from fedsim.storage.text_files import read_bytes
 
 _ARCHIVE = "cifar-10-binary.tar.gz"
 _TRAIN = tuple(f"data_batch_{number}.bin" for number in range(1, 6))

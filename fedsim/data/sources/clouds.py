@@ -8,14 +8,14 @@ import torch
 from numpy.typing import NDArray
 from pydantic import Field, PositiveInt, model_validator
 
+from fedsim.core.errors import InputError
+from fedsim.core.randomness import generator
 from fedsim.data.pairing import optimal_pairing
 from fedsim.data.samples import Samples
 from fedsim.data.source import DataSource, Encoding, RawData, Wanted
 from fedsim.data.spec import DataSpec
-from fedsim.errors import InputError
-from fedsim.randomness import generator
-from fedsim.tables.numbers import DecimalMark, Numbers
-from fedsim.tables.reading import Table, read_table
+from fedsim.data.tables.numbers import DecimalMark, Numbers
+from fedsim.data.tables.reading import Table, read_table
 
 
 class PointClouds(DataSource):

@@ -12,14 +12,14 @@ import torch
 from numpy.typing import NDArray
 from pydantic import PositiveInt
 
+from fedsim.core.errors import InputError, abridge
+from fedsim.core.limits import require_memory
+from fedsim.core.storage.text_files import fold
 from fedsim.data.images import ImageFile, Size
 from fedsim.data.labels import number_classes
 from fedsim.data.samples import Samples
 from fedsim.data.source import DataSource, RawData, Wanted
 from fedsim.data.spec import DataSpec, Scaling
-from fedsim.errors import InputError, abridge
-from fedsim.limits import require_memory
-from fedsim.storage.text_files import fold
 
 logger = logging.getLogger(__name__)
 

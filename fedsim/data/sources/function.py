@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
+from fedsim.core.errors import InputError, abridge, blame_input, suggest
+from fedsim.core.options import FunctionOptions
+from fedsim.core.randomness import Integers, seeded
 from fedsim.data.labels import label_order, mention_equal_numbers
 from fedsim.data.samples import Samples
 from fedsim.data.source import DataSource, RawData, Wanted
 from fedsim.data.spec import DataSpec, Scaling
-from fedsim.errors import InputError, abridge, blame_input, suggest
-from fedsim.options import FunctionOptions
-from fedsim.randomness import Integers, seeded
 
 logger = logging.getLogger(__name__)
 

@@ -7,10 +7,10 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from fedsim.core.errors import InputError
+from fedsim.core.storage.text_files import read_bytes
 from fedsim.data.samples import Samples
 from fedsim.data.sources.published import PublishedImages
-from fedsim.errors import InputError
-from fedsim.storage.text_files import read_bytes
 
 _FILES = (
     "train-images-idx3-ubyte.gz",

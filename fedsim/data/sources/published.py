@@ -4,11 +4,11 @@ from abc import abstractmethod
 from pathlib import Path
 from typing import ClassVar
 
+from fedsim.core.errors import InputError
 from fedsim.data.download import cache_folder, download
 from fedsim.data.samples import Samples
 from fedsim.data.source import DataSource, RawData, Wanted
 from fedsim.data.spec import DataSpec, Scaling
-from fedsim.errors import InputError
 
 
 class PublishedImages(DataSource):

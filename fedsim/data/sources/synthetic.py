@@ -4,11 +4,11 @@ import numpy as np
 import torch
 from pydantic import NonNegativeFloat, PositiveInt
 
+from fedsim.core.limits import require_memory
+from fedsim.core.randomness import generator
 from fedsim.data.samples import Samples
 from fedsim.data.source import DataSource, RawData, Wanted
 from fedsim.data.spec import DataSpec
-from fedsim.limits import require_memory
-from fedsim.randomness import generator
 
 _BLOCK_VALUES = 2**22
 

@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from fedsim.core.errors import InputError, abridge
+from fedsim.core.limits import require_memory
 from fedsim.data import columns
 from fedsim.data.samples import Samples
 from fedsim.data.source import DataSource, Encoding, RawData, Wanted
 from fedsim.data.spec import DataSpec
-from fedsim.errors import InputError, abridge
-from fedsim.limits import require_memory
-from fedsim.tables.notation import is_number
-from fedsim.tables.numbers import DecimalMark, Numbers
-from fedsim.tables.reading import Table, read_table
+from fedsim.data.tables.notation import is_number
+from fedsim.data.tables.numbers import DecimalMark, Numbers
+from fedsim.data.tables.reading import Table, read_table
 
 logger = logging.getLogger(__name__)
 

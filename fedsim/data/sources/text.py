@@ -9,17 +9,17 @@ from typing import Any, ClassVar, Literal
 import torch
 from pydantic import PositiveInt
 
+from fedsim.core.errors import InputError, abridge
+from fedsim.core.notices import collected_notices
+from fedsim.core.randomness import Integers, generator
+from fedsim.core.storage.text_files import fold, read_text
 from fedsim.data.columns import client_numbers, drop_rows_without
 from fedsim.data.labels import number_classes
 from fedsim.data.samples import Samples
 from fedsim.data.source import DataSource, Encoding, RawData, Wanted
 from fedsim.data.spec import DataSpec
+from fedsim.data.tables.reading import Table, read_table
 from fedsim.data.vocabulary import Texts, read_vocabulary, words_of
-from fedsim.errors import InputError, abridge
-from fedsim.notices import collected_notices
-from fedsim.randomness import Integers, generator
-from fedsim.storage.text_files import fold, read_text
-from fedsim.tables.reading import Table, read_table
 
 logger = logging.getLogger(__name__)
 

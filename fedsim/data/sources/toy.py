@@ -7,10 +7,10 @@ import torch
 from numpy.typing import NDArray
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
+from fedsim.core.randomness import Integers, generator
 from fedsim.data.samples import Samples
 from fedsim.data.source import DataSource, RawData, Wanted
 from fedsim.data.spec import DataSpec
-from fedsim.randomness import Integers, generator
 
 Points = NDArray[np.complex128]
 

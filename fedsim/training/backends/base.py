@@ -9,11 +9,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedsim.randomness import Integers
+from fedsim.core.randomness import Integers
+from fedsim.training.local_run import LocalRun
 from fedsim.training.model import Model
 from fedsim.training.objective import Terms
 from fedsim.training.settings import ClientSettings
-from fedsim.training.work import LocalRun
 
 # A CPU's chunk should stay in its cache. This is a constant, not read from the machine, because
 # the chunks decide the order of floating-point sums.

@@ -8,18 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedsim.core.errors import InputError, abridge
+from fedsim.core.randomness import seeded
 from fedsim.data.samples import ClientData, Samples
-from fedsim.errors import InputError, abridge
-from fedsim.randomness import seeded
 from fedsim.training.backends.base import Backend
-from fedsim.training.backends.chains import chain_of
-from fedsim.training.backends.fused import FusedBackend
-from fedsim.training.backends.layers import Convolution, Layer
-from fedsim.training.backends.loop import LoopBackend
+from fedsim.training.backends.fused.backend import FusedBackend
+from fedsim.training.backends.fused.chains import chain_of
+from fedsim.training.backends.fused.layers import Convolution, Layer
+from fedsim.training.backends.loop.backend import LoopBackend
 from fedsim.training.backends.verification import disagreement, failure, first_difference, named
-from fedsim.training.backends.vmap import VmapBackend
-from fedsim.training.backends.vmap_operations import EXACT_UNDER_VMAP
-from fedsim.training.descent import LocalTraining
+from fedsim.training.backends.vmap.backend import VmapBackend
+from fedsim.training.backends.vmap.exact_operations import EXACT_UNDER_VMAP
+from fedsim.training.local_training import LocalTraining
 from fedsim.training.model import Model
 from fedsim.training.objective import Terms
 from fedsim.training.settings import ClientSettings

@@ -7,17 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedsim.core.randomness import seeded
 from fedsim.data.samples import ClientData, Samples
-from fedsim.randomness import seeded
 from fedsim.training.backends.base import Backend
-from fedsim.training.backends.loop import LoopBackend
-from fedsim.training.descent import LocalTraining
+from fedsim.training.backends.loop.backend import LoopBackend
 from fedsim.training.layout import Layout
+from fedsim.training.local_training import LocalTraining
 from fedsim.training.model import Model
 from fedsim.training.objective import Terms
+from fedsim.training.probing.traits import perturbed
 from fedsim.training.settings import ClientSettings
 from fedsim.training.trainer import Trainer
-from fedsim.training.traits import perturbed
 
 BackendFactory = Callable[[Model, ClientSettings], Backend]
 Results = dict[str, Tensor]

@@ -1,0 +1,213 @@
+"""`fedsim deploy`."""
+
+import json
+import shlex
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedsim.cli.common import Overrides, exit_codes, parse_overrides, print_summary, print_table
+from fedsim.deploy.addresses import Address
+from fedsim.deploy.server_bundle import ServerBundle, Submission
+
+app = typer.Typer(
+    help="Run a scenario on a server and real devices. Begin with `fedsim deploy init`.",
+    no_args_is_help=True,
+)
+
+Server = Annotated[Path, typer.Argument(metavar="SERVER", help="The server's bundle.")]
+Run = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder, under the server's runs/.")]
+Name = Annotated[str, typer.Argument(help="The device's name.")]
+Detach = Annotated[bool, typer.Option("--detach", help="Return at once.")]
+
+
+@app.command()
+def init(
+    scenario: Annotated[str, typer.Argument(help="A TOML file or a bundled name.")],
+    server: Annotated[
+        str, typer.Option(metavar="HOST[:PORT]", help="Where devices will reach the server.")
+    ],
+    devices: Annotated[
+        str | None,
+        typer.Option(metavar="N|A,B,C", help="How many, or their names. Default: one a client."),
+    ] = None,
+    split: Annotated[
+        bool, typer.Option("--split", help="Give each device its simulated share as its data.")
+    ] = False,
+    test_data: Annotated[
+        bool, typer.Option(help="Give the server the test samples. If not, devices evaluate.")
+    ] = True,
+    spec: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Read no data, and take its specification from this run."),
+    ] = None,
+    overrides: Overrides = None,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder.")] = Path("deployment"),
+) -> None:
+    """Write a bundle for the server and one for each device."""
+    with exit_codes():
+        address = Address.parse(server)
+        from fedsim.deploy.bundles import Order, initialise
+
+        order = Order(
+            scenario, parse_overrides(overrides), address, devices, split, test_data, spec
+        )
+        names, dealt = initialise(order, out)
+    bundle, first = shlex.quote(str(out / "server")), shlex.quote(str(out / "devices" / names[0]))
+    data = (
+        "which hold their shares of the data" if dealt else "and put each one's data in its data/"
+    )
+    print(f"Copy {bundle} to {address.host}. Copy the {len(names)} in devices/ to the devices,")
+    print(f"{data}. Then, or with `docker compose up` in each bundle:\n")
+    print(
+        *(
+            f"  fedsim deploy {step}"
+            for step in (f"serve {bundle}", f"join {first}", f"submit {bundle}")
+        ),
+        sep="\n",
+    )
+
+
+@app.command()
+def serve(
+    server: Server,
+    listen: Annotated[
+        str | None,
+        typer.Option(metavar="IP", help="Default: all interfaces, unless the address is loopback."),
+    ] = None,
+) -> None:
+    """Be the server, and carry out the runs that are submitted or were interrupted."""
+    with exit_codes():
+        bundle = ServerBundle.existing(server)
+        from fedsim.deploy import server
+
+        server.serve(bundle, listen)
+
+
+@app.command()
+def join(
+    device: Annotated[Path, typer.Argument(metavar="DEVICE", help="This device's bundle.")],
+    data: Annotated[
+        Path | None, typer.Option(metavar="PATH", help="Its data. Default: as in device.toml.")
+    ] = None,
+    server: Annotated[
+        str | None, typer.Option(metavar="HOST[:PORT]", help="Default: as in device.toml.")
+    ] = None,
+) -> None:
+    """Be a device: connect to the server, and train whenever it asks."""
+    from fedsim.deploy import device
+
+    with exit_codes():
+        device.join(device, data, server)
+
+
+@app.command()
+def submit(
+    server: Server,
+    scenario: Annotated[str | None, typer.Argument(help="Default: the bundle's own.")] = None,
+    overrides: Overrides = None,
+    name: Annotated[str | None, typer.Option(help="The run's name. Default: run-N.")] = None,
+    detach: Detach = False,
+) -> None:
+    """Queue a run on all present devices, and follow it."""
+    from fedsim.deploy import submission
+
+    with exit_codes():
+        bundle = ServerBundle.existing(server)
+        _follow(
+            bundle, submission.submit(bundle, scenario, parse_overrides(overrides), name), detach, 0
+        )
+
+
+@app.command()
+def stop(folder: Run) -> None:
+    """Stop a run after its last finished round, ready to be resumed."""
+    with exit_codes():
+        _find(folder)[1].queued.unlink(missing_ok=True)
+
+
+@app.command()
+def resume(
+    folder: Run,
+    rounds: Annotated[int | None, typer.Option(metavar="N", min=1, help="Train on to N.")] = None,
+    detach: Detach = False,
+) -> None:
+    """Queue a stopped or failed run again, and follow it."""
+    from fedsim.deploy import submission
+
+    with exit_codes():
+        bundle, submission = _find(folder)
+        said = submission.log.stat().st_size if submission.log.exists() else 0
+        submission.requeue(submission, rounds)
+        _follow(bundle, submission, detach, said)
+
+
+@app.command()
+def status(
+    server: Server,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Show the devices and the runs."""
+    from fedsim.deploy.submission import progress
+
+    with exit_codes():
+        bundle = ServerBundle.existing(server)
+        online, runs = bundle.online(), {s.folder.name: progress(s) for s in bundle.submissions()}
+        devices = {n: "online" if (online or {}).get(n) else "offline" for n in bundle.devices()}
+    state = "stopped" if online is None else "running"
+    if as_json:
+        listed = {name: {"status": s, "round": r, "rounds": n} for name, (s, r, n) in runs.items()}
+        print(json.dumps({"server": state, "devices": devices, "runs": listed}))
+        return
+    rows = [["server", str(bundle.settings()[0]), state]]
+    rows += [["device", name, presence] for name, presence in devices.items()]
+    print_table(
+        rows + [["run", name, f"{s}, round {r} of {n}"] for name, (s, r, n) in runs.items()]
+    )
+
+
+@app.command()
+def add(
+    server: Server,
+    name: Name,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Its new bundle. Default: ./NAME.")
+    ] = None,
+) -> None:
+    """Write a bundle for one more device. It takes part from the next run on."""
+    from fedsim.deploy.bundles import add_device
+
+    with exit_codes():
+        add_device(ServerBundle.existing(server), name, out or Path(name))
+    print(f"Copy {out or name} to the device, put its data in data/, and run `fedsim deploy join`.")
+
+
+@app.command()
+def revoke(server: Server, name: Name) -> None:
+    """Shut a device out at once. A run under way goes on without it."""
+    with exit_codes():
+        ServerBundle.existing(server).revoke(name)
+    print(f"Revoked {name}.")
+
+
+def _find(folder: Path) -> tuple[ServerBundle, Submission]:
+    bundle = ServerBundle.existing(folder.resolve().parent.parent)
+    return bundle, bundle.submission(folder.resolve().name)
+
+
+def _follow(bundle: ServerBundle, submission: Submission, detach: bool, said: int) -> None:
+    from fedsim.deploy import submission
+
+    if bundle.online() is None:
+        print("The server is not running yet. The run is queued for it.", file=sys.stderr)
+    if detach:
+        print(f"queued  {submission.folder}")
+        return
+    try:
+        print_summary(submission.follow(bundle, submission, said), submission.folder)
+    except KeyboardInterrupt:
+        folder = shlex.quote(str(submission.folder))
+        print(f"The run goes on. To end it: fedsim deploy stop {folder}", file=sys.stderr)
+        raise

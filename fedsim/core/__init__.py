@@ -1,0 +1,1 @@
+"""What every part may use: errors, options, randomness, limits, storage and the user's code."""

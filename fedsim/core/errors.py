@@ -1,0 +1,52 @@
+"""The two errors that users see, and help in wording them."""
+
+import difflib
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from fedsim.core.locations import is_users_file
+
+
+class InputError(Exception):
+    """A mistake in a scenario, a file or an argument. The message gives cause and remedy."""
+
+
+class RunError(Exception):
+    """A run that had started could not go on. Its folder holds the last checkpoint."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence offering the nearest of `known`, or all of them when none is near."""
+    by_folded = {name.casefold(): name for name in known}
+    if nearest := difflib.get_close_matches(word.casefold(), by_folded, n=1):
+        return f"Did you mean '{by_folded[nearest[0]]}'?"
+    return f"Choose from: {abridge(by_folded.values(), limit=30)}."
+
+
+def abridge(items: Iterable[object], limit: int = 5) -> str:
+    """The first few of `items` as text, and how many more there are."""
+    texts = [str(item) for item in items]
+    more = f" and {len(texts) - limit:,} more" if len(texts) > limit else ""
+    return ", ".join(texts[:limit]) + more
+
+
+def explain(error: BaseException) -> str:
+    """An exception in one line, with the last place in the user's own code that it passed."""
+    text = f"{type(error).__name__}: {error}"
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if is_users_file(Path(frame.filename)):
+            return f"{text} ({frame.filename}, line {frame.lineno})"
+    return text
+
+
+@contextmanager
+def blame_input(what: str, remedy: str) -> Iterator[None]:
+    """Report any failure of user-supplied code as an `InputError`."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"{what}: {explain(error)}. {remedy}") from error

@@ -1,0 +1,107 @@
+"""What all of fedsim's pictures have in common."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from fedsim.core.errors import InputError
+from fedsim.core.storage.atomic import atomic_file
+
+# Okabe and Ito's colours, which people with any common colour blindness can tell apart.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
+_LOG_SCALE_RATIO = 100
+
+
+@contextmanager
+def panels(
+    path: Path,
+    title: str,
+    rows: int,
+    columns: int,
+    size: tuple[float, float] = (4.5, 3.4),
+    also_pdf: bool = False,
+) -> Iterator[Any]:
+    """A grid of axes, saved to `path` afterwards. No text in it is read as a formula."""
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    style: Any = {
+        "text.parse_math": False,
+        "text.usetex": False,
+        "axes.spines.top": False,
+        "axes.spines.right": False,
+        "axes.formatter.use_mathtext": False,
+        "legend.frameon": False,
+        "grid.alpha": 0.25,
+        "pdf.fonttype": 42,  # publishers refuse the default, Type 3
+    }
+    with rc_context(style), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # it is drawn as a box
+        inches = 0.8 + size[0] * columns, 0.3 + size[1] * rows
+        figure = Figure(figsize=inches, dpi=200 if also_pdf else 130, layout="constrained")
+        if title:
+            # Matplotlib's wrapping measures text as a formula even under text.parse_math = False.
+            figure.suptitle(title.replace("$", r"\$"), wrap=True, parse_math=True)
+        yield figure.subplots(rows, columns, squeeze=False)
+        with atomic_file(path) as file:
+            figure.savefig(file, format=path.suffix[1:])
+        if also_pdf:
+            figure.set_layout_engine("none")  # it is laid out already
+            with atomic_file(path.with_suffix(".pdf")) as file:
+                figure.savefig(file, format="pdf", metadata={"CreationDate": None})
+
+
+def new_picture(wanted: Path | None, default: Path) -> Path:
+    """A path that holds nothing yet: the wanted one, or `default` with a number if it is taken."""
+    if wanted is None:
+        numbered = (default.with_stem(f"{default.stem}-{number}") for number in count(2))
+        return next(path for path in numbered if not path.exists()) if default.exists() else default
+    if (
+        wanted.exists()
+        or not wanted.parent.is_dir()
+        or wanted.suffix not in (".png", ".pdf", ".svg")
+    ):
+        raise InputError(f"--out {wanted}: name a new .png, .pdf or .svg in a folder that exists.")
+    return wanted
+
+
+def class_colours(labels: Iterable[int]) -> list[str]:
+    palette = (*COLOURS, "#882255", "#999933")
+    return [palette[label % len(palette)] for label in labels]
+
+
+def class_legend(figure: Any, classes: Sequence[str], title: str = "Class") -> None:
+    """Left out where classes would share a colour."""
+    from matplotlib.patches import Patch
+
+    colours = class_colours(range(len(classes)))
+    if classes and len(set(colours)) == len(classes):
+        patches = [Patch(color=colour) for colour in colours]
+        figure.legend(patches, classes, loc="outside right center", title=title)
+
+
+def fit_scale(axis: Any, values: list[float], ratio: float = _LOG_SCALE_RATIO) -> None:
+    """Make an x or y axis logarithmic if its values span more than `ratio`."""
+    from matplotlib.ticker import FormatStrFormatter, LogLocator, NullFormatter
+
+    if values and 0 < min(values) * ratio < max(values):
+        axis.axes.set(**{f"{axis.axis_name}scale": "log"})
+        if max(values) < 1000 * min(values):
+            axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axis.set_major_formatter(FormatStrFormatter("%g"))
+        axis.set_minor_formatter(NullFormatter())
+
+
+def label_rounds(axes: Any) -> None:
+    from matplotlib.ticker import MaxNLocator
+
+    axes.set_xlabel("Round")
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
+
+
+def series(rows: list[dict[str, Any]], key: str) -> dict[int, float]:
+    """A metric by round, where it was measured."""
+    return {row["round"]: row[key] for row in rows if row.get(key) is not None}

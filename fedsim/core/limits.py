@@ -1,0 +1,57 @@
+"""Refusing at once what could only end with the machine out of memory or disk."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from fedsim.core.errors import InputError
+
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def memory() -> int:
+    """The machine's bytes, or a container's share of them."""
+    sizes = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    for path in _CGROUP_LIMITS:
+        with suppress(OSError, ValueError):
+            sizes.append(int(Path(path).read_text()))
+    return min(sizes)
+
+
+def require_memory(needed: float, what: str, remedy: str) -> None:
+    if needed > (there := memory()):
+        raise InputError(
+            f"{what} would need about {_size(needed)} of memory, and this machine has "
+            f"{_size(there)}. {remedy}"
+        )
+
+
+def require_disk(needed: float, folder: Path, what: str, remedy: str) -> None:
+    if needed > (free := shutil.disk_usage(nearest_existing(folder)).free):
+        raise InputError(
+            f"{what} would need about {_size(needed)} in {folder}, which has {_size(free)} free. "
+            f"{remedy}"
+        )
+
+
+@contextmanager
+def within_memory(what: str, remedy: str) -> Iterator[None]:
+    """For what no estimate foresaw: the system refuses a single request beyond all that it has."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not any(
+            words in str(error) for words in ("allocate memory", "out of memory", "overflow")
+        ):
+            raise
+        raise InputError(f"{what} does not fit in this machine's memory. {remedy}") from error
+
+
+def nearest_existing(path: Path) -> Path:
+    return next(place for place in (path.absolute(), *path.absolute().parents) if place.exists())
+
+
+def _size(count: float) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"

@@ -1,0 +1,191 @@
+"""A table's named columns, from a delimited text file."""
+
+import difflib
+import logging
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedsim.core.errors import InputError, abridge, suggest
+from fedsim.core.randomness import Integers
+from fedsim.core.storage.text_files import fold
+from fedsim.data.tables.header import (
+    JUDGED_ROWS,
+    could_be_names,
+    counts_up,
+    find_header,
+    looks_like_data,
+    looks_like_names,
+    used_width,
+)
+from fedsim.data.tables.quotes import refuse_swallowed_rows
+from fedsim.data.tables.totals import ends_with_totals
+
+if TYPE_CHECKING:
+    from fedsim.data.tables.cells import Cells
+    from fedsim.data.tables.records import Records
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Table:
+    path: Path
+    delimiter: str
+    columns: dict[str, "Cells"]
+    """Each column's cells, without surrounding spaces."""
+    lines: Integers
+    """The line of the file on which each row starts."""
+    header_line: int
+    first_rows: list[list[str]]
+    """The header, and some rows below it."""
+    unnamed: tuple[str, ...]
+    """The columns that are called by their position."""
+
+    def match(self, name: str) -> str | None:
+        """The column called `name`, whatever its case and spacing."""
+        alike = (column for column in self.columns if _fold_header(column) == _fold_header(name))
+        return name if name in self.columns else next(alike, None)
+
+    def find(self, name: str, key: str | None = None) -> str:
+        """The same, for a column that must be there. Errors cite `key`."""
+        if column := self.match(name):
+            return column
+        self.require_header()
+        cited = f"{key}: " if key else ""
+        raise InputError(
+            f"{cited}{self.path} has no column '{name}'. {suggest(name, self.columns)}"
+        )
+
+    def refuse_near_misses(self, optional: Iterable[str], used: Iterable[str]) -> None:
+        """A misspelt optional column would otherwise be passed over in silence."""
+        missing = [name for name in optional if not self.match(name)]
+        for column in self.columns.keys() - set(used):
+            letters = re.sub(r"\W", "", fold(column))
+            close = difflib.get_close_matches(letters, missing, 1, 0.75)
+            if meant := close or [name for name in missing if name in letters]:
+                raise InputError(
+                    f"{self.path} has a column '{column}'. If that is '{meant[0]}', call it just "
+                    "that; if not, remove it."
+                )
+
+    def require_header(self) -> None:
+        """For a caller that found no column by its name, which would show that there is one."""
+        header, *below = self.first_rows
+        line = f"{self.path}, line {self.header_line}"
+        notice = "%s is taken for the column names (%s). If it is %s."
+        if looks_like_data(header, below):
+            if not could_be_names(header, below):
+                raise _no_header(line, header)
+            if not counts_up(header):
+                logger.warning(notice, line, abridge(header), "data, add a header row above it")
+        elif below and looks_like_names(below[0], below[1:]):
+            logger.warning(notice, line, abridge(header), "a title above the names, remove it")
+
+    def require(self, column: str, holds: NDArray[np.bool_], wanted: str) -> None:
+        for row in np.flatnonzero(~holds)[:1].tolist():
+            cell = self.columns[column][row]
+            raise InputError(f"{self.place(column, row)}: '{cell}' must be {wanted}.")
+
+    def place(self, column: str, row: int) -> str:
+        return f"{self.path}, line {self.lines[row]}, column '{column}'"
+
+    def keep(self, rows: NDArray[np.bool_]) -> None:
+        """In place and a column at a time, so that a large table is never held twice."""
+        for name, cells in self.columns.items():
+            self.columns[name] = cells.where(rows)
+        self.lines = self.lines[rows]
+
+
+def read_table(path: Path, encoding: str | None = None, key: str | None = None) -> Table:
+    """Read a table, passing over titles, comments, blank rows and columns, and repeated headers.
+
+    `key` is the option, if any, that sets `encoding`.
+    """
+    from fedsim.data.tables.records import read_records
+
+    records = read_records(path, encoding, key)
+    first = records.first(JUDGED_ROWS)
+    start, header = find_header([cells for _, cells in first]) if first else (0, [])
+    if not first or len(records.lines) + len(records.others) == start + 1:
+        raise InputError(f"{path} has no rows of data. It needs a header row, then a row a record.")
+    line, first_rows = first[start][0], [header, *(cells for _, cells in first[start + 1 :])]
+    refuse_swallowed_rows(records.spanning, records.columns, path)
+    _keep_body(records, line, header, path)
+    columns: dict[str, Cells] = {}
+    unnamed = []
+    for position, (name, cells) in enumerate(zip(header, records.columns, strict=False)):
+        if not name:
+            if cells.among([""]).all():
+                continue
+            if _is_row_index(cells):
+                if any(header[:position]):
+                    logger.warning(
+                        "%s: column %d has no name and a different whole number in each row, so "
+                        "it is passed over as an index. Name it to keep it.",
+                        path,
+                        position + 1,
+                    )
+                continue
+            unnamed.append(name := f"column {position + 1}")
+        if name in columns:
+            if looks_like_data(header, first_rows[1:]):
+                raise _no_header(f"{path}, line {line}", header)
+            raise InputError(f"{path} has two columns called '{name}'. Rename or remove one.")
+        columns[name] = cells
+    table = Table(path, records.delimiter, columns, records.lines, line, first_rows, tuple(unnamed))
+    if len(table.lines) > 2 and ends_with_totals(list(columns.values())):
+        logger.warning("%s: leaving out line %d, which holds totals.", path, table.lines[-1])
+        table.keep(table.lines < table.lines[-1])
+    return table
+
+
+def _keep_body(records: "Records", header_line: int, header: list[str], path: Path) -> None:
+    """Leave in `records` the rows of data alone, all of them regular and as wide as the header."""
+    width, needed = len(header), used_width(header)
+    is_data = records.lines > header_line
+    is_data &= ~records.equal_to(header, is_data)
+    if width > 1 and records.columns[0].holds("#"):
+        is_data &= ~records.equal_to([], records.columns[0].starting_with("#"), start=1)
+    is_wrong = is_data & ((len(records.columns) < needed) | ~records.equal_to([], start=width))
+    wrong = [(line, len(records.columns)) for line in records.lines[is_wrong][:1]]
+    others = []
+    for line, cells in records.others:
+        is_comment = width > 1 and cells[0].startswith("#") and not any(cells[1:])
+        if line <= header_line or is_comment or cells[: used_width(cells)] == header[:needed]:
+            continue
+        if needed <= len(cells) and not any(cells[width:]):
+            others.append((line, cells + [""] * (width - len(cells))))
+        elif not cells[0].startswith("# "):
+            wrong.append((line, len(cells)))
+    for line, count in sorted(wrong):
+        raise InputError(
+            f"{path}, line {line}: {count} cell{'s' * (count > 1)}, but the header has {width}. "
+            "Complete or remove the line, and put quotes around any cell that contains "
+            f"'{records.delimiter}'."
+        )
+    if not others and not is_data.any():
+        raise InputError(f"{path} has a header and no rows of data. Add a row for each record.")
+    records.keep(is_data)
+    if others:
+        records.merge(others, width)
+
+
+def _no_header(place: str, cells: list[str]) -> InputError:
+    return InputError(
+        f"{place} holds data ({abridge(cell[:30] for cell in cells)}), and no column names. Add a "
+        "header row above it."
+    )
+
+
+def _is_row_index(cells: "Cells") -> bool:
+    return bool(cells.matching(r"^\d+$").all()) and cells.are_all_different()
+
+
+def _fold_header(name: str) -> str:
+    return re.sub(r"[\s_-]+", "", fold(name))

@@ -1,0 +1,155 @@
+"""`fedsim deploy init` and `fedsim deploy add`: writing the bundles."""
+
+import logging
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tomli_w
+import torch
+
+from fedsim.core.errors import InputError
+from fedsim.core.randomness import Integers
+from fedsim.core.storage.atomic import atomic_folder
+from fedsim.data.dataset import Dataset
+from fedsim.data.remote import Remote
+from fedsim.data.samples import ClientData
+from fedsim.deploy import compose, device_experiment
+from fedsim.deploy.addresses import Address
+from fedsim.deploy.server_bundle import ServerBundle, natural_order, require_plain_name
+from fedsim.experiments.run_folder import RunFolder
+from fedsim.experiments.runs.experiment import split_data
+from fedsim.experiments.runs.request import Request, drafted
+from fedsim.experiments.scenario.scenario import Scenario, check_scenario
+from fedsim.runtimes.superlink import keys, shares
+from fedsim.runtimes.superlink.apps import App
+from fedsim.runtimes.superlink.device_bundle import DeviceBundle
+from fedsim.runtimes.superlink.portable import write_files
+
+logger = logging.getLogger(__name__)
+
+_MOST_DEVICES = 1000
+
+
+@dataclass(frozen=True)
+class Order:
+    scenario: str
+    overrides: dict[str, Any]
+    address: Address
+    devices: str | None
+    """A number, or names between commas."""
+    split: bool
+    test_data: bool
+    spec_from: Path | None
+
+
+def initialise(order: Order, out: Path) -> tuple[list[str], bool]:
+    """The devices' names, and whether they were given simulated shares."""
+    RunFolder(out).require_empty()
+    names = None if order.devices is None else _names(order.devices)
+    with drafted(order.scenario, Request(order.overrides, {}, None, True)) as draft:
+        scenario = check_scenario(draft, {})
+        if names is not None:
+            draft.override("partition.clients", len(names))
+            if (scenario.server.clients_per_round or 0) > len(names):
+                logger.warning("Dropped server.clients_per_round, which is more than the devices.")
+                draft.override("server.clients_per_round", None)
+            scenario = check_scenario(draft, {})
+        section = scenario.document["data"]
+        split = order.split or not (type(scenario.data).accepts("path") or ":" in section["name"])
+        if order.spec_from is None:
+            data, owners, clients = split_data(scenario)
+            spec, held_out = data.spec, data.held_out
+        elif split or names is None:
+            raise InputError(
+                "--spec reads no data. Give it --devices, data with a path, and no --split."
+            )
+        else:
+            spec, held_out, clients = (
+                RunFolder.existing(order.spec_from).read_spec(),
+                {},
+                len(names),
+            )
+        names = names or _names(str(clients))
+        if split and (clients != len(names) or len(np.unique(owners)) < clients):
+            raise InputError(
+                f"The partition gives data to {len(np.unique(owners)):,} clients, and there are "
+                f"{len(names):,} devices. Make them as many."
+            )
+        remote = Remote(
+            spec, held_out if order.test_data else {}, device_experiment.presumed_sizes(len(names))
+        )
+        experiment = device_experiment.plan(scenario, remote)
+        app = App.of(experiment.blueprint, experiment.setup)
+    with atomic_folder(out) as folder:
+        server = _write_server(folder / "server", order.address, scenario, remote, app)
+        for name in names:
+            _write_device(
+                server, name, folder / "devices" / name, f"data/{shares.SHARE}" if split else None
+            )
+        if split:
+            data = replace(data, held_out={}) if order.test_data else data
+            folders = [folder / "devices" / name for name in names]
+            _deal(data, owners, experiment.assembled.model.layout.dtype, folders)
+        compose.write_fleet(folder, order.address, names)
+    return names, split
+
+
+def _deal(data: Dataset, owners: Integers, dtype: torch.dtype, folders: list[Path]) -> None:
+    """Each device gets its client's samples, and an equal part of any held-out ones."""
+    count = len(folders)
+    dealt = ClientData.from_owners(data.spec.prepare(data.train, dtype), owners, count)
+    for client, folder in enumerate(folders):
+        own = {
+            s: data.spec.prepare(held[client::count], dtype) for s, held in data.held_out.items()
+        }
+        shares.save_share(folder / "data" / shares.SHARE, dealt.share(np.array([client])), own)
+
+
+def add_device(server: ServerBundle, name: str, out: Path) -> None:
+    require_plain_name(name)
+    if name in server.devices():
+        raise InputError(f"There is a device '{name}' already. Revoke it, or choose another name.")
+    if out.exists():
+        raise InputError(f"{out} exists, and nothing is overwritten. Choose another --out.")
+    _write_device(server, name, out, None)
+
+
+def _names(devices: str) -> list[str]:
+    if devices.strip().isdecimal():
+        if not 1 <= int(devices) <= _MOST_DEVICES:
+            raise InputError(f"--devices: give a number from 1 to {_MOST_DEVICES:,}.")
+        return [f"device-{number}" for number in range(int(devices))]
+    names = [name.strip() for name in devices.split(",") if name.strip()]
+    for name in names or [""]:
+        require_plain_name(name)
+    if len(set(names)) < len(names):
+        raise InputError("--devices: a name is given twice. Give each once.")
+    return sorted(names, key=natural_order)
+
+
+def _write_server(
+    folder: Path, address: Address, scenario: Scenario, remote: Remote, app: App
+) -> ServerBundle:
+    folder.mkdir(mode=0o700)
+    server, source = ServerBundle(folder), Path(scenario.document["data"].get("path", ""))
+    data = f"data/{source.name}" if source.is_file() or source.suffix == ".csv" else "data"
+    (folder / "server.toml").write_text(
+        tomli_w.dumps(address._asdict() | {"device_data": data}), "utf-8"
+    )
+    keys.write_certificates(folder, [address.host, compose.FLEET_HOST])
+    device_experiment.write_scenario(scenario, server.scenario)
+    write_files(server.app, app.files)
+    if remote.held_out:
+        shares.save_splits(server.held_out, remote.held_out)
+    compose.write_server(folder, address)
+    return server
+
+
+def _write_device(server: ServerBundle, name: str, folder: Path, data: str | None) -> None:
+    address, usual_data = server.settings()
+    authority, app = server.folder / keys.AUTHORITY, App.read(server.app)
+    _, public_key = DeviceBundle.create(folder, authority, app, str(address), data or usual_data)
+    compose.write_device(folder, name)
+    server.admit(name, public_key)

@@ -1,0 +1,128 @@
+"""A device's answers to the server's messages."""
+
+import logging
+import shutil
+import traceback
+from pathlib import Path
+
+import numpy as np
+import torch
+from flwr.app import Context, Error, Message, RecordDict
+
+from fedsim.core import user_code
+from fedsim.core.errors import InputError, explain
+from fedsim.core.storage.atomic import write_atomically
+from fedsim.data.dataset import checksum
+from fedsim.deploy.installed_app import InstalledApp
+from fedsim.deploy.refusal import RefusalError
+from fedsim.deploy.stored_states import StoredStates
+from fedsim.federation import messages
+from fedsim.federation.flower.internals import CLIENT_APP_RAISED, NODE_UNAVAILABLE
+from fedsim.federation.node.client_app import build_client_app
+from fedsim.federation.node.node import Node
+from fedsim.runtimes.superlink import enrolment as enrolling
+from fedsim.runtimes.superlink.apps import App
+from fedsim.runtimes.superlink.device_bundle import TRUSTED, DeviceBundle
+from fedsim.runtimes.superlink.enrolment import Enrolment
+from fedsim.runtimes.superlink.portable import write_files
+
+logger = logging.getLogger(__name__)
+
+
+class Device:
+    """The server learns why a device refuses, from a `RefusalError`, and of any other error only
+    that there was one: its text might quote the data.
+    """
+
+    def __init__(self, bundle: DeviceBundle, data: Path | None) -> None:
+        self._bundle = bundle
+        self._settings = bundle.settings()
+        self._data = (data or bundle.folder / self._settings.data.expanduser()).resolve()
+        self._apps = (bundle.state / "apps").resolve()
+        self._node: Node | None = None
+        self._evaluates = False
+        self._client_app = build_client_app(self._enrolled_node)
+
+    def check_data(self) -> str:
+        """Read the data as the bundle's own app would, so that a mistake shows before any run."""
+        app = App.read(self._bundle.folder / "app")
+        if self._settings.simulated or not self._bundle.trusts(app):
+            return f"data in {self._data}"
+        data, _ = self._install(app, {}).samples(np.zeros(1, np.int64), 0, torch.float32)
+        return f"{len(data.samples):,} training samples from {self._data}"
+
+    def handle(self, message: Message, context: Context) -> Message:
+        kind = message.metadata.message_type
+        try:
+            if enrolling.RECORD in message.content:
+                self._enrol(message.content)
+            if self._node is None:  # the message was waiting from before a restart
+                return Message(Error(NODE_UNAVAILABLE, "not enrolled"), reply_to=message)
+            if kind in (messages.EVALUATE, messages.TRAIN_AND_EVALUATE) and not self._evaluates:
+                raise RefusalError("its app does not allow evaluation on its samples")
+            reply = self._client_app(message, context)
+            if "config" in message.content:
+                logger.warning("Answered round %s.", message.content["config"]["round"])
+            return reply
+        except RefusalError as error:
+            logger.warning("This device refused: %s.", error)
+            reason = str(error)
+        except Exception as error:
+            logger.warning("Error: %s", error if isinstance(error, InputError) else explain(error))
+            fault = "its data or its app is wrong" if isinstance(error, InputError) else "it failed"
+            reason = f"{fault}, and its own log says how"
+            reason = traceback.format_exc() if self._settings.simulated else reason
+        return Message(Error(CLIENT_APP_RAISED, reason), reply_to=message)
+
+    def _enrolled_node(self, _: Context) -> Node:
+        assert self._node is not None
+        return self._node
+
+    def _enrol(self, content: RecordDict) -> None:
+        self._node = None
+        if (theirs := content["versions"]["server"]) != enrolling.versions():
+            raise RefusalError(
+                f"it has {enrolling.versions()}, and the server {theirs!s}. Make them the same"
+            )
+        enrolment = Enrolment.from_content(content)
+        self._require_trust(enrolment.app)
+        # Read again, so that what the owner allows can be changed between runs.
+        settings = self._settings = self._bundle.settings()
+        installed = self._install(
+            enrolment.app, enrolment.terms.simulated if settings.simulated else {}
+        )
+        setup = installed.setup(enrolment, settings)
+        node = Node(setup, installed.scenario.runtime.device_here())
+        if not settings.simulated:
+            folder = self._bundle.state / "runs" / enrolment.terms.run
+            _require_same_data(folder, checksum(setup.data.samples))
+            node.states = StoredStates(setup.client_state(), enrolment.clients, folder)
+        self._node, self._evaluates = node, installed.evaluates
+        logger.warning(
+            "Enrolled in the run %s as client %d.", enrolment.terms.run, enrolment.clients[0]
+        )
+
+    def _require_trust(self, app: App) -> None:
+        if not self._bundle.trusts(app):
+            offered = self._bundle.state / "offered"
+            shutil.rmtree(offered, ignore_errors=True)
+            write_files(offered, app.files)
+            raise RefusalError(
+                f"it does not trust the app {app.digest}. Its owner can read that app in the "
+                f"bundle's state/offered, and add the digest to {TRUSTED}"
+            )
+
+    def _install(self, app: App, simulated: dict[str, object]) -> InstalledApp:
+        user_code.forget(self._apps)
+        return InstalledApp.of(app, self._apps / app.digest, self._data, simulated)
+
+
+def _require_same_data(folder: Path, present: str) -> None:
+    path = folder / "data-checksum.txt"
+    if not path.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, present)
+    elif path.read_text() != present:
+        raise RefusalError(
+            "its data has changed since the run began. Put it back, or start a new run"
+        )

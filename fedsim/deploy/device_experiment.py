@@ -1,0 +1,71 @@
+"""From a scenario to an experiment whose data is on devices."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tomli_w
+from torch import Tensor
+
+from fedsim.core.errors import InputError
+from fedsim.core.randomness import Integers
+from fedsim.core.storage.formats import FORMAT
+from fedsim.core.storage.tensor_files import load_tensors
+from fedsim.core.storage.text_files import read_text
+from fedsim.data.remote import Remote
+from fedsim.data.spec import DataSpec
+from fedsim.deploy.server_bundle import ServerBundle
+from fedsim.experiments.runs.experiment import Experiment
+from fedsim.experiments.scenario.scenario import Scenario
+from fedsim.models.constructions.models import Construction
+from fedsim.runtimes.superlink import apps
+from fedsim.runtimes.superlink.portable import portable, write_files
+from fedsim.runtimes.superlink.shares import splits_in
+
+_PRESUMED_SIZE = 100
+
+
+def remote_of(bundle: ServerBundle, devices: int) -> Remote:
+    """With presumed sizes, until the devices have said theirs."""
+    spec = DataSpec.model_validate_json(read_text(bundle.app / apps.SPEC))
+    remedy = "Delete it, and the devices will evaluate."
+    stored = load_tensors(bundle.held_out, remedy) if bundle.held_out.exists() else {}
+    return Remote(spec, splits_in(stored), presumed_sizes(devices))
+
+
+def presumed_sizes(devices: int) -> Integers:
+    return np.full(devices, _PRESUMED_SIZE)
+
+
+def plan(
+    scenario: Scenario, remote: Remote, start: dict[str, Tensor] | None = None, format: int = FORMAT
+) -> Experiment:
+    simulated = {
+        "strategy.name: pooling the data": scenario.strategy.pools_data,
+        "model.name: a construction": isinstance(scenario.model, Construction),
+        "adversary.kind: an adversary": scenario.document["adversary"]["kind"] != "none",
+        "data.name: an analytic objective": remote.spec.kind == "objective",
+    }
+    for what, is_asked in simulated.items():
+        if is_asked:
+            raise InputError(f"{what} exists only in simulation. Choose something else.")
+    return Experiment.prepare(scenario, start, remote, format=format)
+
+
+def relative_to(scenario: Scenario, folder: Path) -> Scenario:
+    """With a document that still finds its files when the run folder is copied off the server."""
+
+    def moved(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: moved(inner) for key, inner in value.items()}
+        return value.removeprefix(f"{folder}/") if isinstance(value, str) else value
+
+    return replace(scenario, document=moved(scenario.document))
+
+
+def write_scenario(scenario: Scenario, path: Path) -> None:
+    """With the files that it names beside it, and nothing of how it was simulated."""
+    document, files = portable(scenario.document)
+    del document["runtime"]
+    write_files(path.parent, files | {path.name: tomli_w.dumps(document).encode()})

@@ -1,0 +1,116 @@
+"""Putting a run on the server's queue, and following it."""
+
+import logging
+import sys
+import time
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from fedsim.core.errors import InputError, RunError
+from fedsim.core.storage.atomic import atomic_folder, write_atomically
+from fedsim.core.storage.documents import read_document
+from fedsim.core.storage.text_files import read_text
+from fedsim.deploy.server_bundle import ServerBundle, Submission, require_plain_name
+from fedsim.experiments.run_folder import RunFolder
+from fedsim.experiments.runs.display import Display
+
+logger = logging.getLogger(__name__)
+
+_PATIENCE_SECONDS = 120
+
+
+def submit(
+    bundle: ServerBundle, source: str | None, overrides: dict[str, Any], name: str | None
+) -> Submission:
+    from fedsim.deploy import device_experiment
+    from fedsim.experiments.runs.request import Request, drafted
+    from fedsim.experiments.scenario.scenario import check_scenario
+    from fedsim.runtimes.superlink.apps import App
+    from fedsim.runtimes.superlink.portable import portable
+
+    runs = bundle.folder / "runs"
+    name = name or next(f"run-{n}" for n in count(1) if not (runs / f"run-{n}").exists())
+    require_plain_name(name)
+    if (runs / name).exists():
+        raise InputError(f"The server has a run '{name}' already. Choose another --name.")
+    with drafted(source or bundle.scenario, Request(overrides, {}, None, True)) as draft:
+        scenario = check_scenario(draft, {})
+        fixed = read_document(bundle.scenario)
+        if portable(scenario.document)[0]["data"] != fixed["data"]:
+            raise InputError(
+                "data: the section differs from the one that the bundles were made for. Keep that "
+                "one, or make new bundles with `fedsim deploy init`."
+            )
+        experiment = device_experiment.plan(
+            scenario, device_experiment.remote_of(bundle, len(bundle.devices()) or 1)
+        )
+        app = App.of(experiment.blueprint, experiment.setup)
+    if app.digest != App.read(bundle.app).digest:
+        logger.warning("This is not the bundles' own app. Each device must trust %s.", app.digest)
+    with atomic_folder(runs / name) as folder:
+        device_experiment.write_scenario(scenario, Submission(folder).scenario)
+        Submission(folder).queued.touch()
+    return Submission(runs / name)
+
+
+def requeue(submission: Submission, rounds: int | None) -> None:
+    if submission.queued.exists():
+        return
+    if rounds is not None:
+        document = read_document(submission.scenario) | {"rounds": rounds}
+        write_atomically(submission.scenario, tomli_w.dumps(document))
+    submission.error.unlink(missing_ok=True)
+    submission.queued.touch()
+
+
+def progress(submission: Submission) -> tuple[str, int, int]:
+    """Its status, the rounds that it has had, and those that it is to have."""
+    folder = RunFolder(submission.folder)
+    status = folder.status() if folder.summary.exists() else "waiting"
+    if submission.queued.exists():
+        status = "running" if status == "running" else "waiting"
+    elif status in ("waiting", "running"):
+        status = "failed" if submission.error.exists() else "stopped"
+    return (
+        status,
+        len(folder.read_metrics()),
+        read_document(submission.scenario)["rounds"],
+    )
+
+
+def follow(bundle: ServerBundle, submission: Submission, said: int) -> dict[str, Any]:
+    """Show the run until it ends, and return its summary. `said` bytes of its log are old."""
+    folder, (_, shown, rounds) = RunFolder(submission.folder), progress(submission)
+    shown, heard = shown if said else 0, time.monotonic()
+    with Display(rounds, quiet=False) as display:
+        display.begin({"run folder": str(folder.path)})
+        while True:
+            ended, rows = not submission.queued.exists(), folder.read_metrics()
+            said = _relay(submission.log, said)
+            # The last row may still get its devices' metrics.
+            settled = rows if ended or (rows and "test_loss" in rows[-1]) else rows[:-1]
+            for row in settled[shown:]:
+                display.advance(row)
+            shown = max(shown, len(settled))
+            if ended:
+                break
+            heard = heard if bundle.online() is None else time.monotonic()
+            if time.monotonic() - heard > _PATIENCE_SECONDS:
+                raise RunError(
+                    "The server is not running. The run goes on with `fedsim deploy serve`."
+                )
+            time.sleep(0.2)
+    if submission.error.exists():
+        raise RunError(read_text(submission.error))
+    if not folder.summary.exists():
+        raise RunError("The run was stopped before it began.")
+    return folder.read_json(folder.summary)
+
+
+def _relay(log: Path, said: int) -> int:
+    new = log.read_bytes()[said:] if log.exists() else b""
+    sys.stderr.write(new.decode(errors="replace"))
+    return said + len(new)

@@ -1,0 +1,1 @@
+"""From a scenario to its results: runs, sweeps, reports, and the checks on a strategy."""

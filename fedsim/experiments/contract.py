@@ -1,0 +1,227 @@
+"""The checks that every strategy must pass, and that `fedsim check` runs on a user's."""
+
+import importlib.util
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from fedsim.core.errors import InputError, RunError
+from fedsim.experiments.runs.lifecycle import resume_run, start_run
+from fedsim.experiments.runs.request import Request
+from fedsim.experiments.runs.result import Result
+from fedsim.experiments.scenario.draft import Draft
+from fedsim.experiments.scenario.scenario import check_scenario
+from fedsim.federation.cohort import Cohort
+from fedsim.federation.strategy import Strategy, Update
+
+_CLIENTS = 24
+_SIZES = [1, 2, 3, 5, 9, 12] * (_CLIENTS // 6)
+_ROUNDS_TO_OPTIMUM = 300
+_NEAR_OPTIMUM = 0.1
+
+
+class BreachError(Exception):
+    """A strategy did not keep the contract."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    check: str
+    outcome: Literal["passed", "failed", "refused", "skipped"]
+    detail: str = ""
+
+
+class Bench:
+    """Small federations in float64, with few enough parameters for second-order methods."""
+
+    def __init__(self, strategy: dict[str, Any], folder: Path) -> None:
+        """`strategy` is a scenario's `[strategy]` section."""
+        self._section = strategy
+        self._folders = (folder / str(number) for number in count())
+        self.strategy = check_scenario(Draft.read({"strategy": strategy}), {}).strategy
+
+    def run(self, overrides: dict[str, Any], stop_after: int | None = None, **live: Any) -> Result:
+        scenario = {"strategy": self._section, "server": {"evaluate_every": 0}}
+        request = Request(overrides, live, stop_after, quiet=True, curves=False)
+        return start_run(scenario, next(self._folders), request)
+
+    def minimise(self, centres: list[float], overrides: dict[str, Any]) -> Tensor:
+        keys = {"data.name": "quadratic", "data.centres": centres, "client.lr": 0.3}
+        result = self.run(keys | {"rounds": _ROUNDS_TO_OPTIMUM} | overrides)
+        return result.model.get_parameter("x").detach()
+
+    def classify(self, model: nn.Module, overrides: dict[str, Any], **arguments: Any) -> Result:
+        """A few rounds on clients of 1 to 12 samples, half of them a round."""
+        keys = {"partition.kind": "column", "server.clients_per_round": _CLIENTS // 2}
+        keys |= {
+            "rounds": 4,
+            "client.batch_size": 4,
+            "client.epochs": 2,
+            "client.weight_decay": 0.01,
+        }
+        return self.run(keys | overrides, model=model, data=_data(), **arguments)
+
+
+def _data() -> dict[str, Any]:
+    inputs = torch.randn(sum(_SIZES) + 20, 2, generator=torch.Generator().manual_seed(0))
+    labels = (inputs.sum(dim=1) > 0).long()
+    owners = [client for client, size in enumerate(_SIZES) for _ in range(size)]
+    return {
+        "train": (inputs[20:], labels[20:]),
+        "test": (inputs[:20], labels[:20]),
+        "client": owners,
+    }
+
+
+def _network(middle: nn.Module) -> nn.Sequential:
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(2, 2), middle, nn.Linear(2, 2)).double()
+
+
+def _require(holds: bool | Tensor, otherwise: str) -> None:
+    if not holds:
+        raise BreachError(otherwise)
+
+
+def _require_same(result: Result, other: Result, tolerance: float, otherwise: str) -> None:
+    ours, theirs = result.model.state_dict(), other.model.state_dict()
+    distance = max(float((ours[name] - theirs[name]).abs().max()) for name in ours)
+    _require(distance <= tolerance, f"the models differ by {distance:.2g}. {otherwise}")
+
+
+def _require_optimum(found: Tensor) -> None:
+    _require(
+        (found - 1).abs().max() <= _NEAR_OPTIMUM,
+        f"from (0, 0) it reached {[round(x, 3) for x in found.tolist()]} in {_ROUNDS_TO_OPTIMUM} "
+        "rounds, and the optimum is (1, 1).",
+    )
+
+
+def finds_a_known_optimum(bench: Bench) -> None:
+    # Clients that share no model can find only an optimum that they have in common.
+    centres = [0.5, 1.0, 1.5] if bench.strategy.shares_model else [1.0] * 3
+    _require_optimum(bench.minimise(centres * (_CLIENTS // 3), {}))
+
+
+def copes_with_partial_participation(bench: Bench) -> None:
+    _require_optimum(bench.minimise([1.0] * _CLIENTS, {"server.clients_per_round": _CLIENTS // 2}))
+
+
+def loop_equals_batched(bench: Bench) -> None:
+    loop, *batched = (
+        bench.classify(_network(nn.Tanh()), {"runtime.backend": backend})
+        for backend in ("loop", "vmap", "fused")
+    )
+    for result in batched:
+        _require_same(result, loop, 1e-6, "Does it amplify rounding errors?")
+
+
+def local_equals_ray(bench: Bench) -> None:
+    local, ray = (
+        bench.classify(_network(nn.BatchNorm1d(2)), {"runtime.kind": kind, "runtime.workers": 2})
+        for kind in ("local", "ray")
+    )
+    advice = "In train, a row must depend on that client alone; draw noise with cohort.normal."
+    _require_same(ray, local, 1e-6, advice)
+
+
+def resume_equals_unbroken(bench: Bench) -> None:
+    model = _network(nn.BatchNorm1d(2))
+    stopped = bench.classify(model, {}, stop_after=2)
+    unbroken = bench.classify(model, {})
+    live = {"model": model, "data": _data()}
+    resumed = resume_run(stopped.folder, Request(live=live, quiet=True, curves=False))
+    advice = "Keep all state in server_state and client_state, and take random numbers from fedsim."
+    _require_same(resumed, unbroken, 0, advice)
+
+
+def copes_with_batch_norm(bench: Bench) -> None:
+    norm = bench.classify(_network(nn.BatchNorm1d(2)), {}).model.get_submodule("1")
+    counter, variance = norm.get_buffer("num_batches_tracked"), norm.get_buffer("running_var")
+    _require(counter > 0 and counter.dtype == torch.int64, "the batch counter did not count.")
+    _require(((variance > 0) & (variance != 1)).all(), "the running variance is not usable.")
+
+
+def sends_the_buffers_of_the_shared_model(bench: Bench) -> None:
+    """The engine sends those of a round's first descent, so that one must train the model."""
+    steps: list[list[float]] = []
+
+    def run(shift: float) -> Result:
+        def train(self: Strategy, cohort: Cohort, z: Tensor) -> Update:
+            descend, own = cohort.descend, list[float]()
+
+            def observed(*arguments: Any, **options: Any) -> Tensor:
+                result = descend(*arguments, **options)
+                own.append(float(cohort.steps.max()))
+                return result + shift * (len(own) == 1)
+
+            vars(cohort)["descend"] = observed
+            steps.append(own)
+            return kind.train(self, cohort, z)
+
+        strategy, kind = bench.strategy.model_copy(), type(bench.strategy)
+        object.__setattr__(strategy, "__class__", type(kind.__name__, (kind,), {"train": train}))
+        return bench.classify(_network(nn.BatchNorm1d(2)), {"rounds": 1}, strategy=strategy)
+
+    model = run(0).model
+    if max(map(len, steps)) > 1:
+        counted = model.get_buffer("1.num_batches_tracked") <= max(own[0] for own in steps if own)
+        _require(counted, "BatchNorm counted the batches of more than one descent.")
+        shifted = run(0.1).model
+        _require(
+            not all(map(torch.equal, model.parameters(), shifted.parameters())),
+            "the first call of descend does not reach the shared model, yet its buffers are the "
+            "ones that are sent. Train the shared model first.",
+        )
+
+
+def copes_with_frozen_and_tied_weights(bench: Bench) -> None:
+    model = _network(nn.Linear(2, 2).requires_grad_(False))
+    model[2].weight = model[0].weight
+    before, after = model.state_dict(), bench.classify(model, {}).model.state_dict()
+    _require(torch.equal(after["1.weight"], before["1.weight"]), "a frozen weight changed.")
+    _require(torch.equal(after["0.weight"], after["2.weight"]), "tied weights came apart.")
+    _require(not torch.equal(after["0.weight"], before["0.weight"]), "nothing was trained.")
+
+
+def copes_with_tiny_clients(bench: Bench) -> None:
+    keys = {"partition.kind": "quantity", "partition.clients": _CLIENTS, "partition.min_samples": 0}
+    keys |= {"partition.alpha": 2, "data.train_size": 2 * _CLIENTS, "client.batch_size": 32}
+    summary = bench.classify(_network(nn.Tanh()), keys).summary
+    _require(not summary["rejected_updates"], "an update of a tiny client was not finite.")
+
+
+CHECKS: list[Callable[[Bench], None]] = [
+    finds_a_known_optimum,
+    copes_with_partial_participation,
+    loop_equals_batched,
+    resume_equals_unbroken,
+    copes_with_batch_norm,
+    sends_the_buffers_of_the_shared_model,
+    copes_with_frozen_and_tied_weights,
+    copes_with_tiny_clients,
+    local_equals_ray,
+]
+
+
+def verdicts(bench: Bench) -> Iterator[Verdict]:
+    for check in CHECKS:
+        name = check.__name__.replace("_", " ")
+        if check is local_equals_ray and importlib.util.find_spec("ray") is None:
+            yield Verdict(name, "skipped", "Ray is not installed.")
+            continue
+        try:
+            check(bench)
+        except InputError as refusal:
+            # A refusal is the strategy's own word; an exception that we caught in it is a fault.
+            yield Verdict(name, "failed" if refusal.__cause__ else "refused", str(refusal))
+        except (BreachError, RunError) as breach:
+            yield Verdict(name, "failed", str(breach).rsplit("\nThe run failed after", 1)[0])
+        else:
+            yield Verdict(name, "passed")

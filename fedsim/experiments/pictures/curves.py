@@ -1,0 +1,45 @@
+"""A run's learning curves."""
+
+from pathlib import Path
+from typing import Any
+
+from fedsim.core.figures import COLOURS, fit_scale, label_rounds, panels, series
+
+_SOURCES = {
+    "test_": ("test", COLOURS[0]),
+    "validation_": ("validation", COLOURS[2]),
+    "train_": ("clients' data", COLOURS[1]),
+    "own_test_": ("test, clients' own models", COLOURS[3]),
+    "local_": ("local training", COLOURS[7]),
+    "": ("clients' own models", COLOURS[3]),
+}
+_PANELS = {
+    "loss": "Loss",
+    "gap": "Loss above the minimum",
+    "accuracy": "Accuracy",
+    "rmse": "Root mean squared error",
+    "consensus_distance": "Consensus distance",
+}
+_FEW_POINTS = 15
+
+
+def draw_curves(rows: list[dict[str, Any]], title: str, path: Path) -> None:
+    curves = {
+        metric: {source: points for source in _SOURCES if (points := series(rows, source + metric))}
+        for metric in _PANELS
+    }
+    curves = {metric: found for metric, found in curves.items() if found}
+    if not curves:
+        return
+    with panels(path, title, 1, len(curves)) as grid:
+        for axes, (metric, found) in zip(grid[0], curves.items(), strict=True):
+            for source, points in found.items():
+                label, colour = _SOURCES[source]
+                marker = "o" if len(points) <= _FEW_POINTS else None
+                axes.plot(*zip(*points.items(), strict=True), label=label, c=colour, marker=marker)
+            if metric != "accuracy":
+                fit_scale(axes.yaxis, [v for points in found.values() for v in points.values()])
+            label_rounds(axes)
+            axes.set_ylabel(_PANELS[metric])
+            axes.grid()
+            axes.legend()

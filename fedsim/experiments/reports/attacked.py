@@ -1,0 +1,79 @@
+"""Finding the attacks that were made on a study's runs."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fedsim.core.errors import InputError
+from fedsim.experiments.reports.records import is_number
+from fedsim.experiments.reports.study import Study
+from fedsim.experiments.run_folder import RunFolder
+
+_RESULT = "result.json"
+_SCORES = {
+    "psnr": "PSNR (dB)",
+    "ssim": "SSIM",
+    "mse": "Mean squared error",
+    "label_accuracy": "Label accuracy",
+    "word_precision": "Word precision",
+    "word_recall": "Word recall",
+}
+
+
+@dataclass(frozen=True)
+class Attack:
+    title: str
+    result: dict[str, Any]
+    picture: Path
+
+    @property
+    def scores(self) -> list[list[str]]:
+        blind = self.result.get("blind_guess", {})
+        return [
+            [title, *(f"{own[key]:.4g}" if key in own else "" for own in (self.result, blind))]
+            for key, title in _SCORES.items()
+            if is_number(self.result.get(key))
+        ]
+
+
+def attacks_on(study: Study, named: list[Path]) -> Iterator[Attack]:
+    """Those inside the runs, those beside the study on one of its updates, and `named`."""
+    for folder in named:
+        if not (folder / _RESULT).is_file():
+            raise InputError(f"--attack {folder}: it has no {_RESULT}. Name an attack's folder.")
+    runs = [run.folder.resolve() for run in study.runs]
+    inside = {path: run.name for run in runs for path in _results_near(run)}
+    certain = {(folder / _RESULT).resolve(): "" for folder in named} | inside
+    for path in sorted({*certain, *_results_near(study.folder.resolve().parent)}):
+        try:
+            result = RunFolder(path.parent).read_json(path)
+        except InputError:
+            if path in certain:
+                raise
+            continue
+        run = next((run.name for run in runs if _is_on(result, run)), certain.get(path))
+        if "threat_model" in result and run is not None:
+            which = (f"{part} {result[part]}" for part in ("round", "client") if part in result)
+            title = ", ".join(
+                filter(None, [str(result.get("method")), *which, run * study.is_sweep])
+            )
+            yield Attack(title, result, path.with_name("reconstruction.png"))
+
+
+def _is_on(result: dict[str, Any], run: Path) -> bool:
+    """By the update's content, since folders are moved and their names used again."""
+    round, client = result.get("round"), result.get("client")
+    if not (isinstance(round, int) and isinstance(client, int)):
+        return False
+    update = RunFolder(run).update(round, client)
+    digest = update.is_file() and hashlib.sha256(update.read_bytes()).hexdigest()
+    return bool(digest == result.get("update_sha256"))
+
+
+def _results_near(folder: Path) -> list[Path]:
+    with suppress(OSError):
+        return [*folder.glob(f"*/{_RESULT}"), *folder.glob(f"*/*/{_RESULT}")]
+    return []

@@ -1,0 +1,186 @@
+"""A study's charts. Each draws into axes that it is given."""
+
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedsim.core.figures import COLOURS, fit_scale, label_rounds, panels
+from fedsim.experiments.reports.records import Record
+from fedsim.experiments.reports.study import Setting, Study, is_gain, shown
+from fedsim.experiments.reports.words import ROUNDS, Cost, in_words
+
+_LINE_STYLES = (
+    "-",
+    "--",
+    "-.",
+    (0, (6, 3)),
+    ":",
+    (0, (3, 1, 1, 1, 1, 1)),
+    (0, (1, 3)),
+    (0, (9, 2)),
+)
+_FEW_POINTS = 12
+_MOST_MAPPED_CLIENTS, _MOST_NAMED_CLASSES = 100, 20
+
+
+def lines_of(study: Study) -> list[str]:
+    return list(dict.fromkeys(map(study.line, study.compared)))
+
+
+def style(study: Study, line: str) -> dict[str, Any]:
+    """The same in every chart. Dashes keep a line visible under another, and in grey print."""
+    number = lines_of(study).index(line)
+    dashes = _LINE_STYLES[(number + number // len(COLOURS)) % len(_LINE_STYLES)]
+    return {"color": COLOURS[number % len(COLOURS)], "linestyle": dashes}
+
+
+def add_legend(study: Study, figure: Any, drawn: Any, width: float) -> None:
+    """Under the axes. By hand, because Matplotlib leaves out a label that starts with "_"."""
+    found = {line.get_gid(): line for axes in drawn for line in axes.get_lines()}
+    labels = [line for line in lines_of(study) if line in found]
+    if labels and len(lines_of(study)) > 1:
+        across = legend_columns(study, width)
+        handles, blank = [found[line] for line in labels], [" "] * len(labels)
+        legend = figure.legend(handles, blank, loc="outside lower center", ncols=across)
+        for text, label in zip(legend.get_texts(), labels, strict=True):
+            text.set_text(label)
+
+
+def legend_columns(study: Study, width: float) -> int:
+    return max(1, int(width / (0.62 + 0.075 * max(map(len, lines_of(study))))))
+
+
+def legend_height(study: Study, width: float) -> float:
+    count = len(lines_of(study))
+    return 0.22 * -(-count // legend_columns(study, width)) if count > 1 else 0
+
+
+def draw_curves(
+    axes: Any, study: Study, settings: list[Setting], metric: str, cost: Cost = ROUNDS
+) -> None:
+    """The mean over the seeds, in a band from the least to the greatest."""
+    for setting in settings:
+        x, ys = _on_one_grid(setting.counted, metric, cost)
+        if len(x):
+            _band(axes, study, study.line(setting), x, list(ys.T))
+    if cost is ROUNDS:
+        label_rounds(axes)
+    axes.set(xlabel=cost.label, ylabel=in_words(metric))
+    if cost is not ROUNDS:
+        fit_scale(axes.xaxis, [line.get_xdata()[-1] for line in axes.get_lines()], 8)
+    if axes.get_xscale() == "log":
+        axes.xaxis.get_major_locator().set_params(subs=(1, 3))  # the curves span several decades
+    axes.grid()
+
+
+def draw_against(axes: Any, study: Study, settings: list[Setting], metric: str) -> None:
+    against = study.settings.against
+    assert against is not None
+    lines: dict[str, dict[Any, list[float]]] = defaultdict(dict)
+    numeric = all(isinstance(value, int | float) for value in study.settings.over[against])
+    for setting in settings:
+        if values := study.values(setting, metric):
+            x = setting.point[against]
+            lines[study.line(setting)][x if numeric else shown(x)] = values
+    for line, points in lines.items():
+        _band(axes, study, line, list(points), list(points.values()))
+    if numeric:
+        fit_scale(axes.xaxis, [x for points in lines.values() for x in points], 20)
+    axes.set(xlabel=against, ylabel=in_words(metric))
+    axes.grid()
+
+
+def draw_result(axes: Any, study: Study, settings: list[Setting], metric: str) -> None:
+    if study.settings.against:
+        draw_against(axes, study, settings, metric)
+    else:
+        draw_curves(axes, study, settings, metric)
+
+
+def draw_clients(axes: Any, study: Study, settings: list[Setting], metric: str) -> None:
+    """Every client's score, from the worst to the best."""
+    shares = np.linspace(0, 1, 101)
+    for setting in settings:
+        scores = (run.population.get(metric, []) for run in setting.counted)
+        known = [kept for own in scores if (kept := [v for v in own if v is not None])]
+        places = shares if is_gain(metric) else 1 - shares
+        if quantiles := [np.quantile(own, places, method="inverted_cdf") for own in known]:
+            _band(axes, study, study.line(setting), 100 * shares, list(np.array(quantiles).T))
+    axes.axvspan(0, 10, color="0.92", zorder=0)
+    axes.text(
+        0.055,
+        0.98,
+        "worst tenth",
+        transform=axes.transAxes,
+        rotation=90,
+        ha="center",
+        va="top",
+        color="0.4",
+        size="small",
+    )
+    axes.set(xlabel="Clients, from the worst served (%)", xlim=(0, 100))
+    axes.set_ylabel(f"{in_words(metric)} on own samples")
+    axes.grid()
+
+
+def draw_labels(axes: Any, run: Record) -> None:
+    """Clients side by side, ordered by their commonest class."""
+    counts = np.array(run.population["labels"], float)[:_MOST_MAPPED_CLIENTS]
+    counts = counts[np.lexsort((-counts.max(axis=1), counts.argmax(axis=1)))]
+    shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
+    image = axes.imshow(shares.T, cmap="Blues", vmin=0, vmax=1, aspect="auto", interpolation="none")
+    axes.figure.colorbar(image, label="Share of the client's samples")
+    classes = run.manifest["data"]["classes"]
+    if len(classes) <= _MOST_NAMED_CLASSES:
+        axes.set_yticks(range(len(classes)), [str(name)[:20] for name in classes])
+    population = run.population["population"]
+    which = f"{len(counts)} of the {population:,}" if len(counts) < population else population
+    axes.set(xlabel=f"{which} clients, by commonest class", ylabel="Class", xticks=[])
+
+
+def scale_rows(row: Any, metric: str) -> None:
+    if not is_gain(metric):
+        values = [y for axes in row for line in axes.get_lines() for y in line.get_ydata()]
+        fit_scale(row[0].yaxis, values, 20)
+    row[0].autoscale_view()
+
+
+def draw_comparison(study: Study, path: Path, for_paper: bool = False) -> bool:
+    """A row of panels for each metric, and a column for each value of the facet."""
+    if not (metrics := study.metrics):
+        return False
+    shape = (len(metrics), len(study.panels)) if study.facet else (1, len(metrics))
+    size = 4.0, 2.9 + legend_height(study, 0.8 + 4 * shape[1]) / shape[0]
+    with panels(path, "" if for_paper else study.name, *shape, size, for_paper) as grid:
+        for metric, row in zip(metrics, grid.reshape(len(metrics), -1), strict=True):
+            for (name, settings), axes in zip(study.panels.items(), row, strict=True):
+                draw_result(axes, study, settings, metric)
+                axes.set_title(name if metric == metrics[0] else "", fontsize="medium")
+                if axes is not row[0]:
+                    axes.sharey(row[0])
+            scale_rows(row, metric)
+        add_legend(study, grid[0, 0].figure, grid.flat, 0.8 + 4 * shape[1])
+    return True
+
+
+def _band(axes: Any, study: Study, line: str, x: Any, seeds: list[Any]) -> None:
+    look, marker = style(study, line), "o" if len(x) <= _FEW_POINTS else None
+    axes.plot(x, [np.mean(values) for values in seeds], marker=marker, ms=4, gid=line, **look)
+    low, high = [min(values) for values in seeds], [max(values) for values in seeds]
+    axes.fill_between(x, low, high, color=look["color"], alpha=0.15, linewidth=0)
+
+
+def _on_one_grid(runs: list[Record], metric: str, cost: Cost) -> tuple[Any, Any]:
+    """Seeds spend differently, so all are interpolated to the points of one, where all reach."""
+    curves = []
+    for run in runs:
+        spent = run.spent(*cost.keys)
+        if (values := run.series(metric)) and set(cost.keys) <= set(run.logged):
+            curves.append((np.array([spent[r] for r in values]) / cost.unit, [*values.values()]))
+    if not curves:
+        return [], None
+    first, last = max(x[0] for x, _ in curves), min(x[-1] for x, _ in curves)
+    grid = np.unique(curves[0][0].clip(first, last))
+    return grid, np.array([np.interp(grid, x, y) for x, y in curves])

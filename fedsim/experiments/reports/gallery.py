@@ -1,0 +1,99 @@
+"""Which charts a study gets, and their files."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from fedsim.core.figures import panels
+from fedsim.experiments.reports import charts, words
+from fedsim.experiments.reports.study import Setting, Study
+from fedsim.experiments.reports.words import in_words
+
+# Logged by every method, and either drawn already or of no use as a curve.
+_COMMON = re.compile(
+    "round|lr|seconds|cohort|local_steps|.*_evaluations|bytes_.*|client_seconds|(test|validation)_.*"
+)
+_WIDTH = 4.0
+
+
+@dataclass(frozen=True)
+class Figure:
+    section: str
+    description: str
+    path: Path
+
+
+@dataclass(frozen=True)
+class _Chart:
+    section: str
+    name: str
+    description: str
+    metric: str
+    draw: Callable[[Any, Study, list[Setting]], None]
+
+
+def draw_figures(study: Study, folder: Path) -> Iterator[Figure]:
+    """A PNG and a PDF for each chart and panel: small ones stay legible in a column, or a phone."""
+    size = _WIDTH, 2.9 + charts.legend_height(study, _WIDTH + 0.8)
+    for chart in _charts(study):
+        for number, (title, settings) in enumerate(study.panels.items(), start=1):
+            path = folder / f"{_file_name(chart.name)}{f'-{number}' * bool(title)}.png"
+            with panels(path, "", 1, 1, size, also_pdf=True) as grid:
+                chart.draw(grid[0, 0], study, settings)
+                charts.scale_rows(grid[0], chart.metric)
+                grid[0, 0].set_title(title, fontsize="medium")
+                charts.add_legend(study, grid[0, 0].figure, grid[0], _WIDTH + 0.8)
+            yield Figure(chart.section, ", ".join(filter(None, [chart.description, title])), path)
+    yield from _label_maps(study, folder)
+
+
+def _charts(study: Study) -> Iterator[_Chart]:
+    for metric in study.metrics:
+        draw = partial(charts.draw_result, metric=metric)
+        yield _Chart("learning", metric, in_words(metric), metric, draw)
+    if study.settings.against or not study.metrics or study.metrics[0] not in study.logged:
+        return
+    main, runs = study.metrics[0], [run for s in study.compared for run in s.counted]
+    is_compressed = any("compression" in run.scenario for run in runs)
+    for cost in (words.WORK, words.BYTES, *([words.UPLOAD] * is_compressed), words.TIME):
+        if set(cost.keys) <= set(study.logged):
+            draw = partial(charts.draw_curves, metric=main, cost=cost)
+            description = f"{in_words(main)} against {cost.label.lower()}"
+            yield _Chart("costs", f"{main}-by-{cost.name}", description, main, draw)
+    for metric in ("accuracy", "rmse", "loss"):
+        if any(metric in run.population for run in runs):
+            draw = partial(charts.draw_clients, metric=metric)
+            yield _Chart("clients", "clients", f"{in_words(metric)} across clients", metric, draw)
+            break
+    for metric in study.logged:
+        values = {value for run in runs for value in run.series(metric).values()}
+        is_usual = metric in ("local_epochs", "late_clients", "offline_clients")
+        if not (_COMMON.fullmatch(metric) or metric in study.metrics) and len(values) > is_usual:
+            draw = partial(charts.draw_curves, metric=metric)
+            yield _Chart("diagnostics", metric, in_words(metric), metric, draw)
+
+
+def _label_maps(study: Study, folder: Path) -> Iterator[Figure]:
+    """One for each way of splitting the data, at its first seed."""
+    splits: dict[str, tuple[Setting, Any]] = {}
+    for setting in study.compared:
+        for run in setting.runs:
+            if "labels" in run.population:
+                key = repr([run.scenario.get(part) for part in ("data", "partition")])
+                splits.setdefault(key, (setting, run))
+    for number, (setting, run) in enumerate(splits.values(), start=1):
+        own = {k: v for k, v in setting.point.items() if k.startswith(("data.", "partition."))}
+        title = study.describe(own) or (setting.variant if len(splits) > 1 else "")
+        title = ", ".join(filter(None, [title, f"seed {run.seed}"]))
+        path = folder / f"partition{f'-{number}' * (len(splits) > 1)}.png"
+        with panels(path, "", 1, 1, (_WIDTH, 2.9), also_pdf=True) as grid:
+            charts.draw_labels(grid[0, 0], run)
+            grid[0, 0].set_title(title, fontsize="medium")
+        yield Figure("partition", f"The clients' labels, {title}", path)
+
+
+def _file_name(name: str) -> str:
+    return re.sub(r"[^\w-]+", "_", name, flags=re.ASCII)[:100]

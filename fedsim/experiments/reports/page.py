@@ -1,0 +1,87 @@
+"""Writing a report: the page, and beside it the figures and tables."""
+
+import base64
+import shutil
+from collections import defaultdict
+from pathlib import Path
+
+import tomli_w
+from jinja2 import ChainableUndefined, Environment, PackageLoader
+
+from fedsim.core.errors import InputError
+from fedsim.core.storage.atomic import write_atomically
+from fedsim.core.storage.disk_space import cannot_write
+from fedsim.experiments.reports import charts, summary
+from fedsim.experiments.reports.attacked import attacks_on
+from fedsim.experiments.reports.gallery import draw_figures
+from fedsim.experiments.reports.study import Study
+from fedsim.experiments.reports.words import in_words
+
+_PRIVACY = ("delta", "simulated", "uncovered")
+_PNG = b"\x89PNG\r\n\x1a\n"
+
+
+def write_report(study: Study, out: Path, attack_folders: list[Path]) -> dict[str, Path]:
+    """What was written, by name."""
+    attacks = list(attacks_on(study, attack_folders))
+    is_own = out.resolve() == study.folder.resolve() or (out / "report.html").exists()
+    if not is_own and out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"--out {out}: it holds other things. Name a new or empty folder.")
+    if (out / "figures").is_symlink():
+        raise InputError(f"{out / 'figures'} is a link to elsewhere. Remove it, or use --out.")
+    files = {
+        "table": (out / "table.tex", summary.as_latex(study)),
+        "summary": (out / "summary.csv", summary.as_csv(study)),
+        "metrics": (out / "metrics.csv", summary.metrics_csv(study)),
+    }
+    try:
+        (out / "figures").mkdir(parents=True, exist_ok=True)
+        figures = defaultdict(list)
+        for figure in draw_figures(study, out / "figures"):
+            figures[figure.section].append(figure)
+        if study.is_sweep:
+            charts.draw_comparison(study, out / "figures" / "comparison.png", for_paper=True)
+        files["page"] = out / "report.html", _page(study, figures=figures, attacks=attacks)
+        for path, text in files.values():
+            write_atomically(path, text)
+    except OSError as error:
+        if not is_own and out.is_dir():  # or a second try would find it taken
+            shutil.rmtree(out / "figures", ignore_errors=True)
+            for path in [path for path, _ in files.values() if path.exists()]:
+                path.unlink()
+        raise InputError(f"{cannot_write(out, error)} Or name another with --out.") from error
+    return {"figures": out / "figures"} | {name: path for name, (path, _) in files.items()}
+
+
+def _page(study: Study, **parts: object) -> str:
+    environment = Environment(
+        loader=PackageLoader("fedsim.experiments.reports"),
+        autoescape=True,
+        undefined=ChainableUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"embedded": _embedded, "toml": tomli_w.dumps, "in_words": in_words}
+    header, *rows = summary.as_lines(study)
+    pictures = [] if study.is_sweep else sorted(study.folder.glob("*.png"))
+    private = [run.summary["privacy"] for run in study.runs if "privacy" in run.summary]
+    return environment.get_template("report.html").render(
+        study=study,
+        header=header,
+        rows=rows,
+        named=len(summary.names(study, study.compared[0])),
+        caption=summary.caption(study),
+        privacy={repr([t[key] for key in _PRIVACY]): t for t in private}.values(),
+        tuning=summary.tuning_lines(study),
+        first=next((run for run in study.runs if run.scenario), None),
+        unfinished=[run for run in study.runs if run.status != "completed"],
+        pictures=[path for path in pictures if path.name != "curves.png"],
+        **parts,
+    )
+
+
+def _embedded(path: Path) -> str:
+    """A picture as an address; empty for anything else that a stranger's folder calls a picture."""
+    content = path.read_bytes() if path.is_file() and not path.is_symlink() else b""
+    is_picture = content.startswith(_PNG)
+    return f"data:image/png;base64,{base64.b64encode(content).decode()}" if is_picture else ""

@@ -1,0 +1,84 @@
+"""What a report reads of one run. The folder may be a stranger's, so it is only ever data."""
+
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+from fedsim.core.errors import abridge
+from fedsim.experiments.run_folder import RunFolder
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+
+
+@dataclass(frozen=True)
+class Record:
+    folder: Path
+    status: str
+    seed: int | None = None
+    error: str | None = None
+    rows: list[dict[str, Any]] = field(default_factory=list)
+    summary: dict[str, Any] = field(default_factory=dict)
+    scenario: dict[str, Any] = field(default_factory=dict)
+    manifest: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, path: Path, error: str | None = None) -> "Record":
+        folder = RunFolder.existing(path)
+        summary = folder.read_json(folder.summary) if folder.summary.exists() else {}
+        scenario, status = folder.read_scenario(), folder.status()
+        rows = [row | _counts(row) for row in folder.read_metrics()]
+        if status == "diverged":
+            rows = rows[:-1] or rows
+        status = "failed" if error and status == "running" else status
+        manifest = folder.read_json(folder.manifest)
+        return cls(path, status, scenario.get("seed"), error, rows, summary, scenario, manifest)
+
+    @cached_property
+    def population(self) -> dict[str, Any]:
+        folder = RunFolder(self.folder)
+        return folder.read_json(folder.population) if folder.population.exists() else {}
+
+    @property
+    def changes(self) -> str:
+        """In words, the files that were edited between two of its rounds."""
+        return " ".join(
+            f"After round {change['after_round']}, {abridge(change['files'])} changed."
+            for change in self.manifest.get("changes", [])
+        )
+
+    @cached_property
+    def logged(self) -> list[str]:
+        keys = (key for row in self.rows for key, value in row.items() if is_number(value))
+        return list(dict.fromkeys(keys))
+
+    def series(self, metric: str) -> dict[int, float]:
+        return {row["round"]: row[metric] for row in self.rows if is_number(row.get(metric))}
+
+    def spent(self, *costs: str) -> dict[int, float]:
+        """By the end of each round; with no `costs`, the rounds themselves."""
+        rounds = [row["round"] for row in self.rows]
+        each = (sum(row.get(cost) or 0 for cost in costs) for row in self.rows)
+        return dict(zip(rounds, accumulate(each) if costs else rounds, strict=True))
+
+    def outcome(self, metric: str, settled: bool = False) -> float | None:
+        """Its last value, or if `settled` its mean over the second half of the run."""
+        if metric == "epsilon" and "privacy" in self.summary:  # that of every round begun
+            return math.inf if self.summary["epsilon"] is None else float(self.summary["epsilon"])
+        if values := list(self.series(metric).values()):
+            tail = values[len(values) // 2 :] if settled else values[-1:]
+            return sum(tail) / len(tail)
+        figure = (self.summary | self.summary.get("model", {})).get(metric)
+        return figure if is_number(figure) else None
+
+
+def _counts(row: dict[str, Any]) -> dict[str, int]:
+    """Lists of clients as numbers that can be drawn."""
+    dropped = row.get("dropped", {})
+    if not dropped and "simulated_seconds" not in row:
+        return {}
+    return {f"{why}_clients": len(dropped.get(why, ())) for why in {"late", "offline", *dropped}}

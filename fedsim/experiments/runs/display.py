@@ -1,0 +1,92 @@
+"""The start-up summary and the progress of a run, on standard error."""
+
+from typing import Any, Self
+
+from rich.console import Console
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    TextColumn,
+    TimeRemainingColumn,
+)
+
+from fedsim.core.errors import abridge
+
+_HELD_OUT = ("test", "validation", "train")
+_SHOWN = ("loss", "accuracy", "rmse")
+
+
+def aligned(lines: dict[str, str]) -> str:
+    width = max(map(len, lines))
+    return "\n".join(f"{label:<{width}}  {text}" for label, text in lines.items())
+
+
+def headline_metrics(row: dict[str, Any]) -> dict[str, str]:
+    """The loss and accuracy on the best data that the row was evaluated on."""
+    split = next((s for s in _HELD_OUT if f"{s}_loss" in row), "local")
+    values = {f"{split} {name}": row.get(f"{split}_{name}") for name in _SHOWN}
+    values["own models"] = row.get(f"own_{split}_accuracy")
+    values["consensus distance"] = row.get("consensus_distance")
+    values["epsilon" if row.get("secret_noise") else "epsilon (simulated)"] = row.get("epsilon")
+    values["relative entropy"] = row.get("risk_relative_entropy")
+    return {label: f"{value:#.4g}" for label, value in values.items() if value is not None}
+
+
+def model_figures(summary: dict[str, Any]) -> dict[str, str]:
+    figures = summary.get("model", {})
+    return {name.replace("_", " "): _in_words(value) for name, value in figures.items()}
+
+
+def _in_words(figure: object) -> str:
+    if isinstance(figure, dict):
+        return abridge(figure, 10)
+    return f"{figure:,}" if isinstance(figure, int) else f"{figure or 0:,.4g}"
+
+
+def _in_a_line(row: dict[str, Any]) -> str:
+    return "  ".join(f"{label} {value}" for label, value in headline_metrics(row).items())
+
+
+class Display:
+    """A live bar in a terminal or notebook, and a plain line a round elsewhere."""
+
+    def __init__(self, rounds: int, quiet: bool) -> None:
+        self._rounds = rounds
+        self._console = Console(stderr=True, quiet=quiet, soft_wrap=True)
+        self._bar: Progress | None = None
+        self._evaluated = ""
+        if not quiet and (self._console.is_interactive or self._console.is_jupyter):
+            self._bar = Progress(
+                TextColumn("round"),
+                MofNCompleteColumn(),
+                BarColumn(bar_width=20),
+                TimeRemainingColumn(elapsed_when_finished=True),
+                TextColumn("{task.description}", markup=False),
+                console=self._console,
+                redirect_stdout=False,
+            )
+            self._task = self._bar.add_task("", total=rounds)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar is not None and self._bar.live.is_started:
+            self._bar.stop()
+
+    def begin(self, overview: dict[str, str]) -> None:
+        self._console.out(aligned(overview), highlight=False)
+        if self._bar is not None:
+            self._bar.start()
+
+    def advance(self, row: dict[str, Any], before: dict[str, float] | None = None) -> None:
+        """`before` holds late metrics of the round before."""
+        text = _in_a_line(row) + (f"  (before it: {_in_a_line(before)})" if before else "")
+        if self._bar is None:
+            line = f"round {row['round']}/{self._rounds}  {text}  {row['seconds']:.3f} s"
+            self._console.out(line, highlight=False)
+            return
+        if any(f"{split}_loss" in row for split in _HELD_OUT):
+            self._evaluated = text
+        self._bar.update(self._task, completed=row["round"], description=self._evaluated or text)

@@ -1,0 +1,209 @@
+"""Everything that a scenario describes, loaded and checked before the first round."""
+
+import logging
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedsim.core.errors import InputError, blame_input
+from fedsim.core.limits import within_memory
+from fedsim.core.randomness import Integers
+from fedsim.core.storage.formats import FORMAT
+from fedsim.data.dataset import Dataset, load_dataset
+from fedsim.data.remote import Remote
+from fedsim.data.samples import ClientData
+from fedsim.data.spec import DataSpec
+from fedsim.experiments.runs.fingerprints import Fingerprints
+from fedsim.experiments.runs.footprint import require_room_for_training
+from fedsim.experiments.runs.stages import plan_stages, rehearsed
+from fedsim.experiments.runs.tensorboard import require_tensorboard
+from fedsim.experiments.scenario.scenario import Scenario
+from fedsim.experiments.scenario.unused import unused_option_notices
+from fedsim.federation.node.node import NodeSetup
+from fedsim.federation.schedulers.efforts import EffortRule, Efforts
+from fedsim.federation.server.coordinator import Coordinator
+from fedsim.federation.server.evaluator import Evaluator
+from fedsim.federation.server.state import ServerState
+from fedsim.federation.settings import ServerSettings
+from fedsim.federation.stages.privacy.plan import Privacy
+from fedsim.federation.strategy import Federation
+from fedsim.models.assembly import Assembled, assemble
+from fedsim.runtimes.superlink.apps import Blueprint
+from fedsim.training.backends.choice import choose_backend
+from fedsim.training.model import Model
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Experiment:
+    scenario: Scenario
+    spec: DataSpec
+    data_checksum: str
+    assembled: Assembled
+    setup: NodeSetup
+    coordinator: Coordinator
+    initial: ServerState
+    notes: dict[str, str]
+    remote: Remote | None
+    format: int
+    """That of the run folder. A run that began under an older one keeps its random streams."""
+    fingerprints: Fingerprints
+
+    @property
+    def blueprint(self) -> Blueprint:
+        evaluator = self.coordinator.evaluator
+        return Blueprint(
+            self.scenario.document, self.spec, evaluator.asks_clients, not evaluator.held_out
+        )
+
+    @classmethod
+    def prepare(
+        cls,
+        scenario: Scenario,
+        start: dict[str, Tensor] | None = None,
+        remote: Remote | None = None,
+        *,
+        format: int = FORMAT,
+    ) -> "Experiment":
+        """`start`, a `state_dict`, replaces the initial weights of the scenario's model.
+
+        With `remote` no data is read, and the clients of `setup` hold made-up samples.
+        """
+        with within_memory("This scenario", "Use less data, fewer clients or a smaller model."):
+            return cls._prepare(scenario, start, remote, format)
+
+    @classmethod
+    def _prepare(
+        cls, scenario: Scenario, start: dict[str, Tensor] | None, remote: Remote | None, format: int
+    ) -> "Experiment":
+        fingerprints = Fingerprints.of(scenario.document)  # before a long load leaves time to edit
+        scenario.runtime.check()
+        if scenario.runtime.tensorboard:
+            require_tensorboard()
+        data, owners, clients = (
+            split_data(scenario, format) if remote is None else remote.stand_in()
+        )
+        checksum = data.checksum(owners) if remote is None else ""
+        scenario.server.check(clients)
+        assembled = assemble(scenario.model, scenario.loss, data, scenario.seed, start, format)
+        data = replace(data, spec=assembled.spec)
+        model, layout = assembled.model, assembled.model.layout
+        if scenario.runtime.backend != "auto":
+            wanted = scenario.runtime.backend
+            choose_backend(wanted, model, assembled.examples, scenario.client, on_gpu=False)
+
+        plot = scenario.adversary.plot(clients, scenario.seed)
+        samples = plot.poison(data.spec.prepare(data.train, layout.dtype), owners, data.spec)
+        server = scenario.server
+        if scenario.strategy.pools_data:
+            owners, clients, server = np.zeros_like(owners), 1, server.for_one_client()
+        shares = ClientData.from_owners(samples, owners, clients)
+        parameters, buffers = model.read()
+        federation = Federation(
+            start=parameters.double(),
+            sizes=torch.from_numpy(shares.sizes if remote is None else remote.sizes),
+            cohort_size=server.cohort_size(clients),
+            settings=scenario.client,
+            seed=scenario.seed,
+            layout=layout,
+        )
+        require_room_for_training(scenario, federation, model.traits.bytes_per_example)
+        coordinator = _coordinator(scenario, server, federation, model, data, remote is not None)
+        with blame_input("strategy.name: setting the strategy up failed", "Correct it."):
+            notes = coordinator.calls.check() | plot.notes() | assembled.notes()
+            initial = coordinator.initial_state(buffers)
+        stages, stage_notes = plan_stages(scenario, coordinator, shares)
+        setup = NodeSetup(
+            model=model,
+            examples=assembled.examples,
+            backend=scenario.runtime.backend,
+            settings=scenario.client,
+            strategy=scenario.strategy,
+            stages=(*([] if scenario.strategy.pools_data else plot.stages), *stages),
+            seed=scenario.seed,
+            data=shares,
+            state_bytes=scenario.runtime.state_megabytes * 2**20,
+            format=format,
+        )
+        if stages:
+            setup = rehearsed(setup, coordinator, initial)
+        if not setup.client_state():
+            reasons = {"state_megabytes": "the clients keep no state between rounds"}
+            for notice in unused_option_notices("runtime.", scenario.runtime, reasons).values():
+                logger.warning("%s", notice)
+        notes |= stage_notes | (coordinator.efforts.notes() if coordinator.efforts else {})
+        notes |= coordinator.clock.notes() if coordinator.clock else {}
+        if scenario.devices is not None and remote is not None:
+            notes["devices"] = "real ones, so [devices] is not used"
+        if server.deadline and scenario.devices is None and remote is None:
+            notes["deadline"] = "not used: a simulation has a clock only with [devices]"
+        return cls(
+            scenario,
+            data.spec,
+            checksum,
+            assembled,
+            setup,
+            coordinator,
+            initial,
+            notes,
+            remote,
+            format,
+            fingerprints,
+        )
+
+
+def split_data(scenario: Scenario, format: int = FORMAT) -> tuple[Dataset, Integers, int]:
+    """The data, the owner of each training sample, and the number of clients."""
+    wanted = replace(scenario.partition.wanted(scenario.seed), format=format)
+    data = load_dataset(scenario.data, wanted)
+    owners, clients = scenario.partition.split(data, scenario.seed)
+    return *scenario.selection.apply(data, owners, scenario.seed), clients
+
+
+def _coordinator(
+    scenario: Scenario,
+    server: ServerSettings,
+    federation: Federation,
+    model: Model,
+    data: Dataset,
+    on_devices: bool,
+) -> Coordinator:
+    device, strategy, rounds = scenario.runtime.device_here(), scenario.strategy, scenario.rounds
+    held_out = {
+        split: data.spec.prepare(samples, model.layout.dtype).to(device)
+        for split, samples in data.held_out.items()
+    }
+    evaluator = Evaluator(model.copy_to(device), held_out, federation, strategy, server)
+    privacy = None
+    if scenario.privacy is not None:
+        privacy = Privacy.plan(
+            scenario.privacy,
+            federation,
+            strategy,
+            server,
+            rounds,
+            data.spec,
+            evaluator.asks_clients,
+            on_devices,
+            scenario.devices is not None,
+        )
+    efforts = _efforts(scenario, federation)
+    clock = None
+    if scenario.devices is not None and not on_devices and not strategy.pools_data:
+        clock = scenario.devices.clock(len(federation.sizes), scenario.seed, server.deadline)
+    return Coordinator(federation, strategy, server, rounds, evaluator, privacy, efforts, clock)
+
+
+def _efforts(scenario: Scenario, federation: Federation) -> Efforts | None:
+    for name, section in scenario.plugins.items():
+        if isinstance(section, EffortRule):
+            if not scenario.strategy.takes_efforts:
+                raise InputError(
+                    f"{name}: under this strategy clients do not train for the epochs that they "
+                    f'are given. Remove [{name}], or choose another, such as "fedavg" or "fedadmm".'
+                )
+            return section.plan(federation.sizes.numpy(), scenario.seed)
+    return None

@@ -1,0 +1,137 @@
+"""Starting and resuming a run: from a draft scenario to a finished folder."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+
+from fedsim.core import user_code
+from fedsim.core.errors import InputError
+from fedsim.core.options import dotted
+from fedsim.core.storage.disk_space import writing_to_scratch
+from fedsim.core.storage.tensor_files import load_tensors
+from fedsim.experiments.run_folder import RunFolder
+from fedsim.experiments.runs.experiment import Experiment
+from fedsim.experiments.runs.fingerprints import named_paths
+from fedsim.experiments.runs.footprint import require_room_for_state
+from fedsim.experiments.runs.relocation import relocated
+from fedsim.experiments.runs.request import Request, drafted
+from fedsim.experiments.runs.result import Result
+from fedsim.experiments.runs.signals import Signals
+from fedsim.experiments.runs.supervision import Connection, create_run, serve_run
+from fedsim.experiments.scenario.draft import Draft, ScenarioSource
+from fedsim.experiments.scenario.scenario import Scenario, check_scenario
+from fedsim.experiments.scenario.unused import unused_option_notices
+from fedsim.runtimes.workers import Workers
+from fedsim.training.process import training_process
+
+logger = logging.getLogger(__name__)
+
+_CHANGEABLE_AT_RESUME = ("rounds.", "data.path.", "runtime.")
+_MISREAD_IN_FORMAT_1 = (
+    " If the files are unchanged, the release that began the run misread them (deep images, ids "
+    "that are equal as numbers, or a row of totals), and only a new run will be right."
+)
+
+
+def start_run(source: ScenarioSource | Draft, out: Path | None, request: Request) -> Result:
+    signals = Signals()
+    with signals.handled(), training_process(), drafted(source, request) as draft:
+        scenario = check_scenario(draft, request.live)
+        if not request.in_sweep:
+            mention_what_only_a_sweep_uses(scenario)
+        RunFolder.new(out, scenario.name)  # refuse a taken folder before any long work
+        experiment = request.prepare(scenario, partial(Experiment.prepare, format=request.format))
+        return run_prepared(experiment, out, request, signals)
+
+
+def mention_what_only_a_sweep_uses(scenario: Scenario) -> None:
+    sweep, reason = scenario.sweep, "only `fedsim sweep` uses it"
+    notices = {}
+    if sweep.compares:
+        logger.warning("This is one run. `fedsim sweep` runs the scenario's whole comparison.")
+    else:
+        notices = unused_option_notices(
+            "sweep.", sweep, dict.fromkeys(sweep.option_names(), reason)
+        )
+    if scenario.document["runtime"]["kind"] == "local":
+        reasons = {"workers": 'a single run with runtime.kind = "local" is one process'}
+        notices |= unused_option_notices("runtime.", scenario.runtime, reasons)
+    for notice in notices.values():
+        logger.warning("%s", notice)
+
+
+def run_prepared(
+    experiment: Experiment, out: Path | None, request: Request, signals: Signals
+) -> Result:
+    federation, scenario = experiment.coordinator.federation, experiment.scenario
+    require_room_for_state(scenario, federation, experiment.setup, out or Path("runs"))
+    with _workers(experiment) as workers:
+        folder = RunFolder.new(out, scenario.name)
+        with folder.locked():
+            with signals.deferred():
+                folder.require_empty()  # again, now that no other run can take it
+                create_run(folder, experiment)
+            return serve_run(experiment, workers, folder, request, signals)
+
+
+def resume_run(path: Path, request: Request) -> Result:
+    folder, signals = RunFolder.existing(path), Signals()
+    if "devices" in folder.read_json(folder.manifest):
+        raise InputError(f"{path} ran on devices. Continue it with `fedsim deploy resume`.")
+    stored = relocated(folder.read_scenario(), folder)
+    paths, values = named_paths(stored), dotted(stored)
+    for key, value in request.overrides.items():
+        has_moved = key in paths and _object_of(value) == _object_of(values[key])
+        if not (has_moved or f"{key}.".startswith(_CHANGEABLE_AT_RESUME)):
+            raise InputError(
+                f"{key}: a run that has begun can change only rounds, runtime and where its files "
+                f"are. For other settings start a new run from {folder.scenario}."
+            )
+    for key, path in paths.items():
+        is_lost = user_code.is_reference(values[key]) and not path.exists()
+        if is_lost and key not in request.overrides:
+            raise InputError(
+                f"{key}: there is no file {path}. Say where it is now, with "
+                f"--set {key}=FILE.py{_object_of(values[key])}."
+            )
+    user_code.announce(values | request.overrides)
+    if address := (values | request.overrides).get("runtime.address"):
+        logger.warning("Joining the Ray cluster at %s.", address)
+    with (
+        signals.handled(),
+        training_process(),
+        folder.locked(),
+        drafted(folder.scenario, request) as draft,
+    ):
+        manifest = folder.read_json(folder.manifest)
+        with folder.reading():
+            draft.name, checksum = manifest["name"], manifest["data_checksum"]
+        start = load_tensors(folder.start, "Restore it from a copy, or start a new run.")
+        scenario = check_scenario(draft, request.live)
+        prepare = partial(Experiment.prepare, start=start, format=folder.format())
+        experiment = request.prepare(scenario, prepare)
+        if experiment.data_checksum != checksum:
+            raise InputError(
+                f"The data, or its split, is not what the run in {path} began with. Put the old "
+                "data back (--set data.path=... if it has moved), or start a new run."
+                + _MISREAD_IN_FORMAT_1
+                * (experiment.format == 1)
+            )
+        with _workers(experiment) as workers:
+            return serve_run(experiment, workers, folder, request, signals)
+
+
+def _object_of(value: object) -> str | None:
+    """The ":name" of a reference, and nothing of a plain path."""
+    return None if value is None else str(value).removeprefix(user_code.without_name(str(value)))
+
+
+@contextmanager
+def _workers(experiment: Experiment) -> Iterator[Connection]:
+    runtime = experiment.scenario.runtime
+    with ExitStack() as stack:
+        with writing_to_scratch():
+            grid = stack.enter_context(runtime.grid(experiment.setup, experiment.blueprint))
+        yield Connection(Workers(grid), runtime.describe(grid), "fedsim resume")

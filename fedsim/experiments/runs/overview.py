@@ -1,0 +1,47 @@
+"""The start-up summary of an experiment."""
+
+import numpy as np
+
+from fedsim.experiments.runs.experiment import Experiment
+
+
+def overview(experiment: Experiment) -> dict[str, str]:
+    """The lines of the start-up summary that do not depend on the runtime."""
+    scenario, document = experiment.scenario, experiment.scenario.document
+    sizes, client, server = (
+        experiment.coordinator.federation.sizes.numpy(),
+        scenario.client,
+        experiment.coordinator.settings,
+    )
+    layout = experiment.assembled.model.layout
+    cohort = "listed cohorts" if server.cohorts else f"{server.clients_per_round or 'all'} a round"
+    kind = document["partition"]["kind"] if experiment.remote is None else "on devices"
+    unusual = scenario.strategy.model_dump(mode="json", exclude_defaults=True)
+    options = ", ".join(f"{option} {value}" for option, value in unusual.items())
+    return {
+        "data": f"{document['data']['name']}: {_data_in_words(experiment)}",
+        "clients": f"{len(sizes):,}, {kind}, with {sizes.min():,} to "
+        f"{sizes.max():,} samples (median {np.median(sizes):,.0f}); {cohort}",
+        "model": f"{document['model']['name']}: {layout.parameters.size:,} trainable "
+        f"parameters, {str(layout.dtype).removeprefix('torch.')}",
+        "local work": f"{client.optimizer}, rate {client.lr:g}, batch {client.batch_size}, "
+        + ("epochs by effort" if experiment.coordinator.efforts else f"epochs {client.epochs:g}"),
+        "strategy": document["strategy"]["name"] + (f": {options}" if options else ""),
+        **experiment.notes,
+    }
+
+
+def _data_in_words(experiment: Experiment) -> str:
+    spec = experiment.spec
+    if spec.kind == "objective":
+        return f"an analytic objective, dimension {spec.outputs}"
+    splits = {"training": experiment.coordinator.federation.total_samples}
+    splits |= {name: len(held) for name, held in experiment.coordinator.evaluator.held_out.items()}
+    counts = ", ".join(f"{count:,} {name}" for name, count in splits.items())
+    task = f"{len(spec.classes)} classes" if spec.classes else "regression"
+    task = task if spec.outputs else "no targets"
+    if spec.vocabulary:
+        return (
+            f"{counts}; {spec.input_shape[0]} tokens of {len(spec.vocabulary) - 1:,} words, {task}"
+        )
+    return f"{counts}; inputs {'x'.join(map(str, spec.input_shape))}, {task}"

@@ -1,0 +1,124 @@
+"""What a run comes to."""
+
+import platform
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fedsim.core.randomness import seeded
+from fedsim.core.storage.tensor_files import save_tensors
+from fedsim.experiments.pictures.curves import draw_curves
+from fedsim.experiments.pictures.fits import can_draw_fit, draw_fit
+from fedsim.experiments.pictures.paths import draw_paths
+from fedsim.experiments.run_folder import RunFolder
+from fedsim.experiments.runs.experiment import Experiment
+from fedsim.experiments.runs.population import survey, tails
+from fedsim.federation.messages import OWN_BUFFERS
+from fedsim.federation.server.round_log import SUMMED
+from fedsim.federation.server.state import ServerState
+from fedsim.federation.stages.privacy.ledger import Ledger
+from fedsim.models.source import Trained
+from fedsim.training.module_with_loss import LOSS_PREFIX
+
+_EVALUATED = ("test_", "validation_", "train_", "own_", "risk_", "secret_noise")
+_OPTIONAL = ("payment", "simulated_seconds")
+
+
+@dataclass(frozen=True)
+class Result:
+    folder: Path
+    summary: dict[str, Any]
+    """The content of summary.json."""
+    metrics: list[dict[str, Any]] = field(repr=False)
+    """The rows of metrics.jsonl."""
+    model: nn.Module = field(repr=False)
+    """The trained module, on the CPU and in evaluation mode."""
+
+
+def summarise_run(status: str, rounds: int, rows: list[dict[str, Any]]) -> dict[str, Any]:
+    """`rounds` is how many the model has had; a diverged round's row counts only as work."""
+    played = [row for row in rows if row["round"] <= rounds]
+    latest = {k: v for row in played for k, v in row.items() if k.startswith(_EVALUATED)}
+    return {
+        "status": status,
+        "rounds": rounds,
+        **latest,
+        **{name: sum(row.get(name, 0) for row in rows) for name in (*SUMMED, "seconds")},
+        **{name: sum(row[name] for row in rows) for name in _OPTIONAL if rows and name in rows[0]},
+        "void_rounds": sum("void" in row for row in rows),
+        "rejected_updates": sum(len(row.get("rejected", ())) for row in rows),
+        "versions": {
+            "fedsim": version("fedsim-lab"),
+            "python": platform.python_version(),
+            "torch": str(torch.__version__),
+            **{package: version(package) for package in ("flwr", "numpy")},
+        },
+    }
+
+
+def write_results(
+    status: str,
+    experiment: Experiment,
+    state: ServerState,
+    ledger: Ledger | None,
+    folder: RunFolder,
+    curves: bool,
+) -> Result:
+    """Write the model, the pictures and, last, the summary."""
+    scenario, assembled = experiment.scenario, experiment.assembled
+    trained = assembled.model_at(state.model, state.buffers)
+    module = trained.module
+    save_tensors(folder.model, assembled.state_dict(module))
+    if loss := trained.loss_state():
+        save_tensors(folder.loss, {name.removeprefix(LOSS_PREFIX): v for name, v in loss.items()})
+    if scenario.strategy.own_models:
+        save_tensors(folder.own_models, _own_models(experiment, state))
+    rows, title = folder.read_metrics(), f"{scenario.name}: {scenario.label}"
+    if scenario.rounds and curves:
+        draw_curves(rows, title, folder.curves)
+    if experiment.spec.kind == "objective" and len(state.model) == 2:
+        draw_paths(rows, experiment.coordinator.evaluator.surface, title, folder.paths)
+    summary = summarise_run(status, state.round, rows) | (ledger.summary() if ledger else {})
+    if population := survey(experiment, state, summary["gradient_evaluations"], status):
+        folder.write_json(folder.population, population)
+        summary |= tails(population)
+    has_samples = experiment.remote is None or experiment.remote.held_out
+    if (
+        status == "completed"
+        and has_samples
+        and (figures := _inspect(experiment, module, title, folder))
+    ):
+        summary["model"] = figures
+    folder.write_json(folder.summary, summary)
+    return Result(folder.path, summary, rows, module)
+
+
+def _inspect(
+    experiment: Experiment, module: nn.Module, title: str, folder: RunFolder
+) -> dict[str, Any]:
+    train = experiment.setup.data.samples
+    test = experiment.coordinator.evaluator.held_out.get("test", train).to(torch.device("cpu"))
+    train = train if experiment.remote is None else test
+    trained = Trained(module, experiment.assembled.model.task, experiment.spec, train, test, title)
+    with torch.no_grad(), seeded(experiment.scenario.seed, "inspection"):
+        if can_draw_fit(experiment.spec) and trained.task.gives_predictions:
+            draw_fit(
+                lambda inputs: trained.task.scores(module(inputs)),
+                train,
+                test,
+                experiment.spec,
+                title,
+                folder.fit,
+            )
+        return experiment.scenario.model.inspect(trained, folder.path)
+
+
+def _own_models(experiment: Experiment, state: ServerState) -> dict[str, Tensor]:
+    layout = experiment.assembled.model.layout
+    models, floats = state.rows["models"], state.rows[OWN_BUFFERS]
+    values = layout.parameters.split(models) + layout.floats.split(floats)
+    return dict(zip(layout.parameters.names + layout.floats.names, values, strict=True))

@@ -1,0 +1,84 @@
+"""A sweep's cells on a Ray cluster, whose machines need neither the data nor a shared disk."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+
+from fedsim.core import user_files
+from fedsim.core.storage.atomic import atomic_folder
+from fedsim.core.storage.disk_space import scratch_folder
+from fedsim.experiments.run_folder import RunFolder
+from fedsim.experiments.runs.experiment import Experiment
+from fedsim.experiments.runs.lifecycle import run_prepared
+from fedsim.experiments.runs.relocation import relative_paths
+from fedsim.experiments.runs.request import Request, drafted
+from fedsim.experiments.runs.signals import Signals
+from fedsim.experiments.scenario.scenario import check_scenario
+from fedsim.experiments.sweeps.jobs import Ending, Job, attempt
+from fedsim.runtimes.ray.cluster import connected
+from fedsim.runtimes.ray.runtime import RayRuntime
+from fedsim.runtimes.superlink.portable import Files, write_files
+from fedsim.training.process import training_process
+
+
+def on_cluster(jobs: list[Job], runtime: RayRuntime, cells: int) -> Iterator[tuple[Job, Ending]]:
+    """A cell comes back whole or not at all, so one that has begun is finished here."""
+    runtime.check()
+    with connected(runtime.address, runtime.workers) as cluster:
+        from fedsim.runtimes.ray.tasks import as_tasks
+
+        runtime.require_gpu_if_asked(cluster.gpus > 0)
+        plan = cluster.plan(runtime.workers, cells, runtime.device != "cpu")
+        ended_here: list[tuple[Job, Ending]] = []
+
+        def works() -> Iterator[tuple[Job, bytes]]:
+            for job in jobs:
+                ending = attempt(job.finish if job.has_begun else partial(_pack, job))
+                if ending.value is None:
+                    ended_here.append((job, ending))
+                else:
+                    yield job, ending.value
+
+        for job, result in as_tasks(works(), plan):
+            stored = attempt(partial(_store, job, result))
+            yield job, stored.value or stored
+        yield from ended_here
+
+
+def _pack(job: Job) -> bytes:
+    from fedsim.runtimes.ray.shipping import pack
+
+    with (
+        user_files.frozen_in(job.snapshot.folder),
+        training_process(),
+        drafted(job.source, job.request) as draft,
+    ):
+        scenario = check_scenario(draft, {})
+        # Tensors on this machine's GPU could not be unpacked on one without.
+        on_cpu = replace(scenario, runtime=scenario.runtime.model_copy(update={"device": "cpu"}))
+        experiment = job.snapshot.prepare(
+            on_cpu, partial(Experiment.prepare, format=job.request.format)
+        )
+        scenario = replace(experiment.scenario, runtime=scenario.runtime)
+        return pack(partial(_run, replace(experiment, scenario=scenario)))
+
+
+def _run(experiment: Experiment) -> tuple[Ending, Files]:
+    with scratch_folder() as out, training_process():
+        request = Request(quiet=True, curves=False)
+        ending = attempt(lambda: run_prepared(experiment, out, request, Signals()))
+        files = (path for path in out.rglob("[!.]*") if path.is_file())
+        contents = {path.relative_to(out).as_posix(): path.read_bytes() for path in files}
+        return replace(ending, value=None), contents
+
+
+def _store(job: Job, result: Callable[[], tuple[Ending, Files]]) -> Ending:
+    ending, files = result()
+    if files:
+        with atomic_folder(job.folder) as folder:
+            write_files(folder, files)
+            run = RunFolder(folder)
+            if run.manifest.exists():  # its ways to the user's files led from the worker's folder
+                ways = {"relative_paths": relative_paths(run.read_scenario(), job.folder)}
+                run.write_json(run.manifest, run.read_json(run.manifest) | ways)
+    return ending

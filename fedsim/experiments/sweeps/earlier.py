@@ -1,0 +1,91 @@
+"""Making sure that the runs already in a sweep's folder are those that it would make now."""
+
+import logging
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from fedsim.core.errors import InputError, abridge
+from fedsim.core.options import dotted
+from fedsim.core.storage.formats import FORMAT
+from fedsim.experiments.run_folder import RunFolder
+from fedsim.experiments.runs.fingerprints import Fingerprints, named_paths
+from fedsim.experiments.runs.relocation import relocated
+from fedsim.experiments.scenario.draft import Draft
+from fedsim.experiments.scenario.scenario import Scenario, check_scenario
+from fedsim.experiments.sweeps.jobs import Job
+from fedsim.experiments.sweeps.snapshot import data_checksum, split_of
+
+logger = logging.getLogger(__name__)
+
+_REMEDY = "Choose another --out, or delete such runs to have them made again."
+
+
+def format_of(sweep: Path) -> int:
+    """That of the runs already there, whose random streams the rest must share."""
+    formats = {RunFolder(path.parent).format(): path.parent for path in sweep.glob("*/run.json")}
+    if len(formats) > 1:
+        raise InputError(
+            f"{abridge(formats.values())} were begun by releases of fedsim that draw different "
+            f"random numbers. {_REMEDY}"
+        )
+    return next(iter(formats), FORMAT)
+
+
+class EarlierRuns:
+    def __init__(self) -> None:
+        self._data_checksums: dict[str, str] = {}
+        self._outdated: dict[Path, list[str]] = {}
+
+    def require_same(self, job: Job, wanted: Scenario) -> None:
+        folder = RunFolder.existing(job.folder)
+        stored = relocated(folder.read_scenario(), folder)
+        manifest = folder.read_json(folder.manifest)
+        changed = _differences(stored, wanted.document, manifest)
+        if changed and not dotted(stored).keys() & changed:
+            # It may be from before some key existed, and then had that key's default.
+            draft = Draft(stored, wanted.name, folder.scenario)
+            changed = _differences(check_scenario(draft, {}).document, wanted.document, manifest)
+        if changed:
+            raise InputError(
+                f"{job.folder} holds a run with other settings ({abridge(changed)}), and nothing "
+                f"is overwritten. {_REMEDY}"
+            )
+        with folder.reading():
+            files = Fingerprints.of(wanted.document).changed_since(manifest, wanted.document)
+            files += [file for change in manifest.get("changes", []) for file in change["files"]]
+        if files and job.is_done:
+            raise InputError(f"{job.folder} was made before {abridge(files)} changed. {_REMEDY}")
+        if files:  # the change may be what mends its failure
+            self._outdated[job.folder] = files
+            return
+        if (split := repr(split_of(wanted.document))) not in self._data_checksums:
+            self._data_checksums[split] = data_checksum(wanted, folder.format())
+            job.snapshot.note_data(wanted.document, self._data_checksums[split])
+        if self._data_checksums[split] != manifest.get("data_checksum"):
+            raise InputError(f"{job.folder} was made before the data changed. {_REMEDY}")
+
+    def set_outdated_aside(self) -> None:
+        """An unfinished run whose files have changed begins again."""
+        for folder, files in self._outdated.items():
+            aside = folder.parent / "superseded"
+            aside.mkdir(exist_ok=True)
+            places = (aside / (folder.name + f"-{n}" * (n > 1)) for n in count(1))
+            with RunFolder(folder).locked():
+                place = folder.rename(next(place for place in places if not place.exists()))
+            logger.warning(
+                "%s begins again, since %s changed. What it had done is in %s.",
+                *(folder.name, abridge(files), place),
+            )
+
+
+def _differences(
+    stored: dict[str, Any], wanted: dict[str, Any], manifest: dict[str, Any]
+) -> list[str]:
+    """Where a checksum will be compared, the folder that holds the file does not count."""
+    old, new = dotted(stored), dotted(wanted)
+    for key in named_paths(stored).keys() & named_paths(wanted).keys():
+        if key.startswith("data.") or key in manifest.get("file_checksums", {}):
+            old[key], new[key] = Path(old[key]).name, Path(new[key]).name
+    keys = (key for key in old | new if not key.startswith("runtime."))
+    return [key for key in keys if old.get(key) != new.get(key)]

@@ -1,0 +1,192 @@
+"""Planning and running a sweep. Run again, it does only what is missing."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from fedsim.core import user_files
+from fedsim.core.errors import InputError
+from fedsim.core.notices import collected_notices
+from fedsim.core.options import dotted
+from fedsim.core.storage.disk_space import scratch_folder, writing_to, writing_to_scratch
+from fedsim.experiments.run_folder import RunFolder
+from fedsim.experiments.runs.fingerprints import named_paths
+from fedsim.experiments.runs.request import Request, drafted
+from fedsim.experiments.runs.signals import Signals
+from fedsim.experiments.scenario.draft import Draft
+from fedsim.experiments.scenario.scenario import Scenario, check_scenario
+from fedsim.experiments.sweeps import index
+from fedsim.experiments.sweeps.cells import Cell, cells_of
+from fedsim.experiments.sweeps.cluster import on_cluster
+from fedsim.experiments.sweeps.earlier import EarlierRuns, format_of
+from fedsim.experiments.sweeps.index import Entry, Index
+from fedsim.experiments.sweeps.jobs import Ending, Job, attempt
+from fedsim.experiments.sweeps.local import in_processes
+from fedsim.experiments.sweeps.notices import Notices
+from fedsim.experiments.sweeps.snapshot import Snapshot
+from fedsim.runtimes.ray.runtime import RayRuntime
+from fedsim.training.process import allocated_cpus
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Sweep:
+    source: Draft
+    base: Scenario
+    overrides: dict[str, Any]
+    cells: list[Cell]
+    folder: Path
+    format: int
+    snapshot: Snapshot
+    _jobs: list[Job] = field(default_factory=list)
+    _earlier: EarlierRuns = field(default_factory=EarlierRuns)
+    _notices: Notices = field(default_factory=Notices)
+
+    @classmethod
+    @contextmanager
+    def planned(cls, source: str, overrides: dict[str, Any], out: Path | None) -> Iterator["Sweep"]:
+        """Check every cell's scenario, and that `out` holds no other runs under their names.
+
+        The scenario and its files stay as they are now, until the block ends.
+        """
+        draft = Draft.read(source)
+        with scratch_folder() as scratch:
+            with (
+                collected_notices() as notices,
+                writing_to_scratch(),
+                user_files.frozen_in(scratch),
+            ):
+                base = _check(draft, Request(overrides))
+                folder = out or Path("runs") / base.name
+                if not (folder / index.NAME).exists():
+                    RunFolder(folder).require_empty()
+                cells, snapshot = cells_of(base.sweep, base.seed), Snapshot(scratch)
+                sweep = cls(draft, base, overrides, cells, folder, format_of(folder), snapshot)
+                sweep._check_cells()
+            sweep._notices.say(notices)
+            yield sweep
+
+    def run(self) -> Index:
+        """A cell that fails does not stop the rest. If every one is refused, so is the sweep."""
+        jobs = self._jobs
+        missing, endings = [job for job in jobs if not job.is_done], {}
+        with Signals().handled(), RunFolder(self.folder).locked(), writing_to(self.folder):
+            self._index({}).write(self.folder)
+            self._earlier.set_outdated_aside()
+            self._mention_other_runs(jobs)
+            if done := len(jobs) - len(missing):
+                logger.warning("%d of the %d runs are done already.", done, len(jobs))
+            for number, (job, ending) in enumerate(self._carry_out(missing), start=done + 1):
+                endings[job.folder.name] = ending
+                status = RunFolder(job.folder).status() if job.is_done else "failed"
+                if not ending.is_refusal:
+                    self._notices.say(ending.notices)
+                    logger.warning("%d/%d  %s: %s", number, len(jobs), job.folder.name, status)
+            finished = self._index(endings)
+            finished.write(self.folder)
+        refusals = [ending.error for ending in endings.values() if ending.is_refusal]
+        if len(refusals) == len(jobs):
+            self._remove_if_empty()
+            raise InputError(refusals[0])
+        return finished
+
+    def _carry_out(self, jobs: list[Job]) -> Iterator[tuple[Job, Ending]]:
+        runtime, cpus = self.base.runtime, allocated_cpus()
+        if not jobs:
+            return iter(())
+        if self._is_on_cluster:
+            assert isinstance(runtime, RayRuntime)
+            return on_cluster(jobs, runtime, len(self.cells))
+        alone = self.base.document["runtime"]["kind"] != "local" or self._varies_the_runtime
+        most = runtime.workers or (cpus if runtime.device_here().type == "cpu" else 1)
+        # By all cells and not the missing ones, since the threads decide the rounding.
+        workers = 1 if alone else min(most, len(self.cells))
+        if workers == 1:
+            return ((job, attempt(job.finish)) for job in jobs)
+        return in_processes(jobs, workers, max(1, cpus // workers))
+
+    @property
+    def _varies_the_runtime(self) -> bool:
+        settings = self.base.sweep
+        keys = {*settings.over, *(key for own in settings.variants.values() for key in own)}
+        return bool(keys & {"runtime.kind", "runtime.workers", "runtime.address"})
+
+    @property
+    def _is_on_cluster(self) -> bool:
+        return isinstance(self.base.runtime, RayRuntime) and not self._varies_the_runtime
+
+    def _job(self, cell: Cell) -> Job:
+        own = {k: v for k, v in self.overrides.items() if not k.startswith("sweep.")}
+        own |= {"runtime.kind": "local", "runtime.address": None} if self._is_on_cluster else {}
+        varied = cell.overrides(self.base.sweep)
+        typed = [key for key in self.overrides if key.startswith("sweep.")]
+        from_file = frozenset(k for k in varied if not any(t.endswith(f".{k}") for t in typed))
+        request = Request(
+            {"sweep": None} | own | varied,
+            quiet=True,
+            curves=False,
+            in_sweep=True,
+            from_file=from_file,
+            format=self.format,
+        )
+        return Job(self.source, request, self.folder / cell.folder_name, self.snapshot)
+
+    def _check_cells(self) -> None:
+        self._notices.note_base(self.base)
+        for cell in self.cells:
+            job = self._job(cell)
+            try:
+                scenario = _check(self.source, job.request)
+            except InputError as error:
+                raise InputError(f"{error} (In the run {cell.folder_name}.)") from error
+            if cell.tuned and not scenario.data.validation_fraction:
+                raise InputError(
+                    "sweep.tune: settings are chosen on validation samples, never on the test "
+                    "samples. Set data.validation_fraction = 0.1."
+                )
+            if job.has_begun:
+                self._earlier.require_same(job, scenario)
+            self._notices.note_run(scenario)
+            self.snapshot.add_files(scenario.document)
+            values = dotted(scenario.document)
+            paths = {key: values[key] for key in named_paths(scenario.document)}
+            self._jobs.append(replace(job, paths=paths))
+
+    def _index(self, endings: dict[str, Ending]) -> Index:
+        entries = [
+            Entry(
+                **dict(cell),
+                folder=cell.folder_name,
+                error=ending.error,
+                refused=ending.is_refusal or None,
+            )
+            for cell in self.cells
+            for ending in [endings.get(cell.folder_name, Ending())]
+        ]
+        return Index(
+            format=self.format, name=self.base.name, settings=self.base.sweep, cells=entries
+        )
+
+    def _mention_other_runs(self, jobs: list[Job]) -> None:
+        present = {path.parent for path in self.folder.glob("*/run.json")}
+        if others := len(present - {job.folder for job in jobs}):
+            logger.warning(
+                "%s also holds %d runs that this sweep does not ask for. They are kept, and left "
+                "out of its table and report.",
+                *(self.folder, others),
+            )
+
+    def _remove_if_empty(self) -> None:
+        entries = list(self.folder.iterdir())
+        if {entry.name for entry in entries} <= {index.NAME, ".lock"}:
+            for entry in entries:
+                entry.unlink()
+
+
+def _check(source: Draft, request: Request) -> Scenario:
+    with drafted(source, request) as draft:
+        return check_scenario(draft, {})

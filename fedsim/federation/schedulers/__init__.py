@@ -1,0 +1,1 @@
+"""Schedulers: who trains from which model, and when the server updates."""

@@ -1,0 +1,102 @@
+"""Measuring the server's model, and the clients' own where they have them."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fedsim.core.randomness import choose
+from fedsim.data.samples import Samples
+from fedsim.federation.messages import Broadcast, Scores
+from fedsim.federation.server.nodes import Nodes
+from fedsim.federation.server.state import ServerState
+from fedsim.federation.settings import ServerSettings
+from fedsim.federation.strategy import Federation, Strategy
+from fedsim.training.layout import Buffers
+from fedsim.training.model import Model
+
+_MOST_LOGGED_PARAMETERS = 3
+_METRICS = ("loss", "accuracy", "rmse", "gap")
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    model: Model
+    held_out: dict[str, Samples]
+    federation: Federation
+    strategy: Strategy
+    settings: ServerSettings
+
+    @property
+    def asks_clients(self) -> bool:
+        return self.settings.evaluate_clients or not self.held_out
+
+    def metric_names(self) -> set[str]:
+        """Those that `evaluate` and `positions` may give."""
+        # Where the server holds nothing out, devices may.
+        splits = [*(self.held_out or ["validation", "test"]), *["train"] * self.asks_clients]
+        names = {f"{split}_{name}" for split in splits for name in _METRICS}
+        names |= {f"own_{name}" for name in names if self.strategy.own_models}
+        is_drawn = len(self.federation.start) <= _MOST_LOGGED_PARAMETERS
+        return names | ({"position", "positions"} if is_drawn else set())
+
+    def evaluate(self, state: ServerState, nodes: Nodes | None) -> dict[str, float]:
+        """Without `nodes`, only on the server's own samples."""
+        own = [self._measure(*model, nodes) for model in self._sampled_models(state)]
+        means = {name: fmean(scores[name] for scores in own) for name in own[0]} if own else {}
+        if own and not self.strategy.shares_model:
+            return means
+        shared = self._measure(state.model, state.buffers, nodes)
+        return shared | {f"own_{name}": value for name, value in means.items()}
+
+    def positions(self, state: ServerState) -> dict[str, Any]:
+        """The parameters themselves, where there are so few that they can be drawn."""
+        if len(state.model) > _MOST_LOGGED_PARAMETERS:
+            return {}
+        own = [parameters.tolist() for parameters, _ in self._sampled_models(state)]
+        return {"position": state.model.tolist()} | ({"positions": own} if own else {})
+
+    def surface(self, points: Tensor) -> Tensor:
+        """An analytic objective's mean over the clients, at each of `points`."""
+        terms, counts = self.held_out["test"].targets.cpu().unique(dim=0, return_counts=True)
+        values = torch.zeros(len(points), dtype=points.dtype)
+        for term, count in zip(terms, counts, strict=True):
+            values += count * self.model.task.losses(points, term.expand(len(points), -1))
+        return values / int(counts.sum())
+
+    @cached_property
+    def _sample(self) -> list[int]:
+        with_data = self.federation.sizes.nonzero()[:, 0]
+        count = min(self.settings.evaluate_models, len(with_data))
+        chosen = choose(count, len(with_data), self.federation.seed, "evaluated models")
+        return with_data[chosen].tolist()
+
+    def _sampled_models(self, state: ServerState) -> list[tuple[Tensor, Buffers]]:
+        if not self.strategy.own_models:
+            return []
+        return [state.own_model(client) for client in self._sample]
+
+    def _measure(
+        self, parameters: Tensor, buffers: Buffers, nodes: Nodes | None
+    ) -> dict[str, float]:
+        parameters = parameters.to(self.model.layout.dtype)
+        scores = [
+            {split: self.model.score(parameters, buffers, samples)}
+            for split, samples in self.held_out.items()
+        ]
+        if self.asks_clients and nodes is not None:
+            scores += nodes.score(Broadcast(parameters, buffers, {}))
+        return self.pool(scores)
+
+    def pool(self, scores: list[Scores]) -> dict[str, float]:
+        splits = dict.fromkeys(split for own in scores for split in own)
+        return {
+            f"{split}_{name}": value
+            for split in splits
+            for name, value in self.model.task.metrics(
+                *(s[split] for s in scores if split in s)
+            ).items()
+        }

@@ -1,0 +1,1 @@
+"""Stages: what happens around any strategy, with a client half and a server half."""

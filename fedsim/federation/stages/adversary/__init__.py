@@ -1,0 +1,1 @@
+"""Byzantine clients, for a robust method to withstand."""

@@ -1,0 +1,114 @@
+"""The `[adversary]` section: clients that misbehave, for a robust method to withstand."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from pydantic import NonNegativeInt, PositiveFloat
+from torch import Tensor
+
+from fedsim.core.errors import InputError, abridge
+from fedsim.core.options import Options
+from fedsim.core.randomness import Integers, choose
+from fedsim.data.samples import Samples
+from fedsim.data.spec import DataSpec
+from fedsim.federation.stages.base import Descent, Stage
+from fedsim.training.local_training import LocalTraining
+
+
+class Adversary(Options):
+    """Every client is honest."""
+
+    def plot(self, population: int, seed: int) -> "Plot":
+        return Plot(self, np.empty(0, np.int64))
+
+    def targets(self, honest: Tensor, spec: DataSpec) -> Tensor:
+        return honest
+
+    def step(self, honest: Tensor, training: LocalTraining) -> Tensor:
+        return honest
+
+
+class _Misbehaving(Adversary):
+    clients: NonNegativeInt | list[NonNegativeInt] = 1
+    """How many clients misbehave, chosen by the seed; or a list of which."""
+
+    def unused_options(self) -> dict[str, str]:
+        others = [name for name in self.option_names() if name != "clients"]
+        return {} if self.clients else dict.fromkeys(others, "adversary.clients names no client")
+
+    def plot(self, population: int, seed: int) -> "Plot":
+        if isinstance(self.clients, int) and self.clients <= population:
+            return Plot(self, choose(self.clients, population, seed, "adversary"))
+        if isinstance(self.clients, list) and max(self.clients, default=0) < population:
+            return Plot(self, np.unique(np.array(self.clients, np.int64)))
+        raise InputError(
+            f"adversary.clients: there are {population:,} clients. Give at most that number, or "
+            f"a list of clients from 0 to {population - 1}."
+        )
+
+
+class LabelFlip(_Misbehaving):
+    """Clients that train on class K-1-k for class k, or on negated regression targets."""
+
+    def targets(self, honest: Tensor, spec: DataSpec) -> Tensor:
+        if spec.kind == "objective":
+            raise InputError(
+                'adversary.kind: an analytic objective has no labels. Use "sign-flip".'
+            )
+        if spec.binary_targets:
+            is_one_hot = honest.shape[1] > 1 and bool((honest.sum(dim=1) == 1).all())
+            return honest.flip(1) if is_one_hot else 1 - honest
+        return len(spec.classes) - 1 - honest if spec.classes else -honest
+
+
+class SignFlip(_Misbehaving):
+    """Clients that send their step reversed."""
+
+    scale: PositiveFloat = 1.0
+    """The size of the reversed step, in honest steps."""
+
+    def step(self, honest: Tensor, training: LocalTraining) -> Tensor:
+        return -self.scale * honest
+
+
+class Noise(_Misbehaving):
+    """Clients that add Gaussian noise to their step."""
+
+    scale: PositiveFloat = 1.0
+    """The noise's deviation in each parameter."""
+
+    def step(self, honest: Tensor, training: LocalTraining) -> Tensor:
+        return honest + self.scale * training.normal("adversary")
+
+
+@dataclass(frozen=True)
+class Plot(Stage):
+    """An adversary, and the clients that it controls in this run."""
+
+    adversary: Adversary
+    clients: Integers
+
+    @property
+    def stages(self) -> list[Stage]:
+        return [self] if len(self.clients) else []
+
+    def notes(self) -> dict[str, str]:
+        if not len(self.clients):
+            return {}
+        return {"misbehaving": f"client {abridge(self.clients, limit=10)}"}
+
+    def poison(self, samples: Samples, owners: Integers, spec: DataSpec) -> Samples:
+        if not len(self.clients):
+            return samples
+        rows = torch.from_numpy(np.isin(owners, self.clients))
+        targets = samples.targets.clone()
+        targets[rows] = self.adversary.targets(targets[rows], spec)
+        return Samples(samples.inputs, targets)
+
+    def after_descent(self, descent: Descent, result: Tensor) -> Tensor:
+        training, start = descent.training, descent.start
+        rows = np.flatnonzero(np.isin(training.clients, self.clients))
+        if len(rows):
+            result[rows] = (start + self.adversary.step(result - start, training))[rows]
+        return result

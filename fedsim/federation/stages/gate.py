@@ -1,0 +1,68 @@
+"""The gate: the one stage that decides what leaves a client, and what a strategy sees of it."""
+
+from collections.abc import Callable, Sequence
+
+from fedsim.federation.cohort import Cohort
+from fedsim.federation.messages import Report, Scores
+from fedsim.federation.replies import Replies
+from fedsim.federation.stages.base import Stage
+from fedsim.federation.strategy import Federation, Server, Tensors, Update
+from fedsim.training.layout import Buffers
+from fedsim.training.local_training import LocalTraining
+
+
+class Gate(Stage):
+    """This one is open: it is that of a run without `[privacy]`.
+
+    A node builds its replies only from what its gate returns. The stages after the gate may
+    recode an `Outgoing`, but add nothing to it from the clients' data.
+    """
+
+    # The client half, beside `Stage.before_sending`.
+
+    @property
+    def isolates_clients(self) -> bool:
+        """Whether the strategy must train one client at a time."""
+        return False
+
+    def train(
+        self,
+        train: Callable[[Cohort], Update],
+        training: LocalTraining,
+        state: Tensors,
+        received: Tensors,
+        stages: Sequence[Stage],
+    ) -> Update:
+        """Run the strategy's `train` on a cohort made of the other arguments."""
+        return train(Cohort(training, state, received, stages))
+
+    def scores(self, evaluate: Callable[[], Scores]) -> Scores:
+        return evaluate()
+
+    def description(self, text: str) -> str:
+        """A node's words on how it trains, which may quote an error."""
+        return text
+
+    # The server half.
+
+    def federation(self, federation: Federation) -> Federation:
+        return federation
+
+    def server(self, server: Server) -> Server:
+        """What `Strategy.broadcast` and `Strategy.aggregate` get."""
+        return server
+
+    def address(self, address: Callable[[Server], Tensors], server: Server) -> Tensors:
+        return address(server)
+
+    def replies(self, reports: list[Report], federation: Federation, round: int) -> Replies:
+        return Replies(reports, federation.total_samples)
+
+    def buffers(self, before: Buffers, merged: Buffers) -> Buffers:
+        """Those of the published model."""
+        return merged
+
+    @property
+    def counts_every_round(self) -> bool:
+        """Whether a round must be aggregated even if nobody took part."""
+        return False

@@ -1,0 +1,99 @@
+"""Epsilon for repeated Gaussian noise."""
+
+import logging
+import math
+from functools import cache
+from typing import Any, Literal
+
+from fedsim.core.errors import InputError
+from fedsim.federation.stages.privacy import loss_distributions
+from fedsim.federation.stages.privacy.loss_distributions import FINEST
+
+Accountant = Literal["rdp", "pld"]
+
+_NOISE_RANGE = (1e-2, 1e6)
+_MARGIN = 1 + 2e-6  # for the tolerance of the search
+
+
+def epsilon(
+    rate: float, noise: float, steps: int, delta: float, accountant: Accountant = "rdp"
+) -> float:
+    """For `steps` Poisson-sampled Gaussian mechanisms, against adding or removing one member."""
+    if not steps or not rate:
+        return 0.0
+    if not noise:
+        return math.inf
+    if accountant == "pld" and rate < 1:
+        tight = loss_distributions.epsilon(rate, noise, steps, delta)
+        if tight < math.inf:  # or delta is below the rounding errors, which RDP does not have
+            return tight
+        accountant = "rdp"
+    import dp_accounting
+
+    if accountant == "pld":
+        return float(dp_accounting.get_epsilon_gaussian(noise / math.sqrt(steps), delta))
+    orders, divergences = _renyi_divergences(rate, noise)
+    return float(dp_accounting.rdp.compute_epsilon(orders, steps * divergences, delta)[0])
+
+
+def least_noise(
+    target: float, rate: float, steps: int, delta: float, accountant: Accountant
+) -> float:
+    """The noise multiplier, to four digits and rounded up, that keeps epsilon within `target`."""
+    from scipy.optimize import brentq
+
+    def solve(kind: Accountant, low: float, high: float) -> float:
+        excess = cache(lambda noise: epsilon(rate, noise, steps, delta, kind) - target)
+        if excess(high) > 0:
+            raise InputError(
+                f"privacy.epsilon: no noise reaches {target:g} here. Raise it, or delta."
+            )
+        return low if excess(low) <= 0 else float(brentq(excess, low, high, rtol=1e-6))
+
+    noise = solve(accountant, *_NOISE_RANGE)
+    if accountant == "rdp":
+        return _rounded_up(noise * _MARGIN)
+    # A run resumes only with the noise that it began with. So this is never below half of RDP's
+    # answer, and its last digit is always settled on the finest grid.
+    low = _NOISE_RANGE[0]
+    if epsilon(rate, 1.99 * noise, steps, delta) > target:
+        low = solve("rdp", *_NOISE_RANGE) / 2
+    noise = _rounded_up(max(noise, low) * _MARGIN)
+    while rate < 1 and (less := _next_below(noise)) >= low * _MARGIN:
+        if loss_distributions.epsilon(rate, less / _MARGIN, steps, delta, FINEST) > target:
+            break
+        noise = less
+    return noise
+
+
+def _last_digit(value: float) -> float:
+    return 10.0 ** (math.floor(math.log10(value)) - 3)
+
+
+def _rounded_up(value: float) -> float:
+    return float(f"{math.ceil(value / _last_digit(value)) * _last_digit(value):.4g}")
+
+
+def _next_below(value: float) -> float:
+    return float(f"{value - _last_digit(value / _MARGIN):.4g}")
+
+
+def membership_advantage(relative_entropy: float) -> float:
+    """The lesser of Pinsker's and Bretagnolle and Huber's bounds on total variation."""
+    return min(math.sqrt(relative_entropy / 2), math.sqrt(-math.expm1(-relative_entropy)))
+
+
+def _event(rate: float, noise: float) -> Any:
+    import dp_accounting
+
+    gaussian = dp_accounting.GaussianDpEvent(noise)
+    return gaussian if rate == 1 else dp_accounting.PoissonSampledDpEvent(rate, gaussian)
+
+
+@cache
+def _renyi_divergences(rate: float, noise: float) -> tuple[Any, Any]:
+    import dp_accounting
+
+    logging.getLogger("absl").setLevel(logging.ERROR)  # it warns of each order that it leaves out
+    one_step = dp_accounting.rdp.RdpAccountant().compose(_event(rate, noise))
+    return one_step.orders, one_step.rdp

@@ -1,0 +1,41 @@
+"""The batch counters of normalisation layers, advanced without a look at the clients' data."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedsim.core.randomness import Integers
+from fedsim.data.samples import ClientData, Samples
+from fedsim.training.local_training import LocalTraining
+from fedsim.training.objective import Terms
+
+
+def is_batch_counter(name: str) -> bool:
+    return name.rpartition(".")[2] == "num_batches_tracked"
+
+
+def counted(training: LocalTraining, parameters: Tensor, steps: Integers) -> Tensor | None:
+    """Each client's integer buffers as they came, with the counters advanced by its `steps`.
+
+    A counter's own value will not do, because a module may run a layer only on certain data. How
+    far a step moves it is therefore measured on blank samples. None if there is no counter.
+    """
+    trainer, layout = training.trainer, training.trainer.model.layout
+    counters = [
+        torch.full(shape, is_batch_counter(name))
+        for name, shape in zip(layout.integers.names, layout.integers.shapes, strict=True)
+    ]
+    if not any(counter.any() for counter in counters):
+        return None
+    first = training.initial_buffers(np.zeros(1, np.int64))
+    blank = Samples(*(t.new_zeros(2, *t.shape[1:]) for t in trainer.data.samples.tensors))
+    data = ClientData.from_owners(blank, np.zeros(2, np.int64), 1)
+    probe = LocalTraining(
+        replace(trainer, data=data), data.clients, np.zeros(1), first, training.round, training.lr
+    )
+    probe.descend(parameters.clone(), Terms(), None)
+    before = first.integers.cpu()
+    change = layout.join_buffers(probe.buffers, (1,)).integers.cpu() - before
+    return before + torch.from_numpy(steps)[:, None] * change * layout.integers.join(counters)

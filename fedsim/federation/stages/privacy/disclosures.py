@@ -1,0 +1,37 @@
+"""What epsilon does not cover. The list that a run prints is the list that its gate lets pass."""
+
+from enum import StrEnum
+
+from fedsim.federation.stages.privacy.settings import PrivacySettings
+from fedsim.training.layout import Layout
+
+
+class Disclosure(StrEnum):
+    WORK = "who took part, and counts of samples and work"
+    STOPPING = "when each client's stopping test was met, which its counts of work show"
+    SCALING = "the statistics behind the data's scaling"
+    FLOAT_BUFFERS = "float buffers"
+    INTEGER_BUFFERS = "integer buffers"
+    VOCABULARY = "the vocabulary, unless a public one was given"
+    METRICS = "the metrics on clients' data"
+    RISK = "the risk estimate"
+    RECORDED_UPDATES = "the recorded updates, which have no noise yet"
+    RECORDED_SAMPLES = "the recorded samples"
+
+
+def from_clients(settings: PrivacySettings, layout: Layout, evaluates: bool) -> set[Disclosure]:
+    """What clients send without noise under these settings."""
+    sends_buffers = settings.buffers == "send"
+    applies = {
+        Disclosure.WORK: True,
+        Disclosure.FLOAT_BUFFERS: sends_buffers and layout.floats.size,
+        Disclosure.INTEGER_BUFFERS: sends_buffers and layout.integers.size,
+        Disclosure.METRICS: evaluates,
+        Disclosure.RISK: settings.risk_client is not None,
+    }
+    return {disclosure for disclosure, holds in applies.items() if holds}
+
+
+def from_recording(settings: PrivacySettings, truth: bool) -> set[Disclosure]:
+    updates = {Disclosure.RECORDED_UPDATES} if settings.noise_at == "server" else set()
+    return updates | ({Disclosure.RECORDED_SAMPLES} if truth else set())

@@ -1,0 +1,157 @@
+"""The gate under `[privacy]`: it passes what is noised or disclosed, and withholds the rest."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedsim.core.errors import InputError
+from fedsim.core.randomness import secret_normal
+from fedsim.federation.cohort import Cohort
+from fedsim.federation.messages import COUNTS_OF_WORK, TRUTH, UPDATE, Report, Scores
+from fedsim.federation.replies import Replies
+from fedsim.federation.stages.base import Outgoing, Stage
+from fedsim.federation.stages.gate import Gate
+from fedsim.federation.stages.privacy import batch_counters, views
+from fedsim.federation.stages.privacy.disclosures import Disclosure
+from fedsim.federation.stages.privacy.mechanism import NOISE_PURPOSE, Mechanism
+from fedsim.federation.stages.privacy.risk import RELATIVE_ENTROPY
+from fedsim.federation.strategy import Federation, Server, Tensors, Update
+from fedsim.training.layout import Buffers
+from fedsim.training.local_training import LocalTraining
+
+_ATTACHMENTS = {
+    UPDATE: Disclosure.RECORDED_UPDATES,
+    TRUTH: Disclosure.RECORDED_SAMPLES,
+    RELATIVE_ENTROPY: Disclosure.RISK,
+}
+
+
+@dataclass(frozen=True)
+class PrivacyGate(Gate):
+    """It follows the `Mechanism` among the stages."""
+
+    mechanism: Mechanism
+    disclosed: set[Disclosure]
+    """What may pass without noise. It is complete before round 1."""
+    secret_cohort: bool = False
+    """Whether amplification is claimed, so that the model must not show who took part."""
+    one_at_a_time: bool = False
+    """For a strategy that would let one client's data into another's update."""
+
+    # The client half.
+
+    @property
+    def isolates_clients(self) -> bool:
+        return self.one_at_a_time
+
+    def train(
+        self,
+        train: Callable[[Cohort], Update],
+        training: LocalTraining,
+        state: Tensors,
+        received: Tensors,
+        stages: Sequence[Stage],
+    ) -> Update:
+        if not self.mechanism.on_client:  # whatever it makes of the data is clipped afterwards
+            return train(views.PrivateCohort(training, state, received, stages))
+        cohort = views.NoisedCohort(training, _copied(state), _copied(received), stages)
+        update = train(cohort)
+        if cohort.to_replay is None:
+            return update
+        return train(views.NoisedCohort(training, state, received, stages, cohort.to_replay))
+
+    def before_gradient(self) -> None:
+        if self.mechanism.on_client:
+            raise views.uncovered("takes gradients outside local training")
+
+    def before_sending(self, training: LocalTraining, outgoing: Outgoing) -> Outgoing:
+        """A new message, so that whatever is not named here stays behind."""
+        noised, disclosed = self.mechanism.on_client, self.disclosed
+        if Disclosure.INTEGER_BUFFERS in disclosed:
+            integers = outgoing.integers
+        else:
+            # These end up in the model, where noise at the server would not hide a stopping test.
+            steps = training.work.steps if noised else training.plan.steps
+            integers = batch_counters.counted(training, outgoing.model, steps)
+        return Outgoing(
+            model=outgoing.model,
+            state=outgoing.state,
+            weights=outgoing.weights if noised else np.ones_like(outgoing.weights),
+            send=outgoing.send if noised else self._clipped(outgoing),
+            log=outgoing.log if noised else {},
+            work={name: outgoing.work[name] for name in COUNTS_OF_WORK},
+            floats=outgoing.floats if Disclosure.FLOAT_BUFFERS in disclosed else None,
+            integers=integers,
+            attachments={n: v for n, v in outgoing.attachments.items() if self._may_attach(n)},
+        )
+
+    def scores(self, evaluate: Callable[[], Scores]) -> Scores:
+        return evaluate() if Disclosure.METRICS in self.disclosed else {}
+
+    def description(self, text: str) -> str:
+        return "withheld" if self.mechanism.secret else text
+
+    def _clipped(self, outgoing: Outgoing) -> dict[str, Tensor]:
+        send, model = outgoing.send, outgoing.model
+        if list(send) != [views.STEP] or send[views.STEP].shape[1:] != model.shape:
+            sent = ", ".join(f"{name} {list(rows.shape[1:])}" for name, rows in send.items())
+            raise InputError(
+                "privacy.noise_at: noise at the server covers a message that is one step of the "
+                f'model\'s size, "{views.STEP}", and this strategy sends {sent or "nothing"}. Set '
+                'privacy.noise_at = "client".'
+            )
+        step = send[views.STEP]
+        # Clipped once more, since the strategy may have changed it.
+        return {views.STEP: self.mechanism.clip(step.to(torch.result_type(step, model)))}
+
+    def _may_attach(self, name: str) -> bool:
+        kind = name.partition("/")[0]
+        is_noised = kind == UPDATE and self.mechanism.on_client
+        return is_noised or _ATTACHMENTS.get(kind) in self.disclosed
+
+    # The server half.
+
+    def federation(self, federation: Federation) -> Federation:
+        return views.PrivateFederation(**_fields(federation))
+
+    def server(self, server: Server) -> Server:
+        return views.ServerOfSecretCohort(**_fields(server)) if self.secret_cohort else server
+
+    def address(self, address: Callable[[Server], Tensors], server: Server) -> Tensors:
+        if not self.secret_cohort:
+            return address(server)
+        # Everyone is addressed, so that what a client gets cannot depend on who else takes part.
+        everyone = torch.arange(len(server.federation.sizes))
+        addressed = address(replace(server, clients=everyone))
+        return {name: rows[server.clients] for name, rows in addressed.items()}
+
+    def replies(self, reports: list[Report], federation: Federation, round: int) -> Replies:
+        if self.mechanism.on_client:
+            return super().replies(reports, federation, round)
+        normal = torch.empty_like(federation.start)
+        normal.normal_(generator=federation.generator(NOISE_PURPOSE, round))
+        noise = self.mechanism.noise(secret_normal(normal) if self.mechanism.secret else normal)
+        kind = views.NoisySumOfSecretCohort if self.secret_cohort else views.NoisySum
+        return kind(reports, federation, noise)
+
+    def buffers(self, before: Buffers, merged: Buffers) -> Buffers:
+        if self.secret_cohort and Disclosure.INTEGER_BUFFERS not in self.disclosed:
+            # A batch counter follows the cohort's largest client, and so tells who took part.
+            return merged._replace(integers=before.integers)
+        return merged
+
+    @property
+    def counts_every_round(self) -> bool:
+        return not self.mechanism.on_client
+
+
+def _copied(tensors: Tensors) -> Tensors:
+    return {name: value.clone() for name, value in tensors.items()}
+
+
+def _fields(instance: Federation | Server) -> dict[str, Any]:
+    return {field.name: getattr(instance, field.name) for field in fields(instance)}

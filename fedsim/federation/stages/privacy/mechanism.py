@@ -1,0 +1,78 @@
+"""Clipping and Gaussian noise."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fedsim.core.errors import InputError, suggest
+from fedsim.core.randomness import secret_normal
+from fedsim.core.storage.tensor_files import load_tensors
+from fedsim.federation.stages.base import Descent, Stage
+from fedsim.federation.stages.privacy.settings import PrivacySettings
+from fedsim.training.layout import Packing
+
+NOISE_PURPOSE = "privacy"
+
+
+@dataclass(frozen=True)
+class Mechanism(Stage):
+    """Whiten by `scales`, clip, add isotropic noise, and unwhiten: the usual accounting holds."""
+
+    clip_norm: float
+    noise_multiplier: float
+    on_client: bool
+    scales: Tensor
+    """Each coordinate's relative deviation, with mean square 1."""
+    secret: bool
+    """Whether the noise comes from the system's entropy, as on devices, and not from the seed."""
+
+    @classmethod
+    def of(
+        cls, settings: PrivacySettings, noise: float, scales: Tensor, secret: bool
+    ) -> "Mechanism":
+        return cls(settings.clip_norm, noise, settings.noise_at == "client", scales, secret)
+
+    def clip(self, steps: Tensor) -> Tensor:
+        """A step that is not finite becomes zero: rejecting it would tell on the client."""
+        norms = torch.linalg.vector_norm(steps / self.scales.to(steps), dim=1, keepdim=True)
+        clipped = steps * (self.clip_norm / norms.clamp(min=self.clip_norm))
+        return torch.where(norms.isfinite(), clipped, 0)
+
+    def noise(self, standard_normal: Tensor) -> Tensor:
+        return standard_normal * (self.noise_multiplier * self.clip_norm * self.scales).to(
+            standard_normal
+        )
+
+    def after_descent(self, descent: Descent, result: Tensor) -> Tensor:
+        steps = self.clip(result - descent.start)
+        if self.on_client and self.noise_multiplier:
+            normal = secret_normal(steps) if self.secret else descent.training.normal(NOISE_PURPOSE)
+            steps += self.noise(normal)
+        return steps.add_(descent.start)
+
+
+def noise_scales(settings: PrivacySettings, packing: Packing) -> Tensor:
+    """Deviations for each coordinate, with the total variance of isotropic noise."""
+    variances = torch.ones(packing.size, dtype=torch.float64)
+    pieces = dict(
+        zip(packing.names, variances.split([s.numel() for s in packing.shapes]), strict=True)
+    )
+    for layer, variance in settings.variances.items():
+        named = [piece for name, piece in pieces.items() if f"{name}.".startswith(f"{layer}.")]
+        if not named:
+            raise InputError(
+                f"privacy.variances: there is no layer '{layer}'. {suggest(layer, pieces)}"
+            )
+        for piece in named:
+            piece.fill_(variance)
+    if settings.variances_file is not None:
+        stored = load_tensors(settings.variances_file, "Save it as safetensors.")
+        for name, piece in pieces.items():
+            values = stored.get(name, torch.empty(0)).flatten()
+            if len(values) != len(piece) or not (values.isfinite() & (values > 0)).all():
+                raise InputError(
+                    f"privacy.variances_file: '{name}' needs {len(piece):,} positive numbers."
+                )
+            piece *= values
+    return (variances / variances.mean()).sqrt()

@@ -1,0 +1,142 @@
+"""The strategy interface under privacy: it hands out nothing that would make epsilon untrue."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fedsim.core.errors import InputError
+from fedsim.federation.cohort import Cohort
+from fedsim.federation.messages import Report
+from fedsim.federation.replies import Replies
+from fedsim.federation.stages.base import Stage
+from fedsim.federation.stages.privacy.mechanism import NOISE_PURPOSE
+from fedsim.federation.strategy import Federation, Server, Tensors
+from fedsim.training.local_training import LocalTraining
+from fedsim.training.objective import Pull
+
+STEP = "delta"
+
+
+def uncovered(what: str) -> InputError:
+    return InputError(
+        f"privacy.noise_at: with these options the strategy {what}, which the noise on its one "
+        "step does not cover. Change its options, or choose another strategy."
+    )
+
+
+def _tells_the_cohort(what: str) -> InputError:
+    return InputError(
+        f"server.sampling: the strategy uses {what}, and amplification by Poisson sampling needs "
+        'a cohort that is secret from it. Do without that, or set server.sampling = "uniform".'
+    )
+
+
+def _apart_from_the_noise(purpose: str) -> str:
+    """A strategy that happens to ask for the noise's own numbers could cancel it."""
+    return f"the strategy's {purpose}" if purpose == NOISE_PURPOSE else purpose
+
+
+class PrivateCohort(Cohort):
+    def normal(self, purpose: str) -> Tensor:
+        return super().normal(_apart_from_the_noise(purpose))
+
+
+class NoisedCohort(PrivateCohort):
+    """With noise on the client, the data reaches the strategy only as one noised model.
+
+    All that it sends, keeps and logs is then a function of that model, and so is covered.
+    """
+
+    def __init__(
+        self,
+        training: LocalTraining,
+        state: Tensors,
+        received: Tensors,
+        stages: Sequence[Stage],
+        result: Tensor | None = None,
+    ) -> None:
+        """With `result`, a replay: `descend` returns that, and touches no data."""
+        super().__init__(training, state, received, stages)
+        self._result = result
+        self._has_descended = self._has_stopping_test = False
+        self.to_replay: Tensor | None = None
+        """The noised model, if a penalty function of the strategy saw the steps before it."""
+
+    @property
+    def steps(self) -> Tensor:
+        if self._has_stopping_test:
+            raise uncovered("reads cohort.steps after a stopping test")
+        return super().steps if self._has_descended else torch.zeros_like(super().steps)
+
+    def descend(
+        self,
+        start: Tensor,
+        pull: Pull | None = None,
+        *,
+        linear: Tensor | None = None,
+        penalty: Callable[[Tensor], Tensor] | None = None,
+        tolerance: float | Tensor | None = None,
+    ) -> Tensor:
+        if self._has_descended:
+            raise uncovered("trains more than once a round")
+        self._has_descended, self._has_stopping_test = True, tolerance is not None
+        if self._result is not None:
+            if penalty is not None:  # whatever it notes down, it now notes of the noised model
+                with torch.enable_grad():
+                    penalty(self._result.clone().requires_grad_())
+            return self._result
+        if penalty is None:
+            return super().descend(start, pull, linear=linear, tolerance=tolerance)
+        # The noise is added to `start`, which the function must not be able to change.
+        result = super().descend(
+            start.clone(), pull, linear=linear, penalty=penalty, tolerance=tolerance
+        )
+        self.to_replay = result.clone()
+        return result
+
+
+class PrivateFederation(Federation):
+    def generator(self, purpose: str, round: int = 0) -> torch.Generator:
+        return super().generator(_apart_from_the_noise(purpose), round)
+
+
+class ServerOfSecretCohort(Server):
+    def __getattribute__(self, name: str) -> Any:
+        if name == "clients":
+            raise _tells_the_cohort("server.clients")
+        return super().__getattribute__(name)
+
+
+class NoisySum(Replies):
+    """The sum of the clipped steps plus noise, over numbers that do not depend on who took part."""
+
+    def __init__(self, reports: list[Report], federation: Federation, noise: Tensor) -> None:
+        super().__init__(reports, len(federation.sizes))
+        self._cohort_size = federation.cohort_size
+        self._noise = noise
+
+    def __bool__(self) -> bool:
+        return True  # an empty round must look like any other
+
+    def __contains__(self, name: str) -> bool:
+        return name == STEP
+
+    def mean(self, name: str) -> Tensor:
+        return self._weighted(name) / self._cohort_size
+
+    def _weighted(self, name: str) -> Tensor:
+        if name != STEP:
+            raise KeyError(name)
+        return super()._weighted(name) + self._noise if self._reports else self._noise
+
+
+class NoisySumOfSecretCohort(NoisySum):
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("clients", "sizes"):
+            raise _tells_the_cohort(f"replies.{name}")
+        return super().__getattribute__(name)
+
+    def __len__(self) -> int:
+        raise _tells_the_cohort("len(replies)")

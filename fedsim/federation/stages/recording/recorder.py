@@ -1,0 +1,76 @@
+"""The stage that hands a chosen client's update to the server, one by one and as it was sent."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedsim.core.errors import InputError
+from fedsim.core.tensor_groups import flatten
+from fedsim.federation.messages import TRUTH, UPDATE
+from fedsim.federation.stages.base import Descent, Outgoing, Stage
+from fedsim.training.local_training import LocalTraining
+
+
+@dataclass(frozen=True)
+class Recorder(Stage):
+    """It is the last stage, so it sees the model after tampering, noise and compression."""
+
+    plan: dict[int, set[int]]
+    truth: bool
+
+    def after_descent(self, descent: Descent, result: Tensor) -> Tensor:
+        training = descent.training
+        if training.descents > 1 or descent.terms.penalty is not None:
+            raise InputError(
+                "record: a strategy that trains twice a round, or on a penalty function, sends no "
+                "update that an attack could replay. Remove [record], or use only a pull and a "
+                "linear term."
+            )
+        chosen = self.plan.get(training.round, set())
+        for row, client in enumerate(training.clients.tolist()):
+            if client in chosen:
+                parts = {f"{UPDATE}/{client}": self._update(descent, result, row)}
+                if self.truth:
+                    inputs, labels = training.trainer.data.share(np.array([client])).samples.tensors
+                    parts[f"{TRUTH}/{client}"] = {"inputs": inputs, "labels": labels}
+                training.attachments |= flatten(**parts)
+        return result
+
+    def before_sending(self, training: LocalTraining, outgoing: Outgoing) -> Outgoing:
+        """Only now is it settled whether buffers are withheld, and what compression leaves."""
+        coded = next((n for n in ("delta", "step", "model") if n in outgoing.compressed), None)
+        if outgoing.compressed and coded is None:
+            raise InputError(
+                "record: this strategy does not send its clients' step itself, so after "
+                "compression there is none to attack. Remove [record] or [compression]."
+            )
+        for row, client in enumerate(training.clients.tolist()):
+            record, kept = f"{UPDATE}/{client}", outgoing.attachments
+            if f"{record}/end" in kept:
+                floats = (
+                    kept[f"{record}/floats"] if outgoing.floats is None else outgoing.floats[row]
+                )
+                kept[f"{record}/end_floats"] = floats.clone()
+                if coded is not None:
+                    origin = 0 if coded == "model" else kept[f"{record}/start"]
+                    kept[f"{record}/end"] = origin + outgoing.send[coded][row]
+        return outgoing
+
+    def _update(self, descent: Descent, result: Tensor, row: int) -> dict[str, Tensor]:
+        training, rows = descent.training, np.array([row])
+        terms, buffers = descent.terms.select(rows, descent.start), training.initial_buffers(rows)
+        tensors = {"start": descent.start[rows], "end": result[rows], **buffers._asdict()}
+        if terms.pull is not None:
+            tensors |= {
+                "anchor": terms.pull.toward,
+                "strength": torch.as_tensor(terms.pull.strength),
+            }
+        if terms.linear is not None:
+            tensors["linear"] = terms.linear
+        return {name: value[0].clone() for name, value in tensors.items()} | {
+            "samples": torch.tensor(training.sizes[row]),
+            "steps": torch.tensor(training.work.steps[row]),
+            "lr": torch.tensor(training.lr, dtype=torch.float64),
+        }

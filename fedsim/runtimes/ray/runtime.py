@@ -1,0 +1,42 @@
+"""The Ray runtime: each actor is a node with a share of the clients."""
+
+import importlib.util
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from flwr.serverapp import Grid
+
+from fedsim.core.errors import InputError
+from fedsim.runtimes.host import Hosting
+from fedsim.runtimes.runtime import HostingRuntime
+
+
+class RayRuntime(HostingRuntime):
+    """Clients shared among Ray actors, on this machine or on a cluster."""
+
+    address: str | None = None
+    """A cluster to join: "host:port" or "auto". Left out: a private Ray on this machine."""
+
+    def check(self) -> None:
+        if importlib.util.find_spec("ray") is None:
+            raise InputError(
+                "runtime.kind: Ray is not installed. Run `pip install '.[ray]'` in fedsim's "
+                'source folder, or set runtime.kind = "local".'
+            )
+
+    @contextmanager
+    def start(self, clients: int, hosting: Hosting) -> Iterator[Grid]:
+        from fedsim.runtimes.ray.cluster import connected
+
+        with connected(self.address, self.workers) as cluster:
+            from fedsim.runtimes.ray.grid import RayGrid
+
+            self.require_gpu_if_asked(cluster.gpus > 0)
+            with RayGrid(
+                hosting, cluster.plan(self.workers, clients, self.device != "cpu")
+            ) as grid:
+                yield grid
+
+    def describe(self, grid: Grid) -> str:
+        workers = len(list(grid.get_node_ids()))
+        return f"ray, {workers} worker{'s' * (workers > 1)} on {self.address or 'this machine'}"

@@ -1,0 +1,118 @@
+"""What a device is told before it trains."""
+
+import zlib
+from dataclasses import dataclass, replace
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+import torch
+from flwr.app import ConfigRecord, RecordDict
+from pydantic import BaseModel, Field, NonNegativeInt
+from torch import Tensor, nn
+
+from fedsim.core.randomness import Integers
+from fedsim.core.tensor_groups import flatten, group
+from fedsim.federation.messages import from_record, to_record
+from fedsim.federation.node.node import NodeSetup
+from fedsim.federation.stages.compression.compressor import Compressor
+from fedsim.federation.stages.privacy.mechanism import Mechanism
+from fedsim.federation.stages.recording.recorder import Recorder
+from fedsim.runtimes.superlink.apps import App, Blueprint
+from fedsim.training.layout import Buffers
+from fedsim.training.settings import ClientSettings
+
+RECORD = "enrolment"
+
+
+def versions() -> str:
+    flower = ".".join(version("flwr").split(".")[:2])
+    return f"fedsim {version('fedsim-lab')} with Flower {flower}"
+
+
+def frozen_checksum(module: nn.Module) -> int:
+    value = 0
+    for parameter in module.parameters():
+        if not parameter.requires_grad:
+            value = zlib.crc32(parameter.detach().cpu().contiguous().numpy().data, value)
+    return value
+
+
+class Terms(BaseModel):
+    """What the server may choose without the owner's consent."""
+
+    run: str = Field(pattern=r"^[0-9a-f]{32}$")
+    seed: int = Field(ge=0, lt=2**63)
+    client: ClientSettings
+    recorded: dict[int, set[int]]
+    truth: bool
+    codec: dict[str, Any] | None
+    fed_back: tuple[str, ...]
+    frozen: int
+    population: NonNegativeInt
+    simulated: dict[str, Any]
+    """Sections that only a simulated device follows."""
+    format: int = 1
+    """That of the run's folder. A server of format 1 does not say."""
+
+
+@dataclass(frozen=True)
+class Enrolment:
+    app: App
+    terms: Terms
+    start: Tensor
+    buffers: Buffers
+    noise_scales: Tensor
+    clients: Integers
+
+    @classmethod
+    def of(cls, blueprint: Blueprint, setup: NodeSetup, run: str) -> "Enrolment":
+        recorder = next((s for s in setup.stages if isinstance(s, Recorder)), Recorder({}, False))
+        scales = next((s.scales for s in setup.stages if isinstance(s, Mechanism)), torch.ones(1))
+        runtime = {
+            key: blueprint.document["runtime"][key]
+            for key in ("device", "backend", "state_megabytes")
+        }
+        terms = Terms(
+            run=run,
+            seed=setup.seed,
+            client=setup.settings,
+            recorded=recorder.plan,
+            truth=recorder.truth,
+            codec=blueprint.document.get("compression"),
+            fed_back=next((s.fed_back for s in setup.stages if isinstance(s, Compressor)), ()),
+            frozen=frozen_checksum(setup.model.module),
+            population=len(setup.data.clients),
+            simulated={"adversary": blueprint.document["adversary"], "runtime": runtime},
+            format=setup.format,
+        )
+        start, buffers = setup.model.read()
+        return cls(App.of(blueprint, setup), terms, start, buffers, scales, np.empty(0, np.int64))
+
+    def for_clients(self, clients: Integers) -> "Enrolment":
+        return replace(self, clients=clients)
+
+    def attach(self, content: RecordDict) -> RecordDict:
+        files = {name: _as_tensor(text) for name, text in self.app.files.items()}
+        values: dict[str, Any] = flatten(file=files, buffer=self.buffers._asdict())
+        values |= {"start": self.start, "scales": self.noise_scales, "clients": self.clients}
+        values["terms"] = _as_tensor(self.terms.model_dump_json().encode())
+        content[RECORD] = to_record(values)
+        content["versions"] = ConfigRecord({"server": versions()})
+        return content
+
+    @classmethod
+    def from_content(cls, content: RecordDict) -> "Enrolment":
+        values = from_record(content, RECORD)
+        return cls(
+            App({name: text.numpy().tobytes() for name, text in group(values, "file").items()}),
+            Terms.model_validate_json(values["terms"].numpy().tobytes()),
+            values["start"],
+            Buffers(**group(values, "buffer")),
+            values["scales"],
+            values["clients"].numpy(),
+        )
+
+
+def _as_tensor(content: bytes) -> Tensor:
+    return torch.from_numpy(np.frombuffer(content, np.uint8).copy())

@@ -1,0 +1,78 @@
+"""The processes runtime: a real SuperLink and SuperNodes, on loopback."""
+
+import sys
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from flwr.app import Message, RecordDict
+from flwr.serverapp import Grid
+
+from fedsim.core.errors import RunError
+from fedsim.core.storage.disk_space import scratch_folder
+from fedsim.federation import messages
+from fedsim.federation.node.node import NodeSetup
+from fedsim.runtimes.runtime import Runtime
+from fedsim.runtimes.superlink.apps import Blueprint
+from fedsim.runtimes.superlink.children import Child
+from fedsim.training.process import allocated_cpus
+
+
+class ProcessRuntime(Runtime):
+    """Flower's SuperLink and a SuperNode for each worker, with TLS and node authentication."""
+
+    @contextmanager
+    def grid(self, setup: NodeSetup, blueprint: Blueprint) -> Iterator[Grid]:
+        from fedsim.runtimes.superlink import keys, shares
+        from fedsim.runtimes.superlink.device_bundle import DeviceBundle
+        from fedsim.runtimes.superlink.enrolment import Enrolment
+        from fedsim.runtimes.superlink.process import superlink
+
+        enrolment = Enrolment.of(blueprint, setup, uuid.uuid4().hex)
+        count = min(self.workers or allocated_cpus(), len(setup.data.clients))
+        threads = {"OMP_NUM_THREADS": str(max(1, allocated_cpus() // count))}
+        with ExitStack() as stack:
+            root = stack.enter_context(scratch_folder())
+            keys.write_certificates(root, [])
+            link = stack.enter_context(superlink(root, root))
+            hosted, children = {}, []
+            for worker in range(count):
+                folder, clients = root / f"worker-{worker}", setup.data.clients[worker::count]
+                address, authority = f"127.0.0.1:{link.port}", root / keys.AUTHORITY
+                _, key = DeviceBundle.create(
+                    folder, authority, enrolment.app, address, shares.SHARE, True
+                )
+                shares.save_share(folder / shares.SHARE, setup.data.share(clients), {})
+                link.control.register(key)
+                hosted[key] = clients
+                command = [sys.executable, "-P", "-m", "fedsim", "deploy", "join", folder]
+                child = Child(f"Worker {worker}", command, folder / "log", threads)
+                children.append(stack.enter_context(child))
+            for child in children:
+                stack.callback(child.dismiss)  # all at once, before each is waited for
+
+            def watch() -> None:
+                for child in (link.process, *children):
+                    child.require_alive()
+
+            while not all(node.online for node in link.control.nodes().values()):
+                watch()
+                time.sleep(0.1)
+            grid = stack.enter_context(link.control.run(watch))
+            greetings = [
+                Message(
+                    enrolment.for_clients(hosted[key]).attach(RecordDict()),
+                    at.node,
+                    messages.ROSTER,
+                )
+                for key, at in link.control.nodes().items()
+            ]
+            for reply in grid.send_and_receive(greetings):
+                if reply.has_error():
+                    raise RunError(f"A worker could not start:\n{reply.error.reason}")
+            yield grid
+
+    def describe(self, grid: Grid) -> str:
+        workers = len(list(grid.get_node_ids()))
+        return f"processes, a SuperLink and {workers} SuperNode{'s' * (workers > 1)} on loopback"

@@ -1,0 +1,107 @@
+"""Nodes that simulate clients, over any Flower `Grid`. They are trusted, and all are waited for."""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import count
+
+import numpy as np
+from flwr.app import Message, RecordDict
+from flwr.serverapp import Grid
+
+from fedsim.core.errors import RunError
+from fedsim.core.randomness import Integers
+from fedsim.federation import messages
+from fedsim.federation.flower.internals import CLIENT_APP_RAISED
+from fedsim.federation.messages import (
+    Assignment,
+    Broadcast,
+    Report,
+    Scores,
+    Tickets,
+    from_record,
+    scores_from_content,
+    to_record,
+)
+from fedsim.federation.node.client_states import Snapshot
+from fedsim.federation.server.nodes import Answers, NodeLostError, Nodes
+
+
+class Workers(Nodes):
+    def __init__(self, grid: Grid) -> None:
+        self._grid = grid
+        self._ids = list(grid.get_node_ids())
+        rosters = self._ask_all(messages.ROSTER, lambda _: RecordDict())
+        hosted = [from_record(roster, "roster")["clients"].numpy() for roster in rosters]
+        order = np.argsort([clients[0] for clients in hosted])  # a SuperLink's ids are random
+        self._ids = [self._ids[place] for place in order]
+        self._host_of = np.empty(sum(map(len, hosted)), np.int64)
+        for host, place in enumerate(order):
+            self._host_of[hosted[place]] = host
+        self.training = "; ".join(dict.fromkeys(str(r["node"]["training"]) for r in rosters))
+        self._tickets = count(1)
+        self._accepted = dict.fromkeys(self._ids, 0)
+        self._offered: dict[int, int] = {}
+
+    def train(self, broadcast: Broadcast, assignment: Assignment, score: bool) -> Answers:
+        """`score` is never asked of them: a separate exchange costs next to nothing here."""
+        shared, ticket = broadcast.to_record(), next(self._tickets)
+        contents = {
+            node: (assignment.select(positions) if len(self._ids) > 1 else assignment).to_content(
+                shared
+            )
+            for node, positions in self._by_node(assignment.clients).items()
+            if len(positions)
+        }
+        for node, content in contents.items():
+            content["tickets"] = Tickets(ticket, self._accepted[node]).to_record()
+        self._offered = dict.fromkeys(contents, ticket)
+        return Answers(list(map(Report.from_content, self._exchange(messages.TRAIN, contents))))
+
+    def accept(self) -> None:
+        self._accepted |= self._offered
+
+    def score(self, broadcast: Broadcast) -> list[Scores]:
+        shared = broadcast.to_record()
+        replies = self._ask_all(messages.EVALUATE, lambda _: RecordDict({"broadcast": shared}))
+        return list(map(scores_from_content, replies))
+
+    def changes(self) -> Iterator[Snapshot]:
+        asked = self._ids
+        while asked:
+            tickets = {node: Tickets(0, self._accepted[node]).to_record() for node in asked}
+            contents = {node: RecordDict({"tickets": own}) for node, own in tickets.items()}
+            replies = self._exchange(messages.SNAPSHOT, contents)
+            pieces = [Snapshot.from_tensors(from_record(reply, "snapshot")) for reply in replies]
+            asked = [node for node, piece in zip(asked, pieces, strict=True) if piece.rows]
+            yield from (piece for piece in pieces if piece.rows)
+
+    def restore(self, pieces: Iterable[Snapshot]) -> None:
+        self._ask_all(messages.RESTORE, lambda _: RecordDict())
+        for piece in pieces:
+            contents = {
+                node: RecordDict({"snapshot": to_record(piece.select(positions).to_tensors())})
+                for node, positions in self._by_node(piece.clients).items()
+                if len(positions)
+            }
+            self._exchange(messages.RESTORE, contents)
+
+    def _by_node(self, clients: Integers) -> dict[int, Integers]:
+        hosts = self._host_of[clients]
+        return {node: np.flatnonzero(hosts == host) for host, node in enumerate(self._ids)}
+
+    def _ask_all(self, message_type: str, content: Callable[[int], RecordDict]) -> list[RecordDict]:
+        return self._exchange(message_type, {node: content(node) for node in self._ids})
+
+    def _exchange(self, message_type: str, contents: dict[int, RecordDict]) -> list[RecordDict]:
+        sent = [Message(content, node, message_type) for node, content in contents.items()]
+        replies = {r.metadata.reply_to_message_id: r for r in self._grid.send_and_receive(sent)}
+        answers = []
+        for message in sent:
+            reply = replies.get(message.metadata.message_id)
+            if reply is None:
+                raise NodeLostError("a node did not answer")
+            if reply.has_error() and reply.error.code == CLIENT_APP_RAISED:
+                raise RunError(f"A client failed:\n{reply.error.reason}")
+            if reply.has_error():
+                raise NodeLostError(reply.error.reason)
+            answers.append(reply.content)
+        return answers

@@ -1,0 +1,1 @@
+"""Chains of standard layers, as batched matrix products."""

@@ -1,0 +1,158 @@
+"""Plain PyTorch, one client after another. It takes any module, and defines the right answer."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import count
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils import clip_grad_norm_
+
+from fedsim.core.errors import InputError
+from fedsim.core.randomness import hashed, seed_global_generators
+from fedsim.training.backends.base import Backend
+from fedsim.training.backends.loop.optimizer import Optimizer
+from fedsim.training.batches import Batch
+from fedsim.training.local_run import LocalRun
+from fedsim.training.model import Model
+from fedsim.training.objective import Terms
+from fedsim.training.probing.attributes import changed
+
+
+class LoopBackend(Backend):
+    def descend(
+        self,
+        run: LocalRun,
+        start: Tensor,
+        buffers: list[Tensor],
+        terms: Terms,
+        tolerance: Tensor | None,
+    ) -> Tensor:
+        starts = start.expand(len(run.clients), -1)
+        result = torch.empty_like(starts, memory_format=torch.contiguous_format)
+        for row, client in enumerate(self._clients(run, starts, buffers, terms)):
+            with self._constants_watched(client.model):
+                client.descend(None if tolerance is None else tolerance[row])
+            result[row] = self.model.layout.parameters.join(client.weights).detach()
+            for buffer, name in zip(buffers, self.model.layout.buffer_names, strict=True):
+                buffer[row] = client.model.with_loss.tensor(name).detach().view(buffer.shape[1:])
+        return result
+
+    def gradient(self, run: LocalRun, at: Tensor, buffers: list[Tensor]) -> Tensor:
+        clients = self._clients(run, at.expand(len(run.clients), -1), buffers, Terms())
+        return torch.stack([client.full_gradient()[1] for client in clients])
+
+    @contextmanager
+    def _constants_watched(self, model: Model) -> Iterator[None]:
+        """A module that branches may change a frozen parameter in a step that no probe took."""
+        before = {} if model.traits.leaves_no_trace else model.unsent_fingerprints()
+        yield
+        if before and (names := changed(before, model.unsent_fingerprints())):
+            raise InputError(
+                f"model.name: training changed '{names[0]}', which is frozen or unsaved and was "
+                "taken for a constant. Make it a buffer in the state_dict, to be averaged."
+            )
+
+    def _clients(
+        self, run: LocalRun, starts: Tensor, buffers: list[Tensor], terms: Terms
+    ) -> Iterator["_Client"]:
+        for row, start in enumerate(starts):
+            own = [buffer[row] for buffer in buffers]
+            yield _Client(self, run, row, start, own, terms.gradient_for(row, starts))
+
+
+class _Client:
+    """One client's module, loaded with its weights and buffers."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        run: LocalRun,
+        row: int,
+        start: Tensor,
+        buffers: list[Tensor],
+        terms_gradient: Callable[[Tensor], Tensor] | None,
+    ) -> None:
+        self._backend, self._settings = backend, backend.settings
+        self._run, self._rows = run, np.array([row])
+        self._terms_gradient = terms_gradient
+        layout = backend.model.layout
+        self._packing = layout.parameters
+        self.model = backend.model.at(start, layout.join_buffers(buffers))
+        self._parameters = [self.model.with_loss.tensor(name) for name in self._packing.names]
+
+    @property
+    def weights(self) -> list[Tensor]:
+        return [self.model.with_loss.tensor(name) for name in self._packing.names]
+
+    def descend(self, tolerance: Tensor | None) -> None:
+        run, rows, threshold = self._run, self._rows, None
+        optimizer = Optimizer(self._parameters, self._settings, run.lr)
+        loss_sum = run.work.loss_sum[rows[0]]
+        for epoch in count():
+            if (steps := run.steps_in(epoch)[rows]) <= 0:
+                return
+            if tolerance is not None:
+                loss, gradient = self.full_gradient()
+                threshold = tolerance * gradient.norm() if threshold is None else threshold
+                if gradient.norm() <= threshold:
+                    return
+            run.count_steps(rows, steps)
+            if tolerance is not None and self._backend.stopping_test_gives_step(run)[rows]:
+                run.count_full_pass(rows, -1)
+                loss_sum += loss
+                self._step(optimizer)
+                continue
+            for window in run.windows(rows, epoch):
+                self._zero_grad()
+                loss_sum += self._backward(window.batches[0])
+                self._add_terms()
+                self._step(optimizer)
+
+    def full_gradient(self) -> tuple[Tensor, Tensor]:
+        """The loss and the objective's gradient on all the data, which is also left in `grad`."""
+        sizes = self._run.sizes[self._rows]
+        width, _ = self._backend.full_pass_shape(sizes)
+        self._run.count_full_pass(self._rows)
+        self._zero_grad()
+        slices = self._run.slices(self._rows, width)
+        losses = [self._backward(batch, float(batch.counts[0] / sizes[0])) for batch in slices]
+        self._add_terms()
+        gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in self._parameters]
+        return torch.stack(losses).sum(), self._packing.join(gradients)
+
+    def _zero_grad(self) -> None:
+        for parameter in self._parameters:
+            parameter.grad = None
+
+    def _backward(self, batch: Batch, share: float = 1.0) -> Tensor:
+        model = self.model
+        model.set_mode(batch.training, int(batch.counts[0]))
+        if not model.traits.is_thread_safe:
+            seed = int(hashed(0, "module", batch.seeds[0])[0])
+            seed_global_generators(seed, model.device, self._run.wide_seeds)
+        with torch.enable_grad():
+            loss: Tensor = model.with_loss(batch.inputs[0], batch.targets[0])
+            loss = loss if share == 1 else share * loss
+            if loss.requires_grad:  # a module may skip all its layers on some batch
+                loss.backward()
+        return loss.detach().reshape(())
+
+    @torch.no_grad()
+    def _add_terms(self) -> None:
+        """Weight decay and the strategy's terms. Gradient hooks have seen the data's part alone."""
+        for parameter in self._parameters:
+            if parameter.grad is not None and parameter.grad.is_sparse:
+                parameter.grad = parameter.grad.to_dense()
+            if parameter.grad is not None and self._settings.weight_decay:
+                parameter.grad = parameter.grad.add(parameter, alpha=self._settings.weight_decay)
+        if self._terms_gradient is not None:
+            extras = self._packing.split(self._terms_gradient(self._packing.join(self._parameters)))
+            for parameter, extra in zip(self._parameters, extras, strict=True):
+                parameter.grad = extra if parameter.grad is None else parameter.grad + extra
+
+    def _step(self, optimizer: Optimizer) -> None:
+        if self._settings.clip_norm is not None:
+            clip_grad_norm_(self._parameters, self._settings.clip_norm)
+        optimizer.step()

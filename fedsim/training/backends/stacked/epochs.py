@@ -1,0 +1,141 @@
+"""Taking a stack of clients through their epochs, side by side.
+
+Within an epoch they are ordered by the steps that they have left, so those still stepping are
+always the first rows of the stack; between epochs, those who have finished leave it.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import count
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedsim.core.randomness import Integers
+from fedsim.training.backends.base import Backend
+from fedsim.training.backends.stacked import optimizers
+from fedsim.training.backends.stacked.gradients import Gradient, dense
+from fedsim.training.backends.stacked.stack import Stack, per_client
+from fedsim.training.batches import Batch, Window
+from fedsim.training.local_run import LocalRun
+
+
+class Differentiator(Protocol):
+    def gradients(
+        self, weights: list[Tensor], buffers: list[Tensor], batch: Batch
+    ) -> tuple[Tensor, Sequence[Gradient]]:
+        """Each client's mean loss on its batch, and that loss's gradient for each weight.
+
+        Every tensor has a leading client axis. `buffers` are updated in place.
+        """
+
+    def norms(self, rows: Integers, gradients: Sequence[Tensor]) -> Tensor:
+        """The norm of each gradient, for the clients at these `rows` of the chunk."""
+
+
+@dataclass(frozen=True)
+class Epochs:
+    backend: Backend
+    source: Differentiator
+    run: LocalRun
+    penalty: Callable[[Stack], list[Tensor]] | None = None
+    """The gradient of a strategy's own function."""
+
+    def descend(self, stack: Stack, tolerance: Tensor | None, into: list[Tensor]) -> None:
+        """Each client's final weights and buffers go to its rows of `into`."""
+        run, threshold = self.run, None
+        shares_gradient = self.backend.stopping_test_gives_step(run)
+        for epoch in count():
+            steps = run.steps_in(epoch)
+            stack, _ = self._regroup(stack, steps, into)
+            if tolerance is not None and len(stack):
+                losses, gradients = self.full_gradients(stack)
+                gradients = self._with_penalty(gradients, stack)
+                residual = self.source.norms(stack.rows, stack.with_terms(gradients))
+                if threshold is None:
+                    threshold = torch.empty_like(tolerance)
+                    threshold[stack.rows] = tolerance[stack.rows] * residual
+                done = (residual <= threshold[stack.rows]).cpu().numpy()
+                steps[stack.rows[done]] = 0
+                stack, kept = self._regroup(stack, steps, into)
+                run.count_full_pass(stack.rows[shares_gradient[stack.rows]], -1)
+                if len(stack) and shares_gradient[stack.rows].all():
+                    run.count_steps(stack.rows, steps[stack.rows])
+                    run.work.loss_sum[stack.rows] += losses[kept]
+                    self._step(stack, [gradient[kept] for gradient in gradients])
+                    continue
+            if not len(stack):
+                break
+            loss_sum = run.work.loss_sum.new_zeros(len(stack))
+            run.count_steps(stack.rows, steps[stack.rows])
+            for window in self._windows(stack.rows, epoch):
+                self._train_on(window, stack.first(len(window.inputs)), loss_sum)
+            run.work.loss_sum[stack.rows] += loss_sum
+
+    def full_gradients(self, stack: Stack) -> tuple[Tensor, list[Tensor]]:
+        """Loss and gradient on all of each client's data, in evaluation mode, slice by slice."""
+        sizes = self.run.sizes[stack.rows]
+        width, together = self.backend.full_pass_shape(sizes)
+        slices = -(-sizes // width)
+        order = np.argsort(-slices, kind="stable")
+        if together < len(stack) or not np.array_equal(order, np.arange(len(order))):
+            groups = np.split(order, range(together, len(order), together))
+            results = [self.full_gradients(stack[group]) for group in groups]
+            columns = zip(*([loss, *parts] for loss, parts in results), strict=True)
+            losses, *gradients = (torch.cat(column)[np.argsort(order)] for column in columns)
+            return losses, gradients
+        self.run.count_full_pass(stack.rows)
+        totals: list[Tensor] = []
+        for batch in self.run.slices(stack.rows, width):
+            active = stack.first(len(batch.counts))
+            losses, parts = self.source.gradients(active.weights, active.buffers, batch)
+            values = [losses, *map(dense, parts)]
+            if slices[0] == 1:
+                return values[0], values[1:]
+            totals = totals or [torch.zeros_like(value) for value in values]
+            shares = torch.from_numpy(batch.counts / sizes[: len(active)])
+            for total, value in zip(totals, values, strict=True):
+                total[: len(active)].addcmul_(per_client(shares.to(value), value), value)
+        return totals[0], totals[1:]
+
+    def _regroup(
+        self, stack: Stack, steps: Integers, into: list[Tensor]
+    ) -> tuple[Stack, slice | Integers]:
+        """Store those with no steps left; return the rest, busiest first, and their places."""
+        left = steps[stack.rows]
+        finished = np.flatnonzero(left <= 0)
+        if len(finished):
+            _store(stack if len(finished) == len(stack) else stack[finished], into)
+        going = np.lexsort((-self.run.sizes[stack.rows], -left))[: len(stack) - len(finished)]
+        if np.array_equal(going, np.arange(len(going))):
+            return stack.first(len(going)), slice(len(going))
+        return stack[going], going
+
+    def _windows(self, rows: Integers, epoch: int) -> Iterator[Window]:
+        return self.run.windows(rows, epoch)
+
+    def _train_on(self, window: Window, stack: Stack, loss_sum: Tensor) -> None:
+        (batch,) = window.batches
+        losses, parts = self.source.gradients(stack.weights, stack.buffers, batch)
+        if self.penalty is not None:
+            parts = self._with_penalty(list(map(dense, parts)), stack)
+        loss_sum[: len(stack)] += losses
+        self._step(stack, parts)
+
+    def _step(self, stack: Stack, gradients: Sequence[Gradient]) -> None:
+        optimizers.step(self.backend.settings, self.run.lr, stack, gradients)
+
+    def _with_penalty(self, gradients: list[Tensor], stack: Stack) -> list[Tensor]:
+        if self.penalty is None:
+            return gradients
+        return [own + part for own, part in zip(gradients, self.penalty(stack), strict=True)]
+
+
+def _store(stack: Stack, into: list[Tensor]) -> None:
+    in_place = np.array_equal(stack.rows, np.arange(len(into[0])))
+    rows = slice(None) if in_place else stack.rows
+    for target, value in zip(into, stack.weights + stack.buffers, strict=True):
+        if not (in_place and target.data_ptr() == value.data_ptr()):
+            target[rows] = value

@@ -1,0 +1,71 @@
+"""SGD and Adam for a stack of clients.
+
+`torch.optim` cannot serve here: clients in one stack have taken different numbers of steps, and
+are clipped each by its own norm.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fedsim.training.backends.stacked.gradients import Gradient, add_to, dense
+from fedsim.training.backends.stacked.stack import Stack, norms, per_client
+from fedsim.training.settings import ADAM_BETAS, ADAM_EPSILON, ClientSettings
+
+_CLIP_EPSILON = 1e-6  # as in torch.nn.utils.clip_grad_norm_
+
+
+def initial_moments(settings: ClientSettings, weights: list[Tensor]) -> list[Tensor]:
+    if settings.optimizer == "adam":
+        steps = weights[0].new_zeros(len(weights[0]), dtype=torch.float64)
+        return [steps, *(torch.zeros_like(weight) for weight in 2 * weights)]
+    return [torch.zeros_like(weight) for weight in weights] if settings.momentum else []
+
+
+def step(settings: ClientSettings, lr: float, stack: Stack, gradients: Sequence[Gradient]) -> None:
+    """Move the stack's weights in place, given the gradients of the data's loss."""
+    if settings.is_plain_sgd:
+        _plain_sgd(lr, stack, gradients)
+        return
+    totals = stack.with_terms([dense(gradient) for gradient in gradients])
+    if settings.clip_norm is not None:
+        factors = (settings.clip_norm / (norms(totals) + _CLIP_EPSILON)).clamp(max=1)
+        totals = [total * per_client(factors, total) for total in totals]
+    if settings.optimizer == "adam":
+        _adam(lr, stack, totals)
+        return
+    if settings.momentum:
+        totals = [
+            torch.add(total, velocity, alpha=settings.momentum, out=velocity)
+            for total, velocity in zip(totals, stack.moments, strict=True)
+        ]
+    for weight, total in zip(stack.weights, totals, strict=True):
+        weight.sub_(total, alpha=lr)
+
+
+def _plain_sgd(lr: float, stack: Stack, gradients: Sequence[Gradient]) -> None:
+    """u <- u - lr (c u + o + g), term by term, so that no gradient has to be stored."""
+    for index, (weight, gradient) in enumerate(zip(stack.weights, gradients, strict=True)):
+        if stack.curvature is not None:
+            weight.addcmul_(per_client(stack.curvature, weight), weight, value=-lr)
+        if stack.offset:
+            weight.sub_(stack.offset[index], alpha=lr)
+        add_to(weight, gradient, -lr)
+
+
+def _adam(lr: float, stack: Stack, gradients: list[Tensor]) -> None:
+    steps, *moments = stack.moments
+    steps += 1
+    first, second = ADAM_BETAS
+    dtype = gradients[0].dtype
+    rate = (lr / (1 - first**steps)).to(dtype)
+    correction = (1 - second**steps).sqrt().to(dtype)
+    means, squares = moments[: len(gradients)], moments[len(gradients) :]
+    for weight, gradient, mean, square in zip(
+        stack.weights, gradients, means, squares, strict=True
+    ):
+        mean.lerp_(gradient, 1 - first)
+        square.mul_(second).addcmul_(gradient, gradient, value=1 - second)
+        scale = square.sqrt().div_(per_client(correction, weight)).add_(ADAM_EPSILON)
+        weight.addcdiv_(mean * per_client(rate, weight), scale, value=-1)

@@ -1,0 +1,1 @@
+"""Any module that `torch.vmap` batches exactly."""

@@ -1,0 +1,72 @@
+"""A local run: what the clients of a chunk are to do, and what they have done."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fedsim.core.randomness import Integers, hashed
+from fedsim.training.batches import Batch, Batcher, Window
+
+
+@dataclass(frozen=True)
+class Work:
+    steps: Integers
+    step_examples: Integers
+    """Examples whose gradient was computed for a step."""
+    full_examples: Integers
+    """Examples whose gradient was computed in a pass over all the data, as for a stopping test."""
+    loss_sum: Tensor
+    """The sum of the steps' batch losses."""
+
+    @classmethod
+    def none_yet(cls, clients: int, device: torch.device) -> "Work":
+        steps, step_examples, full_examples = np.zeros((3, clients), np.int64)
+        loss_sum = torch.zeros(clients, dtype=torch.float64, device=device)
+        return cls(steps, step_examples, full_examples, loss_sum)
+
+
+@dataclass(frozen=True)
+class LocalRun:
+    """Every array has an entry for each client. `rows` are positions in them."""
+
+    batcher: Batcher
+    clients: Integers
+    sizes: Integers
+    lr: float
+    width: int
+    """The largest batch."""
+    steps_per_epoch: Integers
+    steps: Integers
+    """The most that each may take."""
+    batch_seeds: NDArray[np.uint64]
+    full_pass_seeds: NDArray[np.uint64]
+    wide_seeds: bool
+    """See `seed_generator`."""
+    work: Work
+
+    def steps_in(self, epoch: int) -> Integers:
+        """Zero or less for a client that has finished."""
+        return (self.steps - epoch * self.steps_per_epoch).clip(max=self.steps_per_epoch)
+
+    def windows(self, rows: Integers, epoch: int, span: int = 1) -> Iterator[Window]:
+        """An epoch's batches, `span` at a time. The clients with the most steps must come first."""
+        steps, seeds = self.steps_in(epoch)[rows], hashed(epoch, "epoch", self.batch_seeds[rows])
+        return self.batcher.one_pass(self.clients[rows], steps, self.width, seeds, True, span)
+
+    def slices(self, rows: Integers, width: int) -> Iterator[Batch]:
+        """All the samples in their order, for evaluation mode. The largest must come first."""
+        count, seeds = -(-self.sizes[rows] // width), self.full_pass_seeds[rows]
+        for window in self.batcher.one_pass(self.clients[rows], count, width, seeds, False):
+            yield from window.batches
+
+    def count_steps(self, rows: Integers, steps: Integers) -> None:
+        """So many steps from the beginning of an epoch."""
+        self.work.steps[rows] += steps
+        self.work.step_examples[rows] += np.minimum(steps * self.width, self.sizes[rows])
+
+    def count_full_pass(self, rows: Integers, passes: int = 1) -> None:
+        self.work.full_examples[rows] += passes * self.sizes[rows]

@@ -1,0 +1,87 @@
+"""Watching which of PyTorch's functions some code calls."""
+
+import gc
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import Node
+from torch.overrides import TorchFunctionMode
+
+from fedsim.training.tasks import output_tensors
+
+# What is listed among the functions' names although it is no function.
+NO_GRAD, AUTOCAST = "no_grad", "autocast"
+CUSTOM_FUNCTION = "a custom backward pass or a backward hook"
+COMPILED, CHECKPOINTING = "compiled code", "activation checkpointing"
+PADDED_EMBEDDING = "embedding with padding_idx"
+
+
+class Operations(TorchFunctionMode):
+    """Notes the calls made in its block, though not the calls that those make in turn."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.names: list[str] = []
+        self._results: dict[int, weakref.ref[Tensor]] = {}
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        given = output_tensors([args, kwargs])
+        self.names += [_name(func), *_options(func, kwargs)]
+        self.names += [] if torch.is_grad_enabled() else [NO_GRAD]
+        self.names += [AUTOCAST] if torch.is_autocast_enabled("cpu") else []
+        self.names += [COMPILED] if any(map(self._is_unexplained, given)) else []
+        result = func(*args, **kwargs)
+        for value in output_tensors(result):
+            if not any(value is argument for argument in given):
+                self._results[id(value)] = weakref.ref(value)
+        return result
+
+    def any_result_is_kept(self, expected: Iterable[Tensor]) -> bool:
+        """Whether the code stored a tensor that it computed, other than as one of `expected`."""
+        known = {id(value) for value in expected}
+        results = [result for key, result in self._results.items() if key not in known]
+        if any(result() is not None for result in results):
+            gc.collect()
+        return any(result() is not None for result in results)
+
+    def _is_unexplained(self, value: Tensor) -> bool:
+        """Whether it was computed out of this mode's sight, as TorchScript computes."""
+        if value.grad_fn is None or isinstance(value.grad_fn, BackwardCFunction):
+            return False
+        return id(value) not in self._results or self._results[id(value)]() is not value
+
+
+def _name(func: Any) -> str:
+    name: str = getattr(func, "__name__", str(func))
+    if name in ("__get__", "__set__"):
+        return f"{getattr(func.__self__, '__name__', 'an attribute')}{' =' * (name == '__set__')}"
+    return name
+
+
+def _options(func: Callable[..., Any], kwargs: dict[str, Any]) -> list[str]:
+    """An embedding's options change its gradient or its weights, so each counts by itself."""
+    if func is not torch.nn.functional.embedding:
+        return []
+    options = ("padding_idx", "max_norm", "scale_grad_by_freq", "sparse")
+    given = [name for name in options if kwargs[name] is not None and kwargs[name] is not False]
+    return [f"embedding with {name}" for name in given]
+
+
+def backward_graph(loss: Tensor) -> Iterator[Node]:
+    seen, waiting = set(), [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            yield node
+            waiting += [earlier for earlier, _ in node.next_functions]

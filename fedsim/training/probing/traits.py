@@ -1,0 +1,279 @@
+"""What a module and its loss do, found by running a copy of them on a few samples.
+
+The traits decide which shortcuts are exact for it. None depends on timing, so the same scenario
+always trains the same way. The copy's weights are perturbed, since a layer of zeros hides what
+happens before it.
+"""
+
+import random
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from fedsim.core.randomness import seeded
+from fedsim.training.copying import gradient_hooks
+from fedsim.training.module_with_loss import ModuleWithLoss, name_of
+from fedsim.training.probing.attributes import attributes, changed
+from fedsim.training.probing.operations import (
+    CHECKPOINTING,
+    CUSTOM_FUNCTION,
+    Operations,
+    backward_graph,
+)
+from fedsim.training.tasks import output_tensors
+
+_PERTURBATION = 0.1
+# Through these, Python can branch on the data, and so do what no probe has seen.
+_VALUE_READERS = {"item", "tolist", "numpy", "equal", "allclose", "nonzero", "is_nonzero"}
+_VALUE_READERS |= {"__bool__", "__int__", "__float__", "__index__", "__array__", "__contains__"}
+_SIZE_READERS = {"shape", "size", "__len__", "numel", "nelement", "unbind", "split", "chunk"}
+
+
+@dataclass(frozen=True)
+class Traits:
+    operations: frozenset[str]
+    """The PyTorch functions that it calls, in either mode."""
+    side_effect: str | None
+    """What it does beside computing a loss and updating buffers, if anything, in words."""
+    draws_random_numbers: bool
+    mixes_examples: bool
+    """An example's output depends on the rest of its batch, so padding would change it."""
+    reads_batch_size: bool
+    """The user's code looks at sizes, so it may treat a batch of any other size differently."""
+    same_in_both_modes: bool
+    """A training pass equals an evaluation pass and leaves the buffers alone."""
+    changed_tensors: tuple[str, ...]
+    """The buffers and frozen parameters that it changes."""
+    hidden_state: tuple[str, ...]
+    """The plain attributes that a second, equal pass changes again, such as a counter."""
+    is_repeatable: bool
+    """Whether that second pass gave the same loss."""
+    unreached: tuple[str, ...]
+    """The trainable parameters that get no gradient."""
+    foreign_leaves: frozenset[int]
+    """The ids of the tensors that get one, although neither the module nor its loss holds them."""
+    pointwise_norms: tuple[str, ...]
+    """BatchNorm layers that see one value a channel from each example."""
+    bytes_per_example: int
+    """What a backward pass keeps for each example."""
+    convolution_work: int
+    """Multiplications in convolutions for each example."""
+
+    @property
+    def leaves_no_trace(self) -> bool:
+        """Whether a pass is known to change nothing but buffers, so that a copy can be reused."""
+        return self.side_effect is None and self.operations.isdisjoint(_VALUE_READERS)
+
+    @property
+    def is_thread_safe(self) -> bool:
+        """The global generators cannot be seeded for two clients at once."""
+        return self.leaves_no_trace and not self.draws_random_numbers
+
+
+@dataclass(frozen=True)
+class _Pass:
+    loss: float
+    operations: list[str]
+    draws: bool
+    keeps_tensors: bool
+    leaves: list[Tensor]
+    changed_tensors: list[str]
+    attributes: dict[str, object]
+
+
+def perturbed(weights: Tensor) -> Tensor:
+    """Near `weights` and with their signs, but with no zeros or equal entries."""
+    noise = _PERTURBATION * torch.randn_like(weights)
+    return torch.where(weights == 0, noise, weights * noise.exp())
+
+
+@torch.enable_grad()
+def find_traits(original: ModuleWithLoss, inputs: Tensor, targets: Tensor) -> Traits:
+    """Probe with a batch of an even size, at least four."""
+    probe, half = original.copy(), len(inputs) // 2
+    trainable = {name_of(n): p for n, p in probe.named_parameters() if p.requires_grad}
+    with seeded(0, "probe"), torch.no_grad():
+        for value in trainable.values():
+            value.copy_(perturbed(value))
+    values = _tensors(original) | {name: value.clone() for name, value in trainable.items()}
+    at_first = attributes(probe)
+    first, second = (_run(probe, True, values, inputs, targets) for _ in range(2))
+    unreached = tuple(name for name, value in trainable.items() if value.grad is None)
+    evaluated = _run(probe, False, values, inputs, targets)
+    passes = first, evaluated
+    with seeded(0, "probe"):
+        pointwise_norms, convolution_work = _watch_layers(probe.train().module, inputs)
+        kept = _bytes_kept(probe, inputs, targets)
+        kept_for_half = _bytes_kept(probe, inputs[:half], targets[:half])
+        is_users = any(map(_is_users, probe.modules()))
+        recomputes = is_users and _recomputes(probe, inputs, targets)
+        independent = _treats_examples_alone(probe.module, inputs)
+    changes = list(dict.fromkeys(name for one in passes for name in one.changed_tensors))
+    moved = [path for one in passes for path in changed(at_first, one.attributes)]
+    own = {id(value) for part in probe.modules() for value in vars(part).values()}
+    own |= {id(value) for value in probe.parameters()}
+    lasting = {id(leaf) for leaf in first.leaves} & {id(leaf) for leaf in second.leaves}
+    draws, is_repeatable = first.draws or evaluated.draws, repr(first.loss) == repr(second.loss)
+    weights = [name for name in changes if isinstance(original.tensor(name), nn.Parameter)]
+    effects = {
+        "has a gradient hook on a parameter": any(
+            any(gradient_hooks(value)) for value in probe.parameters()
+        ),
+        f"changes its parameter '{next(iter(weights), '')}' as it runs": weights,
+        f"changes its attribute '{name_of(next(iter(moved), ''))}' as it runs": moved,
+        "stores tensors as it runs": second.keeps_tensors or evaluated.keeps_tensors,
+        "gives two losses for one batch": not is_repeatable,
+    }
+    normalises = any(isinstance(layer, _BatchNorm) for layer in probe.modules())
+    same_passes = (first.loss, first.operations) == (evaluated.loss, evaluated.operations)
+    names = frozenset(first.operations + evaluated.operations + [CHECKPOINTING] * recomputes)
+    return Traits(
+        operations=names,
+        side_effect=next((effect for effect, found in effects.items() if found), None),
+        draws_random_numbers=draws,
+        mixes_examples=normalises or bool(changes) or not independent,
+        reads_batch_size=bool(names & _SIZE_READERS) and is_users,
+        same_in_both_modes=same_passes and not (changes or draws),
+        changed_tensors=tuple(name for name in changes if name not in trainable),
+        hidden_state=tuple(map(name_of, changed(first.attributes, second.attributes))),
+        is_repeatable=is_repeatable,
+        unreached=unreached,
+        foreign_leaves=frozenset(lasting - own),
+        pointwise_norms=pointwise_norms,
+        bytes_per_example=max((kept - kept_for_half) // half, inputs[0].nbytes),
+        convolution_work=convolution_work,
+    )
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether a call runs more than its class's `forward`."""
+    forward = module._forward_hooks, module._forward_pre_hooks
+    backward = module._backward_hooks, module._backward_pre_hooks
+    return any(forward + backward) or "forward" in vars(module)
+
+
+def _is_users(module: nn.Module) -> bool:
+    return has_hooks(module) or not type(module).__module__.startswith(("torch.nn.", "fedsim."))
+
+
+def _tensors(module: nn.Module) -> dict[str, Tensor]:
+    found = [*module.named_parameters(), *module.named_buffers()]
+    return {name_of(path): value for path, value in found}
+
+
+def _run(
+    probe: ModuleWithLoss,
+    training: bool,
+    values: dict[str, Tensor],
+    inputs: Tensor,
+    targets: Tensor,
+) -> _Pass:
+    """A forward and a backward pass from these `values`, which are put back afterwards."""
+    probe.train(training).zero_grad()
+    versions = {name: value._version for name, value in _tensors(probe).items()}
+    with seeded(0, "probe"):
+        generators, batch = _generator_states(), (inputs.clone(), targets.clone())
+        with Operations() as operations:
+            loss = probe(*batch)
+        nodes = list(backward_graph(loss))
+        custom = any(isinstance(node, BackwardCFunction) for node in nodes)
+        leaves = [node.variable for node in nodes if hasattr(node, "variable")]
+        unmarked = [leaf for leaf in leaves if leaf.grad is None]
+        loss.backward()
+        draws = generators != _generator_states()
+    value, now = float(loss.detach()), _tensors(probe)
+    del loss, nodes
+    for leaf in unmarked:  # one may be the user's own
+        leaf.grad = leaf.grad if any(leaf is own for own in now.values()) else None
+    changes = [
+        name
+        for name, before in values.items()
+        if not _equal(now[name], before)
+        or (isinstance(now[name], nn.Parameter) and now[name]._version != versions[name])
+    ]
+    keeps = operations.any_result_is_kept([*now.values(), *leaves])
+    names = operations.names + [CUSTOM_FUNCTION] * custom
+    result = _Pass(value, names, draws, keeps, leaves, changes, attributes(probe))
+    for name in changes:
+        if now[name].shape != values[name].shape:
+            raise ValueError(f"'{name}' changes its shape, so clients' values cannot be averaged")
+        now[name].data = values[name].detach().clone()
+    return result
+
+
+def _equal(one: Tensor, other: Tensor) -> bool:
+    if one.layout != torch.strided:
+        return True  # a sparse buffer is a constant, such as a graph
+    return torch.equal(one, other) or (
+        one.shape == other.shape and torch.allclose(one, other, 0, 0, equal_nan=True)
+    )
+
+
+def _generator_states() -> tuple[object, ...]:
+    numpy_state: Any = np.random.get_state()
+    torch_state = torch.get_rng_state().numpy().tobytes()
+    return torch_state, random.getstate(), numpy_state[1].tobytes(), numpy_state[2:]
+
+
+def _watch_layers(module: nn.Module, inputs: Tensor) -> tuple[tuple[str, ...], int]:
+    kinds = _BatchNorm | nn.Conv1d | nn.Conv2d | nn.Conv3d
+    names = {layer: name for name, layer in module.named_modules() if isinstance(layer, kinds)}
+    pointwise_norms: list[str] = []
+    work: list[int] = []
+
+    def watch(layer: Any, _: object, output: Tensor) -> None:
+        if not isinstance(layer, _BatchNorm):
+            work.append(output.numel() * layer.weight[0].numel())
+        elif output.numel() == len(inputs) * layer.num_features:
+            pointwise_norms.append(names[layer])
+
+    hooks = [layer.register_forward_hook(watch) for layer in names]
+    if hooks:
+        module(inputs.clone())
+    for hook in hooks:
+        hook.remove()
+    return tuple(pointwise_norms), sum(work) // len(inputs)
+
+
+def _bytes_kept(probe: ModuleWithLoss, inputs: Tensor, targets: Tensor) -> int:
+    sizes: list[int] = []
+
+    def measure(tensor: Tensor) -> Tensor:
+        sizes.append(tensor.numel() * tensor.element_size())
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(measure, lambda tensor: tensor):
+        probe(inputs.clone(), targets.clone())
+    return sum(sizes)
+
+
+def _recomputes(probe: ModuleWithLoss, inputs: Tensor, targets: Tensor) -> bool:
+    """Checkpointing works through hooks on saved tensors, or through a function of its own."""
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks(CHECKPOINTING):
+            loss = probe(inputs.clone(), targets.clone())
+    except RuntimeError:
+        return True
+    return any(node.name().startswith("Checkpoint") for node in backward_graph(loss))
+
+
+def _treats_examples_alone(module: nn.Module, inputs: Tensor) -> bool:
+    """Whether the first and the second half of a batch get the outputs that they would alone."""
+    halves = inputs.chunk(2)
+    whole, *parts = (output_tensors(module(batch.clone())) for batch in (inputs, *halves))
+    for together, *apart in zip(whole, *parts, strict=True):
+        if not together.dim() or any(part.shape != together.chunk(2)[0].shape for part in apart):
+            return False
+        joined = torch.cat(apart)
+        if not torch.equal(together, joined):
+            rounding = 1e3 * torch.finfo(joined.dtype).eps if joined.is_floating_point() else 0
+            if not rounding or not torch.allclose(
+                together, joined, 0, rounding * float(joined.detach().abs().max())
+            ):
+                return False
+    return True
