@@ -97,7 +97,7 @@ def _attack_level(folder: RunFolder, noise: float, method: str, options: dict[st
         utility = next(name for name in _UTILITY if name in summary)
         figures[utility] = summary[utility]
     results = []
-    for round, client in recorded(folder):
+    for round, client in recorded(folder.path):
         out = folder.attacks / f"round-{round}-client-{client}-{method}"
         if not (out / "result.json").exists():
             logger.warning("Attacking round %d, client %d at noise %g.", round, client, noise)
@@ -123,7 +123,7 @@ def _attack_level(folder: RunFolder, noise: float, method: str, options: dict[st
 
 
 def _example(folder: RunFolder, method: str) -> tuple[Tensor, Tensor]:
-    case = recorded_case(folder.path, *recorded(folder)[0], {})
+    case = recorded_case(folder.path, *recorded(folder.path)[0], {})
     assert case.truth is not None
     path = Path(f"{case.default_folder}-{method}", "reconstruction.safetensors")
     found, truth = load_tensors(path, "Remove its folder.")["inputs"], case.truth.inputs

@@ -81,7 +81,7 @@ def _read_case(folder: RunFolder, round: int, client: int, live: dict[str, Any])
     model = rebuild_model(draft, spec, load_tensors(folder.start, remedy), live, folder.format())
     if "model" not in live:
         mention_changed_files(folder, draft.values)
-    record = load_tensors(update_path(folder, round, client), remedy)
+    record = load_tensors(update_path(folder.path, round, client), remedy)
     pull = Pull(record["anchor"], record["strength"]) if "anchor" in record else None
     summary = folder.read_json(folder.summary) if folder.summary.exists() else {}
     privacy = summary.get("privacy") or document.get("privacy")
@@ -102,13 +102,13 @@ def _read_case(folder: RunFolder, round: int, client: int, live: dict[str, Any])
         defence=", and ".join(defences) or None,
     )
     truth = None
-    if (truth_file := truth_path(folder, round, client)).exists():
+    if (truth_file := truth_path(folder.path, round, client)).exists():
         stored = load_tensors(truth_file, "Delete it, and the attack will go unscored.")
         truth = Samples(seen.space.from_model(stored["inputs"]), stored["labels"])
     origin = {
         "run": str(folder.path),
         "update_sha256": hashlib.sha256(
-            update_path(folder, round, client).read_bytes()
+            update_path(folder.path, round, client).read_bytes()
         ).hexdigest(),
         "round": round,
         "client": client,
@@ -126,7 +126,7 @@ def _defence(privacy: dict[str, Any]) -> str:
 
 
 def _choose(folder: RunFolder, round: int | None, client: int | None) -> tuple[int, int]:
-    everything = recorded(folder)
+    everything = recorded(folder.path)
     if not everything:
         raise InputError(
             f"{folder.path} has no recorded update. Run the scenario with a [record] section, as "

@@ -118,7 +118,7 @@ class InstalledApp:
         truth = terms.truth and (settings.allow_recording_samples or settings.simulated)
         stages: list[Stage] = []
         if not scenario.strategy.pools_data:
-            stages += scenario.adversary.plot(terms.population, terms.seed).stages
+            stages += scenario.adversary.controlled(terms.population, terms.seed).stages
         if (privacy := scenario.privacy) is not None:
             # Any scales are safe, since the step is clipped under them; but not such as vanish.
             if not ((scales > 1e-6) & (scales < 1e6)).all():
@@ -127,7 +127,7 @@ class InstalledApp:
             mechanism = Mechanism.of(privacy, noise, scales, secret=not settings.simulated)
             disclosed = from_clients(privacy, layout, self.evaluates)
             disclosed |= from_recording(privacy, truth) if terms.recorded else set()
-            # A simulated device hosts many clients, and has not seen the server's rehearsal.
+            # A simulated device hosts many clients, and has not seen the server's trial round.
             is_bundled = type(scenario.strategy).__module__.startswith("fedsim.")
             stages += [mechanism, PrivacyGate(mechanism, disclosed, one_at_a_time=not is_bundled)]
         if terms.codec is not None:

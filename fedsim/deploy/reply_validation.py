@@ -5,52 +5,54 @@ import re
 
 from torch import Tensor
 
-from fedsim.federation.messages import OWN_BUFFERS, Report, Scores
-from fedsim.federation.server.round_log import SUMMED
+from fedsim.federation.messages import SUMMED, Report, Scores
+from fedsim.federation.rounds import DropReason
 
-MISSHAPEN, NOT_FINITE = "misshapen", "not finite"
 _SPLITS = {"train", "validation", "test"}
 
 
 def fault_in_report(
     report: Report, trial: Report, client: int, size: int, may_record: bool
-) -> str | None:
+) -> DropReason | None:
     """`trial` is one client's report on made-up samples; `size` is what this one should report."""
     if (report.clients.tolist(), report.sizes.tolist()) != ([client], [size]):
-        return MISSHAPEN
+        return DropReason.MISSHAPEN
     kinds = [array.dtype.name for array in (report.clients, report.sizes, report.accepted)]
+    if report.late.dtype.name != "bool" or report.late.tolist() != [False]:
+        return DropReason.MISSHAPEN
     if kinds != ["int64", "int64", "bool"] or report.accepted.shape != (1,):
-        return MISSHAPEN
+        return DropReason.MISSHAPEN
     own_record = re.compile(rf"(update|truth)/{client}/\w+")
     if not all(may_record and own_record.fullmatch(name) for name in report.attachments):
-        return MISSHAPEN
-    if _forms(report.logs) != _forms(trial.logs):
-        return MISSHAPEN
-    if not all(0 <= float(report.logs[name]) < math.inf for name in SUMMED):
-        return NOT_FINITE
+        return DropReason.MISSHAPEN
+    if (_forms(report.work), _forms(report.logs)) != (_forms(trial.work), _forms(trial.logs)):
+        return DropReason.MISSHAPEN
+    if not all(0 <= float(report.work[name]) < math.inf for name in SUMMED):
+        return DropReason.NOT_FINITE
     if not report.accepted[0]:
         return None  # the device itself found its update not finite, and sent none
     sent, expected = _payload(report), _payload(trial)
     if _forms(sent) != _forms(expected):
-        return MISSHAPEN
+        return DropReason.MISSHAPEN
     for name, values in sent.items():
-        allowed = ~expected[name].isfinite() if name.endswith(OWN_BUFFERS) else False
-        if not (values.isfinite() | allowed).all():
-            return NOT_FINITE
+        is_own = values is report.own_floats  # which may hold a mask's infinities
+        if not (values.isfinite() | (~expected[name].isfinite() & is_own)).all():
+            return DropReason.NOT_FINITE
     return None
 
 
-def fault_in_scores(scores: Scores, trial: dict[str, float]) -> str | None:
+def fault_in_scores(scores: Scores, trial: dict[str, float]) -> DropReason | None:
     for split, totals in scores.items():
         if split not in _SPLITS or totals.keys() != trial.keys() or not totals["count"] > 0:
-            return MISSHAPEN
+            return DropReason.MISSHAPEN
         if not all(map(math.isfinite, totals.values())):
-            return NOT_FINITE
+            return DropReason.NOT_FINITE
     return None
 
 
 def _payload(report: Report) -> dict[str, Tensor]:
     parts = {"mean": report.means, "single": report.singles, "buffer": report.buffers._asdict()}
+    parts |= {} if report.own_floats is None else {"own": {"floats": report.own_floats}}
     return {f"{part}/{name}": value for part, own in parts.items() for name, value in own.items()}
 
 

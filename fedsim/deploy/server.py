@@ -20,9 +20,9 @@ from fedsim.core.storage.formats import FORMAT
 from fedsim.core.storage.tensor_files import load_tensors
 from fedsim.deploy import device_experiment
 from fedsim.deploy.addresses import Address
-from fedsim.deploy.messenger import Post
+from fedsim.deploy.messenger import DeviceMessenger
 from fedsim.deploy.proxy import find_nginx, proxy, require_free
-from fedsim.deploy.remote_nodes import Devices, call_roll
+from fedsim.deploy.remote_nodes import Devices, enrol_devices
 from fedsim.deploy.server_bundle import ServerBundle, Submission
 from fedsim.experiments.run_folder import RunFolder
 from fedsim.experiments.runs.request import Request
@@ -166,14 +166,14 @@ class _Server:
             return {name: nodes.get(key, not_yet) for name, key in self._bundle.devices().items()}
 
         with folder.locked(), self._link.control.run(self.watch) as grid, ExitStack() as stack:
-            post = Post(
+            messenger = DeviceMessenger(
                 grid,
                 roster["names"],
                 presence,
                 lambda c, content: enrolment.for_clients(np.array([c])).attach(content),
             )
-            stack.enter_context(closing(post))
-            sizes = np.array(roster["sizes"]) if begun else call_roll(post)
+            stack.enter_context(closing(messenger))
+            sizes = np.array(roster["sizes"]) if begun else enrol_devices(messenger)
             experiment = device_experiment.plan(
                 scenario, replace(remote, sizes=sizes), start, format
             )
@@ -183,7 +183,7 @@ class _Server:
             if not begun:
                 with self._signals.deferred():
                     create_run(folder, experiment, devices=roster | {"sizes": sizes.tolist()})
-            nodes = Devices(post, experiment.setup, sizes, scenario.server)
+            nodes = Devices(messenger, experiment.setup, sizes, scenario.server)
             connection = Connection(
                 nodes, f"devices: {abridge(roster['names'])}", "fedsim deploy resume"
             )

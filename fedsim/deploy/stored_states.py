@@ -12,14 +12,14 @@ from fedsim.federation.node.client_states import ClientStates, Snapshot
 
 
 class StoredStates(ClientStates):
-    """A file for the accepted ticket, and one for the newest. The server says which holds."""
+    """A file for the accepted token, and one for the newest. The server says which holds."""
 
     def __init__(self, initial: dict[str, Tensor], clients: Integers, folder: Path) -> None:
         super().__init__(initial, clients, sys.maxsize)
         self._folder = folder
         self._accepted = 0
 
-    def settle(self, accepted: int) -> None:
+    def commit(self, accepted: int) -> None:
         self._accepted, path = accepted, self._path(accepted)
         super().restore(None)
         if self._initial and accepted:
@@ -27,17 +27,17 @@ class StoredStates(ClientStates):
                 raise RefusalError("its state for this run is gone. Restore it, or start a new run")
             super().restore(Snapshot.from_tensors(load_tensors(path, "Restore it from a copy.")))
 
-    def seal(self, ticket: int) -> None:
+    def seal(self, token: int) -> None:
         """On disk before the reply leaves, so that the server never accepts what a crash loses."""
         if not self._initial:
             return
-        super().seal(ticket)
-        super().settle(ticket)
+        super().seal(token)
+        super().commit(token)
         save_tensors(
-            self._path(ticket), Snapshot(self._clients, self.gather(self._clients)).to_tensors()
+            self._path(token), Snapshot(self._clients, self.gather(self._clients)).to_tensors()
         )
         for path in self._folder.glob("*.safetensors"):
-            if path not in (self._path(ticket), self._path(self._accepted)):
+            if path not in (self._path(token), self._path(self._accepted)):
                 path.unlink()
 
     def snapshot(self) -> Snapshot:
@@ -46,5 +46,5 @@ class StoredStates(ClientStates):
     def restore(self, snapshot: Snapshot | None) -> None:
         raise RefusalError("a device takes no state from the server")
 
-    def _path(self, ticket: int) -> Path:
-        return self._folder / f"ticket-{ticket}.safetensors"
+    def _path(self, token: int) -> Path:
+        return self._folder / f"ticket-{token}.safetensors"

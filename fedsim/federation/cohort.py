@@ -98,8 +98,6 @@ class Cohort:
 
     def gradient(self, at: Tensor) -> Tensor:
         """The gradient of each client's loss on all its data, in evaluation mode."""
-        for stage in self._stages:
-            stage.before_gradient()
         return self._training.gradient(at)
 
     def normal(self, purpose: str) -> Tensor:

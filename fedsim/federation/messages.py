@@ -1,6 +1,6 @@
 """What the server and the nodes say to each other, and how it is put into Flower's records."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,14 +26,9 @@ EVALUATE = "evaluate"
 
 # Tensors whose names start so are the engine's, and no strategy's.
 ENGINE_PREFIX = "fedsim."
-# Where clients have models of their own, their float buffers travel among the strategy's tensors.
-OWN_BUFFERS = "fedsim.buffers"
-# And so do their simulated speeds.
-PACES = "fedsim.paces"
 
-# Among a report's logs: the engine's counts, and what sets a strategy's own apart from them.
 COUNTS_OF_WORK = ("local_epochs", "local_steps", "gradient_evaluations", "criterion_evaluations")
-STRATEGY_LOG = "strategy/"
+SUMMED = (*COUNTS_OF_WORK, "bytes_down", "bytes_up")
 # Kinds of attachment: a recorded update, and the samples behind it.
 UPDATE, TRUTH = "update", "truth"
 
@@ -46,6 +41,7 @@ def to_record(values: dict[str, Any]) -> ArrayRecord:
     arrays = {
         name: np.asarray(v.detach().cpu() if isinstance(v, Tensor) else v, order="C")
         for name, v in values.items()
+        if v is not None
     }
     large = {
         name: Array(array.dtype.str, array.shape, _RAW, array.tobytes())
@@ -95,16 +91,20 @@ class Assignment:
     clients: Integers
     epochs: NDArray[np.float64]
     addressed: dict[str, Tensor]
+    own_floats: Tensor | None = None
+    """The float buffers of clients that have models of their own."""
+    timing: Tensor | None = None
 
     def select(self, rows: Integers) -> "Assignment":
         index = torch.from_numpy(rows)
         addressed = {name: values.index_select(0, index) for name, values in self.addressed.items()}
-        return replace(
-            self, clients=self.clients[rows], epochs=self.epochs[rows], addressed=addressed
-        )
+        floats, timing = (t if t is None else t[index] for t in (self.own_floats, self.timing))
+        clients, epochs = self.clients[rows], self.epochs[rows]
+        return Assignment(self.round, self.lr, clients, epochs, addressed, floats, timing)
 
     def to_content(self, broadcast: ArrayRecord) -> RecordDict:
-        own = {"clients": self.clients, "epochs": self.epochs} | flatten(own=self.addressed)
+        own = {"clients": self.clients, "epochs": self.epochs, **flatten(own=self.addressed)}
+        own |= {"floats": self.own_floats, "timing": self.timing}
         config = ConfigRecord({"round": self.round, "lr": self.lr})
         return RecordDict({"broadcast": broadcast, "own": to_record(own), "config": config})
 
@@ -113,11 +113,12 @@ class Assignment:
         config: Any = content["config"]
         own = from_record(content, "own")
         clients, epochs = own["clients"].numpy(), own["epochs"].numpy()
-        return cls(config["round"], config["lr"], clients, epochs, group(own, "own"))
+        rest = group(own, "own"), own.get("floats"), own.get("timing")
+        return cls(config["round"], config["lr"], clients, epochs, *rest)
 
 
-class Tickets(NamedTuple):
-    """Each assignment has a ticket, under which the node holds the state that results from it."""
+class CommitTokens(NamedTuple):
+    """Each assignment has a commit token, under which the node holds the state that results from it."""
 
     this: int
     accepted: int
@@ -127,8 +128,8 @@ class Tickets(NamedTuple):
         return ConfigRecord(self._asdict())
 
     @classmethod
-    def from_content(cls, content: RecordDict) -> "Tickets":
-        record: Any = content["tickets"]
+    def from_content(cls, content: RecordDict) -> "CommitTokens":
+        record: Any = content["tokens"]
         return cls(int(record["this"]), int(record["accepted"]))
 
 
@@ -155,10 +156,15 @@ class Report:
     """A node's answer to an assignment."""
 
     clients: Integers
-    """The clients that trained; the arrays and `logs` have a row for each."""
+    """The clients that trained; the arrays, `work` and `logs` have a row for each."""
     sizes: Integers
     accepted: NDArray[np.bool_]
+    late: NDArray[np.bool_]
+    """Whether a client passed the simulated deadline."""
+    work: dict[str, Tensor]
+    """The engine's figures: counts of work, bytes, the training loss and simulated seconds."""
     logs: dict[str, Tensor]
+    """The strategy's."""
     means: dict[str, Tensor]
     """What the accepted clients sent, averaged by their samples."""
     singles: dict[str, Tensor]
@@ -168,17 +174,21 @@ class Report:
     are not sent are a single zero and an empty tensor."""
     attachments: dict[str, Tensor]
     """From stages, such as recorded updates."""
+    own_floats: Tensor | None = None
+    """Each accepted client's float buffers, where clients have models of their own."""
 
     @property
     def weight(self) -> int:
         return int(self.sizes[self.accepted].sum())
 
     def to_content(self) -> RecordDict:
-        roll = {"clients": self.clients, "sizes": self.sizes, "accepted": self.accepted}
+        roster = {"clients": self.clients, "sizes": self.sizes, "accepted": self.accepted}
+        others = {"late": self.late, "own_floats": self.own_floats, **self.buffers._asdict()}
         alone = self.accepted.sum() == 1  # as on a device, whose mean is its single update
         means = {n: v for n, v in self.means.items() if not (alone and n in self.singles)}
-        groups = flatten(log=self.logs, mean=means, single=self.singles, attached=self.attachments)
-        return RecordDict({"report": to_record(roll | self.buffers._asdict() | groups)})
+        groups = flatten(work=self.work, log=self.logs, mean=means, single=self.singles)
+        groups |= flatten(attached=self.attachments)
+        return RecordDict({"report": to_record(roster | others | groups)})
 
     @classmethod
     def from_content(cls, content: RecordDict) -> "Report":
@@ -189,9 +199,12 @@ class Report:
             clients=values["clients"].numpy(),
             sizes=values["sizes"].numpy(),
             accepted=values["accepted"].numpy(),
+            late=values["late"].numpy(),
+            work=group(values, "work"),
             logs=group(values, "log"),
             means=alone | group(values, "mean"),
             singles=singles,
             buffers=Buffers(values["floats"], values["integers"]),
             attachments=group(values, "attached"),
+            own_floats=values.get("own_floats"),
         )

@@ -7,27 +7,19 @@ import torch
 from torch import Tensor
 
 from fedsim.core.randomness import Integers, seeded
-from fedsim.federation.messages import STRATEGY_LOG, Report
+from fedsim.federation.messages import Report
 from fedsim.federation.node.node import Node, NodeSetup
+from fedsim.federation.rounds import Schedule
 from fedsim.federation.server.coordinator import Coordinator
 from fedsim.federation.server.state import ServerState
-from fedsim.federation.stages.base import Descent, Outgoing, Stage
+from fedsim.federation.stages.base import Descent, Outgoing, Stage, TrialRound
+from fedsim.federation.stages.privacy.gate import PrivacyGate
 from fedsim.training.local_training import LocalTraining
 
 # In one step from a common start, a penalty that ties clients together would not yet show.
 _STEPS = 2
 _MOST_CLIENTS = 3
 _ROUNDING = 1e-4
-
-
-@dataclass(frozen=True)
-class Rehearsal:
-    model_sized: tuple[str, ...]
-    """The messages that compression acts on."""
-    withheld_logs: list[str]
-    stops_early: bool
-    mixes_clients: bool
-    """Whether a client's message depends on those that train with it; tried only under privacy."""
 
 
 @dataclass
@@ -47,7 +39,7 @@ class _Observer(Stage):
         self._note(descent.training, {f"{descent.training.descents}/": result - descent.start})
         return result
 
-    def before_sending(self, training: LocalTraining, outgoing: Outgoing) -> Outgoing:
+    def encode(self, training: LocalTraining, outgoing: Outgoing) -> Outgoing:
         z, self.logs = outgoing.model, set(outgoing.log)
         self.model_sized = tuple(
             n for n, v in outgoing.send.items() if (v.shape[1:], v.dtype) == (z.shape, z.dtype)
@@ -63,35 +55,37 @@ class _Observer(Stage):
             self.steps.setdefault(client, {}).update(rows)
 
 
-def rehearse(setup: NodeSetup, coordinator: Coordinator, initial: ServerState) -> Rehearsal:
-    mechanism = coordinator.privacy.mechanism if coordinator.privacy else None
+def run_trial_round(setup: NodeSetup, coordinator: Coordinator, initial: ServerState) -> TrialRound:
+    gate = coordinator.gate
+    mechanism = gate.mechanism if isinstance(gate, PrivacyGate) else None
     compares = mechanism is not None and not mechanism.secret  # a real device trains alone
     clients = np.flatnonzero(setup.data.sizes)[: _MOST_CLIENTS if compares else 1]
     data = setup.data.share(clients)
     seen = _Observer(notes_messages=mechanism is not None and not mechanism.on_client)
     trial = replace(setup, data=data, stages=(seen, *setup.stages), backend="loop")
     with seeded(0, "rehearsal"):
-        server = coordinator.view(initial, clients)
-        broadcast, assignment = coordinator.instructions(server, initial)
-        node = Node(trial, torch.device("cpu"))
         steps_per_epoch = np.ceil(data.sizes / setup.settings.batch_sizes(data.sizes))
-        assignment = replace(assignment, epochs=_STEPS * compares / steps_per_epoch)
+        epochs, online = _STEPS * compares / steps_per_epoch, np.ones(len(clients), np.bool_)
+        schedule = Schedule(initial, setup.settings.lr, clients, epochs, online)
+        server = coordinator.calls.view(schedule)
+        broadcast, assignment = coordinator.instruct(server, schedule)
+        node = Node(trial, torch.device("cpu"))
 
         def train(rows: Integers) -> Report:
             report = node.train(broadcast, assignment.select(rows))
-            node.states.settle(0)
+            node.states.commit(0)
             return report
 
         report = train(np.arange(len(clients)))
-        if coordinator.privacy is not None and (gate := coordinator.privacy.gate).secret_cohort:
+        if isinstance(gate, PrivacyGate) and gate.secret_cohort:
             replies = gate.replies([report], coordinator.federation, server.round)
             coordinator.calls.aggregate(server, replies, initial)
         together, seen.steps = seen.steps, {}
         for row in range(len(clients)) if len(clients) > 1 else ():
             train(np.array([row]))
     mixes = any(not _agree(alone, together[client]) for client, alone in seen.steps.items())
-    withheld = sorted(name for name in seen.logs if STRATEGY_LOG + name not in report.logs)
-    return Rehearsal(seen.model_sized, withheld, seen.stops_early, mixes)
+    withheld = sorted(name for name in seen.logs if name not in report.logs)
+    return TrialRound(seen.model_sized, withheld, seen.stops_early, mixes)
 
 
 def _agree(one: dict[str, Tensor], other: dict[str, Tensor]) -> bool:

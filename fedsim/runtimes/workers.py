@@ -14,15 +14,16 @@ from fedsim.federation.flower.internals import CLIENT_APP_RAISED
 from fedsim.federation.messages import (
     Assignment,
     Broadcast,
+    CommitTokens,
     Report,
     Scores,
-    Tickets,
     from_record,
     scores_from_content,
     to_record,
 )
 from fedsim.federation.node.client_states import Snapshot
-from fedsim.federation.server.nodes import Answers, NodeLostError, Nodes
+from fedsim.federation.rounds import Responses
+from fedsim.federation.server.nodes import NodeLostError, Nodes
 
 
 class Workers(Nodes):
@@ -37,13 +38,13 @@ class Workers(Nodes):
         for host, place in enumerate(order):
             self._host_of[hosted[place]] = host
         self.training = "; ".join(dict.fromkeys(str(r["node"]["training"]) for r in rosters))
-        self._tickets = count(1)
+        self._tokens = count(1)
         self._accepted = dict.fromkeys(self._ids, 0)
         self._offered: dict[int, int] = {}
 
-    def train(self, broadcast: Broadcast, assignment: Assignment, score: bool) -> Answers:
+    def train(self, broadcast: Broadcast, assignment: Assignment, score: bool) -> Responses:
         """`score` is never asked of them: a separate exchange costs next to nothing here."""
-        shared, ticket = broadcast.to_record(), next(self._tickets)
+        shared, token = broadcast.to_record(), next(self._tokens)
         contents = {
             node: (assignment.select(positions) if len(self._ids) > 1 else assignment).to_content(
                 shared
@@ -52,11 +53,11 @@ class Workers(Nodes):
             if len(positions)
         }
         for node, content in contents.items():
-            content["tickets"] = Tickets(ticket, self._accepted[node]).to_record()
-        self._offered = dict.fromkeys(contents, ticket)
-        return Answers(list(map(Report.from_content, self._exchange(messages.TRAIN, contents))))
+            content["tokens"] = CommitTokens(token, self._accepted[node]).to_record()
+        self._offered = dict.fromkeys(contents, token)
+        return Responses(list(map(Report.from_content, self._exchange(messages.TRAIN, contents))))
 
-    def accept(self) -> None:
+    def commit(self) -> None:
         self._accepted |= self._offered
 
     def score(self, broadcast: Broadcast) -> list[Scores]:
@@ -67,8 +68,8 @@ class Workers(Nodes):
     def changes(self) -> Iterator[Snapshot]:
         asked = self._ids
         while asked:
-            tickets = {node: Tickets(0, self._accepted[node]).to_record() for node in asked}
-            contents = {node: RecordDict({"tickets": own}) for node, own in tickets.items()}
+            tokens = {node: CommitTokens(0, self._accepted[node]).to_record() for node in asked}
+            contents = {node: RecordDict({"tokens": own}) for node, own in tokens.items()}
             replies = self._exchange(messages.SNAPSHOT, contents)
             pieces = [Snapshot.from_tensors(from_record(reply, "snapshot")) for reply in replies]
             asked = [node for node, piece in zip(asked, pieces, strict=True) if piece.rows]

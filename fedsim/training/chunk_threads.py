@@ -17,7 +17,7 @@ _Job = TypeVar("_Job")
 _Result = TypeVar("_Result")
 
 
-class Crew:
+class ChunkThreads:
     def __init__(self, new_trainer: Callable[[], Trainer]) -> None:
         self.trainer = new_trainer()
         """That of the calling thread."""
@@ -29,7 +29,7 @@ class Crew:
         self._pool = ThreadPoolExecutor(self._threads, "fedsim-chunk", _use_one_core)
 
     @contextmanager
-    def doing(
+    def map(
         self, work: Callable[[Trainer, _Job], _Result], jobs: Sequence[_Job]
     ) -> Iterator[Iterator[_Result]]:
         """The results in the order of `jobs`. No thread is still at work when the block ends."""
@@ -40,7 +40,7 @@ class Crew:
             self._trainers.append(self._new_trainer() if self._trainers else self.trainer)
             self._idle.put(self._trainers[-1])
         threads = torch.get_num_threads()
-        futures = [self._pool.submit(self._do, work, job) for job in jobs][::-1]
+        futures = [self._pool.submit(self._run, work, job) for job in jobs][::-1]
 
         def results() -> Iterator[_Result]:
             while futures:
@@ -54,7 +54,7 @@ class Crew:
             wait([future for future in futures if not future.cancel()])
             torch.set_num_threads(threads)
 
-    def _do(self, work: Callable[[Trainer, _Job], _Result], job: _Job) -> _Result:
+    def _run(self, work: Callable[[Trainer, _Job], _Result], job: _Job) -> _Result:
         trainer = self._idle.get()
         try:
             return work(trainer, job)

@@ -147,11 +147,11 @@ class Deployment:
 
     def stored_state(self, name, folder):
         """The state of the device that the server's checkpoint says it accepted."""
-        ticket = checkpoint(folder)["client/fedsim.ticket"][NAMES.index(name)]
+        token = checkpoint(folder)["client/fedsim.ticket"][NAMES.index(name)]
         run = json.loads((folder / "run.json").read_text())["devices"]["run"]
         files = self.device(name) / "state/runs" / run
         assert len(list(files.glob("ticket-*"))) <= 2
-        return load_file(files / f"ticket-{int(ticket)}.safetensors")
+        return load_file(files / f"ticket-{int(token)}.safetensors")
 
 
 @pytest.fixture(scope="module")

@@ -7,14 +7,19 @@ import torch
 
 from fedsim.core.randomness import secret_normal
 from fedsim.deploy.reply_validation import fault_in_report, fault_in_scores
-from fedsim.federation.messages import Report
-from fedsim.federation.server.round_log import SUMMED
+from fedsim.federation.messages import SUMMED, Report
 from fedsim.training.layout import Buffers
 
 LOGS = dict.fromkeys(SUMMED, torch.ones(1))
 BUFFERS = Buffers(torch.zeros(2), torch.zeros(1, dtype=torch.int64))
 GOOD = Report(
-    np.array([4]), np.array([9]), np.array([True]), LOGS, {"delta": torch.ones(3)}, {}, BUFFERS, {}
+    *(np.array([value]) for value in (4, 9, True, False)),
+    LOGS,
+    {},
+    {"delta": torch.ones(3)},
+    {},
+    BUFFERS,
+    {},
 )
 
 
@@ -27,11 +32,14 @@ GOOD = Report(
         ({"means": {"delta": torch.ones(1)}}, "misshapen"),
         ({"means": {"delta": torch.ones(3, dtype=torch.int64)}}, "misshapen"),
         ({"means": {}}, "misshapen"),
-        ({"logs": LOGS | {"round": torch.ones(1)}}, "misshapen"),
+        ({"logs": {"round": torch.ones(1)}}, "misshapen"),
+        ({"work": LOGS | {"round": torch.ones(1)}}, "misshapen"),
+        ({"late": np.array([True])}, "misshapen"),
+        ({"own_floats": torch.ones(1, 2)}, "misshapen"),
         ({"attachments": {"update/5/end": torch.ones(3)}}, "misshapen"),
         ({"means": {"delta": torch.tensor([1, math.nan, 1])}}, "not finite"),
         ({"buffers": BUFFERS._replace(floats=torch.tensor([0, math.inf]))}, "not finite"),
-        ({"logs": LOGS | {"local_epochs": torch.tensor([math.inf])}}, "not finite"),
+        ({"work": LOGS | {"local_epochs": torch.tensor([math.inf])}}, "not finite"),
     ],
 )
 def test_reports(change, fault):

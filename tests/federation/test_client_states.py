@@ -21,14 +21,14 @@ ROUND = st.tuples(
 def test_the_store_is_a_dictionary_whatever_its_budget(budget, rounds):
     initial = {"u": torch.zeros(3), "n": torch.tensor(-1)}
     states, expected = ClientStates(initial, CLIENTS, budget), dict.fromkeys(CLIENTS, (0, -1))
-    for ticket, (chosen, whole, accepted) in enumerate(rounds, start=1):
+    for token, (chosen, whole, accepted) in enumerate(rounds, start=1):
         clients = np.array(sorted(chosen))
-        values = torch.from_numpy(clients + 100 * ticket)
+        values = torch.from_numpy(clients + 100 * token)
         states.propose(
             clients, {"u": values[:, None].expand(-1, 3)} | ({"n": values} if whole else {})
         )
-        states.seal(ticket)
-        states.settle(ticket if accepted else 0)
+        states.seal(token)
+        states.commit(token if accepted else 0)
         for client, value in zip(clients, values.tolist(), strict=True):
             if accepted:
                 expected[client] = value, value if whole else expected[client][1]

@@ -5,7 +5,7 @@ import pytest
 from support import QUADRATIC, Point, assert_agree, assert_identical, checkpoint, quadratics
 
 import fedsim
-from fedsim.federation.schedulers.clock import SimulatedDevices
+from fedsim.federation.schedulers.devices import SimulatedDevices
 
 # A model of 8 bytes: at 64 bits a second it takes one second each way.
 SLOW_LINE = {"devices.upload": 64e-6, "devices.download": 128e-6}

@@ -53,10 +53,10 @@ def test_a_mistake_in_a_strategy_is_named_and_the_run_can_be_resumed(run):
 
 def test_client_state_is_pending_until_its_reply_is_accepted():
     states, client = ClientStates({"dual": torch.zeros(1)}, np.arange(5), 100), np.array([3])
-    for ticket, accepted, expected in [(7, 0, 0), (8, 8, 8), (9, 8, 8)]:
-        states.propose(client, {"dual": torch.full((1, 1), ticket)})
-        states.seal(ticket)
-        states.settle(accepted)
+    for token, accepted, expected in [(7, 0, 0), (8, 8, 8), (9, 8, 8)]:
+        states.propose(client, {"dual": torch.full((1, 1), token)})
+        states.seal(token)
+        states.commit(accepted)
         assert states.gather(client)["dual"].item() == expected
 
 

@@ -17,12 +17,14 @@ from fedsim.core.errors import InputError
 from fedsim.core.storage.tensor_files import DamagedFileError, load_tensors, save_tensors, verify
 from fedsim.core.tensor_groups import flatten, group
 from fedsim.experiments.run_folder import RunFolder
+from fedsim.federation.messages import ENGINE_PREFIX
 from fedsim.federation.node.client_states import Snapshot
 from fedsim.federation.server.state import ServerState
 from fedsim.training.layout import Buffers
 
 logger = logging.getLogger(__name__)
 
+_OWN_FLOATS = "fedsim.buffers"
 _REMEDY = "Resuming goes back to the last good checkpoint."
 
 
@@ -45,7 +47,9 @@ class Checkpoints:
         with self._folder.reading():
             buffers = Buffers(**group(tensors, "buffers"))
             strategy, rows = group(tensors, "server"), group(tensors, "rows")
-            return ServerState(int(tensors["round"]), tensors["model"], buffers, strategy, rows)
+            stages = {n: strategy.pop(n) for n in list(strategy) if n.startswith(ENGINE_PREFIX)}
+            round, own_floats = int(tensors["round"]), rows.pop(_OWN_FLOATS, None)
+            return ServerState(round, tensors["model"], buffers, strategy, rows, own_floats, stages)
 
     def clients(self) -> Iterator[Snapshot]:
         """Oldest first. They must all be read before the next `save`."""
@@ -68,9 +72,9 @@ class Checkpoints:
                 checksums |= self._write(old.select(still_current))
             del self._rows[number], checksums[number]
         tensors = {"round": torch.tensor(server.round), "model": server.model}
-        tensors |= flatten(
-            buffers=server.buffers._asdict(), server=server.strategy, rows=server.rows
-        )
+        rows = server.rows | ({} if server.own_floats is None else {_OWN_FLOATS: server.own_floats})
+        kept = server.strategy | server.stages
+        tensors |= flatten(buffers=server.buffers._asdict(), server=kept, rows=rows)
         tensors["segments"] = torch.tensor(list(checksums), dtype=torch.int64)
         tensors["segment_checksums"] = torch.tensor(list(checksums.values()), dtype=torch.int64)
         save_tensors(newest, tensors, previous if self._in_use and self._can_fall_back else None)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedsim.core.errors import InputError, blame_input
+from fedsim.core.errors import blame_input
 from fedsim.core.limits import within_memory
 from fedsim.core.randomness import Integers
 from fedsim.core.storage.formats import FORMAT
@@ -17,22 +17,21 @@ from fedsim.data.samples import ClientData
 from fedsim.data.spec import DataSpec
 from fedsim.experiments.runs.fingerprints import Fingerprints
 from fedsim.experiments.runs.footprint import require_room_for_training
-from fedsim.experiments.runs.stages import plan_stages, rehearsed
+from fedsim.experiments.runs.pipeline import build_scheduler, build_stages
 from fedsim.experiments.runs.tensorboard import require_tensorboard
 from fedsim.experiments.scenario.scenario import Scenario
+from fedsim.experiments.scenario.sections import OPTIONAL_SECTIONS
 from fedsim.experiments.scenario.unused import unused_option_notices
 from fedsim.federation.node.node import NodeSetup
-from fedsim.federation.schedulers.efforts import EffortRule, Efforts
 from fedsim.federation.server.coordinator import Coordinator
 from fedsim.federation.server.evaluator import Evaluator
 from fedsim.federation.server.state import ServerState
-from fedsim.federation.settings import ServerSettings
-from fedsim.federation.stages.privacy.plan import Privacy
+from fedsim.federation.stages.context import StageContext
 from fedsim.federation.strategy import Federation
+from fedsim.federation.trial_round import run_trial_round
 from fedsim.models.assembly import Assembled, assemble
 from fedsim.runtimes.superlink.apps import Blueprint
 from fedsim.training.backends.choice import choose_backend
-from fedsim.training.model import Model
 
 logger = logging.getLogger(__name__)
 
@@ -95,8 +94,8 @@ class Experiment:
             wanted = scenario.runtime.backend
             choose_backend(wanted, model, assembled.examples, scenario.client, on_gpu=False)
 
-        plot = scenario.adversary.plot(clients, scenario.seed)
-        samples = plot.poison(data.spec.prepare(data.train, layout.dtype), owners, data.spec)
+        byzantine = scenario.adversary.controlled(clients, scenario.seed)
+        samples = byzantine.poison(data.spec.prepare(data.train, layout.dtype), owners, data.spec)
         server = scenario.server
         if scenario.strategy.pools_data:
             owners, clients, server = np.zeros_like(owners), 1, server.for_one_client()
@@ -111,31 +110,47 @@ class Experiment:
             layout=layout,
         )
         require_room_for_training(scenario, federation, model.traits.bytes_per_example)
-        coordinator = _coordinator(scenario, server, federation, model, data, remote is not None)
+        device, strategy = scenario.runtime.device_here(), scenario.strategy
+        held_out = {
+            split: data.spec.prepare(held, layout.dtype).to(device)
+            for split, held in data.held_out.items()
+        }
+        evaluator = Evaluator(
+            model.copy_to(device), held_out, federation, strategy, server, scenario.rounds
+        )
+        scheduler = build_scheduler(scenario, evaluator, remote is not None)
+        sections = {name: getattr(scenario, name, None) for name in OPTIONAL_SECTIONS}
+        present = {name: section for name, section in sections.items() if section is not None}
+        context = StageContext(evaluator, scheduler, data.spec, shares, remote is not None, present)
+        requested = build_stages(context)
+        stages = (*([] if strategy.pools_data else byzantine.stages), *requested)
+        coordinator = Coordinator(federation, strategy, scheduler, stages, evaluator)
         with blame_input("strategy.name: setting the strategy up failed", "Correct it."):
-            notes = coordinator.calls.check() | plot.notes() | assembled.notes()
+            notes = coordinator.calls.check() | assembled.notes()
             initial = coordinator.initial_state(buffers)
-        stages, stage_notes = plan_stages(scenario, coordinator, shares)
         setup = NodeSetup(
             model=model,
             examples=assembled.examples,
             backend=scenario.runtime.backend,
             settings=scenario.client,
             strategy=scenario.strategy,
-            stages=(*([] if scenario.strategy.pools_data else plot.stages), *stages),
+            stages=stages,
             seed=scenario.seed,
             data=shares,
             state_bytes=scenario.runtime.state_megabytes * 2**20,
             format=format,
         )
-        if stages:
-            setup = rehearsed(setup, coordinator, initial)
+        if requested:  # a stage may refuse the strategy, or adapt to it
+            with blame_input("strategy.name: a trial step failed", "Correct it."):
+                trial = run_trial_round(setup, coordinator, initial)
+            stages = tuple(stage.adapted(trial) for stage in stages)
+            setup, coordinator = replace(setup, stages=stages), replace(coordinator, stages=stages)
         if not setup.client_state():
             reasons = {"state_megabytes": "the clients keep no state between rounds"}
             for notice in unused_option_notices("runtime.", scenario.runtime, reasons).values():
                 logger.warning("%s", notice)
-        notes |= stage_notes | (coordinator.efforts.notes() if coordinator.efforts else {})
-        notes |= coordinator.clock.notes() if coordinator.clock else {}
+        for part in (*stages, scheduler):
+            notes |= part.notes()
         if scenario.devices is not None and remote is not None:
             notes["devices"] = "real ones, so [devices] is not used"
         if server.deadline and scenario.devices is None and remote is None:
@@ -161,49 +176,3 @@ def split_data(scenario: Scenario, format: int = FORMAT) -> tuple[Dataset, Integ
     data = load_dataset(scenario.data, wanted)
     owners, clients = scenario.partition.split(data, scenario.seed)
     return *scenario.selection.apply(data, owners, scenario.seed), clients
-
-
-def _coordinator(
-    scenario: Scenario,
-    server: ServerSettings,
-    federation: Federation,
-    model: Model,
-    data: Dataset,
-    on_devices: bool,
-) -> Coordinator:
-    device, strategy, rounds = scenario.runtime.device_here(), scenario.strategy, scenario.rounds
-    held_out = {
-        split: data.spec.prepare(samples, model.layout.dtype).to(device)
-        for split, samples in data.held_out.items()
-    }
-    evaluator = Evaluator(model.copy_to(device), held_out, federation, strategy, server)
-    privacy = None
-    if scenario.privacy is not None:
-        privacy = Privacy.plan(
-            scenario.privacy,
-            federation,
-            strategy,
-            server,
-            rounds,
-            data.spec,
-            evaluator.asks_clients,
-            on_devices,
-            scenario.devices is not None,
-        )
-    efforts = _efforts(scenario, federation)
-    clock = None
-    if scenario.devices is not None and not on_devices and not strategy.pools_data:
-        clock = scenario.devices.clock(len(federation.sizes), scenario.seed, server.deadline)
-    return Coordinator(federation, strategy, server, rounds, evaluator, privacy, efforts, clock)
-
-
-def _efforts(scenario: Scenario, federation: Federation) -> Efforts | None:
-    for name, section in scenario.plugins.items():
-        if isinstance(section, EffortRule):
-            if not scenario.strategy.takes_efforts:
-                raise InputError(
-                    f"{name}: under this strategy clients do not train for the epochs that they "
-                    f'are given. Remove [{name}], or choose another, such as "fedavg" or "fedadmm".'
-                )
-            return section.plan(federation.sizes.numpy(), scenario.seed)
-    return None

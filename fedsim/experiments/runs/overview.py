@@ -3,6 +3,7 @@
 import numpy as np
 
 from fedsim.experiments.runs.experiment import Experiment
+from fedsim.federation.schedulers.efforts import EffortRule
 
 
 def overview(experiment: Experiment) -> dict[str, str]:
@@ -11,13 +12,14 @@ def overview(experiment: Experiment) -> dict[str, str]:
     sizes, client, server = (
         experiment.coordinator.federation.sizes.numpy(),
         scenario.client,
-        experiment.coordinator.settings,
+        experiment.coordinator.evaluator.settings,
     )
     layout = experiment.assembled.model.layout
     cohort = "listed cohorts" if server.cohorts else f"{server.clients_per_round or 'all'} a round"
     kind = document["partition"]["kind"] if experiment.remote is None else "on devices"
     unusual = scenario.strategy.model_dump(mode="json", exclude_defaults=True)
     options = ", ".join(f"{option} {value}" for option, value in unusual.items())
+    by_effort = any(isinstance(section, EffortRule) for section in scenario.plugins.values())
     return {
         "data": f"{document['data']['name']}: {_data_in_words(experiment)}",
         "clients": f"{len(sizes):,}, {kind}, with {sizes.min():,} to "
@@ -25,7 +27,7 @@ def overview(experiment: Experiment) -> dict[str, str]:
         "model": f"{document['model']['name']}: {layout.parameters.size:,} trainable "
         f"parameters, {str(layout.dtype).removeprefix('torch.')}",
         "local work": f"{client.optimizer}, rate {client.lr:g}, batch {client.batch_size}, "
-        + ("epochs by effort" if experiment.coordinator.efforts else f"epochs {client.epochs:g}"),
+        + ("epochs by effort" if by_effort else f"epochs {client.epochs:g}"),
         "strategy": document["strategy"]["name"] + (f": {options}" if options else ""),
         **experiment.notes,
     }

@@ -18,14 +18,14 @@ _SCORED_SAMPLES, _SHARE_OF_WORK = 10_000, 0.1
 def survey(experiment: Experiment, state: ServerState, work: int, status: str) -> dict[str, Any]:
     """The content of population.json; nothing where the clients' data is not the server's."""
     coordinator, seed = experiment.coordinator, experiment.scenario.seed
-    is_private = coordinator.privacy is not None and not coordinator.evaluator.asks_clients
+    is_private = experiment.scenario.privacy is not None and not coordinator.evaluator.asks_clients
     sizes = coordinator.federation.sizes.numpy()
     if is_private or experiment.remote or len(sizes) < 2 or experiment.spec.kind == "objective":
         return {}
     clients = choose(min(len(sizes), _MOST_CLIENTS), len(sizes), seed, "survey")
     found: dict[str, Any] = {"population": len(sizes), "client": clients.tolist()}
     found["samples"] = sizes[clients].tolist()
-    if experiment.spec.classes and coordinator.privacy is None:
+    if experiment.spec.classes and experiment.scenario.privacy is None:
         found["labels"] = label_counts(experiment, clients).tolist()
     if status == "completed":
         order = clients[np.argsort(hashed(seed, "scored", clients))]

@@ -1,4 +1,4 @@
-"""What a run comes to."""
+"""A run's result, and the files that hold it."""
 
 import platform
 from dataclasses import dataclass, field
@@ -17,10 +17,8 @@ from fedsim.experiments.pictures.paths import draw_paths
 from fedsim.experiments.run_folder import RunFolder
 from fedsim.experiments.runs.experiment import Experiment
 from fedsim.experiments.runs.population import survey, tails
-from fedsim.federation.messages import OWN_BUFFERS
-from fedsim.federation.server.round_log import SUMMED
-from fedsim.federation.server.state import ServerState
-from fedsim.federation.stages.privacy.ledger import Ledger
+from fedsim.federation.messages import SUMMED
+from fedsim.federation.server.state import OWN_MODELS, ServerState
 from fedsim.models.source import Trained
 from fedsim.training.module_with_loss import LOSS_PREFIX
 
@@ -41,8 +39,8 @@ class Result:
 
 def summarise_run(status: str, rounds: int, rows: list[dict[str, Any]]) -> dict[str, Any]:
     """`rounds` is how many the model has had; a diverged round's row counts only as work."""
-    played = [row for row in rows if row["round"] <= rounds]
-    latest = {k: v for row in played for k, v in row.items() if k.startswith(_EVALUATED)}
+    finished = [row for row in rows if row["round"] <= rounds]
+    latest = {k: v for row in finished for k, v in row.items() if k.startswith(_EVALUATED)}
     return {
         "status": status,
         "rounds": rounds,
@@ -64,7 +62,6 @@ def write_results(
     status: str,
     experiment: Experiment,
     state: ServerState,
-    ledger: Ledger | None,
     folder: RunFolder,
     curves: bool,
 ) -> Result:
@@ -82,7 +79,9 @@ def write_results(
         draw_curves(rows, title, folder.curves)
     if experiment.spec.kind == "objective" and len(state.model) == 2:
         draw_paths(rows, experiment.coordinator.evaluator.surface, title, folder.paths)
-    summary = summarise_run(status, state.round, rows) | (ledger.summary() if ledger else {})
+    summary = summarise_run(status, state.round, rows)
+    for stage in experiment.coordinator.stages:
+        summary |= stage.summary()
     if population := survey(experiment, state, summary["gradient_evaluations"], status):
         folder.write_json(folder.population, population)
         summary |= tails(population)
@@ -119,6 +118,7 @@ def _inspect(
 
 def _own_models(experiment: Experiment, state: ServerState) -> dict[str, Tensor]:
     layout = experiment.assembled.model.layout
-    models, floats = state.rows["models"], state.rows[OWN_BUFFERS]
+    models, floats = state.rows[OWN_MODELS], state.own_floats
+    assert floats is not None
     values = layout.parameters.split(models) + layout.floats.split(floats)
     return dict(zip(layout.parameters.names + layout.floats.names, values, strict=True))

@@ -9,17 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from fedsim.core.errors import RunError
+from fedsim.core.errors import RunError, abridge
 from fedsim.experiments.run_folder import RunFolder
 from fedsim.experiments.runs.checkpoint import Checkpoints
 from fedsim.experiments.runs.display import Display
 from fedsim.experiments.runs.experiment import Experiment
 from fedsim.experiments.runs.overview import overview
 from fedsim.experiments.runs.signals import Signals
-from fedsim.federation.server.coordinator import Outcome
+from fedsim.federation.rounds import Outcome, RoundResult
 from fedsim.federation.server.nodes import NodeLostError, Nodes
-from fedsim.federation.stages.privacy.ledger import Ledger
-from fedsim.federation.stages.recording.store import save_records
+from fedsim.federation.server.round_log import RoundLog
 
 logger = logging.getLogger(__name__)
 
@@ -54,14 +53,14 @@ class ServerLoop:
         self._can_save = False
         self.state = self._checkpoints.server() or experiment.initial
         """The server after the last finished round."""
-        privacy = experiment.coordinator.privacy
-        self.ledger = None if privacy is None else Ledger(folder.ledger, privacy)
+        self._log = RoundLog(experiment.coordinator)
+        for stage in experiment.coordinator.stages:
+            stage.open(folder.path)
         self._saved_round = self.state.round
         self._saved_at = time.monotonic()
 
     def run(self, nodes: Nodes, runtime: str, last_round: int) -> None:
-        """Play up to `last_round`. However that ends, what was finished is checkpointed."""
-        nodes.before_resending = self.ledger.charge_again if self.ledger else None
+        """Run up to `last_round`. However that ends, what was finished is checkpointed."""
         self._display.begin(
             overview(self._experiment)
             | {"training": nodes.training, "runtime": runtime}
@@ -71,7 +70,7 @@ class ServerLoop:
         while True:
             try:
                 self._go_back_to_checkpoint(nodes)
-                self._play(nodes, last_round)
+                self._run_rounds(nodes, last_round)
                 return
             except NodeLostError as lost:
                 losses = 1 if self.state.round > furthest else losses + 1
@@ -85,29 +84,25 @@ class ServerLoop:
                     "%s. Replacing it, and going back to round %d.", lost, self._saved_round
                 )
 
-    def _play(self, nodes: Nodes, last_round: int) -> None:
+    def _run_rounds(self, nodes: Nodes, last_round: int) -> None:
         interval = 0 if nodes.are_devices else self._experiment.scenario.runtime.checkpoint_seconds
         if last_round == 0:
-            self._folder.append_metrics(
-                self._experiment.coordinator.assess_start(self.state, nodes)
-            )
+            started = time.perf_counter()
+            scores = self._experiment.coordinator.evaluator.evaluate(self.state, nodes)
+            seconds = time.perf_counter() - started
+            self._folder.append_metrics({"round": 0, **scores, "seconds": seconds})
         try:
             while self.state.round < last_round:
-                outcome = self._play_round(nodes)
+                started = time.perf_counter()
+                result = self._experiment.coordinator.run_round(self.state, nodes)
+                row = self._log.row(result, time.perf_counter() - started)
                 with self._signals.deferred():
-                    save_records(self._folder, self.state.round + 1, outcome.attachments)
-                    if outcome.late_scores:
-                        self._folder.amend_metrics(outcome.late_scores)
-                    self._folder.append_metrics(outcome.metrics)
-                    self.state = outcome.state.settled()
-                    if outcome.counts:
-                        nodes.accept()
-                    self._display.advance(outcome.metrics, outcome.late_scores)
-                answers = [tell(copy.deepcopy(outcome.metrics)) for tell in self._callbacks]
-                if outcome.divergence:
+                    self._commit(result, row, nodes)
+                answers = [tell(copy.deepcopy(row)) for tell in self._callbacks]
+                if result.outcome.is_divergence:
                     raise DivergedError(
-                        f"The run diverged in round {self.state.round + 1}: {outcome.divergence}. "
-                        "The model from before that round is kept. Lower client.lr, or set "
+                        f"The run diverged in round {row['round']}: {result.outcome.value}. The "
+                        "model from before that round is kept. Lower client.lr, or set "
                         "client.clip_norm."
                     )
                 if any(isinstance(answer, bool | np.bool_) and answer for answer in answers):
@@ -125,17 +120,21 @@ class ServerLoop:
         if self.state.round == self._experiment.scenario.rounds:
             self._checkpoints.keep_only_the_one_in_use()
 
-    def _play_round(self, nodes: Nodes) -> Outcome:
-        coordinator, round = self._experiment.coordinator, self.state.round + 1
-        if self.ledger is None:
-            return coordinator.play(self.state, nodes)
-        with self._signals.deferred():
-            self.ledger.charge(round, coordinator.cohort(round))
-        outcome = coordinator.play(self.state, nodes)
-        if coordinator.settings.evaluates(round, coordinator.rounds):
-            outcome.metrics["epsilon"] = self.ledger.epsilon(round)
-            outcome.metrics.update({"secret_noise": True} if nodes.are_devices else {})
-        return outcome
+    def _commit(self, result: RoundResult, row: dict[str, Any], nodes: Nodes) -> None:
+        responses, evaluator = result.responses, self._experiment.coordinator.evaluator
+        if len(responses.rejected) and result.outcome is not Outcome.NO_FINITE_UPDATE:
+            logger.warning(
+                "Round %d: rejected updates that are not finite, from client %s.",
+                *(result.schedule.round, abridge(responses.rejected)),
+            )
+        if scores_of_last_round := evaluator.pool(responses.scores):
+            self._folder.amend_metrics(scores_of_last_round)
+        self._folder.append_metrics(row)
+        if not result.outcome.is_divergence:
+            self.state = result.state.committed()
+        if result.outcome is Outcome.UPDATED:
+            nodes.commit()
+        self._display.advance(row, scores_of_last_round)
 
     def _save(self, nodes: Nodes) -> None:
         if self._can_save and self.state.round > self._saved_round:

@@ -85,9 +85,7 @@ def serve_run(
 
     def finish(status: str) -> Result:
         with signals.deferred():
-            return write_results(
-                status, experiment, loop.state, loop.ledger, folder, request.curves
-            )
+            return write_results(status, experiment, loop.state, folder, request.curves)
 
     try:
         _record_files(folder, experiment, loop.state.round)

@@ -26,7 +26,7 @@ from fedsim.experiments.scenario.sections import (
 )
 from fedsim.experiments.scenario.sweep import SweepSettings
 from fedsim.experiments.scenario.unused import scenario_notices
-from fedsim.federation.schedulers.clock import SimulatedDevices
+from fedsim.federation.schedulers.devices import SimulatedDevices
 from fedsim.federation.settings import ServerSettings
 from fedsim.federation.stages.adversary.byzantine import Adversary
 from fedsim.federation.stages.compression.codecs import Codec

@@ -28,7 +28,7 @@ from fedsim.data.sources import (
 )
 from fedsim.experiments.scenario.sweep import SweepSettings
 from fedsim.federation.flower import strategies as flower_strategies
-from fedsim.federation.schedulers.clock import SimulatedDevices
+from fedsim.federation.schedulers.devices import SimulatedDevices
 from fedsim.federation.settings import ServerSettings
 from fedsim.federation.stages.adversary import byzantine
 from fedsim.federation.stages.compression.codecs import CODECS

@@ -50,7 +50,7 @@ def adapted(found: Any) -> type["FlowerStrategy"] | None:
     return FlowerStrategy.wrapping(found) if issubclass(found, flower.Strategy) else None
 
 
-class _Roll(SimulatedGrid):
+class _NodeList(SimulatedGrid):
     """Lets a strategy count the round's clients. What it sends, the engine has already sent."""
 
     def deliver(self, messages: list[Message]) -> list[Message]:
@@ -134,7 +134,7 @@ def _round(
     """The strategy's new model, its metrics, and what it wanted to tell the clients."""
     packing, config = federation.layout.parameters, ConfigRecord()
     nodes = [FIRST_NODE_ID + client for client in clients]
-    grid = _Roll(nodes)
+    grid = _NodeList(nodes)
     weight_key = getattr(instance, "weighted_by_key", "num-examples")
     replies = [
         Message(

@@ -1,7 +1,7 @@
 """Adding up a node's updates chunk by chunk, so that memory follows the chunk."""
 
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -9,122 +9,104 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedsim.core.randomness import Integers
-from fedsim.federation.messages import OWN_BUFFERS, STRATEGY_LOG, Report
+from fedsim.federation.messages import Report
 from fedsim.federation.stages.base import Outgoing
 from fedsim.training.backends.fused.factored import Factored
 from fedsim.training.layout import Buffers
 
-_FLOATS = "fedsim.floats"
+_ARRAYS = {"clients": np.int64, "sizes": np.int64, "accepted": np.bool_, "late": np.bool_}
 _NO_INTEGERS = torch.empty(0, dtype=torch.int64)
 
 
-@dataclass(frozen=True)
-class Count:
-    """One chunk's part of a report."""
-
-    clients: Integers
-    sizes: Integers
-    accepted: NDArray[np.bool_]
-    logs: dict[str, Tensor]
-    sums: dict[str, Tensor]
-    """Over the accepted clients, each times its samples."""
-    singles: dict[str, Tensor]
-    integers: Tensor
-    attachments: dict[str, Tensor]
-
-    @property
-    def good(self) -> slice | Integers:
-        return slice(None) if self.accepted.all() else np.flatnonzero(self.accepted)
-
-
-class Tally:
+class UpdateAccumulator:
     """Sums a chunk in at least float32, and the chunks in float64."""
 
-    def __init__(self, sent: Buffers, keep_singles: bool, own_buffers: bool) -> None:
+    def __init__(self, sent: Buffers, keep_singles: bool, own_floats: bool) -> None:
         self._sent = sent
         self._keep_singles = keep_singles
-        self._own_buffers = own_buffers
-        self._counts: list[Count] = []
+        self._own_floats = own_floats
+        self._chunks: list[Report] = []
         self._totals: dict[str, Tensor] = {}
         self._dtypes: dict[str, torch.dtype] = {}
+        self._floats = torch.zeros((), dtype=torch.float64)
 
-    def count(
+    def summed(
         self,
         clients: Integers,
         outgoing: Outgoing,
         kept: Collection[Tensor],
-        in_time: NDArray[np.bool_],
-    ) -> Count:
-        """Rows that are late or not finite are left out. Several threads may count at once."""
-        sizes, summed = outgoing.weights, dict(outgoing.send)
-        singles = dict(summed) if self._keep_singles else {}
-        if outgoing.floats is not None:
-            floats, sent = outgoing.floats.to(self._sent.floats), self._sent.floats
+        late: NDArray[np.bool_],
+    ) -> Report:
+        """One chunk's report, with sums in place of means. Several threads may call this at once.
+
+        Rows that are late or not finite are left out.
+        """
+        sizes, sent, floats = outgoing.weights, self._sent.floats, outgoing.floats
+        rows = list(outgoing.send.values())
+        if floats is not None:
+            floats = floats.to(sent)
             # An unchanged buffer may hold infinities, as an attention mask does.
-            summed[_FLOATS] = torch.where(floats == sent, 0, floats - sent)
-            singles |= {OWN_BUFFERS: floats} if self._own_buffers else {}
-        sums = {name: _weighted_sum(rows, sizes * in_time) for name, rows in summed.items()}
-        accepted = in_time
+            rows.append(torch.where(floats == sent, 0, floats - sent))
+        accepted = ~late
+        sums = [_weighted_sum(values, sizes * accepted) for values in rows]
         # A sum is finite only if every term is, so as a rule no single row needs a look.
-        if not all(tensor.sum().isfinite() for tensor in [*sums.values(), *kept]):
-            accepted = in_time & _finite_rows([*summed.values(), *kept])
-            rows = np.flatnonzero(accepted)
-            sums = {name: _weighted_sum(v[rows], sizes[rows]) for name, v in summed.items()}
-        good = slice(None) if accepted.all() else np.flatnonzero(accepted)
-        if not accepted.any():
-            singles, sums = {}, {}
-        logs = outgoing.work | {STRATEGY_LOG + name: v for name, v in outgoing.log.items()}
-        logs = {
-            n: v.detach().reshape(len(clients)).to("cpu", torch.float64) for n, v in logs.items()
-        }
-        singles = {name: rows[good].cpu() for name, rows in singles.items()}
-        integers = (
-            _NO_INTEGERS.expand(len(clients), 0) if outgoing.integers is None else outgoing.integers
+        if not all(tensor.sum().isfinite() for tensor in [*sums, *kept]):
+            accepted = accepted & _finite_rows([*rows, *kept])
+            sums = [_weighted_sum(v[np.flatnonzero(accepted)], sizes[accepted]) for v in rows]
+        good, send = rows_where(accepted), outgoing.send if accepted.any() else {}
+        work, logs = (
+            {n: v.detach().reshape(len(clients)).to("cpu", torch.float64) for n, v in own.items()}
+            for own in (outgoing.work, outgoing.log)
         )
-        return Count(
-            clients,
-            sizes,
-            accepted,
-            logs,
-            sums,
-            singles,
-            integers.cpu()[good],
-            outgoing.attachments,
+        integers = _NO_INTEGERS
+        if outgoing.integers is not None and accepted.any():
+            integers = outgoing.integers.cpu()[good].amax(dim=0)
+        return Report(
+            *(clients, sizes, accepted, late, work, logs),
+            means=dict(zip(send, sums, strict=False)),
+            singles={name: v[good].cpu() for name, v in send.items() if self._keep_singles},
+            buffers=Buffers(torch.zeros(()) if floats is None else sums[-1], integers),
+            attachments=outgoing.attachments,
+            own_floats=floats[good].cpu() if self._own_floats and floats is not None else None,
         )
 
-    def add(self, count: Count) -> None:
+    def add(self, chunk: Report) -> None:
         """In the order of the chunks, which decides the rounding."""
-        for name in list(count.sums):
-            value = count.sums.pop(name)
+        for name, value in chunk.means.items():
             self._dtypes[name] = value.dtype
             if name in self._totals:
                 self._totals[name] += value
             else:
                 self._totals[name] = value.double()
-        self._counts.append(count)
+        if chunk.accepted.any():
+            self._floats = self._floats + chunk.buffers.floats.double()
+        self._chunks.append(replace(chunk, means={}))
 
     def report(self) -> Report:
-        counts = self._counts
-        clients = np.concatenate([np.empty(0, np.int64), *(count.clients for count in counts)])
-        sizes = np.concatenate([np.empty(0, np.int64), *(count.sizes for count in counts)])
-        accepted = np.concatenate([np.empty(0, np.bool_), *(count.accepted for count in counts)])
+        chunks, counted = self._chunks, [chunk for chunk in self._chunks if chunk.accepted.any()]
+        clients, sizes, accepted, late = (
+            np.concatenate([np.empty(0, kind), *(getattr(chunk, name) for chunk in chunks)])
+            for name, kind in _ARRAYS.items()
+        )
         weight = max(int(sizes[accepted].sum()), 1)
-        means = {
-            name: (total / weight).to(self._dtypes[name]) for name, total in self._totals.items()
-        }
-        integers = (
-            torch.cat([c.integers for c in counts]).amax(dim=0) if accepted.any() else _NO_INTEGERS
-        )
+        integers = torch.stack([chunk.buffers.integers for chunk in counted] or [_NO_INTEGERS])
+        floats = (self._floats / weight).to(counted[0].buffers.floats if counted else torch.float32)
+        own = [chunk.own_floats for chunk in counted if chunk.own_floats is not None]
         return Report(
-            clients=clients,
-            sizes=sizes,
-            accepted=accepted,
-            logs=_joined(count.logs for count in counts),
-            buffers=Buffers(means.pop(_FLOATS, torch.zeros(())), integers),
-            means=means,
-            singles=_joined(count.singles for count in counts),
-            attachments={name: value for c in counts for name, value in c.attachments.items()},
+            *(clients, sizes, accepted, late),
+            work=_joined(chunk.work for chunk in chunks),
+            logs=_joined(chunk.logs for chunk in chunks),
+            means={n: (total / weight).to(self._dtypes[n]) for n, total in self._totals.items()},
+            singles=_joined(chunk.singles for chunk in chunks),
+            buffers=Buffers(floats, integers.amax(dim=0)),
+            attachments={name: value for c in chunks for name, value in c.attachments.items()},
+            own_floats=torch.cat(own) if own else None,
         )
+
+
+def rows_where(chosen: NDArray[np.bool_]) -> slice | Integers:
+    """A slice if it is all of them, which copies nothing."""
+    return slice(None) if chosen.all() else np.flatnonzero(chosen)
 
 
 def _weighted_sum(rows: Tensor, sizes: Integers) -> Tensor:

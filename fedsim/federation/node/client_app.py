@@ -8,7 +8,7 @@ from flwr.clientapp import ClientApp
 from fedsim.federation.messages import (
     Assignment,
     Broadcast,
-    Tickets,
+    CommitTokens,
     from_record,
     scores_to_record,
     to_record,
@@ -40,7 +40,7 @@ def build_client_app(node_for: Callable[[Context], Node]) -> ClientApp:
     @app.query("snapshot")
     def snapshot(message: Message, context: Context) -> Message:
         states = node_for(context).states
-        states.settle(Tickets.from_content(message.content).accepted)
+        states.commit(CommitTokens.from_content(message.content).accepted)
         record = to_record(states.snapshot().to_tensors())
         return Message(RecordDict({"snapshot": record}), reply_to=message)
 
@@ -63,12 +63,12 @@ def build_client_app(node_for: Callable[[Context], Node]) -> ClientApp:
 
 
 def _train(node: Node, content: RecordDict) -> RecordDict:
-    tickets = Tickets.from_content(content)
-    node.states.settle(tickets.accepted)
+    tokens = CommitTokens.from_content(content)
+    node.states.commit(tokens.accepted)
     broadcast = Broadcast.from_content(content, node.trainer.device)
     reply = node.train(broadcast, Assignment.from_content(content)).to_content()
-    node.states.seal(tickets.this)
-    reply["tickets"] = tickets.to_record()
+    node.states.seal(tokens.this)
+    reply["tokens"] = tokens.to_record()
     return reply
 
 

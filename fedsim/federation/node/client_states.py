@@ -35,7 +35,7 @@ class Snapshot:
 class ClientStates:
     """A client's state exists from its first update on.
 
-    New state is pending until the server says that it accepted the reply with its ticket, so a
+    New state is pending until the server says that it accepted the reply with its token, so a
     round that is cut short, or a reply that comes too late, leaves no trace.
     """
 
@@ -47,7 +47,7 @@ class ClientStates:
         self._slot_of = np.full(len(self._clients), -1)
         self._changed = np.zeros(len(self._clients), np.bool_)
         self._pending: list[tuple[Integers, Integers]] = []
-        self._pending_ticket: int | None = None
+        self._pending_token: int | None = None
 
     def gather(self, clients: Integers) -> dict[str, Tensor]:
         return self._slots.read(self._slot_of[self._places(clients)]) if self._initial else {}
@@ -67,18 +67,18 @@ class ClientStates:
         self._pending.append((self._places(clients), slots))
         self._slots.write(slots, whole)
 
-    def seal(self, ticket: int) -> None:
-        """All that was proposed since `settle` belongs to the reply with this ticket."""
-        self._pending_ticket = ticket
+    def seal(self, token: int) -> None:
+        """All that was proposed since `commit` belongs to the reply with this token."""
+        self._pending_token = token
 
-    def settle(self, accepted: int) -> None:
+    def commit(self, accepted: int) -> None:
         for places, slots in self._pending:
             unused = slots
-            if self._pending_ticket == accepted:
+            if self._pending_token == accepted:
                 unused, self._slot_of[places] = self._slot_of[places], slots
                 self._changed[places] = True
             self._slots.release(unused[unused >= 0])
-        self._pending, self._pending_ticket = [], None
+        self._pending, self._pending_token = [], None
 
     def snapshot(self) -> Snapshot:
         """Some of the state that has changed since it was last given out; in the end, none."""

@@ -1,6 +1,5 @@
 """A node: hosts any number of clients, with their data and state."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Literal
@@ -15,23 +14,21 @@ from fedsim.data.samples import ClientData, Samples
 from fedsim.federation.cohort import Cohort
 from fedsim.federation.messages import (
     ENGINE_PREFIX,
-    OWN_BUFFERS,
-    PACES,
     Assignment,
     Broadcast,
     Report,
     Scores,
 )
 from fedsim.federation.node import traffic
-from fedsim.federation.node.accumulator import Count, Tally
+from fedsim.federation.node.accumulator import UpdateAccumulator, rows_where
 from fedsim.federation.node.client_states import ClientStates
-from fedsim.federation.schedulers.clock import timed
+from fedsim.federation.schedulers.clock import CLIENT_SECONDS, simulated_seconds
 from fedsim.federation.stages.base import Outgoing, Stage
-from fedsim.federation.stages.gate import Gate
+from fedsim.federation.stages.gate import gate_among
 from fedsim.federation.strategy import Strategy, Update
 from fedsim.federation.validation import named_tensors, require_kind
 from fedsim.training.backends.choice import BackendName, choose_backend, require_gpu_support
-from fedsim.training.chunk_threads import Crew
+from fedsim.training.chunk_threads import ChunkThreads
 from fedsim.training.local_training import LocalTraining
 from fedsim.training.model import Model
 from fedsim.training.settings import ClientSettings
@@ -76,45 +73,46 @@ class Node:
             backend = choice.build(setup.model.copy_to(device), setup.settings)
             return Trainer(backend, data, setup.seed, wide_seeds=setup.format > 1)
 
-        self._crew = Crew(new_trainer)
-        self.trainer = self._crew.trainer
+        self._threads = ChunkThreads(new_trainer)
+        self.trainer = self._threads.trainer
         self._strategy = setup.strategy
         self._stages = setup.stages
-        self._gate = next((stage for stage in setup.stages if isinstance(stage, Gate)), Gate())
+        self._gate = gate_among(setup.stages)
         self._splits = {"train": data.samples, **setup.held_out}
         self.states = ClientStates(setup.client_state(), data.clients, setup.state_bytes)
 
     def train(self, broadcast: Broadcast, assignment: Assignment) -> Report:
-        tally = Tally(broadcast.buffers, self._strategy.single_updates, self._strategy.own_models)
+        strategy = self._strategy
+        sums = UpdateAccumulator(broadcast.buffers, strategy.single_updates, strategy.own_models)
 
-        def train_chunk(trainer: Trainer, rows: Integers) -> Iterable[Count]:
+        def train_chunk(trainer: Trainer, rows: Integers) -> list[Report]:
             parts = rows[:, None] if self._gate.isolates_clients else [rows]
             return [
-                self._train_chunk(trainer, broadcast, assignment.select(p), tally) for p in parts
+                self._train_chunk(trainer, broadcast, assignment.select(p), sums) for p in parts
             ]
 
         with (
             borrowed_global_generators(self.trainer.device),
             self.trainer.backend.process_settings(),
-            self._crew.doing(train_chunk, self.trainer.chunks(assignment.clients)) as counts,
+            self._threads.map(train_chunk, self.trainer.chunks(assignment.clients)) as chunks,
         ):
-            for count in chain.from_iterable(counts):
-                tally.add(count)
-        report = tally.report()
+            for chunk in chain.from_iterable(chunks):
+                sums.add(chunk)
+        report = sums.report()
         for stage in self._stages:
-            report = stage.before_replying(report)
+            report = stage.encode_report(report)
         return report
 
     def _train_chunk(
-        self, trainer: Trainer, broadcast: Broadcast, chunk: Assignment, tally: Tally
-    ) -> Count:
+        self, trainer: Trainer, broadcast: Broadcast, chunk: Assignment, sums: UpdateAccumulator
+    ) -> Report:
         device, clients, strategy = trainer.device, chunk.clients, self._strategy
         # Copies, so that a strategy that works in place cannot affect the next chunk.
         received = {name: value.clone() for name, value in broadcast.extras.items()}
         received |= {name: value.to(device) for name, value in chunk.addressed.items()}
-        paces = received.pop(PACES, None)
-        floats = received.pop(OWN_BUFFERS, broadcast.buffers.floats)
-        buffers = broadcast.buffers._replace(floats=floats)
+        buffers = broadcast.buffers
+        if chunk.own_floats is not None:
+            buffers = buffers._replace(floats=chunk.own_floats.to(device))
         training = LocalTraining(trainer, clients, chunk.epochs, buffers, chunk.round, chunk.lr)
         state = {name: value.to(device) for name, value in self.states.gather(clients).items()}
         staged = {name: state.pop(name) for name in list(state) if name.startswith(ENGINE_PREFIX)}
@@ -132,20 +130,21 @@ class Node:
 
         outgoing = _outgoing(broadcast.parameters, training, update, staged)
         for stage in self._stages:
-            outgoing = stage.before_sending(training, outgoing)
+            outgoing = stage.encode(training, outgoing)
         # From here on the reply is made of `outgoing` alone.
         needs_model |= "model" in outgoing.compressed  # which is coded as a difference from it
-        down, up = traffic.bytes_down(broadcast, chunk, needs_model), traffic.bytes_up(outgoing)
-        logs = outgoing.work | {
-            name: torch.full((len(clients),), size * strategy._communicates(), dtype=torch.float64)
-            for name, size in (("bytes_down", down), ("bytes_up", up))
-        }
-        logs |= {} if paces is None else timed(paces, logs)
-        in_time = np.ones(len(clients), np.bool_) if paces is None else ~logs["late"].numpy()
+        down = traffic.bytes_down(broadcast, chunk, needs_model) * strategy._communicates()
+        up = traffic.bytes_up(outgoing) * strategy._communicates()
+        ones, late = torch.ones(len(clients), dtype=torch.float64), np.zeros(len(clients), np.bool_)
+        work = outgoing.work | {"bytes_down": down * ones, "bytes_up": up * ones}
+        if chunk.timing is not None:
+            gradients = training.work.step_examples + training.work.full_examples
+            work[CLIENT_SECONDS], late = simulated_seconds(chunk.timing, down, gradients, up)
         keep = update.keep | outgoing.state
-        count = tally.count(clients, replace(outgoing, work=logs), keep.values(), in_time)
-        self.states.propose(clients[count.good], {n: v[count.good] for n, v in keep.items()})
-        return count
+        report = sums.summed(clients, replace(outgoing, work=work), keep.values(), late)
+        good = rows_where(report.accepted)
+        self.states.propose(clients[good], {name: rows[good] for name, rows in keep.items()})
+        return report
 
     def score(self, broadcast: Broadcast) -> Scores:
         """The model's totals on all the samples that this node holds."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from fedsim.federation.messages import OWN_BUFFERS, PACES, Assignment, Broadcast
+from fedsim.federation.messages import Assignment, Broadcast
 from fedsim.federation.stages.base import Outgoing
 
 _FORM = {Tensor.__len__, Tensor.numel, Tensor.size, Tensor.dim, torch.zeros_like, torch.ones_like}
@@ -47,8 +47,8 @@ class WatchedModel(Tensor):
 def bytes_down(broadcast: Broadcast, chunk: Assignment, needs_model: bool) -> int:
     shared = [broadcast.buffers.integers, *broadcast.extras.values()]
     shared += [broadcast.parameters] if needs_model else []
-    shared += [] if OWN_BUFFERS in chunk.addressed else [broadcast.buffers.floats]
-    own = _row_bytes(rows for name, rows in chunk.addressed.items() if name != PACES)
+    shared += [broadcast.buffers.floats if chunk.own_floats is None else chunk.own_floats[0]]
+    own = _row_bytes(chunk.addressed.values())
     return own + sum(tensor.nbytes for tensor in shared)
 
 

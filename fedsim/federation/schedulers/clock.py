@@ -1,119 +1,25 @@
-"""The `[devices]` section, and the simulated clock that follows from it."""
+"""Scheduling on a simulated clock: clients that are offline, and a deadline."""
 
 import logging
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Annotated, Any
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from pydantic import Field, NonNegativeFloat, PositiveFloat, ValidationInfo, field_validator
 from torch import Tensor
 
-from fedsim.core.errors import InputError
-from fedsim.core.options import Options
-from fedsim.core.randomness import Integers, generator, uniform
-from fedsim.data.tables.numbers import DecimalMark, Numbers
-from fedsim.data.tables.reading import Table, read_table
+from fedsim.core.randomness import Integers, uniform
+from fedsim.federation.rounds import Outcome, RoundResult, Schedule
+from fedsim.federation.schedulers.base import SchedulerWrapper
+from fedsim.federation.server.state import ServerState
 
 logger = logging.getLogger(__name__)
 
 Values = NDArray[np.float64]
 
-_TRAITS = ("speed", "upload", "download", "dropout")
+CLIENT_SECONDS = "client_seconds"
 _BYTES_A_MEGABIT = 125_000
-
-
-class LogNormal(Options):
-    median: PositiveFloat
-    sigma: NonNegativeFloat = Field(1.0, le=10)
-
-
-_Spread = float | Annotated[list[float], Field(min_length=2, max_length=2)] | LogNormal
-
-
-class SimulatedDevices(Options):
-    """Each client's speed and connection, for a simulated clock. Off unless the section is present.
-
-    A value is a number, a range `[low, high]` to draw from uniformly, or a log-normal distribution
-    `{median = M, sigma = S}`. A client's round takes its download, its work and its upload in turn.
-    """
-
-    speed: _Spread = 1000.0
-    """Samples' gradients a second."""
-    upload: _Spread = 10.0
-    """Megabits a second."""
-    download: _Spread = 50.0
-    """Megabits a second."""
-    dropout: _Spread = 0.0
-    """The chance of being offline in a round. A log-normal draw above 1 counts as 1."""
-    path: Path | None = None
-    """A CSV with any of those four columns, which then replace them. It has a row for each client,
-    in their order or numbered from 0 in a column `client`."""
-    decimal: DecimalMark | None = None
-    """That file's decimal mark, if it cannot be detected."""
-
-    @field_validator(*_TRAITS)
-    @classmethod
-    def _possible(cls, value: Any, info: ValidationInfo) -> Any:
-        ends = np.atleast_1d(value.median if isinstance(value, LogNormal) else value)
-        holds, wanted = _allowed(str(info.field_name), ends)
-        if not holds.all() or ends[0] > ends[-1]:
-            raise ValueError(f"give {wanted}, or a range [low, high] of such")
-        return value
-
-    def unused_options(self) -> dict[str, str]:
-        return {} if self.path else {"decimal": "without devices.path no file is read"}
-
-    def clock(self, population: int, seed: int, deadline: float | None) -> "Clock":
-        traits = {name: self._drawn(name, population, seed) for name in _TRAITS}
-        if self.path is not None:
-            traits |= (read := self._read(read_table(self.path), population))
-            for name in read:
-                if getattr(self, name) != type(self).model_fields[name].default:
-                    logger.warning("devices.%s has no effect: %s has that column.", name, self.path)
-        return Clock(**traits, seed=seed, deadline=deadline or np.inf)
-
-    def _drawn(self, name: str, population: int, seed: int) -> Values:
-        value, random = getattr(self, name), generator(seed, f"device {name}")
-        if isinstance(value, LogNormal):
-            drawn = random.lognormal(np.log(value.median), value.sigma, population)
-            return np.asarray(np.minimum(drawn, 1) if name == "dropout" else drawn)
-        low, high = np.broadcast_to(value, 2)
-        return np.asarray(random.uniform(low, high, population))
-
-    def _read(self, table: Table, population: int) -> dict[str, Values]:
-        numbers = Numbers(table, self.decimal, 'Set devices.decimal = "." or ",".')
-        headers = {name: header for name in (*_TRAITS, "client") if (header := table.match(name))}
-        table.refuse_near_misses(_TRAITS, headers.values())
-        if not headers.keys() - {"client"}:
-            table.require_header()
-            raise InputError(
-                f"devices.path: {table.path} has none of the columns {', '.join(_TRAITS)}. Name "
-                "at least one so."
-            )
-        if len(table.lines) != population:
-            raise InputError(
-                f"devices.path: {table.path} has {len(table.lines):,} rows for {population:,} "
-                "clients. Give a row for each."
-            )
-        columns = {name: numbers.column(header) for name, header in headers.items()}
-        clients = columns.pop("client", np.arange(population))
-        if "client" in headers:
-            once = np.isin(np.arange(population), np.unique(clients, return_index=True)[1])
-            known = np.isin(clients, np.arange(population))
-            wanted = f"a number from 0 to {population - 1} that no other row has"
-            table.require(headers["client"], once & known, wanted)
-        for name, values in columns.items():
-            table.require(headers[name], *_allowed(name, values))
-        return {name: values[np.argsort(clients)] for name, values in columns.items()}
-
-
-def _allowed(trait: str, values: Values) -> tuple[NDArray[np.bool_], str]:
-    if trait == "dropout":
-        return (values >= 0) & (values <= 1), "a number from 0 to 1"
-    return values > 0, "a number above zero"
 
 
 @dataclass(frozen=True)
@@ -128,8 +34,8 @@ class Clock:
     def offline(self, round: int, clients: Integers) -> NDArray[np.bool_]:
         return uniform(self.seed, "offline", round, clients) < self.dropout[clients]
 
-    def paces(self, clients: Integers) -> Tensor:
-        """For `timed`, on the nodes: only they know what a client did before they add it up."""
+    def timing(self, clients: Integers) -> Tensor:
+        """For `simulated_seconds`, on the nodes, which alone know what each client did."""
         down, up = (_BYTES_A_MEGABIT * rate[clients] for rate in (self.download, self.upload))
         limit = np.full(len(clients), self.deadline)
         return torch.from_numpy(np.stack([down, self.speed[clients], up, limit], axis=1))
@@ -148,9 +54,37 @@ class Clock:
         return {"devices": text + f"; deadline {self.deadline:g} s" * (self.deadline < np.inf)}
 
 
-def timed(paces: Tensor, logs: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Each client's simulated seconds, and whether they pass the deadline."""
-    down, speed, up, deadline = paces.cpu().T
-    seconds = logs["bytes_down"] / down + logs["gradient_evaluations"] / speed
-    seconds += logs["bytes_up"] / up
-    return {"client_seconds": seconds, "late": seconds > deadline}
+def simulated_seconds(
+    timing: Tensor, bytes_down: int, gradients: Integers, bytes_up: int
+) -> tuple[Tensor, NDArray[np.bool_]]:
+    """Each client's time for its round, and whether that passes the deadline."""
+    down, speed, up, deadline = timing.cpu().T
+    seconds = bytes_down / down + torch.from_numpy(gradients) / speed + bytes_up / up
+    return seconds, (seconds > deadline).numpy()
+
+
+@dataclass(frozen=True)
+class ClockScheduler(SchedulerWrapper):
+    clock: Clock
+
+    occasional_metrics = (CLIENT_SECONDS,)
+
+    def schedule(self, state: ServerState) -> Schedule:
+        schedule = self.inner.schedule(state)
+        online = ~self.clock.offline(schedule.round, schedule.cohort)
+        return replace(schedule, online=online, timing=self.clock.timing(schedule.cohort))
+
+    def participants(self, round: int) -> Integers:
+        clients = self.inner.participants(round)
+        return clients[~self.clock.offline(round, clients)]
+
+    def metrics(self, result: RoundResult) -> dict[str, Any]:
+        responses = result.responses
+        if result.outcome is Outcome.VOID and len(responses.late):
+            logger.warning("Round %d is void: too few met server.deadline.", result.schedule.round)
+        times = [float(r.work[CLIENT_SECONDS].max()) for r in responses.reports if len(r.clients)]
+        slowest = min(max(times, default=0.0), self.clock.deadline)
+        return self.inner.metrics(result) | {"simulated_seconds": slowest}
+
+    def notes(self) -> dict[str, str]:
+        return self.inner.notes() | self.clock.notes()

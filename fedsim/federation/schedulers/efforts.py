@@ -1,12 +1,17 @@
-"""How a plug-in section decides each client's local epochs."""
+"""Scheduling each client's local epochs by a rule, such as an incentive game's."""
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedsim.core.options import Options
 from fedsim.core.randomness import Integers
+from fedsim.federation.rounds import RoundResult, Schedule
+from fedsim.federation.schedulers.base import SchedulerWrapper
+from fedsim.federation.server.state import ServerState
 
 
 class Efforts(ABC):
@@ -27,3 +32,19 @@ class Efforts(ABC):
 class EffortRule(Options):
     @abstractmethod
     def plan(self, sizes: Integers, seed: int) -> Efforts: ...
+
+
+@dataclass(frozen=True)
+class EffortScheduler(SchedulerWrapper):
+    efforts: Efforts
+
+    def schedule(self, state: ServerState) -> Schedule:
+        schedule = self.inner.schedule(state)
+        return replace(schedule, epochs=self.efforts.epochs(schedule.round, schedule.cohort))
+
+    def metrics(self, result: RoundResult) -> dict[str, Any]:
+        in_time = np.union1d(result.responses.accepted, result.responses.rejected)
+        return self.inner.metrics(result) | self.efforts.metrics(result.schedule.round, in_time)
+
+    def notes(self) -> dict[str, str]:
+        return self.inner.notes() | self.efforts.notes()

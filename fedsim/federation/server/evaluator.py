@@ -29,6 +29,11 @@ class Evaluator:
     federation: Federation
     strategy: Strategy
     settings: ServerSettings
+    rounds: int
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.device
 
     @property
     def asks_clients(self) -> bool:
@@ -43,8 +48,14 @@ class Evaluator:
         is_drawn = len(self.federation.start) <= _MOST_LOGGED_PARAMETERS
         return names | ({"position", "positions"} if is_drawn else set())
 
+    def is_owed(self, state: ServerState, nodes: Nodes) -> bool:
+        """Whether devices have yet to evaluate this model, which they do while they train on it."""
+        is_due = state.round > 0 and self.settings.evaluates(state.round, self.rounds)
+        return is_due and nodes.are_devices and self.asks_clients and self.strategy.shares_model
+
     def evaluate(self, state: ServerState, nodes: Nodes | None) -> dict[str, float]:
-        """Without `nodes`, only on the server's own samples."""
+        if nodes is not None and nodes.are_devices and state.round < self.rounds:
+            nodes = None  # see `is_owed`
         own = [self._measure(*model, nodes) for model in self._sampled_models(state)]
         means = {name: fmean(scores[name] for scores in own) for name in own[0]} if own else {}
         if own and not self.strategy.shares_model:

@@ -1,47 +1,83 @@
-"""A round's line of metrics, from its nodes' reports."""
+"""A round's line of metrics, written last from its result."""
 
+import logging
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
-from fedsim.federation.messages import COUNTS_OF_WORK
-from fedsim.federation.server.nodes import Answers
+from fedsim.federation.messages import SUMMED
+from fedsim.federation.rounds import DropReason, Outcome, RoundResult
+from fedsim.federation.server.coordinator import Coordinator
 
-SUMMED = (*COUNTS_OF_WORK, "bytes_down", "bytes_up")
+logger = logging.getLogger(__name__)
+
+_OCCASIONAL = ("local_loss", "dropped", "rejected", "void", "clients")
 
 
-def summarise(answers: Answers, log_clients: bool, deadline: float) -> dict[str, Any]:
-    """Work is summed over all who trained; other logs are averaged over those accepted."""
-    reports = [report for report in answers.reports if len(report.clients)]
-    row: dict[str, Any] = {"dropped": answers.dropped} if answers.dropped else {}
-    if not reports:
-        return row | {"cohort": 0} | dict.fromkeys(SUMMED, 0)
-    clients = np.concatenate([report.clients for report in reports])
-    order = np.argsort(clients)
-    accepted = np.concatenate([report.accepted for report in reports])[order]
-    logs = {
-        name: torch.cat([report.logs[name] for report in reports]).numpy()[order]
-        for name in reports[0].logs
-    }
-    row["cohort"] = len(clients)
-    late = np.zeros(len(clients), np.bool_)
-    if "client_seconds" in logs:
-        late = logs.pop("late") > 0
-        row["simulated_seconds"] = min(float(logs["client_seconds"].max()), deadline)
-    if late.any():
-        row["dropped"] = answers.dropped | {"late": clients[order][late].tolist()}
-    for name, values in logs.items():
-        if name in SUMMED:
-            row[name] = _whole_if_possible(float(values.sum()))
-        elif len(known := values[accepted & ~np.isnan(values)]):
-            row[name] = float(known.mean())
-    if not (accepted | late).all():
-        row["rejected"] = clients[order][~(accepted | late)].tolist()
-    if log_clients:
-        columns = {name: values.tolist() for name, values in logs.items()}
-        row["clients"] = {"id": clients[order].tolist(), **columns}
-    return row
+class RoundLog:
+    def __init__(self, coordinator: Coordinator) -> None:
+        self._scheduler = coordinator.scheduler
+        self._logs_clients = coordinator.evaluator.settings.log_clients
+        self._reserved = {*_OCCASIONAL, *coordinator.evaluator.metric_names()}
+        for part in (coordinator.scheduler, *coordinator.stages):
+            self._reserved.update(part.occasional_metrics)
+        self._renamed: set[str] = set()
+
+    def row(self, result: RoundResult, seconds: float) -> dict[str, Any]:
+        """Work is summed over all who trained; other logs are averaged over those accepted."""
+        schedule, responses = result.schedule, result.responses
+        reports = [report for report in responses.reports if len(report.clients)]
+        clients = np.concatenate([np.empty(0, np.int64), *(report.clients for report in reports)])
+        order = np.argsort(clients)
+        accepted = np.isin(clients[order], responses.accepted)
+        work = _columns([report.work for report in reports], order)
+        logs = _columns([report.logs for report in reports], order)
+
+        row: dict[str, Any] = {"round": schedule.round, "lr": schedule.lr, "cohort": len(clients)}
+        row |= {name: _whole_if_possible(float(np.sum(work.get(name, 0)))) for name in SUMMED}
+        row |= _means({name: v for name, v in work.items() if name not in SUMMED}, accepted)
+        simulated = {
+            DropReason.OFFLINE: schedule.cohort[~schedule.online].tolist(),
+            DropReason.LATE: responses.late.tolist(),
+        }
+        dropped = {str(why): own for why, own in (simulated | responses.dropped).items() if own}
+        events = {"dropped": dropped, "rejected": responses.rejected.tolist()}
+        row |= {name: value for name, value in events.items() if value}
+        row |= {"void": True} if result.outcome is Outcome.VOID else {}
+        row |= self._scheduler.metrics(result) | result.metrics | {"seconds": seconds}
+
+        taken = row.keys() | work.keys()
+        row |= self._named(_means(logs, accepted) | result.strategy_log, taken)
+        if self._logs_clients and reports:
+            columns = {"id": clients[order], **work, **self._named(logs, taken | {"id"})}
+            row["clients"] = {name: values.tolist() for name, values in columns.items()}
+        return row
+
+    def _named(self, logs: dict[str, Any], taken: Collection[str]) -> dict[str, Any]:
+        """A strategy's log keeps its name, unless the engine may write that."""
+        clashes = {name for name in logs if name in taken or name in self._reserved}
+        for name in sorted(clashes - self._renamed):
+            logger.warning(
+                "The engine has a metric '%s', so the strategy's log of that name is written as "
+                "'strategy_%s'.",
+                *(name, name),
+            )
+        self._renamed |= clashes
+        return {"strategy_" * (name in clashes) + name: value for name, value in logs.items()}
+
+
+def _columns(parts: list[dict[str, Tensor]], order: NDArray[np.intp]) -> dict[str, Any]:
+    names = parts[0] if parts else ()
+    return {name: torch.cat([part[name] for part in parts]).numpy()[order] for name in names}
+
+
+def _means(columns: dict[str, Any], accepted: NDArray[np.bool_]) -> dict[str, float]:
+    known = {name: values[accepted & ~np.isnan(values)] for name, values in columns.items()}
+    return {name: float(values.mean()) for name, values in known.items() if len(values)}
 
 
 def _whole_if_possible(value: float) -> float:

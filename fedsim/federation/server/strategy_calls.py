@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from fedsim.core.errors import InputError
-from fedsim.core.randomness import Integers
-from fedsim.federation.messages import ENGINE_PREFIX
 from fedsim.federation.replies import Replies
-from fedsim.federation.server.state import ServerState
+from fedsim.federation.rounds import Schedule
+from fedsim.federation.server.state import OWN_MODELS, ServerState
 from fedsim.federation.stages.gate import Gate
 from fedsim.federation.strategy import Aggregate, Federation, Server, Strategy, Tensors
 from fedsim.federation.validation import named_tensors, require_kind, require_storable
@@ -36,7 +35,7 @@ class StrategyCalls:
         state = named_tensors(strategy.server_state(self._federation()), "server_state")
         rows = named_tensors(strategy.server_rows(self._federation()), "server_rows", population)
         named_tensors(strategy.client_state(own_start.clone()), "client_state")
-        if strategy.own_models and ("models" not in rows or rows["models"][0].shape != start.shape):
+        if strategy.own_models and rows.get(OWN_MODELS, start).shape[1:] != start.shape:
             raise InputError(
                 "strategy.name: with own_models = True, server_rows must declare the clients' "
                 f'"models", of shape [{population}, {len(start)}], and aggregate renews them in '
@@ -49,17 +48,15 @@ class StrategyCalls:
             )
         return state, rows
 
-    def view(self, state: ServerState, lr: float, cohort: Integers) -> Server:
+    def view(self, schedule: Schedule) -> Server:
         return Server(
             federation=self._federation(),
-            round=state.round + 1,
-            lr=lr,
-            clients=torch.tensor(cohort),
-            model=state.model.clone(),
-            state={
-                n: v.clone() for n, v in state.strategy.items() if not n.startswith(ENGINE_PREFIX)
-            },
-            _rows=state.rows,
+            round=schedule.round,
+            lr=schedule.lr,
+            clients=torch.tensor(schedule.cohort),
+            model=schedule.start.model.clone(),
+            state={name: value.clone() for name, value in schedule.start.strategy.items()},
+            _rows=schedule.start.rows,
         )
 
     def address(self, server: Server) -> Tensors:

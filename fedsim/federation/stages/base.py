@@ -1,11 +1,14 @@
-"""Stages: what happens around a strategy on a node, whichever strategy it is."""
+"""The interface of a stage, and what passes through one."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
 
 from torch import Tensor
 
 from fedsim.core.randomness import Integers
 from fedsim.federation.messages import Report
+from fedsim.federation.rounds import RoundResult
 from fedsim.training.local_training import LocalTraining
 from fedsim.training.objective import Terms
 
@@ -45,7 +48,34 @@ class Outgoing:
     """A client's bytes, for the entries of `send` that travel in fewer than they take."""
 
 
+@dataclass(frozen=True)
+class TrialRound:
+    """What a few steps before round 1 showed of the strategy."""
+
+    model_sized: tuple[str, ...]
+    """Its messages that have the model's size and type."""
+    withheld_logs: list[str]
+    stops_early: bool
+    mixes_clients: bool
+    """Whether a client's message depends on those that train with it; tried only under privacy."""
+
+
 class Stage:
+    """Each hook is called on the stages in their order, and by default does nothing."""
+
+    occasional_metrics: ClassVar[tuple[str, ...]] = ()
+    """The names that it writes in only some rounds, which a strategy's log must not take."""
+
+    def adapted(self, trial: TrialRound) -> "Stage":
+        """The stage to run with. It is sent to the nodes, so it must hold no open file."""
+        return self
+
+    def notes(self) -> dict[str, str]:
+        """Lines for the start-up summary."""
+        return {}
+
+    # The client half.
+
     def client_state(self, start: Tensor) -> dict[str, Tensor]:
         """Stored with the strategy's own, under names that start with "fedsim."."""
         return {}
@@ -57,12 +87,29 @@ class Stage:
         """
         return result
 
-    def before_gradient(self) -> None:
-        """Called when the strategy asks for a gradient outside local training."""
-
-    def before_sending(self, training: LocalTraining, outgoing: Outgoing) -> Outgoing:
-        """What is sent in place of `outgoing`, whose dictionaries may be changed."""
+    def encode(self, training: LocalTraining, outgoing: Outgoing) -> Outgoing:
+        """What a chunk sends in place of `outgoing`, whose dictionaries may be changed."""
         return outgoing
 
-    def before_replying(self, report: Report) -> Report:
+    def encode_report(self, report: Report) -> Report:
+        """What a node sends, once it has accumulated its chunks."""
         return report
+
+    # The server half.
+
+    def open(self, folder: Path) -> None:
+        """Take up its files in the run folder."""
+
+    def begin_round(self, round: int, clients: Integers, is_resent: bool = False) -> None:
+        """Before these clients are given their work, and again if a device's was lost."""
+
+    def decode(self, report: Report, trial: Report, model: Tensor) -> Report:
+        """Undo `encode_report` on a device's report, which should then look like `trial`."""
+        return report
+
+    def end_round(self, result: RoundResult) -> RoundResult:
+        return result
+
+    def summary(self) -> dict[str, Any]:
+        """Entries for summary.json."""
+        return {}

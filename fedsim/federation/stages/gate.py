@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from fedsim.federation.cohort import Cohort
 from fedsim.federation.messages import Report, Scores
 from fedsim.federation.replies import Replies
+from fedsim.federation.rounds import Outcome
 from fedsim.federation.stages.base import Stage
 from fedsim.federation.strategy import Federation, Server, Tensors, Update
 from fedsim.training.layout import Buffers
@@ -18,7 +19,7 @@ class Gate(Stage):
     recode an `Outgoing`, but add nothing to it from the clients' data.
     """
 
-    # The client half, beside `Stage.before_sending`.
+    # The client half, beside `Stage.encode`.
 
     @property
     def isolates_clients(self) -> bool:
@@ -62,7 +63,10 @@ class Gate(Stage):
         """Those of the published model."""
         return merged
 
-    @property
-    def counts_every_round(self) -> bool:
-        """Whether a round must be aggregated even if nobody took part."""
-        return False
+    def overrule(self, outcome: Outcome) -> Outcome:
+        """The round's outcome, given the scheduler's."""
+        return outcome
+
+
+def gate_among(stages: Sequence[Stage]) -> Gate:
+    return next((stage for stage in stages if isinstance(stage, Gate)), Gate())

@@ -1,4 +1,4 @@
-"""The `[adversary]` section: clients that misbehave, for a robust method to withstand."""
+"""The `[adversary]` section: Byzantine clients, for a robust method to withstand."""
 
 from dataclasses import dataclass
 
@@ -19,8 +19,8 @@ from fedsim.training.local_training import LocalTraining
 class Adversary(Options):
     """Every client is honest."""
 
-    def plot(self, population: int, seed: int) -> "Plot":
-        return Plot(self, np.empty(0, np.int64))
+    def controlled(self, population: int, seed: int) -> "ByzantineClients":
+        return ByzantineClients(self, np.empty(0, np.int64))
 
     def targets(self, honest: Tensor, spec: DataSpec) -> Tensor:
         return honest
@@ -29,26 +29,26 @@ class Adversary(Options):
         return honest
 
 
-class _Misbehaving(Adversary):
+class _Byzantine(Adversary):
     clients: NonNegativeInt | list[NonNegativeInt] = 1
-    """How many clients misbehave, chosen by the seed; or a list of which."""
+    """How many clients are Byzantine, chosen by the seed; or a list of which."""
 
     def unused_options(self) -> dict[str, str]:
         others = [name for name in self.option_names() if name != "clients"]
         return {} if self.clients else dict.fromkeys(others, "adversary.clients names no client")
 
-    def plot(self, population: int, seed: int) -> "Plot":
+    def controlled(self, population: int, seed: int) -> "ByzantineClients":
         if isinstance(self.clients, int) and self.clients <= population:
-            return Plot(self, choose(self.clients, population, seed, "adversary"))
+            return ByzantineClients(self, choose(self.clients, population, seed, "adversary"))
         if isinstance(self.clients, list) and max(self.clients, default=0) < population:
-            return Plot(self, np.unique(np.array(self.clients, np.int64)))
+            return ByzantineClients(self, np.unique(np.array(self.clients, np.int64)))
         raise InputError(
             f"adversary.clients: there are {population:,} clients. Give at most that number, or "
             f"a list of clients from 0 to {population - 1}."
         )
 
 
-class LabelFlip(_Misbehaving):
+class LabelFlip(_Byzantine):
     """Clients that train on class K-1-k for class k, or on negated regression targets."""
 
     def targets(self, honest: Tensor, spec: DataSpec) -> Tensor:
@@ -62,7 +62,7 @@ class LabelFlip(_Misbehaving):
         return len(spec.classes) - 1 - honest if spec.classes else -honest
 
 
-class SignFlip(_Misbehaving):
+class SignFlip(_Byzantine):
     """Clients that send their step reversed."""
 
     scale: PositiveFloat = 1.0
@@ -72,7 +72,7 @@ class SignFlip(_Misbehaving):
         return -self.scale * honest
 
 
-class Noise(_Misbehaving):
+class Noise(_Byzantine):
     """Clients that add Gaussian noise to their step."""
 
     scale: PositiveFloat = 1.0
@@ -83,7 +83,7 @@ class Noise(_Misbehaving):
 
 
 @dataclass(frozen=True)
-class Plot(Stage):
+class ByzantineClients(Stage):
     """An adversary, and the clients that it controls in this run."""
 
     adversary: Adversary
@@ -96,7 +96,7 @@ class Plot(Stage):
     def notes(self) -> dict[str, str]:
         if not len(self.clients):
             return {}
-        return {"misbehaving": f"client {abridge(self.clients, limit=10)}"}
+        return {"Byzantine": f"client {abridge(self.clients, limit=10)}"}
 
     def poison(self, samples: Samples, owners: Integers, spec: DataSpec) -> Samples:
         if not len(self.clients):

@@ -1,5 +1,6 @@
 """The stage that compresses what a strategy sends."""
 
+import logging
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -8,9 +9,11 @@ from torch import Tensor
 
 from fedsim.core.tensor_groups import flatten, group
 from fedsim.federation.messages import Report
-from fedsim.federation.stages.base import Outgoing, Stage
+from fedsim.federation.stages.base import Outgoing, Stage, TrialRound
 from fedsim.federation.stages.compression.codecs import Codec
 from fedsim.training.local_training import LocalTraining
+
+logger = logging.getLogger(__name__)
 
 _RESIDUAL, _CODE = "fedsim.residual.", "code"
 
@@ -25,10 +28,22 @@ class Compressor(Stage):
     on_wire: bool = False
     """A device sends the code itself. A simulated node decodes it, to add its clients up."""
 
+    def adapted(self, trial: TrialRound) -> Stage:
+        if not trial.model_sized:
+            logger.warning(
+                "[compression] has no effect: the strategy sends nothing of the model's size and "
+                "type."
+            )
+        return replace(self, fed_back=trial.model_sized if self.codec.error_feedback else ())
+
+    def notes(self) -> dict[str, str]:
+        feedback = ", with error feedback" if self.codec.error_feedback else ""
+        return {"compression": f"of each update, by {self.codec.describe()}{feedback}"}
+
     def client_state(self, start: Tensor) -> dict[str, Tensor]:
         return {_RESIDUAL + name: torch.zeros_like(start) for name in self.fed_back}
 
-    def before_sending(self, training: LocalTraining, outgoing: Outgoing) -> Outgoing:
+    def encode(self, training: LocalTraining, outgoing: Outgoing) -> Outgoing:
         z = outgoing.model
         for name, rows in outgoing.send.items():
             if rows.shape[1:] != z.shape or rows.dtype != z.dtype:
@@ -48,7 +63,7 @@ class Compressor(Stage):
                 )
         return outgoing
 
-    def before_replying(self, report: Report) -> Report:
+    def encode_report(self, report: Report) -> Report:
         coded = _coded(report)
         means, singles = (
             {name: value for name, value in tensors.items() if name not in coded}
@@ -56,13 +71,12 @@ class Compressor(Stage):
         )
         return replace(report, means=means, singles=singles)
 
-    def decoded(self, report: Report, trial: Report, z: Tensor) -> Report:
-        """A device's report as if it had not been compressed. `trial` is such a report."""
+    def decode(self, report: Report, trial: Report, model: Tensor) -> Report:
         means, singles = dict(report.means), dict(report.singles)
         for name in _coded(report) & set(trial.means) if report.accepted.any() else ():
-            code = self.codec.from_wire(group(report.attachments, f"{_CODE}/{name}"), z)
-            (sent,) = self.codec.decode(code, z)
-            means[name] = sent + z if name == "model" else sent
+            code = self.codec.from_wire(group(report.attachments, f"{_CODE}/{name}"), model)
+            (sent,) = self.codec.decode(code, model)
+            means[name] = sent + model if name == "model" else sent
             singles |= {name: means[name][None]} if name in trial.singles else {}
         others = {n: v for n, v in report.attachments.items() if not n.startswith(f"{_CODE}/")}
         return replace(report, means=means, singles=singles, attachments=others)

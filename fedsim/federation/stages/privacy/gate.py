@@ -1,5 +1,6 @@
 """The gate under `[privacy]`: it passes what is noised or disclosed, and withholds the rest."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
@@ -8,12 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedsim.core.errors import InputError
+from fedsim.core.errors import InputError, abridge
 from fedsim.core.randomness import secret_normal
 from fedsim.federation.cohort import Cohort
 from fedsim.federation.messages import COUNTS_OF_WORK, TRUTH, UPDATE, Report, Scores
 from fedsim.federation.replies import Replies
-from fedsim.federation.stages.base import Outgoing, Stage
+from fedsim.federation.rounds import Outcome
+from fedsim.federation.stages.base import Outgoing, Stage, TrialRound
 from fedsim.federation.stages.gate import Gate
 from fedsim.federation.stages.privacy import batch_counters, views
 from fedsim.federation.stages.privacy.disclosures import Disclosure
@@ -22,6 +24,8 @@ from fedsim.federation.stages.privacy.risk import RELATIVE_ENTROPY
 from fedsim.federation.strategy import Federation, Server, Tensors, Update
 from fedsim.training.layout import Buffers
 from fedsim.training.local_training import LocalTraining
+
+logger = logging.getLogger(__name__)
 
 _ATTACHMENTS = {
     UPDATE: Disclosure.RECORDED_UPDATES,
@@ -41,6 +45,24 @@ class PrivacyGate(Gate):
     """Whether amplification is claimed, so that the model must not show who took part."""
     one_at_a_time: bool = False
     """For a strategy that would let one client's data into another's update."""
+
+    def adapted(self, trial: TrialRound) -> Stage:
+        if trial.withheld_logs:
+            logger.warning(
+                "The strategy's log of %s is withheld, because noise at the server does not cover "
+                "it.",
+                abridge(trial.withheld_logs),
+            )
+        if trial.stops_early:
+            self.disclosed.add(Disclosure.STOPPING)
+            logger.warning("Epsilon also does not cover %s.", Disclosure.STOPPING)
+        if trial.mixes_clients:
+            logger.warning(
+                "The strategy's update of a client depends on the others that train beside it, "
+                "which epsilon does not allow for. Clients therefore train one at a time, which is "
+                "slower."
+            )
+        return replace(self, one_at_a_time=trial.mixes_clients)
 
     # The client half.
 
@@ -64,11 +86,7 @@ class PrivacyGate(Gate):
             return update
         return train(views.NoisedCohort(training, state, received, stages, cohort.to_replay))
 
-    def before_gradient(self) -> None:
-        if self.mechanism.on_client:
-            raise views.uncovered("takes gradients outside local training")
-
-    def before_sending(self, training: LocalTraining, outgoing: Outgoing) -> Outgoing:
+    def encode(self, training: LocalTraining, outgoing: Outgoing) -> Outgoing:
         """A new message, so that whatever is not named here stays behind."""
         noised, disclosed = self.mechanism.on_client, self.disclosed
         if Disclosure.INTEGER_BUFFERS in disclosed:
@@ -144,9 +162,9 @@ class PrivacyGate(Gate):
             return merged._replace(integers=before.integers)
         return merged
 
-    @property
-    def counts_every_round(self) -> bool:
-        return not self.mechanism.on_client
+    def overrule(self, outcome: Outcome) -> Outcome:
+        """With noise at the server, an empty round must look like any other."""
+        return outcome if self.mechanism.on_client else Outcome.UPDATED
 
 
 def _copied(tensors: Tensors) -> Tensors:

@@ -3,24 +3,34 @@
 import json
 import os
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from fedsim.core.errors import InputError
 from fedsim.core.randomness import Integers
 from fedsim.core.storage.atomic import write_atomically
+from fedsim.federation.rounds import RoundResult
+from fedsim.federation.stages.base import Stage
 from fedsim.federation.stages.privacy.plan import Privacy
 
 
-class Ledger:
+class Ledger(Stage):
     """With seeded noise a replayed round tells nothing new, and is charged once.
 
     Secret noise is drawn afresh, so every attempt is charged, whether or not its result is used.
     """
 
-    def __init__(self, path: Path, privacy: Privacy) -> None:
-        self._path = path
+    occasional_metrics = ("epsilon", "secret_noise")
+
+    def __init__(self, privacy: Privacy) -> None:
         self._privacy = privacy
+
+    def notes(self) -> dict[str, str]:
+        return self._privacy.notes()
+
+    def open(self, folder: Path) -> None:
+        self._path = path = folder / "ledger.jsonl"
         self._participations: Counter[int] = Counter()
         self._steps = [0]  # after each round, those of the most exposed client
         text = path.read_text() if path.exists() else ""
@@ -30,21 +40,22 @@ class Ledger:
         if whole != text:
             write_atomically(path, whole)
 
-    def charge(self, round: int, cohort: Integers) -> None:
-        if round < len(self._steps) and not self._privacy.mechanism.secret:
+    def begin_round(self, round: int, clients: Integers, is_resent: bool = False) -> None:
+        mechanism = self._privacy.mechanism
+        is_charged = round < len(self._steps) and not mechanism.secret
+        if is_charged or (is_resent and not mechanism.on_client):
             return
         if round > len(self._steps):
             raise InputError(
                 f"{self._path} lacks round {len(self._steps)}. Restore it from a copy."
             )
-        mechanism = self._privacy.mechanism
         entry = {
             "round": round,
             "noise_multiplier": mechanism.noise_multiplier,
             "rate": self._privacy.rate,
         }
         charged: dict[str, Any] = entry | (
-            {"clients": cohort.tolist()} if mechanism.on_client else {}
+            {"clients": clients.tolist()} if mechanism.on_client else {}
         )
         with self._path.open("a") as file:
             file.write(json.dumps(charged) + "\n")
@@ -52,17 +63,16 @@ class Ledger:
             os.fsync(file.fileno())
         self._count(charged)
 
-    def charge_again(self, clients: Integers) -> None:
-        """These clients are asked once more in the present round."""
-        if self._privacy.mechanism.on_client:
-            self.charge(len(self._steps) - 1, clients)
-
-    def epsilon(self, round: int | None = None) -> float:
-        """What was spent up to `round`, or on every round that was ever begun."""
-        return self._privacy.epsilon(self._steps[-1 if round is None else round])
+    def end_round(self, result: RoundResult) -> RoundResult:
+        if not result.schedule.evaluates:
+            return result
+        spent = {"epsilon": self._privacy.epsilon(self._steps[result.schedule.round])}
+        secret = {"secret_noise": True} if self._privacy.mechanism.secret else {}
+        return replace(result, metrics=result.metrics | spent | secret)
 
     def summary(self) -> dict[str, Any]:
-        return {"epsilon": self.epsilon(), "privacy": self._privacy.terms()}
+        """What was spent on every round that was ever begun."""
+        return {"epsilon": self._privacy.epsilon(self._steps[-1]), "privacy": self._privacy.terms()}
 
     def _read(self, line: str) -> dict[str, Any]:
         try:

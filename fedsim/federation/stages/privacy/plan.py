@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 
 from fedsim.core.errors import InputError, abridge
-from fedsim.data.spec import DataSpec, Scaling
-from fedsim.federation.settings import ServerSettings
+from fedsim.data.spec import Scaling
+from fedsim.federation.stages.context import StageContext
 from fedsim.federation.stages.privacy import accounting
 from fedsim.federation.stages.privacy.batch_counters import is_batch_counter
-from fedsim.federation.stages.privacy.disclosures import Disclosure, from_clients
+from fedsim.federation.stages.privacy.disclosures import Disclosure, from_clients, from_recording
 from fedsim.federation.stages.privacy.gate import PrivacyGate
 from fedsim.federation.stages.privacy.mechanism import Mechanism, noise_scales
 from fedsim.federation.stages.privacy.settings import PrivacySettings
+from fedsim.federation.stages.recording.settings import RecordSettings
 from fedsim.federation.strategy import Federation, Strategy
 from fedsim.training.layout import Layout
 
@@ -32,29 +33,29 @@ class Privacy:
     rate: float
     """The sampling rate for which amplification is claimed; 1 for none."""
     planned_steps: int
+    layout: Layout
 
     @classmethod
-    def plan(
-        cls,
-        settings: PrivacySettings,
-        federation: Federation,
-        strategy: Strategy,
-        server: ServerSettings,
-        rounds: int,
-        spec: DataSpec,
-        scores_clients: bool,
-        on_devices: bool,
-        is_timed: bool,
-    ) -> "Privacy":
+    def plan(cls, settings: PrivacySettings, context: StageContext) -> "Privacy":
+        evaluator, spec, on_devices = context.evaluator, context.spec, context.on_devices
+        federation, server, rounds = evaluator.federation, evaluator.settings, evaluator.rounds
         on_client, population = settings.noise_at == "client", len(federation.sizes)
         # Devices know the seed, and their times and absences tell who took part.
-        amplified = not on_client and server.sampling == "poisson" and not (on_devices or is_timed)
+        is_public = on_devices or "devices" in context.sections
+        amplified = not on_client and server.sampling == "poisson" and not is_public
         if not on_client and server.quorum > 1:
             raise InputError(
                 "server.quorum: with noise at the server every round must count, however few took "
                 "part. Leave server.quorum out."
             )
-        _refuse_if_unsound(strategy, federation, on_client, amplified and server.log_clients)
+        if not on_client and "compression" in context.sections:
+            raise InputError(
+                "compression: it would undo the bound on each update that noise at the server "
+                'relies on. Set privacy.noise_at = "client", or remove [compression].'
+            )
+        _refuse_if_unsound(
+            evaluator.strategy, federation, on_client, amplified and server.log_clients
+        )
         rate, steps = federation.cohort_size / population if amplified else 1.0, rounds
         if on_client:
             counts = np.zeros(population, np.int64)
@@ -75,10 +76,13 @@ class Privacy:
         )
         if settings.buffers == "send" and not federation.layout.buffer_names:
             logger.warning("privacy.buffers has no effect: the model has no buffers that change.")
-        disclosed = from_clients(settings, federation.layout, scores_clients)
+        disclosed = from_clients(settings, federation.layout, evaluator.asks_clients)
         disclosed |= {Disclosure.SCALING} if fitted else set()
         disclosed |= {Disclosure.VOCABULARY} if spec.vocabulary else set()
-        return cls(settings, PrivacyGate(mechanism, disclosed, rate < 1), rate, steps)
+        if isinstance(record := context.sections.get("record"), RecordSettings):
+            disclosed |= from_recording(settings, record.truth)
+        gate = PrivacyGate(mechanism, disclosed, rate < 1)
+        return cls(settings, gate, rate, steps, federation.layout)
 
     @property
     def mechanism(self) -> Mechanism:
@@ -111,7 +115,7 @@ class Privacy:
             "uncovered": self.uncovered,
         }
 
-    def notes(self, federation: Federation) -> dict[str, str]:
+    def notes(self) -> dict[str, str]:
         mechanism, settings = self.mechanism, self.settings
         against = (
             "the server too" if mechanism.on_client else "those who see the model, not the server"
@@ -124,7 +128,7 @@ class Privacy:
             + ("" if mechanism.secret else "; simulated, since the noise is seeded"),
             "not covered": "; ".join(self.uncovered),
         }
-        return notes | {"withheld": "; ".join(self._withheld(federation.layout))}
+        return notes | {"withheld": "; ".join(self._withheld(self.layout))}
 
     def _withheld(self, layout: Layout) -> Iterator[str]:
         yield "the training loss" + ("" if self.mechanism.on_client else "; the strategy's logs")

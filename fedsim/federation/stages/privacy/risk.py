@@ -14,10 +14,12 @@ from torch import Tensor
 
 from fedsim.core.errors import InputError
 from fedsim.data.samples import ClientData, Samples
+from fedsim.federation.rounds import RoundResult
 from fedsim.federation.stages.base import Descent, Stage
+from fedsim.federation.stages.privacy.accounting import membership_advantage
 from fedsim.federation.stages.privacy.mechanism import Mechanism
 
-RELATIVE_ENTROPY = "relative_entropy"
+RELATIVE_ENTROPY, _TOTAL = "relative_entropy", "fedsim.risk"
 
 
 @dataclass(frozen=True)
@@ -64,3 +66,14 @@ class RiskEstimate(Stage):
             deviations = mechanism.noise(torch.ones_like(difference))
             training.attachments[RELATIVE_ENTROPY] = (difference / deviations).square().sum() / 2
         return result
+
+    def end_round(self, result: RoundResult) -> RoundResult:
+        state, zero = result.state, torch.zeros((), dtype=torch.float64)
+        added = result.responses.attachments.get(RELATIVE_ENTROPY, zero)
+        total = state.stages.get(_TOTAL, zero) + added
+        metrics = {
+            "risk_relative_entropy": float(total),
+            "risk_advantage": membership_advantage(float(total)),
+        }
+        state = replace(state, stages=state.stages | {_TOTAL: total})
+        return replace(result, state=state, metrics=result.metrics | metrics)

@@ -70,6 +70,9 @@ class NoisedCohort(PrivateCohort):
             raise uncovered("reads cohort.steps after a stopping test")
         return super().steps if self._has_descended else torch.zeros_like(super().steps)
 
+    def gradient(self, at: Tensor) -> Tensor:
+        raise uncovered("takes gradients outside local training")
+
     def descend(
         self,
         start: Tensor,

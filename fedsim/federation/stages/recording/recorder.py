@@ -1,6 +1,7 @@
 """The stage that hands a chosen client's update to the server, one by one and as it was sent."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -9,16 +10,31 @@ from torch import Tensor
 from fedsim.core.errors import InputError
 from fedsim.core.tensor_groups import flatten
 from fedsim.federation.messages import TRUTH, UPDATE
+from fedsim.federation.rounds import RoundResult
 from fedsim.federation.stages.base import Descent, Outgoing, Stage
+from fedsim.federation.stages.context import StageContext
+from fedsim.federation.stages.recording.settings import RecordSettings
+from fedsim.federation.stages.recording.store import save_records
 from fedsim.training.local_training import LocalTraining
 
 
-@dataclass(frozen=True)
+def recording_stages(settings: RecordSettings, context: StageContext) -> list[Stage]:
+    evaluator = context.evaluator
+    plan = settings.plan(evaluator.federation, context.scheduler.participants, evaluator.rounds)
+    return [Recorder(plan, settings.truth)]
+
+
+@dataclass
 class Recorder(Stage):
     """It is the last stage, so it sees the model after tampering, noise and compression."""
 
     plan: dict[int, set[int]]
     truth: bool
+
+    def notes(self) -> dict[str, str]:
+        count, first = sum(map(len, self.plan.values())), min(self.plan)
+        truth = ", with the clients' samples" if self.truth else ""
+        return {"recording": f"{count:,} update{'s' * (count > 1)} from round {first} on{truth}"}
 
     def after_descent(self, descent: Descent, result: Tensor) -> Tensor:
         training = descent.training
@@ -38,7 +54,7 @@ class Recorder(Stage):
                 training.attachments |= flatten(**parts)
         return result
 
-    def before_sending(self, training: LocalTraining, outgoing: Outgoing) -> Outgoing:
+    def encode(self, training: LocalTraining, outgoing: Outgoing) -> Outgoing:
         """Only now is it settled whether buffers are withheld, and what compression leaves."""
         coded = next((n for n in ("delta", "step", "model") if n in outgoing.compressed), None)
         if outgoing.compressed and coded is None:
@@ -57,6 +73,13 @@ class Recorder(Stage):
                     origin = 0 if coded == "model" else kept[f"{record}/start"]
                     kept[f"{record}/end"] = origin + outgoing.send[coded][row]
         return outgoing
+
+    def open(self, folder: Path) -> None:
+        self._folder = folder
+
+    def end_round(self, result: RoundResult) -> RoundResult:
+        save_records(self._folder, result.schedule.round, result.responses.attachments)
+        return result
 
     def _update(self, descent: Descent, result: Tensor, row: int) -> dict[str, Tensor]:
         training, rows = descent.training, np.array([row])

@@ -1,4 +1,4 @@
-"""Clients' parameters that are worked out only if someone looks at them.
+"""Clients' parameters that are computed only if someone reads them.
 
 A strategy that sends `cohort.descend(z) - z` needs only the clients' weighted sum. After a deferred
 window that is one matrix product, and `[clients, P]` need never be written.

@@ -1,0 +1,43 @@
+"""Synchronous rounds: a sampled cohort trains from the newest model, and the server waits."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedsim.core.randomness import Integers
+from fedsim.federation.rounds import Outcome, Responses, Schedule
+from fedsim.federation.schedulers.base import Scheduler
+from fedsim.federation.server.state import ServerState
+from fedsim.federation.settings import ServerSettings
+from fedsim.federation.strategy import Federation
+
+
+@dataclass(frozen=True)
+class SynchronousScheduler(Scheduler):
+    federation: Federation
+    settings: ServerSettings
+    rounds: int
+
+    def schedule(self, state: ServerState) -> Schedule:
+        round, local = state.round + 1, self.federation.settings
+        cohort = self.participants(round)
+        return Schedule(
+            start=state,
+            lr=local.rate(round, max(self.rounds, 1)),
+            cohort=cohort,
+            epochs=np.full(len(cohort), float(local.epochs)),
+            online=np.ones(len(cohort), np.bool_),
+            evaluates=self.settings.evaluates(round, self.rounds),
+        )
+
+    def participants(self, round: int) -> Integers:
+        return self.settings.cohort(self.federation.seed, round, len(self.federation.sizes))
+
+    def judge(self, schedule: Schedule, responses: Responses) -> Outcome:
+        accepted = len(responses.accepted)
+        # Real devices that did not answer may yet have good updates.
+        if not accepted and len(responses.rejected) and not responses.dropped:
+            return Outcome.NO_FINITE_UPDATE
+        with_data = int(self.federation.sizes[schedule.cohort].count_nonzero())
+        quorum = max(1, min(self.settings.quorum, with_data))
+        return Outcome.UPDATED if accepted >= quorum else Outcome.VOID
