@@ -19,9 +19,10 @@ from fedsim.core.errors import InputError, suggest
 from fedsim.core.limits import require_disk
 from fedsim.core.randomness import seeded
 from fedsim.core.storage.disk_space import writing_to
+from fedsim.core.storage.documents import write_json
+from fedsim.core.storage.folders import locked, require_empty, unused_path
 from fedsim.core.storage.tensor_files import save_tensors
 from fedsim.data.samples import Samples
-from fedsim.experiments.run_folder import RunFolder
 from fedsim.experiments.runs.signals import Signals
 from fedsim.experiments.scenario.draft import Draft
 from fedsim.experiments.scenario.scenario import validate_section
@@ -88,7 +89,9 @@ def attack(
             if path.is_file()
             else recorded_case(path, round, client, live)
         )
-        folder = _new_folder(out, case.default_folder, method)
+        stem = f"{case.default_folder}-{method}"
+        folder = unused_path(stem) if out is None else Path(out).expanduser()
+        require_empty(folder)
         for notice in unused_option_notices("", chosen, chosen.unused_on(case.seen)).values():
             logger.warning("%s", notice)
         search = _begin(case, labels == "known", seed)
@@ -102,7 +105,7 @@ def attack(
             "settings": case.seen.settings.model_dump(exclude_none=True)
             | {"samples": case.seen.samples, "steps": case.seen.steps},
             "caveats": [*chosen.caveats(case.seen), *general_caveats(case.seen), NO_PROOF],
-            "folder": str(folder.path),
+            "folder": str(folder),
         }
         if case.seen.space.spec.kind == "tokens":
             return _write_words(folder, case, result | {"method": "embedding rows", "options": {}})
@@ -110,7 +113,7 @@ def attack(
             0
         )  # refuses labels that cannot be inferred, before any file
         needed = search.best.inputs.nbytes + _PICTURE_BYTES
-        require_disk(needed, folder.path, "The reconstruction", "Make room, or give another --out.")
+        require_disk(needed, folder, "The reconstruction", "Make room, or give another --out.")
         with _filling(folder):
             started = time.perf_counter()
             try:
@@ -118,7 +121,7 @@ def attack(
                 result["status"] = "completed"
             except KeyboardInterrupt:
                 result["status"] = "stopped"
-                logger.warning("Stopped. The best reconstruction so far is in %s.", folder.path)
+                logger.warning("Stopped. The best reconstruction so far is in %s.", folder)
                 raise
             finally:
                 if "status" in result:
@@ -140,23 +143,14 @@ def choose_method(name: str, options: dict[str, Any]) -> Method:
     return method
 
 
-def _new_folder(out: str | os.PathLike[str] | None, stem: Path, method: str) -> RunFolder:
-    if out is None:
-        names = (Path(f"{stem}-{method}" + f"-{n}" * (n > 1)) for n in count(1))
-        out = next(path for path in names if not path.exists())
-    folder = RunFolder(Path(out).expanduser())
-    folder.require_empty()
-    return folder
-
-
 @contextmanager
-def _filling(folder: RunFolder) -> Iterator[None]:
+def _filling(folder: Path) -> Iterator[None]:
     """If the disk fills up, the folder is left empty for the same command to use again."""
-    with folder.locked(), writing_to(folder.path):
+    with locked(folder), writing_to(folder):
         try:
             yield
         except OSError:
-            for part in folder.path.glob("reconstruction.*"):
+            for part in folder.glob("reconstruction.*"):
                 part.unlink()
             raise
 
@@ -201,9 +195,7 @@ def _reconstruct(method: Method, search: Search, name: str, quiet: bool) -> None
         search.best = method.reconstruct(search)
 
 
-def _write_reconstruction(
-    folder: RunFolder, case: Case, search: Search, result: dict[str, Any]
-) -> None:
+def _write_reconstruction(folder: Path, case: Case, search: Search, result: dict[str, Any]) -> None:
     assert search.best is not None
     space, truth, spec = case.seen.space, case.truth, case.seen.space.spec
     found = Samples(search.best.inputs.nan_to_num(), search.best.targets)
@@ -227,12 +219,12 @@ def _write_reconstruction(
         if space.is_image:
             title += f": {result['psnr']:.1f} dB (blind guess {result['blind_guess']['psnr']:.1f})"
     tensors = {"inputs": space.to_own_units(found.inputs), "labels": labels}
-    save_tensors(folder.path / "reconstruction.safetensors", tensors)
-    draw_reconstruction(found, truth, spec, title, folder.path / "reconstruction.png")
-    folder.write_json(folder.path / "result.json", result)
+    save_tensors(folder / "reconstruction.safetensors", tensors)
+    draw_reconstruction(found, truth, spec, title, folder / "reconstruction.png")
+    write_json(folder / "result.json", result)
 
 
-def _write_words(folder: RunFolder, case: Case, result: dict[str, Any]) -> dict[str, Any]:
+def _write_words(folder: Path, case: Case, result: dict[str, Any]) -> dict[str, Any]:
     words = infer_words(case.seen)
     result |= {"status": "completed", "words": words.tolist()}
     if vocabulary := case.seen.space.spec.vocabulary:
@@ -240,6 +232,6 @@ def _write_words(folder: RunFolder, case: Case, result: dict[str, Any]) -> dict[
     if case.truth is not None:
         result |= score_words(words, case.truth.inputs)
     with _filling(folder):
-        save_tensors(folder.path / "reconstruction.safetensors", {"words": words})
-        folder.write_json(folder.path / "result.json", result)
+        save_tensors(folder / "reconstruction.safetensors", {"words": words})
+        write_json(folder / "result.json", result)
     return result

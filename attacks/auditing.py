@@ -15,6 +15,7 @@ from torch import Tensor
 from fedsim.core.errors import InputError, RunError
 from fedsim.core.figures import COLOURS, fit_scale, panels
 from fedsim.core.storage.atomic import write_atomically
+from fedsim.core.storage.documents import read_document
 from fedsim.core.storage.tensor_files import load_tensors
 from fedsim.experiments.run_folder import RunFolder
 from fedsim.experiments.scenario.draft import Draft
@@ -110,7 +111,7 @@ def _attack_level(folder: RunFolder, noise: float, method: str, options: dict[st
                 out=out,
                 quiet=True,
             )
-        results.append(folder.read_json(out / "result.json"))
+        results.append(read_document(out / "result.json"))
         if results[-1]["status"] != "completed" or results[-1]["options"] not in (options, {}):
             raise InputError(f"{out} holds a stopped attack, or one with other options. Remove it.")
     for name in _ATTACK_SCORES:

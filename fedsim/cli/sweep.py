@@ -9,6 +9,7 @@ import typer
 
 from fedsim.cli.common import Overrides, exit_codes, parse_overrides, print_table, quick_imports
 from fedsim.core.errors import RunError, abridge
+from fedsim.core.storage.folders import reading
 from fedsim.experiments.scenario.draft import parse_grid
 
 if TYPE_CHECKING:
@@ -91,9 +92,8 @@ def report(
             from fedsim.experiments.reports import summary
             from fedsim.experiments.reports.page import write_report
             from fedsim.experiments.reports.study import Study
-            from fedsim.experiments.run_folder import RunFolder
 
-        with RunFolder(folder).reading():
+        with reading(folder):
             study = Study.read(folder, metric, target)
             written = write_report(study, out or folder, attack or [])
     print_table(summary.as_lines(study))

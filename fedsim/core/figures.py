@@ -3,12 +3,12 @@
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 from fedsim.core.errors import InputError
 from fedsim.core.storage.atomic import atomic_file
+from fedsim.core.storage.folders import unused_path
 
 # Okabe and Ito's colours, which people with any common colour blindness can tell apart.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
@@ -57,8 +57,7 @@ def panels(
 def new_picture(wanted: Path | None, default: Path) -> Path:
     """A path that holds nothing yet: the wanted one, or `default` with a number if it is taken."""
     if wanted is None:
-        numbered = (default.with_stem(f"{default.stem}-{number}") for number in count(2))
-        return next(path for path in numbered if not path.exists()) if default.exists() else default
+        return unused_path(default.with_suffix(""), default.suffix)
     if (
         wanted.exists()
         or not wanted.parent.is_dir()

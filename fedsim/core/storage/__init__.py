@@ -1,1 +1,1 @@
-"""Files: atomic writes, text and tensors, and the run folder."""
+"""Files: atomic writes, text, documents, tensors and output folders."""

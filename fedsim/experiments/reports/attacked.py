@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fedsim.core.errors import InputError
+from fedsim.core.storage.documents import read_document
 from fedsim.experiments.reports.records import is_number
 from fedsim.experiments.reports.study import Study
 from fedsim.experiments.run_folder import RunFolder
@@ -49,7 +50,7 @@ def attacks_on(study: Study, named: list[Path]) -> Iterator[Attack]:
     certain = {(folder / _RESULT).resolve(): "" for folder in named} | inside
     for path in sorted({*certain, *_results_near(study.folder.resolve().parent)}):
         try:
-            result = RunFolder(path.parent).read_json(path)
+            result = read_document(path)
         except InputError:
             if path in certain:
                 raise

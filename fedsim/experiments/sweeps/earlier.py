@@ -1,12 +1,12 @@
 """Making sure that the runs already in a sweep's folder are those that it would make now."""
 
 import logging
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 from fedsim.core.errors import InputError, abridge
 from fedsim.core.options import dotted
+from fedsim.core.storage.folders import locked, unused_path
 from fedsim.core.storage.formats import FORMAT
 from fedsim.experiments.run_folder import RunFolder
 from fedsim.experiments.runs.fingerprints import Fingerprints, named_paths
@@ -70,9 +70,8 @@ class EarlierRuns:
         for folder, files in self._outdated.items():
             aside = folder.parent / "superseded"
             aside.mkdir(exist_ok=True)
-            places = (aside / (folder.name + f"-{n}" * (n > 1)) for n in count(1))
-            with RunFolder(folder).locked():
-                place = folder.rename(next(place for place in places if not place.exists()))
+            with locked(folder):
+                place = folder.rename(unused_path(aside / folder.name))
             logger.warning(
                 "%s begins again, since %s changed. What it had done is in %s.",
                 *(folder.name, abridge(files), place),

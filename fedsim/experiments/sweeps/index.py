@@ -5,7 +5,7 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 
 from fedsim.core.errors import InputError
-from fedsim.experiments.run_folder import RunFolder
+from fedsim.core.storage.documents import read_versioned, write_json
 from fedsim.experiments.scenario.sweep import SweepSettings
 from fedsim.experiments.sweeps.cells import Cell
 
@@ -27,7 +27,7 @@ class Index(BaseModel):
 
     @classmethod
     def read(cls, folder: Path) -> "Index":
-        values = RunFolder(folder).read_versioned(folder / NAME)
+        values = read_versioned(folder / NAME)
         remedy = "Run the sweep again, which writes it anew."
         try:
             index = cls.model_validate(values)
@@ -38,4 +38,4 @@ class Index(BaseModel):
         return index
 
     def write(self, folder: Path) -> None:
-        RunFolder(folder).write_json(folder / NAME, self.model_dump(exclude_none=True))
+        write_json(folder / NAME, self.model_dump(exclude_none=True))

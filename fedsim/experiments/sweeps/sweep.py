@@ -12,6 +12,7 @@ from fedsim.core.errors import InputError
 from fedsim.core.notices import collected_notices
 from fedsim.core.options import dotted
 from fedsim.core.storage.disk_space import scratch_folder, writing_to, writing_to_scratch
+from fedsim.core.storage.folders import LOCK, locked, require_empty
 from fedsim.experiments.run_folder import RunFolder
 from fedsim.experiments.runs.fingerprints import named_paths
 from fedsim.experiments.runs.request import Request, drafted
@@ -63,7 +64,7 @@ class Sweep:
                 base = _check(draft, Request(overrides))
                 folder = out or Path("runs") / base.name
                 if not (folder / index.NAME).exists():
-                    RunFolder(folder).require_empty()
+                    require_empty(folder)
                 cells, snapshot = cells_of(base.sweep, base.seed), Snapshot(scratch)
                 sweep = cls(draft, base, overrides, cells, folder, format_of(folder), snapshot)
                 sweep._check_cells()
@@ -74,7 +75,7 @@ class Sweep:
         """A cell that fails does not stop the rest. If every one is refused, so is the sweep."""
         jobs = self._jobs
         missing, endings = [job for job in jobs if not job.is_done], {}
-        with Signals().handled(), RunFolder(self.folder).locked(), writing_to(self.folder):
+        with Signals().handled(), locked(self.folder), writing_to(self.folder):
             self._index({}).write(self.folder)
             self._earlier.set_outdated_aside()
             self._mention_other_runs(jobs)
@@ -182,7 +183,7 @@ class Sweep:
 
     def _remove_if_empty(self) -> None:
         entries = list(self.folder.iterdir())
-        if {entry.name for entry in entries} <= {index.NAME, ".lock"}:
+        if {entry.name for entry in entries} <= {index.NAME, LOCK}:
             for entry in entries:
                 entry.unlink()
 
