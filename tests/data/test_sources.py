@@ -92,7 +92,9 @@ def mirror(tmp_path, monkeypatch):
 
 def test_a_data_set_is_downloaded_once(mirror, capsys):
     assert len(load(Mnist()).train) == 40
-    assert "train-images-idx3-ubyte.gz" in capsys.readouterr().err
+    assert "100%" in capsys.readouterr().err
+    Path("cache/mnist/plain").touch()
+    assert len({path.stat().st_mode for path in Path("cache/mnist").iterdir()}) == 1
     for path in mirror.iterdir():
         path.unlink()
     assert len(load(Mnist()).train) == 40
@@ -102,7 +104,8 @@ def test_a_download_with_the_wrong_checksum_is_not_kept(mirror):
     (mirror / "train-images-idx3-ubyte.gz").write_text("<html>Please log in</html>")
     with pytest.raises(InputError, match="checksum"):
         load(Mnist())
-    assert not list(Path("cache/mnist").glob("*train-images*"))
+    kept = {path.name for path in Path("cache/mnist").iterdir()}
+    assert kept <= Mnist.checksums.keys() - {"train-images-idx3-ubyte.gz"}
 
 
 def test_offline_the_error_says_where_to_put_the_files(tmp_path, monkeypatch):
