@@ -54,10 +54,12 @@ def init(
         order = Order(
             scenario, parse_overrides(overrides), address, devices, split, test_data, spec
         )
-        names, dealt = initialise(order, out)
+        names, is_split = initialise(order, out)
     bundle, first = shlex.quote(str(out / "server")), shlex.quote(str(out / "devices" / names[0]))
     data = (
-        "which hold their shares of the data" if dealt else "and put each one's data in its data/"
+        "which hold their shares of the data"
+        if is_split
+        else "and put each one's data in its data/"
     )
     print(f"Copy {bundle} to {address.host}. Copy the {len(names)} in devices/ to the devices,")
     print(f"{data}. Then, or with `docker compose up` in each bundle:\n")
@@ -81,9 +83,9 @@ def serve(
     """Be the server, and carry out the runs that are submitted or were interrupted."""
     with exit_codes():
         bundle = ServerBundle.existing(server)
-        from fedsim.deploy import server
+        from fedsim.deploy.server import serve
 
-        server.serve(bundle, listen)
+        serve(bundle, listen)
 
 
 @app.command()
@@ -97,10 +99,10 @@ def join(
     ] = None,
 ) -> None:
     """Be a device: connect to the server, and train whenever it asks."""
-    from fedsim.deploy import device
+    from fedsim.deploy.device import join
 
     with exit_codes():
-        device.join(device, data, server)
+        join(device, data, server)
 
 
 @app.command()
@@ -112,13 +114,11 @@ def submit(
     detach: Detach = False,
 ) -> None:
     """Queue a run on all present devices, and follow it."""
-    from fedsim.deploy import submission
+    from fedsim.deploy.submission import submit
 
     with exit_codes():
         bundle = ServerBundle.existing(server)
-        _follow(
-            bundle, submission.submit(bundle, scenario, parse_overrides(overrides), name), detach, 0
-        )
+        _follow(bundle, submit(bundle, scenario, parse_overrides(overrides), name), detach, 0)
 
 
 @app.command()
@@ -135,13 +135,13 @@ def resume(
     detach: Detach = False,
 ) -> None:
     """Queue a stopped or failed run again, and follow it."""
-    from fedsim.deploy import submission
+    from fedsim.deploy.submission import requeue
 
     with exit_codes():
         bundle, submission = _find(folder)
-        said = submission.log.stat().st_size if submission.log.exists() else 0
-        submission.requeue(submission, rounds)
-        _follow(bundle, submission, detach, said)
+        log_offset = submission.log.stat().st_size if submission.log.exists() else 0
+        requeue(submission, rounds)
+        _follow(bundle, submission, detach, log_offset)
 
 
 @app.command()
@@ -197,8 +197,8 @@ def _find(folder: Path) -> tuple[ServerBundle, Submission]:
     return bundle, bundle.submission(folder.resolve().name)
 
 
-def _follow(bundle: ServerBundle, submission: Submission, detach: bool, said: int) -> None:
-    from fedsim.deploy import submission
+def _follow(bundle: ServerBundle, submission: Submission, detach: bool, log_offset: int) -> None:
+    from fedsim.deploy.submission import follow
 
     if bundle.online() is None:
         print("The server is not running yet. The run is queued for it.", file=sys.stderr)
@@ -206,7 +206,7 @@ def _follow(bundle: ServerBundle, submission: Submission, detach: bool, said: in
         print(f"queued  {submission.folder}")
         return
     try:
-        print_summary(submission.follow(bundle, submission, said), submission.folder)
+        print_summary(follow(bundle, submission, log_offset), submission.folder)
     except KeyboardInterrupt:
         folder = shlex.quote(str(submission.folder))
         print(f"The run goes on. To end it: fedsim deploy stop {folder}", file=sys.stderr)
