@@ -16,13 +16,31 @@ class InputError(Exception):
 class RunError(Exception):
     """A run that had started could not go on. Its folder holds the last checkpoint."""
 
+    def __init__(self, *args: object, advice: str | None = None) -> None:
+        """`advice` says how to continue this run, and is printed on a line of its own."""
+        super().__init__(*args)
+        self._advice = advice
+
+    def __str__(self) -> str:
+        return without_advice(self) + (f"\n{self._advice}" if self._advice else "")
+
+
+def without_advice(error: InputError | RunError) -> str:
+    """The message for a caller whose user does not resume the run, such as a sweep."""
+    return Exception.__str__(error)
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence offering the nearest of `known`; empty when none is near."""
+    by_folded = {name.casefold(): name for name in known}
+    nearest = difflib.get_close_matches(word.casefold(), by_folded, n=1)
+    return f"Did you mean '{by_folded[nearest[0]]}'?" if nearest else ""
+
 
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence offering the nearest of `known`, or all of them when none is near."""
-    by_folded = {name.casefold(): name for name in known}
-    if nearest := difflib.get_close_matches(word.casefold(), by_folded, n=1):
-        return f"Did you mean '{by_folded[nearest[0]]}'?"
-    return f"Choose from: {abridge(by_folded.values(), limit=30)}."
+    names = {name.casefold(): name for name in known}.values()
+    return did_you_mean(word, names) or f"Choose from: {abridge(names, limit=30)}."
 
 
 def abridge(items: Iterable[object], limit: int = 5) -> str:

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from fedsim.core.errors import InputError, RunError
+from fedsim.core.errors import InputError, RunError, without_advice
 from fedsim.experiments.runs.lifecycle import resume_run, start_run
 from fedsim.experiments.runs.request import Request
 from fedsim.experiments.runs.result import Result
@@ -221,7 +221,9 @@ def verdicts(bench: Bench) -> Iterator[Verdict]:
         except InputError as refusal:
             # A refusal is the strategy's own word; an exception that we caught in it is a fault.
             yield Verdict(name, "failed" if refusal.__cause__ else "refused", str(refusal))
-        except (BreachError, RunError) as breach:
-            yield Verdict(name, "failed", str(breach).rsplit("\nThe run failed after", 1)[0])
+        except RunError as error:
+            yield Verdict(name, "failed", without_advice(error))
+        except BreachError as error:
+            yield Verdict(name, "failed", str(error))
         else:
             yield Verdict(name, "passed")

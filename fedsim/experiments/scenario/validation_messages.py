@@ -4,7 +4,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic import ValidationError
 
-from fedsim.core.errors import InputError, suggest
+from fedsim.core.errors import InputError, did_you_mean, suggest
 from fedsim.core.options import Options
 from fedsim.experiments.scenario.sections import SECTIONS, Family, Top
 
@@ -56,8 +56,7 @@ def invalid_value(section: str, cls: type[Options], error: ValidationError) -> I
     words = (
         _literal_words(cls.model_fields[option].annotation) if option in cls.model_fields else []
     )
-    hint = suggest(value, words) if words and isinstance(value, str) else ""
-    hint = hint if hint.startswith("Did") else ""
+    hint = did_you_mean(value, words) if isinstance(value, str) else ""
     return InputError(f"{key}: should {' or '.join(wanted)}, not {value!r}. {hint}".rstrip())
 
 

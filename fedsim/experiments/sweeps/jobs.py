@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fedsim.core import user_files
-from fedsim.core.errors import InputError, RunError, explain
+from fedsim.core.errors import InputError, RunError, explain, without_advice
 from fedsim.core.notices import collected_notices
 from fedsim.experiments.run_folder import RunFolder
 from fedsim.experiments.runs.lifecycle import resume_run, start_run
@@ -56,7 +56,6 @@ def attempt(work: Callable[[], object]) -> Ending:
         try:
             return Ending(notices=notices, value=work())
         except (InputError, RunError) as error:
-            cause = str(error).partition("\nThe run failed after")[0]
-            return Ending(cause, isinstance(error, InputError), notices)
+            return Ending(without_advice(error), isinstance(error, InputError), notices)
         except Exception as error:
             return Ending(explain(error), notices=notices)
