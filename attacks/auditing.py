@@ -1,7 +1,5 @@
 """An audit: accuracy, epsilon and reconstruction quality, over several levels of noise."""
 
-import csv
-import io
 import logging
 import math
 from dataclasses import dataclass
@@ -17,7 +15,8 @@ from fedsim.core.figures import COLOURS, fit_scale, panels
 from fedsim.core.storage.atomic import write_atomically
 from fedsim.core.storage.documents import read_document
 from fedsim.core.storage.tensor_files import load_tensors
-from fedsim.experiments.run_folder import RunFolder
+from fedsim.data.tables.writing import to_csv
+from fedsim.experiments.run_folder import FINISHED, RunFolder
 from fedsim.experiments.scenario.draft import Draft
 from fedsim.experiments.sweeps.sweep import Sweep
 from fedsim.federation.stages.recording.store import recorded
@@ -70,18 +69,14 @@ def run_audit(
     with Sweep.planned(scenario, overrides | forced, out) as sweep:
         cells = sweep.run().cells
     for cell in cells:
-        if RunFolder(out / cell.folder).status() not in ("completed", "diverged"):
+        if RunFolder(out / cell.folder).status() not in FINISHED:
             raise RunError(f"The run {cell.folder} failed. {cell.error}")
     results = [
         _attack_level(RunFolder(out / cell.folder), cell.point[_NOISE], method, options)
         for cell in cells
     ]
     rows = [level.figures for level in results]
-    text = io.StringIO()
-    writer = csv.DictWriter(text, list(dict.fromkeys(key for row in rows for key in row)))
-    writer.writeheader()
-    writer.writerows(rows)
-    write_atomically(out / "audit.csv", text.getvalue())
+    write_atomically(out / "audit.csv", to_csv(rows))
     assert sweep.base.privacy is not None
     title = f"{sweep.base.name}: noise at the {sweep.base.privacy.noise_at}, attacked by {method}"
     _draw(results, title, out / "audit.png")

@@ -83,7 +83,7 @@ def _read_case(folder: RunFolder, round: int, client: int, live: dict[str, Any])
         mention_changed_files(folder, draft.values)
     record = load_tensors(update_path(folder, round, client), remedy)
     pull = Pull(record["anchor"], record["strength"]) if "anchor" in record else None
-    summary = folder.read_json(folder.summary) if folder.summary.exists() else {}
+    summary = folder.read_summary()
     privacy = summary.get("privacy") or document.get("privacy")
     defences = [] if privacy is None else [_defence(privacy)]
     if codec := document.get("compression"):

@@ -41,7 +41,7 @@ class Space:
     def clamp_(self, guess: Tensor) -> None:
         if self.is_image:
             guess.clamp_(0, 1)
-        elif indicators := sum(map(len, self.spec.categories.values())):
+        elif indicators := self.spec.indicators:
             guess[:, -indicators:].clamp_(0, 1)
 
     def blind_guess(self, count: int) -> Tensor:

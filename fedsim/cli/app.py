@@ -7,14 +7,21 @@ import logging
 import math
 import sys
 from importlib.metadata import entry_points, version
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import fedsim
 from fedsim.cli import deploy, init, model_commands, sweep
-from fedsim.cli.common import Overrides, exit_codes, parse_overrides, print_summary, quick_imports
+from fedsim.cli.common import (
+    NewRunFolder,
+    Overrides,
+    RunArgument,
+    exit_codes,
+    parse_overrides,
+    print_summary,
+    quick_imports,
+)
 from fedsim.core.errors import InputError
 
 app = typer.Typer(
@@ -60,10 +67,7 @@ def run(
         str | None, typer.Argument(help="A TOML file or a bundled name. Default: demo.")
     ] = None,
     overrides: Overrides = None,
-    out: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", help="The run folder. Default: a new one under runs/."),
-    ] = None,
+    out: NewRunFolder = None,
     stop_after: StopAfter = None,
     dry_run: Annotated[
         bool,
@@ -74,16 +78,18 @@ def run(
     with exit_codes():
         changes = parse_overrides(overrides)
         with quick_imports():
-            from fedsim.cli.dry_run import preview
+            from fedsim.experiments import api
         if dry_run:
+            from fedsim.cli.dry_run import preview
+
             preview(scenario, changes, out)
         else:
-            _print_result(fedsim.run(scenario, overrides=changes, out=out, stop_after=stop_after))
+            _print_result(api.run(scenario, overrides=changes, out=out, stop_after=stop_after))
 
 
 @app.command()
 def resume(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")],
+    folder: RunArgument,
     overrides: Overrides = None,
     stop_after: StopAfter = None,
 ) -> None:

@@ -11,10 +11,14 @@ from typing import Annotated, Any
 import typer
 
 from fedsim.core.errors import InputError, RunError
-from fedsim.core.storage.disk_space import FORBIDDEN, NO_ROOM
+from fedsim.core.storage.disk_space import UNWRITABLE
 from fedsim.experiments.runs.signals import Interrupted
 from fedsim.experiments.scenario.draft import parse_override
 
+RunArgument = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]
+NewRunFolder = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="The run folder. Default: a new one under runs/.")
+]
 Overrides = Annotated[
     list[str] | None,
     typer.Option(
@@ -34,7 +38,7 @@ def exit_codes() -> Iterator[None]:
         print(f"Error: {error}", file=sys.stderr)
         raise typer.Exit(2 if isinstance(error, InputError) else 1) from error
     except OSError as error:
-        if error.errno not in (*NO_ROOM, *FORBIDDEN):
+        if error.errno not in UNWRITABLE:
             raise
         place = f" ({error.filename})" if error.filename else ""
         print(f"Error: {error.strerror}{place}. Put that right, and try again.", file=sys.stderr)

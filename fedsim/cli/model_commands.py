@@ -9,12 +9,17 @@ from typing import Annotated, Any
 import typer
 
 import fedsim
-from fedsim.cli.common import Overrides, exit_codes, parse_overrides, print_table
+from fedsim.cli.common import (
+    NewRunFolder,
+    Overrides,
+    RunArgument,
+    exit_codes,
+    parse_overrides,
+    print_table,
+)
 from fedsim.core.errors import InputError, abridge
 from fedsim.core.storage.text_files import read_text
 from fedsim.data.tables.writing import as_text
-
-Run = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]
 
 
 class Kind(StrEnum):
@@ -42,10 +47,7 @@ def construct(
     ] = None,
     width: Annotated[int | None, typer.Option(metavar="P", help="Neurons on a piece.")] = None,
     overrides: Overrides = None,
-    out: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", help="The run folder. Default: a new one under runs/."),
-    ] = None,
+    out: NewRunFolder = None,
 ) -> None:
     """Work out a model that fits a table exactly, with no training.
 
@@ -79,7 +81,7 @@ def _data(kind: Kind, points: Path, to: Path | None, target: list[str] | None) -
 
 
 def explain(
-    folder: Run,
+    folder: RunArgument,
     text: Annotated[str | None, typer.Argument(help="The text to classify.")] = None,
     file: Annotated[
         Path | None, typer.Option("--file", metavar="FILE", help="Read the text from here.")
@@ -112,7 +114,7 @@ def explain(
 
 
 def sample(
-    folder: Run,
+    folder: RunArgument,
     count: Annotated[int, typer.Option(metavar="N", min=1, help="How many points.")] = 1000,
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="Decides the points.")] = 0,
 ) -> None:

@@ -38,6 +38,7 @@ def sweep(
         with quick_imports():
             from fedsim.experiments.reports import charts, summary
             from fedsim.experiments.reports.study import Study
+            from fedsim.experiments.run_folder import FINISHED
             from fedsim.experiments.sweeps.sweep import Sweep
 
         changes = parse_overrides(overrides) | ({} if seeds is None else {"sweep.seeds": seeds})
@@ -53,7 +54,7 @@ def sweep(
             print(
                 f"\npicture  {picture}\nFor more: fedsim report {shlex.quote(str(planned.folder))}"
             )
-        failed = {r.folder.name for r in study.runs if r.status not in ("completed", "diverged")}
+        failed = {r.folder.name for r in study.runs if r.status not in FINISHED}
         if failed:
             raise RunError(_failures([cell for cell in cells if cell.folder in failed], len(cells)))
 

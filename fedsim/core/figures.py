@@ -99,8 +99,3 @@ def label_rounds(axes: Any) -> None:
 
     axes.set_xlabel("Round")
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
-
-
-def series(rows: list[dict[str, Any]], key: str) -> dict[int, float]:
-    """A metric by round, where it was measured."""
-    return {row["round"]: row[key] for row in rows if row.get(key) is not None}

@@ -48,8 +48,7 @@ def run(
         InputError: Something is wrong with the input; nothing was written.
         RunError: The run diverged or failed; its folder holds the rounds that were finished.
     """
-    live = _live(model=model, data=data, strategy=strategy, loss=loss)
-    _require_callable(callback)
+    live = _checked_objects(callback, model=model, data=data, strategy=strategy, loss=loss)
     folder = None if out is None else Path(out).expanduser()
     return start_run(
         scenario, folder, Request(dict(overrides or {}), live, stop_after, quiet, callback)
@@ -73,18 +72,12 @@ def resume(
     Objects that were passed to `run` must be passed again. `overrides` may change `rounds`, the
     runtime, and where the run's files are.
     """
-    live = _live(model=model, data=data, strategy=strategy, loss=loss)
-    _require_callable(callback)
+    live = _checked_objects(callback, model=model, data=data, strategy=strategy, loss=loss)
     request = Request(dict(overrides or {}), live, stop_after, quiet, callback)
     return resume_run(Path(folder).expanduser(), request)
 
 
-def _require_callable(callback: object) -> None:
-    if callback is not None and not callable(callback):
-        raise InputError(f"callback= takes a function of a round's metrics, not {callback!r}.")
-
-
-def _live(**objects: Any) -> dict[str, Any]:
+def _checked_objects(callback: object, **objects: Any) -> dict[str, Any]:
     given = {name: value for name, value in objects.items() if value is not None}
     for name, value in given.items():
         if isinstance(value, str):
@@ -95,4 +88,6 @@ def _live(**objects: Any) -> dict[str, Any]:
     for name, kind in (("model", nn.Module), ("strategy", Strategy)):
         if name in given and not isinstance(given[name], kind):
             raise InputError(f"{name}= takes an instance of {kind.__name__}, not {given[name]!r}.")
+    if callback is not None and not callable(callback):
+        raise InputError(f"callback= takes a function of a round's metrics, not {callback!r}.")
     return given

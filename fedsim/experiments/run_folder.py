@@ -1,6 +1,7 @@
 """The run folder and its files."""
 
 import json
+import math
 import os
 import time
 from contextlib import AbstractContextManager
@@ -17,6 +18,9 @@ from fedsim.core.storage.documents import json_safe, read_document, read_version
 from fedsim.core.storage.formats import FORMAT as FORMAT  # its released import path
 from fedsim.core.storage.text_files import read_bytes
 from fedsim.data.spec import DataSpec
+
+FINISHED = ("completed", "diverged")
+"""The statuses of a run that resuming would not change."""
 
 
 @dataclass(frozen=True)
@@ -104,6 +108,9 @@ class RunFolder:
     def status(self) -> str:
         return str(self.read_json(self.summary)["status"]) if self.summary.exists() else "running"
 
+    def read_summary(self) -> dict[str, Any]:
+        return self.read_json(self.summary) if self.summary.exists() else {}
+
     def write_scenario(self, document: dict[str, Any]) -> None:
         write_atomically(self.scenario, tomli_w.dumps(document))
 
@@ -148,3 +155,12 @@ class RunFolder:
 
     def _write_metrics(self, rows: list[dict[str, Any]]) -> None:
         write_atomically(self.metrics, "".join(json.dumps(json_safe(row)) + "\n" for row in rows))
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def series(rows: list[dict[str, Any]], metric: str) -> dict[int, float]:
+    """A metric by round, from the rows of metrics.jsonl in which it was measured."""
+    return {row["round"]: row[metric] for row in rows if is_number(row.get(metric))}

@@ -11,6 +11,7 @@ from fedsim.core.errors import InputError
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 FORBIDDEN = (errno.EROFS, errno.EACCES)
+UNWRITABLE = (*NO_ROOM, *FORBIDDEN)
 _SCRATCH_REMEDY = "Make room there, or set TMPDIR to a folder that has some."
 
 

@@ -3,7 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from fedsim.core.figures import COLOURS, fit_scale, label_rounds, panels, series
+from fedsim.core.figures import COLOURS, fit_scale, label_rounds, panels
+from fedsim.experiments.run_folder import series
 
 _SOURCES = {
     "test_": ("test", COLOURS[0]),

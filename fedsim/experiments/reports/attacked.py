@@ -9,9 +9,8 @@ from typing import Any
 
 from fedsim.core.errors import InputError
 from fedsim.core.storage.documents import read_document
-from fedsim.experiments.reports.records import is_number
 from fedsim.experiments.reports.study import Study
-from fedsim.experiments.run_folder import RunFolder
+from fedsim.experiments.run_folder import RunFolder, is_number
 
 _RESULT = "result.json"
 _SCORES = {

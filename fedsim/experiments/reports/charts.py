@@ -10,6 +10,7 @@ from fedsim.core.figures import COLOURS, fit_scale, label_rounds, panels
 from fedsim.experiments.reports.records import Record
 from fedsim.experiments.reports.study import Setting, Study, is_gain, shown
 from fedsim.experiments.reports.words import ROUNDS, Cost, in_words
+from fedsim.experiments.run_folder import series
 
 _LINE_STYLES = (
     "-",
@@ -177,7 +178,7 @@ def _on_one_grid(runs: list[Record], metric: str, cost: Cost) -> tuple[Any, Any]
     curves = []
     for run in runs:
         spent = run.spent(*cost.keys)
-        if (values := run.series(metric)) and set(cost.keys) <= set(run.logged):
+        if (values := series(run.rows, metric)) and set(cost.keys) <= set(run.logged):
             curves.append((np.array([spent[r] for r in values]) / cost.unit, [*values.values()]))
     if not curves:
         return [], None

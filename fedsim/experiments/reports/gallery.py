@@ -11,6 +11,7 @@ from fedsim.core.figures import panels
 from fedsim.experiments.reports import charts, words
 from fedsim.experiments.reports.study import Setting, Study
 from fedsim.experiments.reports.words import in_words
+from fedsim.experiments.run_folder import series
 
 # Logged by every method, and either drawn already or of no use as a curve.
 _COMMON = re.compile(
@@ -69,7 +70,7 @@ def _charts(study: Study) -> Iterator[_Chart]:
             yield _Chart("clients", "clients", f"{in_words(metric)} across clients", metric, draw)
             break
     for metric in study.logged:
-        values = {value for run in runs for value in run.series(metric).values()}
+        values = {value for run in runs for value in series(run.rows, metric).values()}
         is_usual = metric in ("local_epochs", "late_clients", "offline_clients")
         if not (_COMMON.fullmatch(metric) or metric in study.metrics) and len(values) > is_usual:
             draw = partial(charts.draw_curves, metric=metric)

@@ -8,11 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fedsim.core.errors import abridge
-from fedsim.experiments.run_folder import RunFolder
-
-
-def is_number(value: object) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+from fedsim.experiments.run_folder import RunFolder, is_number, series
 
 
 @dataclass(frozen=True)
@@ -29,7 +25,7 @@ class Record:
     @classmethod
     def read(cls, path: Path, error: str | None = None) -> "Record":
         folder = RunFolder.existing(path)
-        summary = folder.read_json(folder.summary) if folder.summary.exists() else {}
+        summary = folder.read_summary()
         scenario, status = folder.read_scenario(), folder.status()
         rows = [row | _counts(row) for row in folder.read_metrics()]
         if status == "diverged":
@@ -56,9 +52,6 @@ class Record:
         keys = (key for row in self.rows for key, value in row.items() if is_number(value))
         return list(dict.fromkeys(keys))
 
-    def series(self, metric: str) -> dict[int, float]:
-        return {row["round"]: row[metric] for row in self.rows if is_number(row.get(metric))}
-
     def spent(self, *costs: str) -> dict[int, float]:
         """By the end of each round; with no `costs`, the rounds themselves."""
         rounds = [row["round"] for row in self.rows]
@@ -69,7 +62,7 @@ class Record:
         """Its last value, or if `settled` its mean over the second half of the run."""
         if metric == "epsilon" and "privacy" in self.summary:  # that of every round begun
             return math.inf if self.summary["epsilon"] is None else float(self.summary["epsilon"])
-        if values := list(self.series(metric).values()):
+        if values := list(series(self.rows, metric).values()):
             tail = values[len(values) // 2 :] if settled else values[-1:]
             return sum(tail) / len(tail)
         figure = (self.summary | self.summary.get("model", {})).get(metric)

@@ -11,7 +11,7 @@ from typing import Any
 
 from fedsim.core.errors import InputError, suggest
 from fedsim.experiments.reports.records import Record
-from fedsim.experiments.run_folder import RunFolder
+from fedsim.experiments.run_folder import RunFolder, series
 from fedsim.experiments.scenario.sweep import SweepSettings
 from fedsim.experiments.sweeps import index
 
@@ -111,7 +111,9 @@ class Study:
         metric, found = self.metrics[0], []
         sign = 1 if is_gain(metric) else -1
         for run in setting.counted:
-            there = (r for r, v in run.series(metric).items() if sign * v >= sign * self.target)
+            there = (
+                r for r, v in series(run.rows, metric).items() if sign * v >= sign * self.target
+            )
             if (first := next(there, None)) is not None:
                 found.append(run.spent(*costs)[first])
         return found

@@ -1,18 +1,16 @@
 """A study's table of results: for the terminal and the page, as CSV, and as LaTeX."""
 
-import csv
-import io
 import math
 import re
 import unicodedata
-from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import Any
 
-from fedsim.data.tables.writing import as_text
+from fedsim.data.tables.writing import to_csv
 from fedsim.experiments.reports.study import Setting, Study, is_gain, shown
 from fedsim.experiments.reports.words import in_words
+from fedsim.experiments.run_folder import series
 
 _ASIDES = ("worst_tenth", "round_seconds")  # left out where a page's width is short
 _LATEX = {c: f"\\{c}" for c in "&%$#_{}"} | {c: f"{{{c}}}" for c in "[]*"}
@@ -60,7 +58,7 @@ class Column:
             return f"{mean_value:,.0f} ± {spread:,.0f}"
         if not 1e-3 <= abs(mean_value) < 1e4:
             return f"{mean_value:.3e} ± {spread:.1e}"
-        decimals = max(0, 3 - math.floor(math.log10(abs(mean_value))))
+        decimals = max(0, 3 - math.floor(math.log10(abs(mean_value))))  # log10 may round up to 4
         return f"{mean_value:.{decimals}f} ± {spread:.{decimals}f}"
 
 
@@ -74,7 +72,7 @@ def columns(study: Study) -> list[Column]:
         found.append(Column(metric, in_words(metric), [study.values(s, metric) for s in settings]))
     if "simulated_seconds" in study.logged and "simulated_seconds" not in wanted:
         means = [
-            [fmean(r.series("simulated_seconds").values() or [0]) for r in s.counted]
+            [fmean(series(r.rows, "simulated_seconds").values() or [0]) for r in s.counted]
             for s in settings
         ]
         found.append(Column("round_seconds", in_words("simulated_seconds"), means))
@@ -161,15 +159,15 @@ def as_csv(study: Study) -> str:
         if study.target is not None:
             row |= {"target": study.target, "reached": len(study.costs_to_target(setting))}
         for cost in ("local_epochs", "gradient_evaluations", "bytes_up", "bytes_down"):
-            totals = [sum(run.series(cost).values()) for run in setting.counted]
+            totals = [sum(series(run.rows, cost).values()) for run in setting.counted]
             row[f"total_{cost}"] = fmean(totals) if totals else None
         rows.append(row)
-    return _csv(rows)
+    return to_csv(rows)
 
 
 def metrics_csv(study: Study) -> str:
     """Every number of every round of the compared runs."""
-    return _csv(
+    return to_csv(
         names(study, setting)
         | {"seed": run.seed, "status": run.status}
         | {key: row.get(key) for key in run.logged}
@@ -218,13 +216,3 @@ def _latex(text: str) -> str:
 
 def _is_safe(character: str) -> bool:
     return ord(character) < 0x180 and bool(_SAFE.fullmatch(unicodedata.normalize("NFD", character)))
-
-
-def _csv(rows: Iterable[dict[str, Any]]) -> str:
-    listed, text = list(rows), io.StringIO()
-    keys = list(dict.fromkeys(key for row in listed for key in row))
-    writer = csv.writer(text)
-    lines: list[list[Any]] = [keys, *([row.get(key) for key in keys] for row in listed)]
-    for cells in lines:
-        writer.writerow(c if isinstance(c, int | float | None) else as_text(str(c)) for c in cells)
-    return text.getvalue()

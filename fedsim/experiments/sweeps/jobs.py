@@ -8,7 +8,7 @@ from typing import Any
 from fedsim.core import user_files
 from fedsim.core.errors import InputError, RunError, explain, without_advice
 from fedsim.core.notices import collected_notices
-from fedsim.experiments.run_folder import RunFolder
+from fedsim.experiments.run_folder import FINISHED, RunFolder
 from fedsim.experiments.runs.lifecycle import resume_run, start_run
 from fedsim.experiments.runs.request import Request
 from fedsim.experiments.scenario.draft import Draft
@@ -39,7 +39,7 @@ class Job:
 
     @property
     def is_done(self) -> bool:
-        return self.has_begun and RunFolder(self.folder).status() in ("completed", "diverged")
+        return self.has_begun and RunFolder(self.folder).status() in FINISHED
 
     def finish(self) -> None:
         request = replace(self.request, prepare=self.snapshot.prepare)

@@ -4,9 +4,7 @@ import math
 from typing import Literal
 
 import numpy as np
-import torch
 from numpy.typing import ArrayLike
-from torch import nn
 
 from fedsim.core.errors import InputError
 from fedsim.core.randomness import Integers, generator
@@ -51,7 +49,7 @@ def cluster_classifier(
     scale = _SIDE / np.where(np.ptp(points, axis=0) > 0, np.ptp(points, axis=0), 1)
     lift = affine(np.diag(scale), -scale * points.min(axis=0))
     smaller = int(2 * labels.sum() <= len(labels))
-    positions = _apply(lift, points)
+    positions = reached(lift, points)
     waiting, staying = np.flatnonzero(labels == smaller), np.flatnonzero(labels != smaller)
     random, slabs = generator(seed, "clusters"), []
     while len(waiting):
@@ -62,7 +60,7 @@ def cluster_classifier(
     signs = np.array([-1.0, 1.0] if smaller else [1.0, -1.0])
     readout = affine(np.outer(signs, np.eye(points.shape[1])[-1]), -signs)
     network = OdeNetwork(lift, flow_of(slabs, 1, activation), readout)
-    if wrong := np.count_nonzero(_apply(network, points).argmax(axis=1) != labels):
+    if wrong := np.count_nonzero(reached(network, points).argmax(axis=1) != labels):
         remedy = "Use fewer points" if activation == "clipped" else 'Use the activation "clipped"'
         raise InputError(f"Rounding in float64 leaves {wrong:,} points misclassified. {remedy}.")
     return network
@@ -102,8 +100,3 @@ def _next_slab(
     return group, Shears(
         np.outer(weights, e), np.outer(slopes / g, a), slopes * offset / g + shifts
     )
-
-
-@torch.no_grad()
-def _apply(module: nn.Module, points: Matrix) -> Matrix:
-    return np.asarray(module(torch.from_numpy(points)))

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import nn
 
 from fedsim.data.points import Matrix
 from fedsim.models.controlled_flow import Activation, ControlledFlow, Solver
@@ -28,9 +29,9 @@ def flow_of(groups: list[Shears], width: int, activation: Activation) -> Control
     return ControlledFlow(w, a, b, 1.0, activation, Solver())
 
 
-def reached(flow: ControlledFlow, points: Matrix) -> Matrix:
-    with torch.no_grad():
-        return np.asarray(flow(torch.from_numpy(points)))
+@torch.no_grad()
+def reached(module: nn.Module, points: Matrix) -> Matrix:
+    return np.asarray(module(torch.from_numpy(points)))
 
 
 def _in_pieces(rows: Matrix, width: int) -> Matrix:
