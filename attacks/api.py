@@ -92,29 +92,29 @@ def attack(
         stem = f"{case.default_folder}-{method}"
         folder = unused_path(stem) if out is None else Path(out).expanduser()
         require_empty(folder)
-        for notice in unused_option_notices("", chosen, chosen.unused_on(case.seen)).values():
+        for notice in unused_option_notices("", chosen, chosen.unused_on(case.view)).values():
             logger.warning("%s", notice)
-        search = _begin(case, labels == "known", seed)
+        search = _start_search(case, labels == "known", seed)
         result: dict[str, Any] = {
             **case.origin,
             "method": method,
             "options": chosen.model_dump(),
             "seed": seed,
             "labels": labels,
-            "threat_model": threat_model(case.seen, labels == "known"),
-            "settings": case.seen.settings.model_dump(exclude_none=True)
-            | {"samples": case.seen.samples, "steps": case.seen.steps},
-            "caveats": [*chosen.caveats(case.seen), *general_caveats(case.seen), NO_PROOF],
+            "threat_model": threat_model(case.view, labels == "known"),
+            "settings": case.view.settings.model_dump(exclude_none=True)
+            | {"samples": case.view.samples, "steps": case.view.steps},
+            "caveats": [*chosen.caveats(case.view), *general_caveats(case.view), NO_PROOF],
             "folder": str(folder),
         }
-        if case.seen.space.spec.kind == "tokens":
+        if case.view.space.spec.kind == "tokens":
             return _write_words(folder, case, result | {"method": "embedding rows", "options": {}})
-        search.best = search.first_guess(
+        search.best = search.initial_guess(
             0
         )  # refuses labels that cannot be inferred, before any file
         needed = search.best.inputs.nbytes + _PICTURE_BYTES
         require_disk(needed, folder, "The reconstruction", "Make room, or give another --out.")
-        with _filling(folder):
+        with _writing_results(folder):
             started = time.perf_counter()
             try:
                 _reconstruct(chosen, search, method, quiet)
@@ -144,7 +144,7 @@ def choose_method(name: str, options: dict[str, Any]) -> Method:
 
 
 @contextmanager
-def _filling(folder: Path) -> Iterator[None]:
+def _writing_results(folder: Path) -> Iterator[None]:
     """If the disk fills up, the folder is left empty for the same command to use again."""
     with locked(folder), writing_to(folder):
         try:
@@ -155,24 +155,24 @@ def _filling(folder: Path) -> Iterator[None]:
             raise
 
 
-def _begin(case: Case, labels_known: bool, seed: int) -> Search:
+def _start_search(case: Case, labels_known: bool, seed: int) -> Search:
     """The search gets the observation and, if they are said to be known, the labels. No more."""
     if labels_known and case.labels is None:
         raise InputError(
             "--labels known: the labels were not kept. Use --labels infer, or run the scenario "
             "with record.truth = true."
         )
-    if not case.seen.steps or not case.seen.update.any() or not case.seen.update.isfinite().all():
+    if not case.view.steps or not case.view.update.any() or not case.view.update.isfinite().all():
         raise InputError("This update is zero or not finite, and tells nothing. Attack another.")
     return Search(
-        case.seen, case.labels if labels_known else None, torch.Generator().manual_seed(seed)
+        case.view, case.labels if labels_known else None, torch.Generator().manual_seed(seed)
     )
 
 
 def _reconstruct(method: Method, search: Search, name: str, quiet: bool) -> None:
     console, total, done = (
         Console(stderr=True, quiet=quiet),
-        method.planned_iterations(search.seen),
+        method.planned_iterations(search.view),
         count(1),
     )
     live = console.is_interactive or console.is_jupyter
@@ -197,7 +197,7 @@ def _reconstruct(method: Method, search: Search, name: str, quiet: bool) -> None
 
 def _write_reconstruction(folder: Path, case: Case, search: Search, result: dict[str, Any]) -> None:
     assert search.best is not None
-    space, truth, spec = case.seen.space, case.truth, case.seen.space.spec
+    space, truth, spec = case.view.space, case.truth, case.view.space.spec
     found = Samples(search.best.inputs.nan_to_num(), search.best.targets)
     space.clamp_(found.inputs)
     labels: Tensor = found.targets
@@ -208,7 +208,7 @@ def _write_reconstruction(folder: Path, case: Case, search: Search, result: dict
     else:
         mean, std = spec.target_scaling.affine(2)
         labels = labels * std + mean
-    result |= search.findings | {"matching_loss": search.best.loss}
+    result |= search.diagnostics | {"matching_loss": search.best.loss}
     title = f"{result['method']}, labels {'known' if result['labels'] == 'known' else 'inferred'}"
     if truth is not None:
         result |= score_inputs(found.inputs, truth.inputs, space.is_image)
@@ -218,20 +218,20 @@ def _write_reconstruction(folder: Path, case: Case, search: Search, result: dict
         )
         if space.is_image:
             title += f": {result['psnr']:.1f} dB (blind guess {result['blind_guess']['psnr']:.1f})"
-    tensors = {"inputs": space.to_own_units(found.inputs), "labels": labels}
+    tensors = {"inputs": space.to_original_units(found.inputs), "labels": labels}
     save_tensors(folder / "reconstruction.safetensors", tensors)
     draw_reconstruction(found, truth, spec, title, folder / "reconstruction.png")
     write_json(folder / "result.json", result)
 
 
 def _write_words(folder: Path, case: Case, result: dict[str, Any]) -> dict[str, Any]:
-    words = infer_words(case.seen)
+    words = infer_words(case.view)
     result |= {"status": "completed", "words": words.tolist()}
-    if vocabulary := case.seen.space.spec.vocabulary:
+    if vocabulary := case.view.space.spec.vocabulary:
         result["text"] = [vocabulary[token] for token in result["words"] if token]
     if case.truth is not None:
         result |= score_words(words, case.truth.inputs)
-    with _filling(folder):
+    with _writing_results(folder):
         save_tensors(folder / "reconstruction.safetensors", {"words": words})
         write_json(folder / "result.json", result)
     return result

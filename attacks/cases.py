@@ -28,12 +28,12 @@ from fedsim.training.objective import Pull, Terms
 from fedsim.training.settings import ClientSettings
 
 from .observation import Observation
-from .space import Space
+from .space import InputSpace
 
 
 @dataclass(frozen=True)
 class Case:
-    seen: Observation
+    view: Observation
     origin: dict[str, Any]
     default_folder: Path
     truth: Samples | None
@@ -88,9 +88,9 @@ def _read_case(folder: RunFolder, round: int, client: int, live: dict[str, Any])
     defences = [] if privacy is None else [_defence(privacy)]
     if codec := document.get("compression"):
         defences.append(codec_of(codec).describe())
-    seen = Observation(
+    view = Observation(
         model=model,
-        space=Space(spec, model.layout.dtype),
+        space=InputSpace(spec, model.layout.dtype),
         start=record["start"],
         end=record["end"],
         buffers=Buffers(record["floats"], record["integers"]),
@@ -104,7 +104,7 @@ def _read_case(folder: RunFolder, round: int, client: int, live: dict[str, Any])
     truth = None
     if (truth_file := truth_path(folder, round, client)).exists():
         stored = load_tensors(truth_file, "Delete it, and the attack will go unscored.")
-        truth = Samples(seen.space.from_model(stored["inputs"]), stored["labels"])
+        truth = Samples(view.space.from_model(stored["inputs"]), stored["labels"])
     origin = {
         "run": str(folder.path),
         "update_sha256": hashlib.sha256(
@@ -115,7 +115,7 @@ def _read_case(folder: RunFolder, round: int, client: int, live: dict[str, Any])
         "strategy": document["strategy"]["name"],
     }
     labels = None if truth is None else sorted_labels(truth.targets)
-    return Case(seen, origin, folder.attacks / f"round-{round}-client-{client}", truth, labels)
+    return Case(view, origin, folder.attacks / f"round-{round}-client-{client}", truth, labels)
 
 
 def _defence(privacy: dict[str, Any]) -> str:

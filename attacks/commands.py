@@ -49,7 +49,7 @@ def attack(
         if trials is not None and method != "awa":
             typer.echo(f"--trials has no effect: it is for awa, and {method} has none.", err=True)
             trials = None
-        given = parse_overrides(options) | _given(iterations=iterations, trials=trials)
+        given = parse_overrides(options) | _without_none(iterations=iterations, trials=trials)
         choices: dict[str, Any] = {"labels": labels, "seed": seed, "model": model, "out": out}
         _print_result(
             api.attack(source, round=round, client=client, method=method, options=given, **choices)
@@ -72,18 +72,18 @@ def audit(
 ) -> None:
     """Measure accuracy, epsilon and attacks over levels of noise."""
     with exit_codes():
-        from .auditing import run_audit
+        from .audit import run_audit
         from .threat import NO_PROOF
 
         levels = None if noise is None else parse_grid(f"noise={noise}")[1]
-        options = _given(iterations=iterations)
+        options = _without_none(iterations=iterations)
         rows, folder = run_audit(scenario, parse_overrides(overrides), levels, out, method, options)
     names = list(dict.fromkeys(name for row in rows for name in row))
     print_table([names, *([f"{row[n]:.4g}" if n in row else "-" for n in names] for row in rows)])
     print(f"\nEpsilon is simulated. {NO_PROOF}\npicture  {folder / 'audit.png'}")
 
 
-def _given(**values: int | None) -> dict[str, Any]:
+def _without_none(**values: int | None) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 

@@ -21,7 +21,7 @@ from fedsim.training.settings import ClientSettings
 
 from .cases import Case, rebuild_model, sorted_labels
 from .observation import Observation
-from .space import Space
+from .space import InputSpace
 
 
 class ExternalUpdate(Options):
@@ -74,9 +74,9 @@ def _read(draft: Draft, path: Path, live: dict[str, Any]) -> Case:
     end = model.layout.parameters.join([after[name] for name in model.layout.parameters.names])
     floats = [after.get(name, model.with_loss.tensor(name)) for name in model.layout.floats.names]
     batch = about.samples if settings.batch_size == "full" else settings.batch_size
-    seen = Observation(
+    view = Observation(
         model=model,
-        space=Space(spec, model.layout.dtype),
+        space=InputSpace(spec, model.layout.dtype),
         start=start,
         end=end,
         buffers=buffers,
@@ -92,7 +92,7 @@ def _read(draft: Draft, path: Path, live: dict[str, Any]) -> Case:
         raise InputError(f"labels: give {about.samples} labels, each below {about.classes}.")
     origin = {"before": str(about.before), "after": str(about.after)}
     known = None if labels is None else sorted_labels(labels)
-    return Case(seen, origin, Path("attacks", path.stem), truth, known)
+    return Case(view, origin, Path("attacks", path.stem), truth, known)
 
 
 def _spec(about: ExternalUpdate) -> DataSpec:

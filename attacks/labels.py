@@ -5,29 +5,31 @@ from torch import Tensor, nn
 
 from fedsim.core.errors import InputError
 
-from .layers import layers_of, watch
+from .layers import forward_with_hook, layers_of
 from .observation import Observation
 
 
-def infer_labels(seen: Observation, inputs: Tensor) -> Tensor:
+def infer_labels(view: Observation, inputs: Tensor) -> Tensor:
     """The labels in ascending order. `inputs` stand in for the client's, as the model takes them.
 
     Under cross-entropy the output bias has the gradient p_k - n_k / N, where p_k is the mean
     softmax output for class k along the path. Without a bias, the weights' gradient along the mean
     feature takes its place.
     """
-    classes = len(seen.space.spec.classes)
+    classes = len(view.space.spec.classes)
     calls: list[tuple[nn.Module, Tensor]] = []
-    ends = [seen.start, seen.start + 2 * seen.middle * seen.update]
-    outputs = [watch(seen, end, inputs, lambda *call: calls.append(call)) for end in ends]
+    ends = [view.start, view.start + 2 * view.middle * view.update]
+    outputs = [
+        forward_with_hook(view, end, inputs, lambda *call: calls.append(call)) for end in ends
+    ]
     head, features = calls[-1] if calls else (None, inputs)
     if not isinstance(head, nn.Linear) or outputs[0].shape[1:] != (head.out_features,):
         raise InputError(
             "Labels can be inferred only if the model ends in a trainable dense layer. Use "
             "--labels known."
         )
-    parts = next(layer.parts for layer in layers_of(seen) if layer.module is head)
-    gradients = seen.split(seen.mean_gradient)
+    parts = next(layer.parts for layer in layers_of(view) if layer.module is head)
+    gradients = view.split(view.mean_gradient)
     if "bias" in parts:
         error = gradients[parts["bias"]]
     else:
@@ -40,7 +42,7 @@ def infer_labels(seen: Observation, inputs: Tensor) -> Tensor:
             torch.cat([-error, error]),
         )
     shares = (scores.softmax(dim=1).mean(dim=0) - error)[:classes].nan_to_num().clamp(min=0) + 1e-9
-    return torch.repeat_interleave(_apportion(shares, seen.samples))
+    return torch.repeat_interleave(_apportion(shares, view.samples))
 
 
 def _apportion(shares: Tensor, total: int) -> Tensor:

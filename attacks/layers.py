@@ -18,33 +18,33 @@ class Layer:
     """The place of each of its parameters, by its own name, among the trainable ones."""
 
 
-def layers_of(seen: Observation) -> list[Layer]:
+def layers_of(view: Observation) -> list[Layer]:
     """The modules that own trainable parameters, in the order in which they were defined."""
     layers: dict[str, Layer] = {}
-    for place, name in enumerate(seen.model.layout.parameters.names):
+    for place, name in enumerate(view.model.layout.parameters.names):
         owner, _, own_name = path_of(name).rpartition(".")
-        module = seen.model.with_loss.get_submodule(owner)
+        module = view.model.with_loss.get_submodule(owner)
         layers.setdefault(owner, Layer(module, {})).parts[own_name] = place
     return list(layers.values())
 
 
 @torch.no_grad()
-def watch(
-    seen: Observation, parameters: Tensor, inputs: Tensor, note: Callable[[nn.Module, Tensor], None]
+def forward_with_hook(
+    view: Observation, parameters: Tensor, inputs: Tensor, hook: Callable[[nn.Module, Tensor], None]
 ) -> Tensor:
-    """The model's outputs in training mode. `note` gets each layer and its input, in turn."""
-    model = seen.model
-    model.write(parameters, seen.buffers)
+    """The model's outputs in training mode. `hook` gets each layer and its input, in turn."""
+    model = view.model
+    model.write(parameters, view.buffers)
     model.set_mode(True, len(inputs))
-    hooks = [
+    handles = [
         layer.module.register_forward_pre_hook(
-            lambda m, given: note(m, given[0]) if given else None
+            lambda m, given: hook(m, given[0]) if given else None
         )
-        for layer in layers_of(seen)
+        for layer in layers_of(view)
     ]
     try:
         outputs = model.task.scores(model.module(inputs.clone()))
     finally:
-        for hook in hooks:
-            hook.remove()
+        for handle in handles:
+            handle.remove()
     return outputs

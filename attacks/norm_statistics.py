@@ -17,14 +17,14 @@ _PLAUSIBLE_DEVIATION = 0.25  # of pixels in [0, 1], where the data's own is not 
 
 
 class NormStatistics:
-    def __init__(self, seen: Observation) -> None:
-        self._space = seen.space
-        packing = seen.model.layout.floats
+    def __init__(self, view: Observation) -> None:
+        self._space = view.space
+        packing = view.model.layout.floats
         before, after = (
             dict(zip(packing.names, packing.split(flat), strict=True))
-            for flat in (seen.buffers.floats, seen.end_floats)
+            for flat in (view.buffers.floats, view.end_floats)
         )
-        norms = {n: m for n, m in seen.model.module.named_modules() if isinstance(m, _BatchNorm)}
+        norms = {n: m for n, m in view.model.module.named_modules() if isinstance(m, _BatchNorm)}
         self._normalises = bool(norms)
         self._targets: dict[nn.Module, tuple[Tensor, Tensor]] = {}
         for name, layer in norms.items():
@@ -34,32 +34,32 @@ class NormStatistics:
                 and layer.momentum
                 and not torch.equal(before[keys[1]], after[keys[1]])
             ):
-                kept = (1 - layer.momentum) ** seen.steps
+                kept = (1 - layer.momentum) ** view.steps
                 mean, variance = ((after[key] - kept * before[key]) / (1 - kept) for key in keys)
                 self._targets[layer] = mean, variance.clamp(min=0) + layer.eps
         self._found: dict[nn.Module, list[Tensor]] = {}
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
+    def recording(self) -> Iterator[None]:
         """Note what the layers see in this block's forward passes."""
         self._found = {layer: [] for layer in self._targets}
 
-        def note(layer: nn.Module, given: tuple[Tensor, ...]) -> None:
+        def hook(layer: nn.Module, given: tuple[Tensor, ...]) -> None:
             if layer.training:
                 values = given[0].transpose(0, 1).flatten(1)
                 self._found[layer].append(torch.stack([values.mean(dim=1), values.var(dim=1)]))
 
-        hooks = [layer.register_forward_pre_hook(note) for layer in self._targets]
+        handles = [layer.register_forward_pre_hook(hook) for layer in self._targets]
         try:
             yield
         finally:
-            for hook in hooks:
-                hook.remove()
+            for handle in handles:
+                handle.remove()
 
     def distance(self, guess: Tensor) -> Tensor:
         """From the client's statistics or, if it withheld them, from those of typical inputs."""
         means = {
-            layer: torch.stack(seen).mean(dim=0) for layer, seen in self._found.items() if seen
+            layer: torch.stack(rows).mean(dim=0) for layer, rows in self._found.items() if rows
         }
         errors = [_mismatch(m[0], m[1], *self._targets[layer]) for layer, m in means.items()]
         if errors:

@@ -12,13 +12,13 @@ from fedsim.training.model import Model
 from fedsim.training.objective import Terms
 from fedsim.training.settings import ClientSettings
 
-from .space import Space
+from .space import InputSpace
 
 
 @dataclass(frozen=True)
 class Observation:
     model: Model
-    space: Space
+    space: InputSpace
     start: Tensor
     end: Tensor
     buffers: Buffers

@@ -12,9 +12,9 @@ from fedsim.data.spec import DataSpec
 
 from .scoring import pairing
 
-_MOST_SHOWN = 30
+_MAX_SHOWN = 30
 _COLUMNS = 10
-_MOST_NAMED_FEATURES = 30
+_MAX_NAMED_FEATURES = 30
 
 
 def show_image(axes: Any, image: Tensor) -> None:
@@ -35,9 +35,9 @@ def draw_reconstruction(
     sets = {"recovered": found}
     if truth is not None:
         sets = {"true": truth, "recovered": found[pairing(found.inputs, truth.inputs).numpy()]}
-    if len(found) > _MOST_SHOWN:
-        title += f" (the first {_MOST_SHOWN} of {len(found):,})"
-    sets = {name: samples[:_MOST_SHOWN] for name, samples in sets.items()}
+    if len(found) > _MAX_SHOWN:
+        title += f" (the first {_MAX_SHOWN} of {len(found):,})"
+    sets = {name: samples[:_MAX_SHOWN] for name, samples in sets.items()}
     (_draw_images if spec.kind == "image" else _draw_rows)(sets, spec, title, path)
 
 
@@ -71,6 +71,6 @@ def _draw_rows(sets: dict[str, Samples], spec: DataSpec, title: str, path: Path)
             axes.set(
                 title=name, ylabel="Sample", yticks=range(0, len(samples), 1 + len(samples) // 10)
             )
-            if 0 < len(spec.features) <= _MOST_NAMED_FEATURES:
+            if 0 < len(spec.features) <= _MAX_NAMED_FEATURES:
                 axes.set_xticks(range(len(spec.features)), spec.features, rotation=60, ha="right")
         axes.figure.colorbar(shown, label="Input, as the model takes it")

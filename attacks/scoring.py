@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_LEAST_ERROR = 1e-10  # caps PSNR at 100 dB
+_MIN_ERROR = 1e-10  # caps PSNR at 100 dB
 _SSIM_WINDOW = 7
 
 
@@ -25,7 +25,7 @@ def score_inputs(found: Tensor, truth: Tensor, images: bool) -> dict[str, float]
     if not images:
         return {"mse": errors.mean().item()}
     return {
-        "psnr": (-10 * errors.clamp(min=_LEAST_ERROR).log10()).mean().item(),
+        "psnr": (-10 * errors.clamp(min=_MIN_ERROR).log10()).mean().item(),
         **_ssim(paired, truth.double()),
         "mse": errors.mean().item(),
     }

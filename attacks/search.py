@@ -10,7 +10,7 @@ from torch import Tensor
 from .labels import infer_labels
 from .observation import Observation
 
-_PLAUSIBLE_SAMPLES = 64
+_SYNTHETIC_SAMPLES = 64
 _LBFGS_STEPS = 20
 
 
@@ -25,7 +25,7 @@ Objective = Callable[[Tensor, Tensor, float], Tensor]
 """The loss of (inputs, targets), at this share of the way through the search."""
 
 
-def stepped(progress: float) -> float:
+def step_decay(progress: float) -> float:
     """A tenfold cut at 3/8, 5/8 and 7/8."""
     return 0.1 ** sum(progress >= eighths / 8 for eighths in (3, 5, 7))
 
@@ -34,29 +34,31 @@ def stepped(progress: float) -> float:
 class Search:
     """An attack in progress. `best` is what to keep if it is cut short."""
 
-    seen: Observation
+    view: Observation
     known_targets: Tensor | None
     generator: torch.Generator
     advance: Callable[[float], None] = lambda loss: None
     best: Guess | None = None
-    findings: dict[str, object] = field(default_factory=dict)
+    diagnostics: dict[str, object] = field(default_factory=dict)
 
-    def first_guess(self, spread: float) -> Guess:
+    def initial_guess(self, spread: float) -> Guess:
         """Noise around the blind guess, with the known or the inferred labels."""
-        seen, space = self.seen, self.seen.space
-        inputs = space.blind_guess(seen.samples)
+        view, space = self.view, self.view.space
+        inputs = space.blind_guess(view.samples)
         inputs += spread * torch.randn(inputs.shape, generator=self.generator, dtype=inputs.dtype)
         space.clamp_(inputs)
-        return Guess(inputs, self.targets(space.plausible(_PLAUSIBLE_SAMPLES, self.generator)))
+        return Guess(
+            inputs, self.targets(space.synthetic_inputs(_SYNTHETIC_SAMPLES, self.generator))
+        )
 
-    def targets(self, stand_ins: Tensor) -> Tensor:
-        seen, spec = self.seen, self.seen.space.spec
+    def targets(self, surrogate_inputs: Tensor) -> Tensor:
+        view, spec = self.view, self.view.space.spec
         if self.known_targets is not None:
             return self.known_targets
         if spec.classes:
-            return infer_labels(seen, seen.space.to_model(stand_ins))
+            return infer_labels(view, view.space.to_model(surrogate_inputs))
         return torch.randn(
-            seen.samples, spec.outputs, generator=self.generator, dtype=seen.space.dtype
+            view.samples, spec.outputs, generator=self.generator, dtype=view.space.dtype
         )
 
     def minimise(
@@ -115,5 +117,5 @@ class Search:
             evaluate()
             adam.step()
             with torch.no_grad():
-                self.seen.space.clamp_(inputs)
+                self.view.space.clamp_(inputs)
         return least

@@ -12,24 +12,24 @@ def _gradients(loss: Tensor, weights: list[Tensor]) -> list[Tensor]:
     return list(torch.autograd.grad(loss, weights, create_graph=True, materialize_grads=True))
 
 
-def weights_along(seen: Observation, share: float) -> list[Tensor]:
+def weights_along(view: Observation, share: float) -> list[Tensor]:
     """The weights at this share of the way from the model sent to the model returned."""
-    return [w.clone().requires_grad_() for w in seen.split(seen.start + share * seen.update)]
+    return [w.clone().requires_grad_() for w in view.split(view.start + share * view.update)]
 
 
 def gradient_at(
-    seen: Observation,
+    view: Observation,
     weights: list[Tensor],
     guess: Tensor,
     targets: Tensor,
     gates: AbstractContextManager[object] | None = None,
 ) -> list[Tensor]:
     """The gradient on all the samples: in the client's batches where that makes a difference."""
-    whole = seen.model.task.per_example and not seen.model.traits.mixes_examples
-    size = len(guess) if whole else seen.batch_size
+    whole = view.model.task.per_example and not view.model.traits.mixes_examples
+    size = len(guess) if whole else view.batch_size
     with gates or nullcontext():
         losses = [
-            seen.loss(weights, *batch)
+            view.loss(weights, *batch)
             for batch in zip(guess.split(size), targets.split(size), strict=True)
         ]
     return _gradients(torch.stack(losses).mean(), weights)
@@ -42,20 +42,20 @@ class Replay:
     path is taken to be straight: one epoch is replayed, and matched to its share of the update.
     """
 
-    def __init__(self, seen: Observation) -> None:
-        self._seen = seen
+    def __init__(self, view: Observation) -> None:
+        self._seen = view
         self._steps = (
-            seen.steps if seen.steps_per_epoch == 1 else min(seen.steps, seen.steps_per_epoch)
+            view.steps if view.steps_per_epoch == 1 else min(view.steps, view.steps_per_epoch)
         )
-        self._start = weights_along(seen, 0)
-        self._curvature, offset = seen.affine()
-        self._offsets = seen.split(offset) if self._curvature or offset.any() else None
-        self.target = seen.split(seen.update * (self._steps / seen.steps))
+        self._start = weights_along(view, 0)
+        self._curvature, offset = view.affine()
+        self._offsets = view.split(offset) if self._curvature or offset.any() else None
+        self.target = view.split(view.update * (self._steps / view.steps))
 
     def __call__(self, guess: Tensor, targets: Tensor) -> list[Tensor]:
-        seen, settings = self._seen, self._seen.settings
+        view, settings = self._seen, self._seen.settings
         batches = list(
-            zip(guess.split(seen.batch_size), targets.split(seen.batch_size), strict=True)
+            zip(guess.split(view.batch_size), targets.split(view.batch_size), strict=True)
         )
         weights = self._start
         moved: list[Tensor] = []

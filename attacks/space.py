@@ -13,7 +13,7 @@ _SMOOTH_FROM_PIXELS = 32 * 32
 
 
 @dataclass(frozen=True)
-class Space:
+class InputSpace:
     spec: DataSpec
     dtype: torch.dtype
 
@@ -33,7 +33,7 @@ class Space:
         (black, white), (mean, std) = self.spec.pixel_range, self._scaling(inputs)
         return ((inputs * std + mean - black) / (white - black)).clamp(0, 1)
 
-    def to_own_units(self, guess: Tensor) -> Tensor:
+    def to_original_units(self, guess: Tensor) -> Tensor:
         """Images stay in [0, 1]; a table's rows get their columns' units back."""
         mean, std = self._scaling(guess)
         return guess if self.is_image else guess * std + mean
@@ -50,7 +50,7 @@ class Space:
         known = any(self.spec.input_scaling.mean)
         return self.from_model(zeros) if known or not self.is_image else zeros + 0.5
 
-    def plausible(self, count: int, generator: torch.Generator) -> Tensor:
+    def synthetic_inputs(self, count: int, generator: torch.Generator) -> Tensor:
         """Random inputs that need no data: for images, noise with a natural spectrum."""
         noise = torch.randn(count, *self.spec.input_shape, generator=generator, dtype=self.dtype)
         if self.is_image:
@@ -68,7 +68,7 @@ class Space:
             return guess.new_zeros(())
         return guess.diff(dim=2).abs().mean() + guess.diff(dim=3).abs().mean()
 
-    def edge_cost(self, guess: Tensor) -> Tensor:
+    def colour_total_variation(self, guess: Tensor) -> Tensor:
         """Isotropic total variation with shared edges, which charges more for changes of hue."""
         if not self.is_image:
             return guess.new_zeros(())

@@ -13,12 +13,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from .distances import cosine
-from .layers import Layer, layers_of, watch
+from .layers import Layer, forward_with_hook, layers_of
 from .observation import Observation
 
 _SYNTHETIC_SAMPLES = 256
-_MOST_PATCHES = 4000
-_MOST_DIRECTIONS = 64
+_MAX_PATCHES = 4000
+_MAX_DIRECTIONS = 64
 _MINOR_LAYER = 0.05  # few, strongly mixed equations mostly add local minima
 
 
@@ -29,25 +29,25 @@ class Directions:
     """The next singular value over each of theirs."""
 
 
-def input_directions(seen: Observation, generator: torch.Generator) -> dict[nn.Module, Directions]:
+def input_directions(view: Observation, generator: torch.Generator) -> dict[nn.Module, Directions]:
     found = {}
-    layers = {layer.module: layer for layer in layers_of(seen) if _is_product(layer)}
+    layers = {layer.module: layer for layer in layers_of(view) if _is_product(layer)}
 
-    def note(module: nn.Module, inputs: Tensor) -> None:
+    def hook(module: nn.Module, inputs: Tensor) -> None:
         if module in layers:
             rows = _patches(module, inputs, generator)
             if "bias" in layers[module].parts:
                 rows = functional.pad(rows, (0, 1), value=1)
-            count = min(_MOST_DIRECTIONS, rows.shape[1] - 1, len(rows) // 8)
+            count = min(_MAX_DIRECTIONS, rows.shape[1] - 1, len(rows) // 8)
             _, values, vectors = torch.svd_lowrank(rows, min(count + 16, *rows.shape), niter=3)
             ratios = (values[count] / values[:count].clamp(min=1e-20)).clamp(min=1e-3)
             found[module] = Directions(vectors[:, :count].contiguous(), ratios)
 
-    watch(
-        seen,
-        seen.start,
-        seen.space.to_model(seen.space.plausible(_SYNTHETIC_SAMPLES, generator)),
-        note,
+    forward_with_hook(
+        view,
+        view.start,
+        view.space.to_model(view.space.synthetic_inputs(_SYNTHETIC_SAMPLES, generator)),
+        hook,
     )
     return found
 
@@ -56,21 +56,21 @@ class WhitenedCosine:
     """The layers' weighted mean of sqrt(1 - cos). `strength` runs from 0, no whitening, to 1."""
 
     def __init__(
-        self, seen: Observation, directions: dict[nn.Module, Directions], strength: float
+        self, view: Observation, directions: dict[nn.Module, Directions], strength: float
     ) -> None:
-        observed = seen.split(seen.mean_gradient)
+        observed = view.split(view.mean_gradient)
         self._layers = [
             layer
-            for layer in layers_of(seen)
+            for layer in layers_of(view)
             if any(observed[p].any() for p in layer.parts.values())
         ]
         self._shrink = {
             m: (d.vectors * (1 - d.ratios**strength), d.vectors.T) for m, d in directions.items()
         }
         self._targets = [self._whiten(layer, observed) for layer in self._layers]
-        major = _major(self._layers, directions, observed, seen)
+        major = _major(self._layers, directions, observed, view)
         weights = torch.tensor([1.0 if layer in major else _MINOR_LAYER for layer in self._layers])
-        self._weights = (weights / weights.sum()).to(seen.start)
+        self._weights = (weights / weights.sum()).to(view.start)
 
     def __call__(self, gradients: list[Tensor]) -> Tensor:
         pairs = zip(self._layers, self._targets, strict=True)
@@ -91,12 +91,12 @@ def _major(
     layers: list[Layer],
     directions: dict[nn.Module, Directions],
     observed: list[Tensor],
-    seen: Observation,
+    view: Observation,
 ) -> list[Layer]:
     """The layers with as many equations as there are unknowns; the output layer only if alone."""
     layers = [layer for layer in layers if layer.module in directions] or layers
     sizes = [sum(observed[place].numel() for place in layer.parts.values()) for layer in layers]
-    enough = min(seen.samples * math.prod(seen.space.spec.input_shape), max(sizes) / 2)
+    enough = min(view.samples * math.prod(view.space.spec.input_shape), max(sizes) / 2)
     large = [layer for layer, size in zip(layers, sizes, strict=True) if size >= enough]
     return [layer for layer in large if layer is not layers[-1]] or large
 
@@ -111,7 +111,7 @@ def _is_product(layer: Layer) -> bool:
 def _patches(module: nn.Module, inputs: Tensor, generator: torch.Generator) -> Tensor:
     """A sample of the vectors that the layer's weight multiplies."""
     if isinstance(module, nn.Conv2d):
-        inputs = inputs[: max(8, 4 * _MOST_PATCHES // inputs[0, 0].numel())]
+        inputs = inputs[: max(8, 4 * _MAX_PATCHES // inputs[0, 0].numel())]
         padding = (
             [k // 2 for k in module.kernel_size] if module.padding == "same" else module.padding
         )
@@ -120,4 +120,4 @@ def _patches(module: nn.Module, inputs: Tensor, generator: torch.Generator) -> T
             inputs, module.kernel_size, module.dilation, sides, module.stride
         ).mT
     rows = inputs.reshape(-1, inputs.shape[-1])
-    return rows[torch.randperm(len(rows), generator=generator)[:_MOST_PATCHES]]
+    return rows[torch.randperm(len(rows), generator=generator)[:_MAX_PATCHES]]

@@ -44,7 +44,7 @@ def game(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Solve the incentive game: thresholds, efforts and payments."""
-    from . import answers, rewards
+    from . import rewards, summary
 
     with exit_codes():
         if sum(choice is not None for choice in (reward, target_effort, budget)) > 1:
@@ -53,7 +53,7 @@ def game(
             )
         if picture is not None:
             _check_picture(picture)
-        loaded, offer = answers.load_game(source, parse_overrides(overrides), round, decimal)
+        loaded, offer = summary.load_game(source, parse_overrides(overrides), round, decimal)
         if reward is not None:
             offer = _number_or_name(reward)
         elif target_effort is not None:
@@ -61,20 +61,20 @@ def game(
         elif budget is not None:
             offer = rewards.best_reward_within(loaded, budget)
         found = loaded.solve(rewards.reward_factor(loaded, offer))
-        facts = answers.answer(loaded, found)
+        report = summary.summarise(loaded, found)
         if sweeps:
-            facts["trace"] = loaded.best_response_dynamics(found.reward, sweeps=sweeps)[1]
+            report["trace"] = loaded.best_response_dynamics(found.reward, sweeps=sweeps)[1]
         if picture is not None:
             from .picture import draw_game
 
             draw_game(loaded, found, f"{Path(source).name}: {len(loaded):,} clients", picture)
     if as_json:
-        print(json.dumps(facts))
+        print(json.dumps(report))
         return
-    answers.print_answer(loaded, facts)
+    summary.print_summary(loaded, report)
     if sweeps:
         rows = [
-            [str(n), *(f"{v:.7g}" for v in row.values())] for n, row in enumerate(facts["trace"])
+            [str(n), *(f"{v:.7g}" for v in row.values())] for n, row in enumerate(report["trace"])
         ]
         print()
         print_table([["sweep", "potential", "Nash gap", "mean effort"], *rows])

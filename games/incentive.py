@@ -59,18 +59,18 @@ class Incentive(EffortRule):
             unused["redraw"] = "no term is a range to draw from"
         return unused
 
-    def plan(self, sizes: Integers, seed: int) -> "Market":
+    def plan(self, sizes: Integers, seed: int) -> "EquilibriumEfforts":
         if self.path is None:
             if _ends(self.min_effort)[1] > _ends(self.max_effort)[0]:
                 raise InputError("incentive.max_effort: it could fall below min_effort. Raise it.")
-            return Market(self, sizes, seed, [])
+            return EquilibriumEfforts(self, sizes, seed, [])
         tables = read_clients(self.path, TERMS, self.decimal, 'Set incentive.decimal = "." or ",".')
         if wrong := [len(table["cost"]) for table in tables if len(table["cost"]) != len(sizes)]:
             raise InputError(
                 f"incentive.path: {self.path} has {wrong[0]:,} rows for {len(sizes):,} clients. "
                 "Give a row for each client, in their order."
             )
-        return Market(self, sizes, seed, tables)
+        return EquilibriumEfforts(self, sizes, seed, tables)
 
 
 def _ends(value: float | list[float]) -> tuple[float, float]:
@@ -78,7 +78,7 @@ def _ends(value: float | list[float]) -> tuple[float, float]:
 
 
 @dataclass
-class Market(Efforts):
+class EquilibriumEfforts(Efforts):
     incentive: Incentive
     sizes: Integers
     seed: int

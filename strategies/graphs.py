@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-BYTES_A_LINK = 160  # with the Laplacian and the work on its spectrum
-_LARGEST_DENSE_SPECTRUM = 400
+BYTES_PER_LINK = 160  # with the Laplacian and the work on its spectrum
+_MAX_DENSE_SPECTRUM = 400
 _DENSE_ABOVE = 0.1  # the share of all possible links past which a dense product is faster
 
 
@@ -61,7 +61,7 @@ class Graph:
         components = int(sparse.csgraph.connected_components(matrix, return_labels=False))
         if components == self.size:
             return components, 0.0, 0.0
-        if self.size <= _LARGEST_DENSE_SPECTRUM or matrix.nnz > _DENSE_ABOVE * self.size**2:
+        if self.size <= _MAX_DENSE_SPECTRUM or matrix.nnz > _DENSE_ABOVE * self.size**2:
             gap, largest = np.linalg.eigvalsh(matrix.toarray())[[1, -1]]
         else:
             bound = float(self.degrees()[self.links].sum(dim=1).max())

@@ -8,7 +8,7 @@ from torch import Tensor
 from fedsim import Aggregate, Federation, InputError, Replies, Server
 from fedsim.core.limits import require_memory
 
-from .graphs import BYTES_A_LINK, CompleteGraph, Graph
+from .graphs import BYTES_PER_LINK, CompleteGraph, Graph
 from .matrices import Matrix, positive_definite
 from .mirrors import Mirror, to_dual, to_model
 from .own_models import OwnModels, brownian, publish
@@ -63,7 +63,7 @@ class InteractingSGD(OwnModels, Topology):
         graph, lr = self.graph(len(federation.sizes), federation.seed), federation.settings.lr
         if isinstance(graph, CompleteGraph) and self.link_loss:
             require_memory(
-                BYTES_A_LINK * graph.link_count,
+                BYTES_PER_LINK * graph.link_count,
                 f"strategy.link_loss: a draw for each of {graph.link_count:,} links",
                 'Leave it out, or use a sparse graph such as "ring" or "random-regular".',
             )

@@ -11,7 +11,7 @@ from fedsim import Aggregate, Cohort, Federation, InputError, Replies, Server, U
 from .matrices import Matrix, positive_definite, power, times
 from .own_models import OwnModels, publish
 
-_MOST_PARAMETERS_FOR_HESSIAN = 20
+_MAX_PARAMETERS_FOR_HESSIAN = 20
 _DIFFERENCE = 1e-4
 
 
@@ -45,10 +45,10 @@ class PreconditionedLangevin(OwnModels):
         size, exact = len(federation.start), federation.layout.dtype == torch.float64
         if not isinstance(self.preconditioner, str):
             positive_definite(self.preconditioner, size, "strategy.preconditioner")
-        elif size > _MOST_PARAMETERS_FOR_HESSIAN or not exact:
+        elif size > _MAX_PARAMETERS_FOR_HESSIAN or not exact:
             raise InputError(
                 'strategy.preconditioner: "hessian" needs a float64 model of at most '
-                f"{_MOST_PARAMETERS_FOR_HESSIAN} parameters. Give a constant one instead."
+                f"{_MAX_PARAMETERS_FOR_HESSIAN} parameters. Give a constant one instead."
             )
         return {}
 

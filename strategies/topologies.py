@@ -12,7 +12,7 @@ from fedsim.core.limits import require_memory
 from fedsim.core.options import Options
 
 from .edge_lists import read_edge_list
-from .graphs import BYTES_A_LINK, CompleteGraph, Graph
+from .graphs import BYTES_PER_LINK, CompleteGraph, Graph
 
 
 class Topology(Options):
@@ -61,7 +61,7 @@ class Topology(Options):
             "random-regular": min(self.degree, size) / 2,
         }
         require_memory(
-            BYTES_A_LINK * links_a_client.get(self.topology, 0) * size,
+            BYTES_PER_LINK * links_a_client.get(self.topology, 0) * size,
             f"strategy.topology: this graph of {size:,} clients",
             'Use "complete", or a sparse one such as "ring".',
         )

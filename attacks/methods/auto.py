@@ -25,11 +25,11 @@ class _Variant:
 
 _STARTS = (_Variant(0.3, 0.5), _Variant(1, 0.5), _Variant(1, None))
 _START_SHARE = 0.08
-_POLISHES = (
+_FINE_TUNINGS = (
     _Variant(1, 0.3, lr=0.03, prior_share=0.5),
     _Variant(1, None, lr=0.015, prior_share=0.3),
 )
-_POLISH_SHARE = 0.28
+_FINE_TUNING_SHARE = 0.28
 _REPLAY_SHARE, _REPLAY_RATE, _REPLAY_GAIN = 0.4, 0.05, 100
 
 
@@ -54,90 +54,98 @@ class Auto(Method):
     prior: NonNegativeFloat = 0.15
     """The weight of the total variation."""
 
-    def planned_iterations(self, seen: Observation) -> int:
-        return self.iterations + self._replay_iterations(seen)
+    def planned_iterations(self, view: Observation) -> int:
+        return self.iterations + self._replay_iterations(view)
 
-    def caveats(self, seen: Observation) -> list[str]:
-        if seen.settings.optimizer == "adam":
+    def caveats(self, view: Observation) -> list[str]:
+        if view.settings.optimizer == "adam":
             return ["Adam is not replayed. Its update is matched as the gradient's softened signs."]
         return []
 
     def reconstruct(self, search: Search) -> Guess:
-        seen = search.seen
-        directions = input_directions(seen, search.generator)
-        weights = weights_along(seen, seen.middle)
-        statistics = NormStatistics(seen)
-        judges = [WhitenedCosine(seen, directions, strength) for strength in (0, 1)]
+        view = search.view
+        directions = input_directions(view, search.generator)
+        weights = weights_along(view, view.middle)
+        statistics = NormStatistics(view)
+        criteria = [WhitenedCosine(view, directions, strength) for strength in (0, 1)]
 
         def refine(variant: _Variant, start: Guess, iterations: int, keep: bool) -> Guess:
-            distance = WhitenedCosine(seen, directions, variant.whitening)
+            distance = WhitenedCosine(view, directions, variant.whitening)
             prior = self.prior * variant.prior_share
 
             def objective(inputs: Tensor, targets: Tensor, _: float) -> Tensor:
-                with statistics.watching():
-                    gradients = _response(seen, weights, inputs, targets, variant.gate_width)
-                priors = statistics.distance(inputs) + prior * seen.space.edge_cost(inputs)
+                with statistics.recording():
+                    gradients = _update_direction(
+                        view, weights, inputs, targets, variant.gate_width
+                    )
+                priors = statistics.distance(inputs) + prior * view.space.colour_total_variation(
+                    inputs
+                )
                 return distance(gradients) + priors
 
-            return search.minimise(objective, start, iterations, variant.lr, _arc, keep=keep)
+            return search.minimise(
+                objective, start, iterations, variant.lr, _warmup_cosine, keep=keep
+            )
 
         def mismatch(guess: Guess) -> float:
-            gradients = _response(seen, weights, guess.inputs, guess.targets, None)
-            return math.prod(judge(gradients).item() for judge in judges)
+            gradients = _update_direction(view, weights, guess.inputs, guess.targets, None)
+            return math.prod(criterion(gradients).item() for criterion in criteria)
 
-        short, last = (int(share * self.iterations) for share in (_START_SHARE, _POLISH_SHARE))
+        short, last = (int(share * self.iterations) for share in (_START_SHARE, _FINE_TUNING_SHARE))
         starts: dict[_Variant, Guess] = {}
         for variant in _STARTS:
-            starts[variant] = refine(variant, search.first_guess(0.02), short, keep=not starts)
+            starts[variant] = refine(variant, search.initial_guess(0.02), short, keep=not starts)
         winner = min(starts, key=lambda variant: mismatch(starts[variant]))
-        search.findings["chosen"] = vars(winner)
-        middle = self.iterations - short * len(_STARTS) - last * len(_POLISHES)
+        search.diagnostics["chosen"] = vars(winner)
+        middle = self.iterations - short * len(_STARTS) - last * len(_FINE_TUNINGS)
         best = refine(winner, _relabelled(search, starts[winner]), middle, keep=True)
-        for variant in _POLISHES:
-            polished = refine(variant, _relabelled(search, best), last, keep=True)
-            best = min(best, polished, key=mismatch)
+        for variant in _FINE_TUNINGS:
+            fine_tuned = refine(variant, _relabelled(search, best), last, keep=True)
+            best = min(best, fine_tuned, key=mismatch)
         return self._finish_by_replay(search, best)
 
-    def _replay_iterations(self, seen: Observation) -> int:
-        if seen.steps_per_epoch > 1 or seen.defence or seen.settings.optimizer != "sgd":
+    def _replay_iterations(self, view: Observation) -> int:
+        if view.steps_per_epoch > 1 or view.defence or view.settings.optimizer != "sgd":
             return 0
         # An iteration replays every step, so a long path gets fewer.
-        return int(_REPLAY_SHARE * self.iterations * min(1, 2 / seen.steps))
+        return int(_REPLAY_SHARE * self.iterations * min(1, 2 / view.steps))
 
     def _finish_by_replay(self, search: Search, best: Guess) -> Guess:
-        seen = search.seen
-        if not (iterations := self._replay_iterations(seen)):
+        view = search.view
+        if not (iterations := self._replay_iterations(view)):
             return best
-        replay = Replay(seen)
+        replay = Replay(view)
 
         def residual(inputs: Tensor, targets: Tensor, _: float = 0) -> Tensor:
             return relative_squared(replay(inputs, targets), replay.target)
 
         search.best = best
-        found = search.minimise(residual, best, iterations, _REPLAY_RATE, _arc, keep=False)
+        found = search.minimise(
+            residual, best, iterations, _REPLAY_RATE, _warmup_cosine, keep=False
+        )
         return found if _REPLAY_GAIN * found.loss < residual(best.inputs, best.targets) else best
 
 
-def _arc(progress: float) -> float:
+def _warmup_cosine(progress: float) -> float:
     """A short warm-up, then half a cosine."""
     return min(1.0, 0.1 + 30 * progress) * (1 + math.cos(math.pi * progress)) / 2
 
 
-def _response(
-    seen: Observation, weights: list[Tensor], inputs: Tensor, targets: Tensor, width: float | None
+def _update_direction(
+    view: Observation, weights: list[Tensor], inputs: Tensor, targets: Tensor, width: float | None
 ) -> list[Tensor]:
     """What the client's optimiser makes of the guess, up to its scale."""
     gradients = gradient_at(
-        seen, weights, inputs, targets, None if width is None else SoftGates(width)
+        view, weights, inputs, targets, None if width is None else SoftGates(width)
     )
-    if seen.settings.optimizer == "adam":
+    if view.settings.optimizer == "adam":
         return [g / (g.abs() + 0.3 * g.detach().abs().mean() + 1e-20) for g in gradients]
     return gradients
 
 
 def _relabelled(search: Search, guess: Guess) -> Guess:
     """Infer the labels again, and give the new ones to the images whose own are not wanted."""
-    if search.known_targets is not None or not search.seen.space.spec.classes:
+    if search.known_targets is not None or not search.view.space.spec.classes:
         return guess
     wanted, labels = search.targets(guess.inputs).tolist(), guess.targets.tolist()
     spare = []

@@ -82,20 +82,20 @@ class AWA(Method):
     def unused_options(self) -> dict[str, str]:
         return {} if self.trials else {"trial_share": "there are no trials"}
 
-    def planned_iterations(self, seen: Observation) -> int:
+    def planned_iterations(self, view: Observation) -> int:
         return self.iterations + self.trials * self._trial_iterations
 
-    def caveats(self, seen: Observation) -> list[str]:
-        if seen.settings.optimizer != "sgd":
+    def caveats(self, view: Observation) -> list[str]:
+        if view.settings.optimizer != "sgd":
             raise InputError("awa replays SGD, and this client used Adam. Use --method auto.")
-        if seen.defence is not None:
+        if view.defence is not None:
             return ["Replay matches the update's size, which clipping changes. Use auto."]
         return []
 
     def reconstruct(self, search: Search) -> Guess:
-        start = search.first_guess(0.25)
+        start = search.initial_guess(0.25)
         weighting = self._tune(search, start) if self.trials else Weighting()
-        search.findings["layer_weights"] = vars(weighting)
+        search.diagnostics["layer_weights"] = vars(weighting)
         return self._attack(search, start, weighting, self.iterations, keep=True)
 
     @property
@@ -105,8 +105,8 @@ class AWA(Method):
     def _attack(
         self, search: Search, start: Guess, weighting: Weighting, iterations: int, keep: bool
     ) -> Guess:
-        seen, layers = search.seen, layers_of(search.seen)
-        replay, ramp = Replay(seen), weighting.ramp(layers)
+        view, layers = search.view, layers_of(search.view)
+        replay, ramp = Replay(view), weighting.ramp(layers)
         target = _by_layer(layers, replay.target)
         scale = sum(q * t @ t for q, t in zip(ramp, target, strict=True)) + 1e-30
 
@@ -115,14 +115,14 @@ class AWA(Method):
             errors = [ours - theirs for ours, theirs in zip(found, target, strict=True)]
             squares = torch.stack([inner([error], [error]) for error in errors])
             distance = weighting.enhance(ramp, found, target).to(squares) @ squares / scale
-            return distance + self.total_variation * seen.space.total_variation(inputs)
+            return distance + self.total_variation * view.space.total_variation(inputs)
 
         return search.minimise(objective, start, iterations, self.lr, keep=keep)
 
     def _tune(self, search: Search, start: Guess) -> Weighting:
         import optuna
 
-        replay, least = Replay(search.seen), math.inf
+        replay, least = Replay(search.view), math.inf
 
         def distance_left(trial: Any) -> float:
             nonlocal least

@@ -15,10 +15,10 @@ class DLG(Method):
     """
 
     def reconstruct(self, search: Search) -> Guess:
-        seen = search.seen
-        weights, target = weights_along(seen, 0), seen.split(seen.mean_gradient)
+        view = search.view
+        weights, target = weights_along(view, 0), view.split(view.mean_gradient)
 
         def objective(inputs: Tensor, targets: Tensor, _: float) -> Tensor:
-            return relative_squared(gradient_at(seen, weights, inputs, targets), target)
+            return relative_squared(gradient_at(view, weights, inputs, targets), target)
 
-        return search.minimise(objective, search.first_guess(0.25), self.iterations, lr=None)
+        return search.minimise(objective, search.initial_guess(0.25), self.iterations, lr=None)

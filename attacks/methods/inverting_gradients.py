@@ -2,7 +2,7 @@ from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
 from ..distances import cosine
-from ..search import Guess, Search, stepped
+from ..search import Guess, Search, step_decay
 from ..simulation import gradient_at, weights_along
 from .method import Method
 
@@ -23,16 +23,16 @@ class InvertingGradients(Method):
     def loss(
         self, search: Search, weights: list[Tensor], inputs: Tensor, targets: Tensor
     ) -> Tensor:
-        seen = search.seen
-        angle = cosine(gradient_at(seen, weights, inputs, targets), seen.split(seen.mean_gradient))
-        return angle + self.total_variation * seen.space.total_variation(inputs)
+        view = search.view
+        angle = cosine(gradient_at(view, weights, inputs, targets), view.split(view.mean_gradient))
+        return angle + self.total_variation * view.space.total_variation(inputs)
 
     def reconstruct(self, search: Search) -> Guess:
-        weights = weights_along(search.seen, 0)
+        weights = weights_along(search.view, 0)
 
         def objective(inputs: Tensor, targets: Tensor, _: float) -> Tensor:
             return self.loss(search, weights, inputs, targets)
 
         return search.minimise(
-            objective, search.first_guess(0.25), self.iterations, self.lr, stepped
+            objective, search.initial_guess(0.25), self.iterations, self.lr, step_decay
         )

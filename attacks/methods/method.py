@@ -12,19 +12,19 @@ class Method(Options):
     iterations: PositiveInt = 1000
     """Evaluations of the matching loss."""
 
-    def planned_iterations(self, seen: Observation) -> int:
+    def planned_iterations(self, view: Observation) -> int:
         return self.iterations
 
-    def unused_on(self, seen: Observation) -> dict[str, str]:
+    def unused_on(self, view: Observation) -> dict[str, str]:
         """As `unused_options`, with those that have no effect on this update."""
-        if seen.space.spec.kind == "tokens":
+        if view.space.spec.kind == "tokens":
             return dict.fromkeys(self.option_names(), "words are read from the embedding's rows")
-        priors = () if seen.space.is_image else ("total_variation", "prior")
+        priors = () if view.space.is_image else ("total_variation", "prior")
         return self.unused_options() | dict.fromkeys(priors, "the inputs are not images")
 
-    def caveats(self, seen: Observation) -> list[str]:
+    def caveats(self, view: Observation) -> list[str]:
         """What it does not model here. Raises `InputError` if it cannot run at all."""
-        if seen.settings.optimizer == "adam":
+        if view.settings.optimizer == "adam":
             return ["Adam's update is not a sum of gradients, as this attack assumes. Use auto."]
         return []
 

@@ -1,6 +1,6 @@
 from torch import Tensor
 
-from ..search import Guess, Search, stepped
+from ..search import Guess, Search, step_decay
 from .inverting_gradients import InvertingGradients
 
 _SHARE_RATE = 0.001
@@ -15,15 +15,15 @@ class SME(InvertingGradients):
     """
 
     def reconstruct(self, search: Search) -> Guess:
-        seen = search.seen
-        share = seen.start.new_full((), 0.5).requires_grad_()
-        path = list(zip(seen.split(seen.start), seen.split(seen.update), strict=True))
+        view = search.view
+        share = view.start.new_full((), 0.5).requires_grad_()
+        path = list(zip(view.split(view.start), view.split(view.update), strict=True))
 
         def objective(inputs: Tensor, targets: Tensor, _: float) -> Tensor:
             share.data.clamp_(0, 1)
             return self.loss(search, [w + share * d for w, d in path], inputs, targets)
 
-        start, others = search.first_guess(0.25), [(share, _SHARE_RATE)]
-        found = search.minimise(objective, start, self.iterations, self.lr, stepped, others)
-        search.findings["surrogate_share"] = share.item()
+        start, others = search.initial_guess(0.25), [(share, _SHARE_RATE)]
+        found = search.minimise(objective, start, self.iterations, self.lr, step_decay, others)
+        search.diagnostics["surrogate_share"] = share.item()
         return found

@@ -6,7 +6,7 @@ from typing import Any
 from fedsim.core.errors import InputError, RunError
 from fedsim.core.notices import collected_notices
 from fedsim.core.storage.disk_space import scratch_folder
-from fedsim.experiments.contract import Bench, verdicts
+from fedsim.experiments.contract import Harness, run_checks
 
 
 def check_strategy(name: str, overrides: dict[str, Any]) -> None:
@@ -15,10 +15,10 @@ def check_strategy(name: str, overrides: dict[str, Any]) -> None:
     options = {key.removeprefix("strategy."): value for key, value in overrides.items()}
     outcomes = []
     with scratch_folder() as folder, collected_notices():
-        for verdict in verdicts(Bench(options | {"name": name}, folder)):
-            print(f"{verdict.outcome:<8} {verdict.check}", flush=True)
-            if verdict.detail:
-                print(textwrap.indent(verdict.detail, " " * 9))
-            outcomes.append(verdict.outcome)
+        for result in run_checks(Harness(options | {"name": name}, folder)):
+            print(f"{result.outcome:<8} {result.check}", flush=True)
+            if result.detail:
+                print(textwrap.indent(result.detail, " " * 9))
+            outcomes.append(result.outcome)
     if "failed" in outcomes or "passed" not in outcomes:
         raise RunError(f"{name} passed {outcomes.count('passed')} of {len(outcomes)} checks.")

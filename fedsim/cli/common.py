@@ -51,12 +51,12 @@ def exit_codes() -> Iterator[None]:
 @contextmanager
 def quick_imports() -> Iterator[None]:
     """Importing PyTorch makes a million objects and no garbage, so none is looked for."""
-    is_first = "torch" not in sys.modules
+    is_first_import = "torch" not in sys.modules
     gc.disable()
     try:
         yield
     finally:
-        if is_first:
+        if is_first_import:
             gc.freeze()
         gc.enable()
 

@@ -19,7 +19,7 @@ from fedsim.cli.common import (
 )
 from fedsim.core.errors import InputError, abridge
 from fedsim.core.storage.text_files import read_text
-from fedsim.data.tables.writing import as_text
+from fedsim.data.tables.writer import as_text
 
 
 class Kind(StrEnum):

@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 _REFERENCE = re.compile(r".+\.py:\w+")
 _LIVE = "python:"
-_brought_in: dict[Path, dict[str, tuple[Path, int]]] = {}
+_imported_by: dict[Path, dict[str, tuple[Path, int]]] = {}
 
 
 def is_reference(value: object) -> bool:
@@ -77,8 +77,8 @@ def load(reference: str, key: str) -> Any:
 def imports_from_elsewhere(file: Path) -> dict[str, str]:
     """A checksum for each of the user's modules that loading `file` brought in, beyond those that
     its import statements find beside it."""
-    beside = set(user_files.with_imports(file, file.parent, set())) if file in _brought_in else ()
-    modules = _brought_in.get(file, {}).items()
+    beside = set(user_files.with_imports(file, file.parent, set())) if file in _imported_by else ()
+    modules = _imported_by.get(file, {}).items()
     return {name: f"{checksum:08x}" for name, (path, checksum) in modules if path not in beside}
 
 
@@ -103,7 +103,7 @@ def forget(folder: Path) -> None:
 def _import(path: Path) -> ModuleType:
     # Named by place and content: it shadows no package, and a notebook sees the file's edits.
     name = f"_fedsim_user_{zlib.crc32(bytes(path)):08x}_{user_files.checksum(path)}"
-    if not IMPORTS.make_way_for(path) and name in sys.modules:
+    if not IMPORTS.evict_stale(path) and name in sys.modules:
         return sys.modules[name]
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))  # for the files that it imports from beside itself
@@ -118,5 +118,5 @@ def _import(path: Path) -> ModuleType:
         del sys.modules[name]
         raise
     new = {n: found for n, found in IMPORTS.loaded.items() if n in sys.modules and n not in before}
-    _brought_in.setdefault(path, {}).update(new)
+    _imported_by.setdefault(path, {}).update(new)
     return module

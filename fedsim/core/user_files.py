@@ -110,7 +110,7 @@ class _Imports:
         finally:
             self._watchers -= 1
 
-    def make_way_for(self, file: Path) -> bool:
+    def evict_stale(self, file: Path) -> bool:
         """Forget the modules that `file` imports if any is another's or has been edited."""
         _, *beside = with_imports(file, file.parent, set())
         tops = {path.relative_to(file.parent).parts[0].removesuffix(".py") for path in beside}

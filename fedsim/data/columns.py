@@ -93,13 +93,13 @@ def _names_of_numbers(
     """A code, such as 007 or 1.10, keeps its spelling where its value would not tell it apart."""
     usual = [f"{value:.15g}" for value in values]
     exact = [s if _CODE.fullmatch(s) else name for s, name in zip(spellings, usual, strict=True)]
-    rivals = defaultdict(set)
+    collisions = defaultdict(set)
     for name, code in zip(usual, exact, strict=True):
-        rivals[name].add(code)
+        collisions[name].add(code)
     return [
         spelling
         if spelling in known or _TOO_LONG_FOR_A_FLOAT.fullmatch(spelling)
-        else (code if len(rivals[name]) > 1 else name)
+        else (code if len(collisions[name]) > 1 else name)
         for spelling, name, code in zip(spellings, usual, exact, strict=True)
     ]
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fedsim.core.errors import InputError
 from fedsim.core.randomness import Integers, choose
-from fedsim.data.conforming import conformed
+from fedsim.data.conformance import conform_to_spec
 from fedsim.data.samples import Samples
 from fedsim.data.source import AnalyticObjective, DataSource, RawData, Wanted
 from fedsim.data.spec import DataSpec
@@ -56,9 +56,9 @@ def load_dataset(source: DataSource, wanted: Wanted) -> Dataset:
     if wanted.format == 1:
         raw = replace(raw, validation=None)
     if wanted.spec is not None:
-        raw = conformed(raw, wanted.spec)
+        raw = conform_to_spec(raw, wanted.spec)
     else:
-        _mention_unused_options(source, raw)
+        _warn_of_unused_options(source, raw)
     rows = np.arange(len(raw.train))
     held_out = {} if raw.test is None else {"test": raw.test}
     if raw.test is None and source.test_fraction:
@@ -86,7 +86,7 @@ def load_dataset(source: DataSource, wanted: Wanted) -> Dataset:
     return Dataset(spec, train, held_out, groups, raw.objective)
 
 
-def _mention_unused_options(source: DataSource, raw: RawData) -> None:
+def _warn_of_unused_options(source: DataSource, raw: RawData) -> None:
     reasons = {
         "test_fraction": raw.test is not None and "the data has a test set of its own",
         "validation_fraction": raw.validation is not None

@@ -39,11 +39,11 @@ def number_labels(
     names = {keys[code]: spellings[code] for code in reversed(by_frequency)}
     numbers = {key: number for number, key in enumerate(sorted(names))}
     labels = tuple(names[key] for key in numbers)
-    mention_equal_numbers(labels, place)
+    warn_of_equal_numbers(labels, place)
     return np.array([numbers[key] for key in keys], np.int64)[codes], labels
 
 
-def mention_equal_numbers(labels: Sequence[str], place: str) -> None:
+def warn_of_equal_numbers(labels: Sequence[str], place: str) -> None:
     by_value = defaultdict(list)
     for label in labels:
         by_value[_value(label)].append(repr(label))

@@ -28,20 +28,20 @@ class Partition(Options):
         """The owner of each training sample, and the number of clients."""
 
 
-class _Dealt(Partition):
+class _RandomPartition(Partition):
     clients: PositiveInt = 10
     """How many clients; at most one for each training sample."""
 
     def split(self, data: Dataset, seed: int) -> tuple[Integers, int]:
         self._require(len(data.train), 1, "partition.clients")
-        return self._deal(data, generator(seed, "partition")), self.clients
+        return self._assign(data, generator(seed, "partition")), self.clients
 
     def unused_options(self) -> dict[str, str]:
         others = [option for option in self.option_names() if option != "clients"]
         return dict.fromkeys(others if self.clients == 1 else [], "one client gets every sample")
 
     @abstractmethod
-    def _deal(self, data: Dataset, random: RandomState) -> Integers: ...
+    def _assign(self, data: Dataset, random: RandomState) -> Integers: ...
 
     def _require(self, samples: int, each: int, key: str) -> None:
         if self.clients * each > samples:
@@ -53,20 +53,20 @@ class _Dealt(Partition):
             )
 
 
-class Iid(_Dealt):
+class Iid(_RandomPartition):
     """Equal random shares."""
 
-    def _deal(self, data: Dataset, random: RandomState) -> Integers:
+    def _assign(self, data: Dataset, random: RandomState) -> Integers:
         return random.permutation(len(data.train)) % self.clients
 
 
-class Shards(_Dealt):
+class Shards(_RandomPartition):
     """Samples sorted by target and cut into equal shards, a few to each client."""
 
     shards_per_client: PositiveInt = 2
     """Roughly the number of classes that a client sees."""
 
-    def _deal(self, data: Dataset, random: RandomState) -> Integers:
+    def _assign(self, data: Dataset, random: RandomState) -> Integers:
         if not data.spec.outputs:
             raise InputError('partition.kind: "shards" needs targets. Use "iid" or "quantity".')
         samples, shards = len(data.train), self.clients * self.shards_per_client
@@ -78,7 +78,7 @@ class Shards(_Dealt):
         return owners
 
 
-class _Skewed(_Dealt):
+class _Skewed(_RandomPartition):
     alpha: PositiveFloat = 0.5
     """The Dirichlet concentration: the smaller, the more the clients differ."""
     min_samples: NonNegativeInt = 1
@@ -97,7 +97,7 @@ class _Skewed(_Dealt):
 class Dirichlet(_Skewed):
     """Label skew: each class is divided among the clients in Dirichlet proportions."""
 
-    def _deal(self, data: Dataset, random: RandomState) -> Integers:
+    def _assign(self, data: Dataset, random: RandomState) -> Integers:
         if not data.spec.classes:
             raise InputError(
                 'partition.kind: "dirichlet" divides classes, and this is a regression. '
@@ -127,7 +127,7 @@ class Dirichlet(_Skewed):
 class Quantity(_Skewed):
     """Quantity skew: random samples, in Dirichlet-distributed amounts."""
 
-    def _deal(self, data: Dataset, random: RandomState) -> Integers:
+    def _assign(self, data: Dataset, random: RandomState) -> Integers:
         self._require(len(data.train), self.min_samples, "partition.min_samples")
         spare = len(data.train) - self.clients * self.min_samples
         sizes = self.min_samples + self._counts(spare, random)

@@ -25,18 +25,18 @@ _ROUNDS_TO_OPTIMUM = 300
 _NEAR_OPTIMUM = 0.1
 
 
-class BreachError(Exception):
+class ContractError(Exception):
     """A strategy did not keep the contract."""
 
 
 @dataclass(frozen=True)
-class Verdict:
+class CheckResult:
     check: str
     outcome: Literal["passed", "failed", "refused", "skipped"]
     detail: str = ""
 
 
-class Bench:
+class Harness:
     """Small federations in float64, with few enough parameters for second-order methods."""
 
     def __init__(self, strategy: dict[str, Any], folder: Path) -> None:
@@ -86,7 +86,7 @@ def _network(middle: nn.Module) -> nn.Sequential:
 
 def _require(holds: bool | Tensor, otherwise: str) -> None:
     if not holds:
-        raise BreachError(otherwise)
+        raise ContractError(otherwise)
 
 
 def _require_same(result: Result, other: Result, tolerance: float, otherwise: str) -> None:
@@ -103,52 +103,54 @@ def _require_optimum(found: Tensor) -> None:
     )
 
 
-def finds_a_known_optimum(bench: Bench) -> None:
+def finds_a_known_optimum(harness: Harness) -> None:
     # Clients that share no model can find only an optimum that they have in common.
-    centres = [0.5, 1.0, 1.5] if bench.strategy.shares_model else [1.0] * 3
-    _require_optimum(bench.minimise(centres * (_CLIENTS // 3), {}))
+    centres = [0.5, 1.0, 1.5] if harness.strategy.shares_model else [1.0] * 3
+    _require_optimum(harness.minimise(centres * (_CLIENTS // 3), {}))
 
 
-def copes_with_partial_participation(bench: Bench) -> None:
-    _require_optimum(bench.minimise([1.0] * _CLIENTS, {"server.clients_per_round": _CLIENTS // 2}))
+def copes_with_partial_participation(harness: Harness) -> None:
+    _require_optimum(
+        harness.minimise([1.0] * _CLIENTS, {"server.clients_per_round": _CLIENTS // 2})
+    )
 
 
-def loop_equals_batched(bench: Bench) -> None:
+def loop_equals_batched(harness: Harness) -> None:
     loop, *batched = (
-        bench.classify(_network(nn.Tanh()), {"runtime.backend": backend})
+        harness.classify(_network(nn.Tanh()), {"runtime.backend": backend})
         for backend in ("loop", "vmap", "fused")
     )
     for result in batched:
         _require_same(result, loop, 1e-6, "Does it amplify rounding errors?")
 
 
-def local_equals_ray(bench: Bench) -> None:
+def local_equals_ray(harness: Harness) -> None:
     local, ray = (
-        bench.classify(_network(nn.BatchNorm1d(2)), {"runtime.kind": kind, "runtime.workers": 2})
+        harness.classify(_network(nn.BatchNorm1d(2)), {"runtime.kind": kind, "runtime.workers": 2})
         for kind in ("local", "ray")
     )
     advice = "In train, a row must depend on that client alone; draw noise with cohort.normal."
     _require_same(ray, local, 1e-6, advice)
 
 
-def resume_equals_unbroken(bench: Bench) -> None:
+def resume_equals_unbroken(harness: Harness) -> None:
     model = _network(nn.BatchNorm1d(2))
-    stopped = bench.classify(model, {}, stop_after=2)
-    unbroken = bench.classify(model, {})
+    stopped = harness.classify(model, {}, stop_after=2)
+    unbroken = harness.classify(model, {})
     live = {"model": model, "data": _data()}
     resumed = resume_run(stopped.folder, Request(live=live, quiet=True, curves=False))
     advice = "Keep all state in server_state and client_state, and take random numbers from fedsim."
     _require_same(resumed, unbroken, 0, advice)
 
 
-def copes_with_batch_norm(bench: Bench) -> None:
-    norm = bench.classify(_network(nn.BatchNorm1d(2)), {}).model.get_submodule("1")
+def copes_with_batch_norm(harness: Harness) -> None:
+    norm = harness.classify(_network(nn.BatchNorm1d(2)), {}).model.get_submodule("1")
     counter, variance = norm.get_buffer("num_batches_tracked"), norm.get_buffer("running_var")
     _require(counter > 0 and counter.dtype == torch.int64, "the batch counter did not count.")
     _require(((variance > 0) & (variance != 1)).all(), "the running variance is not usable.")
 
 
-def sends_the_buffers_of_the_shared_model(bench: Bench) -> None:
+def sends_the_buffers_of_the_shared_model(harness: Harness) -> None:
     """The engine sends those of a round's first descent, so that one must train the model."""
     steps: list[list[float]] = []
 
@@ -165,9 +167,9 @@ def sends_the_buffers_of_the_shared_model(bench: Bench) -> None:
             steps.append(own)
             return kind.train(self, cohort, z)
 
-        strategy, kind = bench.strategy.model_copy(), type(bench.strategy)
+        strategy, kind = harness.strategy.model_copy(), type(harness.strategy)
         object.__setattr__(strategy, "__class__", type(kind.__name__, (kind,), {"train": train}))
-        return bench.classify(_network(nn.BatchNorm1d(2)), {"rounds": 1}, strategy=strategy)
+        return harness.classify(_network(nn.BatchNorm1d(2)), {"rounds": 1}, strategy=strategy)
 
     model = run(0).model
     if max(map(len, steps)) > 1:
@@ -181,23 +183,23 @@ def sends_the_buffers_of_the_shared_model(bench: Bench) -> None:
         )
 
 
-def copes_with_frozen_and_tied_weights(bench: Bench) -> None:
+def copes_with_frozen_and_tied_weights(harness: Harness) -> None:
     model = _network(nn.Linear(2, 2).requires_grad_(False))
     model[2].weight = model[0].weight
-    before, after = model.state_dict(), bench.classify(model, {}).model.state_dict()
+    before, after = model.state_dict(), harness.classify(model, {}).model.state_dict()
     _require(torch.equal(after["1.weight"], before["1.weight"]), "a frozen weight changed.")
     _require(torch.equal(after["0.weight"], after["2.weight"]), "tied weights came apart.")
     _require(not torch.equal(after["0.weight"], before["0.weight"]), "nothing was trained.")
 
 
-def copes_with_tiny_clients(bench: Bench) -> None:
+def copes_with_tiny_clients(harness: Harness) -> None:
     keys = {"partition.kind": "quantity", "partition.clients": _CLIENTS, "partition.min_samples": 0}
     keys |= {"partition.alpha": 2, "data.train_size": 2 * _CLIENTS, "client.batch_size": 32}
-    summary = bench.classify(_network(nn.Tanh()), keys).summary
+    summary = harness.classify(_network(nn.Tanh()), keys).summary
     _require(not summary["rejected_updates"], "an update of a tiny client was not finite.")
 
 
-CHECKS: list[Callable[[Bench], None]] = [
+CHECKS: list[Callable[[Harness], None]] = [
     finds_a_known_optimum,
     copes_with_partial_participation,
     loop_equals_batched,
@@ -210,20 +212,20 @@ CHECKS: list[Callable[[Bench], None]] = [
 ]
 
 
-def verdicts(bench: Bench) -> Iterator[Verdict]:
+def run_checks(harness: Harness) -> Iterator[CheckResult]:
     for check in CHECKS:
         name = check.__name__.replace("_", " ")
         if check is local_equals_ray and importlib.util.find_spec("ray") is None:
-            yield Verdict(name, "skipped", "Ray is not installed.")
+            yield CheckResult(name, "skipped", "Ray is not installed.")
             continue
         try:
-            check(bench)
+            check(harness)
         except InputError as refusal:
             # A refusal is the strategy's own word; an exception that we caught in it is a fault.
-            yield Verdict(name, "failed" if refusal.__cause__ else "refused", str(refusal))
+            yield CheckResult(name, "failed" if refusal.__cause__ else "refused", str(refusal))
         except RunError as error:
-            yield Verdict(name, "failed", without_advice(error))
-        except BreachError as error:
-            yield Verdict(name, "failed", str(error))
+            yield CheckResult(name, "failed", without_advice(error))
+        except ContractError as error:
+            yield CheckResult(name, "failed", str(error))
         else:
-            yield Verdict(name, "passed")
+            yield CheckResult(name, "passed")

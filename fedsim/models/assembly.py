@@ -16,7 +16,7 @@ from fedsim.core.storage.formats import FORMAT
 from fedsim.data.dataset import Dataset
 from fedsim.data.samples import Samples
 from fedsim.data.spec import DataSpec, Scaling
-from fedsim.models import fit, predictions
+from fedsim.models import compatibility, predictions
 from fedsim.models.source import ModelSource
 from fedsim.training.copying import methods_naming, reachable
 from fedsim.training.layout import Buffers, Layout
@@ -90,7 +90,7 @@ def assemble(
     rows = np.linspace(0, len(data.train) - 1, _PROBE_SAMPLES).astype(np.int64)
     with seeded(seed, "model"):
         built = source.build_for(spec, data.train) if start is None else source.restore(spec, start)
-        _require_room(built)
+        _require_memory(built)
         with blame_input("model.name: the module cannot be copied", "Keep only tensors in it."):
             with_loss = ModuleWithLoss.copy_of(built, task).cpu().train()
         state = with_loss.module.state_dict()
@@ -105,12 +105,12 @@ def assemble(
                 with_loss.tensor(name).data.copy_(start[name])
     with seeded(0, "probe"), torch.enable_grad():
         if usual is not None and not isinstance(task, Likelihood):
-            usual, spec = _fitted(usual, with_loss.copy(), examples, data, format)
+            usual, spec = _task_for_outputs(usual, with_loss.copy(), examples, data, format)
             task = source.task(replace(usual, user_loss=with_loss.task.user_loss), spec) or task
             with_loss.task, examples = task, spec.prepare(data.train[rows], dtype)
     with blame_input("model.name: a training step failed", "Correct the module or its loss."):
         traits = find_traits(with_loss, *examples.tensors)
-    _report(traits, built, user_loss)
+    _check_traits(traits, built, user_loss)
     layout = _layout(with_loss, traits, examples, dtype, format)
     return Assembled(Model(with_loss, traits, layout, torch.device("cpu")), spec, examples, stored)
 
@@ -136,38 +136,40 @@ def _materialise(with_loss: ModuleWithLoss, examples: Samples, spec: DataSpec) -
 
     module, trial = with_loss.module, with_loss.copy().module
     with seeded(0, "probe"):
-        fit.outputs_on(trial, examples, spec)
+        compatibility.outputs_on(trial, examples, spec)
     if shapes(trial) != shapes(module):
-        fit.outputs_on(module, examples, spec)
+        compatibility.outputs_on(module, examples, spec)
         with_loss.train()
 
 
-def _fitted(
+def _task_for_outputs(
     task: Task, trial: ModuleWithLoss, examples: Samples, data: Dataset, format: int
 ) -> tuple[Task, DataSpec]:
     """The task with the metrics that the outputs bear out, and the specification to go with it."""
     spec, loss = data.spec, trial.eval().task.user_loss
-    outputs = fit.outputs_on(trial.module, examples, spec)
+    outputs = compatibility.outputs_on(trial.module, examples, spec)
     may_be_labels = spec.binary_targets and format > 1
     spec = spec.model_copy(update={"binary_targets": False})
     if loss is None:
-        fit.require_fitting_outputs(outputs, examples, spec)
+        compatibility.require_fitting_outputs(outputs, examples, spec)
         return task, spec
     task = replace(task, user_loss=loss)
     if isinstance(task, Regression) and may_be_labels:
         labels = (spec.target_scaling.undo(examples.targets) > 0.5).to(examples.targets)
         if (on_labels := predictions.as_labels(task, outputs, labels)) is not None:
-            fit.require_fitting_loss(loss, outputs, replace(examples, targets=labels), spec)
+            compatibility.require_fitting_loss(
+                loss, outputs, replace(examples, targets=labels), spec
+            )
             unscaled = {"target_scaling": Scaling(), "binary_targets": True}
             return on_labels, spec.model_copy(update=unscaled)
-    fit.require_fitting_loss(loss, outputs, examples, spec)
+    compatibility.require_fitting_loss(loss, outputs, examples, spec)
     if isinstance(task, Regression):
         return predictions.with_rmse(task, outputs, examples.targets, spec), spec
     assert isinstance(task, Classification)
     return predictions.with_accuracy(task, outputs, examples.targets, len(spec.classes)), spec
 
 
-def _report(traits: Traits, module: nn.Module, loss: Loss | None) -> None:
+def _check_traits(traits: Traits, module: nn.Module, loss: Loss | None) -> None:
     """Say what of the user's objects cannot be trained as she may expect."""
     objects = reachable([module, loss])
     if method := next(methods_naming(objects, module), None):
@@ -232,7 +234,7 @@ def _layout(
     return Layout(trainable, buffers, dtype)
 
 
-def _require_room(module: nn.Module) -> None:
+def _require_memory(module: nn.Module) -> None:
     known = [value for value in module.parameters() if not is_lazy(value)]
     needed = sum(v.nbytes * (_COPIES_OF_A_WEIGHT if v.requires_grad else 2) for v in known)
     what = f"model.name: training {sum(value.numel() for value in known):,} parameters"

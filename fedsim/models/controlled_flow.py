@@ -87,28 +87,28 @@ class ControlledFlow(nn.Module):
         return len(self.w)
 
     def forward(self, x: Tensor) -> Tensor:
-        for state in self._walk(x):
+        for state in self._integrate(x):
             x = state
         return x
 
     def trajectory(self, x: Tensor) -> Tensor:
         """The states at time 0 and after each step, `[times, batch, d]`."""
-        return torch.stack([x, *self._walk(x)])
+        return torch.stack([x, *self._integrate(x)])
 
     def inverse(self, x: Tensor) -> Tensor:
         """The flow backward in time, which is that of -w with the pieces reversed."""
-        for state in self._walk(x, backward=True):
+        for state in self._integrate(x, backward=True):
             x = state
         return x
 
     def with_log_determinant(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The flow, and log det of its Jacobian: the integral of the field's divergence."""
         extended = nn.functional.pad(x, (0, 1))
-        for state in self._walk(extended, with_volume=True):
+        for state in self._integrate(extended, with_volume=True):
             extended = state
         return extended[..., :-1], extended[..., -1]
 
-    def _walk(
+    def _integrate(
         self, state: Tensor, backward: bool = False, with_volume: bool = False
     ) -> Iterator[Tensor]:
         pieces = list(zip(self.w, self.a, self.b, strict=True))

@@ -8,13 +8,13 @@ from fedsim.data.spec import DataSpec
 from fedsim.models.dense import dense_layers
 from fedsim.models.source import ModelSource, image_shape
 
-_SMALLEST_UNPADDED_SIDE = 16
+_MIN_UNPADDED_SIDE = 16
 
 
 def _network(spec: DataSpec, filters: Sequence[int], hidden: Sequence[int]) -> nn.Module:
     """5x5 convolutions, each with ReLU and 2x2 max-pooling, then dense layers."""
     channels, height, width = image_shape(spec)
-    padded = min(height, width) < _SMALLEST_UNPADDED_SIDE
+    padded = min(height, width) < _MIN_UNPADDED_SIDE
     layers: list[nn.Module] = []
     for count in filters:
         layers += [

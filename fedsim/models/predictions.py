@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fedsim.data.spec import DataSpec
-from fedsim.models.fit import with_tensors
+from fedsim.models.compatibility import with_tensors
 from fedsim.training.tasks import (
     Argmax,
     Classification,
@@ -44,10 +44,10 @@ def with_accuracy(
             for first in (1, 0):  # a loss that counts from 1 fails on the label 0
                 batches = _mixed_labels(len(labels), first, classes)
                 found[probe] = probe.argmax(batches, batches) or found.get(probe)
-    readings = {probe: reading for probe, reading in found.items() if reading is not None}
-    exact = {p: r for p, r in readings.items() if p.scores.shape[1:].numel() == classes}
-    if best := _strongest(exact or readings):
-        return replace(task, output=best.place, decision=readings[best].decision)
+    meanings = {probe: meaning for probe, meaning in found.items() if meaning is not None}
+    exact = {p: r for p, r in meanings.items() if p.scores.shape[1:].numel() == classes}
+    if best := _strongest(exact or meanings):
+        return replace(task, output=best.place, decision=meanings[best].decision)
     logger.warning("No accuracy is reported: model.loss does not take the outputs as class scores.")
     return replace(task, decision=None)
 
@@ -57,19 +57,19 @@ def as_labels(task: Regression, outputs: Any, targets: Tensor) -> Regression | N
     samples, columns = targets.shape
     labels = _mixed_labels(samples, 0, max(columns, 2))
     one_hot = [torch.eye(max(columns, 2)).to(targets)[batch, :columns] for batch in labels]
-    readings = {}
+    meanings = {}
     for probe in _probes(task.user_loss, outputs, samples):
         if probe.scores.numel() != targets.numel():
             continue
         if probe.is_distance(targets) and not probe.is_sigmoid:
             return None
         is_softmax = columns > 1 and probe.ignores_shifts(one_hot[0])
-        reading = None if is_softmax else probe.threshold(one_hot[0])
-        if reading := reading or probe.argmax(labels, one_hot):
-            readings[probe] = reading
-    if (best := _strongest(readings)) is None:
+        meaning = None if is_softmax else probe.threshold(one_hot[0])
+        if meaning := meaning or probe.argmax(labels, one_hot):
+            meanings[probe] = meaning
+    if (best := _strongest(meanings)) is None:
         return None
-    decision = readings[best].decision
+    decision = meanings[best].decision
     are_probabilities = decision == Threshold(0.5)
     return Regression(
         task.user_loss, best.place, predicts_targets=are_probabilities, decision=decision
@@ -79,7 +79,7 @@ def as_labels(task: Regression, outputs: Any, targets: Tensor) -> Regression | N
 def with_rmse(task: Regression, outputs: Any, targets: Tensor, spec: DataSpec) -> Regression:
     probes = _probes(task.user_loss, outputs, len(targets))
     fitting = {p: p.prediction(targets) for p in probes if p.scores.numel() == targets.numel()}
-    if best := _strongest({probe: reading for probe, reading in fitting.items() if reading}):
+    if best := _strongest({probe: meaning for probe, meaning in fitting.items() if meaning}):
         return replace(task, output=best.place)
     if fitting:
         scaled = " The targets that it gets are standardised, unless data.standardize = false."
@@ -90,7 +90,7 @@ def with_rmse(task: Regression, outputs: Any, targets: Tensor, spec: DataSpec) -
     return replace(task, predicts_targets=False)
 
 
-class _Reading(NamedTuple):
+class _Interpretation(NamedTuple):
     decision: Decision | None
     strength: float
     """How much the loss cares for this output, beside the module's others."""
@@ -112,30 +112,30 @@ class _Probe:
             node = node.next_functions[0][0]
         return node is not None and node.name().startswith("Sigmoid")
 
-    def argmax(self, labels: list[Tensor], targets: list[Tensor]) -> _Reading | None:
+    def argmax(self, labels: list[Tensor], targets: list[Tensor]) -> _Interpretation | None:
         """From nearly equal scores, a sample's loss must pull hardest on its label's column."""
         if self.scores.dim() != 2 or (columns := self.scores.shape[1]) < 2:
             return None
-        slopes = torch.cat([self._slopes(1 / columns, batch) for batch in targets])
+        slopes = torch.cat([self._gradients(1 / columns, batch) for batch in targets])
         counts = slopes.any(dim=1)  # an ignored label has none
         slopes, wanted = slopes[counts], torch.cat(labels)[counts]
         if len(wanted.unique()) < 2 or (columns == 2 and not _treats_alike(slopes)):
             return None
         for decision in (Argmax(), Argmax(first_label=1), Argmax(sign=-1)):
             if decision.hits(-slopes, wanted) >= _AGREEMENT * len(wanted):
-                return _Reading(decision, float(slopes.abs().sum()))
+                return _Interpretation(decision, float(slopes.abs().sum()))
         return None
 
-    def threshold(self, targets: Tensor) -> _Reading | None:
+    def threshold(self, targets: Tensor) -> _Interpretation | None:
         """A higher score must favour the label 1. If one below 0 still moves, it is a logit."""
-        slopes, below = (self._slopes(level, targets).flatten() for level in (0.5, -0.5))
+        slopes, below = (self._gradients(level, targets).flatten() for level in (0.5, -0.5))
         signs = 1 - 2 * targets.flatten().to(slopes)
         if not (slopes > 0).any() or not (slopes < 0).any() or (slopes * signs < 0).any():
             return None
         is_logit = bool((below[signs > 0] > 0).any()) and not self.is_sigmoid
-        return _Reading(Threshold(0 if is_logit else 0.5), float(slopes.abs().sum()))
+        return _Interpretation(Threshold(0 if is_logit else 0.5), float(slopes.abs().sum()))
 
-    def prediction(self, targets: Tensor) -> _Reading | None:
+    def prediction(self, targets: Tensor) -> _Interpretation | None:
         """No outputs far from the targets may do better, which leaves room for a penalty."""
         spread = 0.5 * float(targets.std(correction=0) or 1)
         scores = targets.reshape(self.scores.shape) + 1e-3 * spread  # a rate cannot be 0
@@ -144,7 +144,9 @@ class _Probe:
         is_least = not any(_is_less(value, exact) for value in values)
         if not (is_least and any(_is_less(exact, value) for value in values)):
             return None
-        return _Reading(None, min((v - exact for v in values[:2] if math.isfinite(v)), default=0))
+        return _Interpretation(
+            None, min((v - exact for v in values[:2] if math.isfinite(v)), default=0)
+        )
 
     def is_distance(self, like: Tensor) -> bool:
         """Whether it takes any real numbers as targets, and rewards outputs that equal them."""
@@ -158,7 +160,7 @@ class _Probe:
         loss = self._loss(torch.zeros_like(self.scores).detach() + scores, targets)
         return math.nan if loss is None else float(loss.detach())
 
-    def _slopes(self, level: float, targets: Tensor) -> Tensor:
+    def _gradients(self, level: float, targets: Tensor) -> Tensor:
         """The gradient near this level; zero where the loss has no value."""
         leaf = (level * (1 + 0.01 * torch.randn_like(self.scores))).requires_grad_()
         loss = self._loss(leaf.clone(), targets)
@@ -185,10 +187,10 @@ def _probes(loss: Loss | None, outputs: Any, samples: int) -> list[_Probe]:
     ]
 
 
-def _strongest(readings: dict[_Probe, _Reading]) -> _Probe | None:
+def _strongest(meanings: dict[_Probe, _Interpretation]) -> _Probe | None:
     # Rounded, so that the first wins among equals.
-    best = max(readings, key=lambda probe: float(f"{readings[probe].strength:.1e}"), default=None)
-    if best is not None and len(readings) > 1:
+    best = max(meanings, key=lambda probe: float(f"{meanings[probe].strength:.1e}"), default=None)
+    if best is not None and len(meanings) > 1:
         logger.warning(
             "Several of the module's outputs could be scored. The metrics are of the one at place "
             "%d, counted from 0, on which model.loss weighs most.",

@@ -45,15 +45,15 @@ def case(run):
 )
 def test_the_true_batch_replays_the_recorded_update_and_leaves_the_buffers(keys, case):
     found = case(keys, network(nn.BatchNorm2d(4)), round=3)
-    buffers = copy.deepcopy([*found.seen.buffers, *found.seen.model.module.buffers()])
-    replay = Replay(found.seen)
+    buffers = copy.deepcopy([*found.view.buffers, *found.view.model.module.buffers()])
+    replay = Replay(found.view)
     assert relative_squared(replay(*found.truth.tensors), replay.target) < 1e-20
-    torch.testing.assert_close([*found.seen.buffers, *found.seen.model.module.buffers()], buffers)
+    torch.testing.assert_close([*found.view.buffers, *found.view.model.module.buffers()], buffers)
 
 
 def test_with_several_batches_the_replay_is_exact_in_one_order_only(case):
     found = case({"client.batch_size": 1}, samples=3)
-    replay = Replay(found.seen)
+    replay = Replay(found.view)
     distances = sorted(
         relative_squared(replay(*found.truth[np.array(order)].tensors), replay.target).item()
         for order in itertools.permutations(range(3))
@@ -63,8 +63,8 @@ def test_with_several_batches_the_replay_is_exact_in_one_order_only(case):
 
 def test_several_epochs_of_several_batches_are_matched_to_one_epochs_share(case):
     found = case({"client.batch_size": 2, "client.epochs": 3, "client.lr": 1e-5})
-    replay = Replay(found.seen)
-    torch.testing.assert_close(replay.target, found.seen.split(found.seen.update / 3))
+    replay = Replay(found.view)
+    torch.testing.assert_close(replay.target, found.view.split(found.view.update / 3))
     assert relative_squared(replay(*found.truth.tensors), replay.target) < 1e-4
 
 
@@ -73,17 +73,17 @@ def test_the_mean_gradient_is_freed_of_momentum_decay_and_the_dual(case):
     found = case(
         keys | {"client.epochs": 5, "client.momentum": 0.5, "client.weight_decay": 1}, round=2
     )
-    seen = found.seen
-    true = gradient_at(seen, weights_along(seen, 0), *found.truth.tensors)
-    assert relative_squared(seen.split(seen.mean_gradient), true) < 1e-5
-    assert cosine(seen.split(-seen.update), true) > 0.01
+    view = found.view
+    true = gradient_at(view, weights_along(view, 0), *found.truth.tensors)
+    assert relative_squared(view.split(view.mean_gradient), true) < 1e-5
+    assert cosine(view.split(-view.update), true) > 0.01
 
 
 def test_soft_gates_change_no_gradient_but_only_its_derivative(case):
     found = case({})
-    weights, guess = weights_along(found.seen, 0), found.truth.inputs.clone().requires_grad_()
+    weights, guess = weights_along(found.view, 0), found.truth.inputs.clone().requires_grad_()
     hard, soft = (
-        gradient_at(found.seen, weights, guess, found.truth.targets, gates)
+        gradient_at(found.view, weights, guess, found.truth.targets, gates)
         for gates in (None, SoftGates(0.5))
     )
     torch.testing.assert_close(soft, hard)
@@ -99,9 +99,9 @@ def test_label_counts_are_read_from_multi_step_updates(keys, bias, case):
     found = case(
         {"client.lr": 0.005, "client.batch_size": 5} | keys, network(bias=bias), 20, round=2
     )
-    space = found.seen.space
+    space = found.view.space
     labels = infer_labels(
-        found.seen, space.to_model(space.plausible(64, torch.Generator().manual_seed(0)))
+        found.view, space.to_model(space.synthetic_inputs(64, torch.Generator().manual_seed(0)))
     )
     assert len(labels) == 20
     assert label_accuracy(labels, found.truth.targets) >= 0.9

@@ -23,9 +23,9 @@ def test_every_strategy_keeps_the_contract(section, tmp_path, monkeypatch):
     monkeypatch.setattr(contract, "CHECKS", WITHOUT_RAY)
     monkeypatch.setattr(contract, "_ROUNDS_TO_OPTIMUM", ROUNDS.get(section["name"], 40))
     monkeypatch.setattr("fedsim.experiments.runs.result.draw_paths", lambda *_: None)
-    verdicts = list(contract.verdicts(contract.Bench(section, tmp_path)))
-    assert len(verdicts) == 8
-    assert [verdict for verdict in verdicts if verdict.outcome != "passed"] == []
+    results = list(contract.run_checks(contract.Harness(section, tmp_path)))
+    assert len(results) == 8
+    assert [result for result in results if result.outcome != "passed"] == []
 
 
 @pytest.mark.xdist_group("ray")
@@ -34,8 +34,8 @@ def test_strategies_keep_it_on_ray(tmp_path, monkeypatch):
     monkeypatch.setattr(contract, "CHECKS", [contract.local_equals_ray])
     with connected(None, 2):
         for number, section in enumerate(SECTIONS):
-            (verdict,) = contract.verdicts(contract.Bench(section, tmp_path / str(number)))
-            assert verdict.outcome == "passed", (section, verdict)
+            (result,) = contract.run_checks(contract.Harness(section, tmp_path / str(number)))
+            assert result.outcome == "passed", (section, result)
 
 
 FAULTY = """
@@ -104,6 +104,6 @@ def test_it_notices_buffers_from_another_descent(
         )
     Path("ditto.py").write_text(DITTO)
     section = {"name": "ditto.py:Ditto", "shared_first": shared_first}
-    (verdict,) = contract.verdicts(contract.Bench(section, tmp_path))
-    assert verdict.outcome == ("failed" if complaint else "passed")
-    assert complaint in verdict.detail
+    (result,) = contract.run_checks(contract.Harness(section, tmp_path))
+    assert result.outcome == ("failed" if complaint else "passed")
+    assert complaint in result.detail

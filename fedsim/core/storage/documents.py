@@ -12,15 +12,15 @@ from fedsim.core.storage.atomic import write_atomically
 from fedsim.core.storage.formats import FORMAT
 from fedsim.core.storage.text_files import read_text
 
-MOST_BYTES = 64 * 2**20
-_DEEPEST = 32
+MAX_BYTES = 64 * 2**20
+_MAX_DEPTH = 32
 
 
 def parse(text: str, where: object, loads: Callable[[str], Any] = tomllib.loads) -> Any:
     """A mistake of syntax is left to the caller, who knows the remedy."""
     try:
         level = [values := loads(text)]
-        for _ in range(_DEEPEST + 1):
+        for _ in range(_MAX_DEPTH + 1):
             nested = (part for part in level if isinstance(part, dict | list))
             level = [
                 v for part in nested for v in (part.values() if isinstance(part, dict) else part)
@@ -29,13 +29,13 @@ def parse(text: str, where: object, loads: Callable[[str], Any] = tomllib.loads)
             return values
     except RecursionError:
         pass
-    raise InputError(f"{where} nests more than {_DEEPEST} lists or tables. Flatten it.")
+    raise InputError(f"{where} nests more than {_MAX_DEPTH} lists or tables. Flatten it.")
 
 
 def read_document(path: Path) -> dict[str, Any]:
     try:
         loads = json.loads if path.suffix == ".json" else tomllib.loads
-        return dict(parse(read_text(path, MOST_BYTES), path, loads))
+        return dict(parse(read_text(path, MAX_BYTES), path, loads))
     except (ValueError, TypeError) as error:
         raise InputError(f"{path} is damaged ({error}). Restore it from a copy.") from error
 

@@ -31,7 +31,7 @@ class Selection(Options):
         return data, owners
 
 
-class _Few(Selection):
+class _Coreset(Selection):
     points: int = Field(20, ge=2)
     """How many samples each client keeps. One that has fewer keeps them all."""
 
@@ -54,14 +54,14 @@ class _Few(Selection):
     def _keep(self, data: Dataset, rows: Integers, random: RandomState) -> Integers: ...
 
 
-class Random(_Few):
+class Random(_Coreset):
     """Experimental: each client keeps a few samples, drawn at random."""
 
     def _keep(self, data: Dataset, rows: Integers, random: RandomState) -> Integers:
         return random.permutation(rows)[: self.points]
 
 
-class _OnFunction(_Few):
+class _FunctionCoreset(_Coreset):
     dimensions: ClassVar[tuple[int, ...]]
 
     def apply(self, data: Dataset, owners: Integers, seed: int) -> tuple[Dataset, Integers]:
@@ -88,7 +88,7 @@ class _OnFunction(_Few):
         """Which of these distinct, sorted places to keep."""
 
 
-class Grid(_OnFunction):
+class Grid(_FunctionCoreset):
     """Experimental: each client keeps the samples nearest to an even, square grid."""
 
     dimensions = (1, 2)
@@ -100,7 +100,7 @@ class Grid(_OnFunction):
         return _nearest(places, np.stack(np.meshgrid(*axes), axis=-1).reshape(-1, dimension))
 
 
-class Curvature(_OnFunction):
+class Curvature(_FunctionCoreset):
     """Experimental: each client keeps samples where its function of one input bends.
 
     The derivatives are differences between its samples, so these must be dense and without noise.
@@ -118,7 +118,7 @@ class Curvature(_OnFunction):
         return _nearest(places, wanted[:, None])
 
 
-class Mesh(_OnFunction):
+class Mesh(_FunctionCoreset):
     """Experimental: each client simplifies the surface of its function of two inputs."""
 
     dimensions = (2,)

@@ -47,7 +47,7 @@ class _Analytic(DataSource):
         "partition": {"kind": "column"},
     }
 
-    def _posed(
+    def _raw_data(
         self,
         function: Callable[[Tensor, Tensor], Tensor],
         terms: Tensor,
@@ -101,7 +101,7 @@ class Quadratic(_Analytic):
         terms = torch.cat([factors * eigenvalues, centres.expand(-1, self.dimension)], dim=1)
         best = (factors * centres).sum() / factors.sum()
         minimum = _quadratic(best.expand(clients, self.dimension), terms).mean().item()
-        return self._posed(_quadratic, terms[:, None], self.dimension, minimum)
+        return self._raw_data(_quadratic, terms[:, None], self.dimension, minimum)
 
 
 class LeastSquares(_Analytic):
@@ -138,7 +138,7 @@ class LeastSquares(_Analytic):
         minimum = np.mean((values - left @ (left.T @ values)) ** 2) / 2
         rows = torch.from_numpy(np.column_stack([matrix, values]))
         terms = rows.expand(clients, -1, -1) if self.shared else rows.unflatten(0, (clients, -1))
-        return self._posed(_squared_residual, terms, self.dimension, float(minimum))
+        return self._raw_data(_squared_residual, terms, self.dimension, float(minimum))
 
 
 class MullerBrown(_Analytic):
@@ -152,4 +152,4 @@ class MullerBrown(_Analytic):
     def load(self, wanted: Wanted) -> RawData:
         term = torch.tensor(_MULLER_BROWN, dtype=torch.float64).flatten()
         terms = term.expand(wanted.clients or _DEFAULT_CLIENTS, 1, -1)
-        return self._posed(_gaussians, terms, 2, _MULLER_BROWN_MINIMUM)
+        return self._raw_data(_gaussians, terms, 2, _MULLER_BROWN_MINIMUM)

@@ -37,9 +37,9 @@ _SUFFIXES = {
     ".webp",
 }
 _SYSTEM_FILES = {"__macosx", "thumbs.db", "desktop.ini"}
-_LARGEST_UNASKED_SIDE = 256
+_MAX_DEFAULT_SIDE = 256
 _BYTE = 255
-_LEAST_CONTRAST = 1 / 8  # of the full range, which leaves 32 grey levels in a byte
+_MIN_CONTRAST = 1 / 8  # of the full range, which leaves 32 grey levels in a byte
 
 _Labelled = list[tuple[Path, str]]
 
@@ -96,7 +96,7 @@ class ImageFolder(DataSource):
     def _format(self, images: list[ImageFile]) -> tuple[int, Size]:
         sizes = Counter(image.size for image in images)
         size = (self.image_size,) * 2 if self.image_size else sizes.most_common(1)[0][0]
-        if self.image_size is None and max(size) > _LARGEST_UNASKED_SIDE:
+        if self.image_size is None and max(size) > _MAX_DEFAULT_SIDE:
             raise InputError(
                 f"data.path: the images are {size[0]}x{size[1]} pixels, and all are held in "
                 "memory. Set data.image_size, for example to 64."
@@ -139,9 +139,9 @@ class ImageFolder(DataSource):
         if spec is None and shallow is None:
             if is_float.any() and not is_float.all():
                 logger.warning("%s: mixing float and integer pixels as they are.", self.path)
-            if is_float.any() or not fits or np.median(high - low) < _LEAST_CONTRAST:
+            if is_float.any() or not fits or np.median(high - low) < _MIN_CONTRAST:
                 return False
-        elif not fits or high.max() < _LEAST_CONTRAST:
+        elif not fits or high.max() < _MIN_CONTRAST:
             others = f"{shallow} has" if shallow else "the federation's images have"
             raise InputError(
                 f"data.path: {others} 8 bits a channel, and deeper ones such as {deep[0].path} "
@@ -166,10 +166,10 @@ def _full_scale(pixels: NDArray[Any]) -> float:
 
 
 def _entries(folder: Path) -> list[Path]:
-    return sorted(entry for entry in folder.iterdir() if not _is_clutter(entry.name))
+    return sorted(entry for entry in folder.iterdir() if not _is_system_file(entry.name))
 
 
-def _is_clutter(name: str) -> bool:
+def _is_system_file(name: str) -> bool:
     return name.startswith(".") or name.casefold() in _SYSTEM_FILES
 
 
@@ -181,7 +181,7 @@ def _labelled_images(root: Path) -> _Labelled:
         files = [
             path
             for path in sorted(folder.rglob("*"))
-            if path.is_file() and not any(map(_is_clutter, path.relative_to(folder).parts))
+            if path.is_file() and not any(map(_is_system_file, path.relative_to(folder).parts))
         ]
         by_class.append([(p, folder.name) for p in files if p.suffix.lower() in _SUFFIXES])
         strays += [str(p.relative_to(root)) for p in files if p.suffix.lower() not in _SUFFIXES]

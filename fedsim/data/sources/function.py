@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 from fedsim.core.errors import InputError, abridge, blame_input, suggest
 from fedsim.core.options import FunctionOptions
 from fedsim.core.randomness import Integers, seeded
-from fedsim.data.labels import label_order, mention_equal_numbers
+from fedsim.data.labels import label_order, warn_of_equal_numbers
 from fedsim.data.samples import Samples
 from fedsim.data.source import DataSource, RawData, Wanted
 from fedsim.data.spec import DataSpec, Scaling
@@ -51,7 +51,7 @@ class DataFunction(DataSource, FunctionOptions):
                 splits = {name: _read(part) for name, part in _parts(result).items()}
         first = splits["train"]
         if isinstance(result, Mapping) and wanted.spec is None:
-            _mention_unused_keys(result, wanted.column, len(first))
+            _warn_of_unused_keys(result, wanted.column, len(first))
         regression = self.task == "regression" or (
             self.task is None and first.targets.is_floating_point()
         )
@@ -111,7 +111,7 @@ def _split_keys(result: Mapping[Any, Any]) -> dict[str, str]:
     return {split: keys[0] for split, keys in given.items() if keys}
 
 
-def _mention_unused_keys(result: Mapping[Any, Any], column: str | None, samples: int) -> None:
+def _warn_of_unused_keys(result: Mapping[Any, Any], column: str | None, samples: int) -> None:
     used = {column, *_split_keys(result).values()}
     unused = [key for key, value in result.items() if key not in used and value is not None]
     if not unused:
@@ -200,6 +200,6 @@ def _groups(result: Any, column: str | None, samples: int) -> Integers | None:
         )
     names = list(map({value: str(value) for value in values}.__getitem__, values))
     clients = sorted(set(names), key=label_order)
-    mention_equal_numbers(clients, "partition.column")
+    warn_of_equal_numbers(clients, "partition.column")
     numbers = {name: number for number, name in enumerate(clients)}
     return np.array([numbers[name] for name in names], np.int64)

@@ -10,7 +10,7 @@ from fedsim.data.samples import Samples
 from fedsim.data.source import DataSource, RawData, Wanted
 from fedsim.data.spec import DataSpec
 
-_REACH = 2.5
+_HALF_WIDTH = 2.5
 _GRID = {1: 2001, 2: 31}
 _TEST_GRID = {1: 4000, 2: 100}
 
@@ -38,6 +38,6 @@ class Rastrigin(DataSource):
         return RawData(spec, self._on_grid(train), self._on_grid(test))
 
     def _on_grid(self, count: int) -> Samples:
-        axis = torch.linspace(-_REACH, _REACH, count, dtype=torch.float64)
+        axis = torch.linspace(-_HALF_WIDTH, _HALF_WIDTH, count, dtype=torch.float64)
         points = torch.cartesian_prod(*[axis] * self.dimension).view(-1, self.dimension)
         return Samples(points, rastrigin(points)[:, None])

@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 _FEW_VALUES = 20
 _MANY_CATEGORIES = 1000
-_BYTES_AN_INDICATOR = 8  # in float64, or in float32 with room for the rest of the run
+_BYTES_PER_INDICATOR = 8  # in float64, or in float32 with room for the rest of the run
 _RESAVED_INDEX = re.compile(r"Unnamed: \d+(\.\d+)?")
 
 
@@ -63,7 +63,7 @@ class CsvTable(DataSource):
                 f"{self.path} needs a feature and a target, and has {len(usable)} column to use. "
                 "Separate its columns with commas, semicolons or tabs."
             )
-        self._mention_doubtful_columns(table, features, names)
+        self._warn_of_doubtful_columns(table, features, names)
         for name in names:
             columns.drop_rows_without(table, name)
         numbers = Numbers(table, self.decimal, 'Set data.decimal = "." or ",".')
@@ -118,7 +118,7 @@ class CsvTable(DataSource):
             return tuple(usable[-1:])
         return tuple(table.find(name, "data.target") for name in given)
 
-    def _mention_doubtful_columns(
+    def _warn_of_doubtful_columns(
         self, table: Table, features: list[str], targets: tuple[str, ...]
     ) -> None:
         for name in (*features, *targets):
@@ -139,8 +139,8 @@ class CsvTable(DataSource):
                 client,
             )
         listed = [table.find(name, "data.categorical") for name in self.categorical]
-        if idle := [f"'{name}'" for name in listed if name not in features]:
-            logger.warning("data.categorical has no effect on %s: not a feature.", abridge(idle))
+        if unused := [f"'{name}'" for name in listed if name not in features]:
+            logger.warning("data.categorical has no effect on %s: not a feature.", abridge(unused))
 
     def _features(
         self, table: Table, numbers: Numbers, names: list[str]
@@ -178,7 +178,7 @@ class CsvTable(DataSource):
                 "data.categorical to keep it."
             )
         require_memory(
-            _BYTES_AN_INDICATOR * rows * sum(map(len, categories.values())),
+            _BYTES_PER_INDICATOR * rows * sum(map(len, categories.values())),
             f"{self.path}: an indicator for each of the {len(levels):,} values of '{name}'",
             "List it in data.ignore.",
         )

@@ -23,7 +23,7 @@ from fedsim.data.vocabulary import Texts, read_vocabulary, words_of
 
 logger = logging.getLogger(__name__)
 
-_MOST_CLASSES_IN_A_SMALL_TABLE = 20
+_MAX_CLASSES_IN_A_SMALL_TABLE = 20
 _SENTIMENTS = {"0": "negative", "neg": "negative", "1": "positive", "pos": "positive"}
 # Stop lists hold these, and they carry a review's verdict.
 _NEGATIONS = {"no", "nor", "not", "never", "nothing", "none", "cannot", "without"}
@@ -65,7 +65,7 @@ class _Text(DataSource):
         splits = self._splits(wanted)
         written = [label for split in splits for label in split.labels]
         labels, classes = number_classes(written, "data.target")
-        most = max(_MOST_CLASSES_IN_A_SMALL_TABLE, len(labels) / 2)
+        most = max(_MAX_CLASSES_IN_A_SMALL_TABLE, len(labels) / 2)
         if wanted.spec is None and not 2 <= len(classes) <= most:
             raise InputError(
                 f"data.target: the labels have {len(classes):,} different values in "
@@ -108,7 +108,7 @@ class TextTable(_Text):
         if not files:
             raise InputError(f"data.path: {self.path} holds no train.csv. Name the file itself.")
         if self.path.is_dir():
-            _mention_other_tables(self.path, files)
+            _warn_of_other_tables(self.path, files)
         table, *tests = (read_table(file, self.encoding, "data.encoding") for file in files)
         client = None if wanted.column is None else table.find(wanted.column, "partition.column")
         text, target = self._columns(table, client)
@@ -168,7 +168,7 @@ def _tables_in(folder: Path) -> list[Path]:
     return [] if train is None else [train] if test is None else [train, test]
 
 
-def _mention_other_tables(folder: Path, used: list[Path]) -> None:
+def _warn_of_other_tables(folder: Path, used: list[Path]) -> None:
     others = [path for path in sorted(folder.glob("[!.]*")) if path not in used]
     if names := [path.name for path in others if ".csv" in path.name.casefold()]:
         logger.warning("%s: not using %s.", folder, abridge(names))

@@ -15,7 +15,7 @@ from fedsim.data.tables.notation import MISSING, DecimalMark, are_mostly_numbers
 
 Mask = NDArray[np.bool_]
 
-_JUDGED_CELLS = 1000
+_SNIFFED_CELLS = 1000
 _COMMONLY_MISSING = sorted({*MISSING, *map(str.upper, MISSING), "NaN", "None"})
 _PLAIN_NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 
@@ -83,12 +83,12 @@ class Cells:
 
     def are_mostly_numbers(self) -> bool:
         """Judged by the first cells that are not missing."""
-        first = self.slice(0, _JUDGED_CELLS)
+        first = self.slice(0, _SNIFFED_CELLS)
         with suppress(pa.ArrowInvalid):
             if len(first) and np.isfinite(first.array.cast(pa.float64()).to_numpy()).all():
                 return True
         if first.missing().all():
-            first = self.where(~self.missing()).slice(0, _JUDGED_CELLS)
+            first = self.where(~self.missing()).slice(0, _SNIFFED_CELLS)
         return are_mostly_numbers(first)
 
     def plain_numbers(self, mark: DecimalMark | None) -> tuple[NDArray[np.float64], Mask]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from fedsim.data.tables.notation import are_mostly_numbers, is_missing, is_number
 
-JUDGED_ROWS = 200
+SNIFFED_ROWS = 200
 
 Rows = Sequence[list[str]]
 

@@ -21,7 +21,7 @@ __all__ = ["DecimalMark", "Numbers"]
 
 _FIRST_CELLS = 64
 _BLOCK_ROWS = 2**15  # so that a block of the matrix stays in the cache while its columns are filled
-_MOST_THREADS = 4
+_MAX_THREADS = 4
 _MARK_AND_NO_WORD = r"^[^A-DF-Za-df-z]*[.,][^A-DF-Za-df-z]*$"
 _NUMBER_WITH_EITHER_MARK = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"
 
@@ -49,7 +49,7 @@ class Numbers:
             for position, (name, mark) in enumerate(zip(names, marks, strict=True)):
                 self._read(name, mark, start, values[start : start + _BLOCK_ROWS, position], remedy)
 
-        with ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as pool:
+        with ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1)) as pool:
             list(pool.map(fill, range(0, len(values), _BLOCK_ROWS)))  # raises the first error
         return values
 

@@ -15,7 +15,7 @@ from fedsim.core.errors import InputError, abridge, suggest
 from fedsim.core.randomness import Integers
 from fedsim.core.storage.text_files import fold
 from fedsim.data.tables.header import (
-    JUDGED_ROWS,
+    SNIFFED_ROWS,
     could_be_names,
     counts_up,
     find_header,
@@ -110,7 +110,7 @@ def read_table(path: Path, encoding: str | None = None, key: str | None = None) 
     from fedsim.data.tables.records import read_records
 
     records = read_records(path, encoding, key)
-    first = records.first(JUDGED_ROWS)
+    first = records.first(SNIFFED_ROWS)
     start, header = find_header([cells for _, cells in first]) if first else (0, [])
     if not first or len(records.lines) + len(records.others) == start + 1:
         raise InputError(f"{path} has no rows of data. It needs a header row, then a row a record.")

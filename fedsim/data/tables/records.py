@@ -23,9 +23,9 @@ Row = tuple[int, list[str]]
 
 _DELIMITERS = "\t;|,"  # the comma last: it may also be a decimal mark
 _MEMORY_PER_BYTE = 16  # in a table of single digits: the text, its offsets, and the numbers
-_LONGEST_ROW_BYTES = 2**24
+_MAX_ROW_BYTES = 2**24
 _BLOCK_BYTES = 2**20
-_BLOCK_BYTES_A_COLUMN = 2**13
+_BLOCK_BYTES_PER_COLUMN = 2**13
 _SNIFFED_LINES = 200
 _SNIFFED_BYTES = 2**20
 _EXCEL_HINT = re.compile(rb'"?sep=([\t !#-~])"?[,;\t]*\n', re.IGNORECASE)
@@ -95,7 +95,7 @@ def read_records(path: Path, encoding: str | None, key: str | None) -> Records:
     except pa.ArrowInvalid as error:
         spanning_cells(content, delimiter, path)  # a stray quote is the likeliest cause
         raise InputError(
-            f"{path} has a row of more than {_LONGEST_ROW_BYTES // 2**20} MB, the most for a "
+            f"{path} has a row of more than {_MAX_ROW_BYTES // 2**20} MB, the most for a "
             "table. Check its line ends and quotes."
         ) from error
     count = len(arrays[0]) + len(others)
@@ -166,11 +166,11 @@ def _parse(
         )
 
     try:  # The quick way: on all cores, in blocks that fit in the cache.
-        block_bytes = min(_LONGEST_ROW_BYTES, max(_BLOCK_BYTES, _BLOCK_BYTES_A_COLUMN * width))
+        block_bytes = min(_MAX_ROW_BYTES, max(_BLOCK_BYTES, _BLOCK_BYTES_PER_COLUMN * width))
         table = read(block_bytes, is_regular=True)
     except pa.ArrowInvalid:  # some row has another width, or is longer than a block
-        table = read(_LONGEST_ROW_BYTES, is_regular=False)
-    csv.field_size_limit(max(csv.field_size_limit(), 2 * _LONGEST_ROW_BYTES))
+        table = read(_MAX_ROW_BYTES, is_regular=False)
+    csv.field_size_limit(max(csv.field_size_limit(), 2 * _MAX_ROW_BYTES))
     rows = csv.reader(texts.values(), delimiter=delimiter)
     others = {number: [c.strip() for c in row] for number, row in zip(texts, rows, strict=True)}
     return table.columns, others

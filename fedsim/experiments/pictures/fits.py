@@ -11,7 +11,7 @@ from fedsim.core.figures import COLOURS, panels
 from fedsim.data.samples import Samples
 from fedsim.data.spec import DataSpec
 
-_MOST_POINTS = 10_000
+_MAX_POINTS = 10_000
 
 
 def can_draw_fit(spec: DataSpec) -> bool:
@@ -27,7 +27,7 @@ def draw_fit(
     title: str,
     path: Path,
 ) -> None:
-    train, held_out = (s[:: 1 + len(s) // _MOST_POINTS] for s in (train, held_out))
+    train, held_out = (s[:: 1 + len(s) // _MAX_POINTS] for s in (train, held_out))
     outputs = model(held_out.inputs.clone())
     inputs, known = (spec.input_scaling.undo(s.inputs).numpy() for s in (held_out, train))
     truth, fitted, taught = (

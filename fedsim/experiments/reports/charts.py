@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from fedsim.core.figures import COLOURS, fit_scale, label_rounds, panels
+from fedsim.experiments.reports.labels import ROUNDS, Cost, metric_label
 from fedsim.experiments.reports.records import Record
-from fedsim.experiments.reports.study import Setting, Study, is_gain, shown
-from fedsim.experiments.reports.words import ROUNDS, Cost, in_words
+from fedsim.experiments.reports.study import Setting, Study, format_value, higher_is_better
 from fedsim.experiments.run_folder import series
 
 _LINE_STYLES = (
@@ -23,7 +23,7 @@ _LINE_STYLES = (
     (0, (9, 2)),
 )
 _FEW_POINTS = 12
-_MOST_MAPPED_CLIENTS, _MOST_NAMED_CLASSES = 100, 20
+_MAX_MAPPED_CLIENTS, _MAX_NAMED_CLASSES = 100, 20
 
 
 def lines_of(study: Study) -> list[str]:
@@ -63,12 +63,12 @@ def draw_curves(
 ) -> None:
     """The mean over the seeds, in a band from the least to the greatest."""
     for setting in settings:
-        x, ys = _on_one_grid(setting.counted, metric, cost)
+        x, ys = _interpolated(setting.counted, metric, cost)
         if len(x):
             _band(axes, study, study.line(setting), x, list(ys.T))
     if cost is ROUNDS:
         label_rounds(axes)
-    axes.set(xlabel=cost.label, ylabel=in_words(metric))
+    axes.set(xlabel=cost.label, ylabel=metric_label(metric))
     if cost is not ROUNDS:
         fit_scale(axes.xaxis, [line.get_xdata()[-1] for line in axes.get_lines()], 8)
     if axes.get_xscale() == "log":
@@ -84,12 +84,12 @@ def draw_against(axes: Any, study: Study, settings: list[Setting], metric: str) 
     for setting in settings:
         if values := study.values(setting, metric):
             x = setting.point[against]
-            lines[study.line(setting)][x if numeric else shown(x)] = values
+            lines[study.line(setting)][x if numeric else format_value(x)] = values
     for line, points in lines.items():
         _band(axes, study, line, list(points), list(points.values()))
     if numeric:
         fit_scale(axes.xaxis, [x for points in lines.values() for x in points], 20)
-    axes.set(xlabel=against, ylabel=in_words(metric))
+    axes.set(xlabel=against, ylabel=metric_label(metric))
     axes.grid()
 
 
@@ -106,7 +106,7 @@ def draw_clients(axes: Any, study: Study, settings: list[Setting], metric: str) 
     for setting in settings:
         scores = (run.population.get(metric, []) for run in setting.counted)
         known = [kept for own in scores if (kept := [v for v in own if v is not None])]
-        places = shares if is_gain(metric) else 1 - shares
+        places = shares if higher_is_better(metric) else 1 - shares
         if quantiles := [np.quantile(own, places, method="inverted_cdf") for own in known]:
             _band(axes, study, study.line(setting), 100 * shares, list(np.array(quantiles).T))
     axes.axvspan(0, 10, color="0.92", zorder=0)
@@ -122,19 +122,19 @@ def draw_clients(axes: Any, study: Study, settings: list[Setting], metric: str) 
         size="small",
     )
     axes.set(xlabel="Clients, from the worst served (%)", xlim=(0, 100))
-    axes.set_ylabel(f"{in_words(metric)} on own samples")
+    axes.set_ylabel(f"{metric_label(metric)} on own samples")
     axes.grid()
 
 
 def draw_labels(axes: Any, run: Record) -> None:
     """Clients side by side, ordered by their commonest class."""
-    counts = np.array(run.population["labels"], float)[:_MOST_MAPPED_CLIENTS]
+    counts = np.array(run.population["labels"], float)[:_MAX_MAPPED_CLIENTS]
     counts = counts[np.lexsort((-counts.max(axis=1), counts.argmax(axis=1)))]
     shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
     image = axes.imshow(shares.T, cmap="Blues", vmin=0, vmax=1, aspect="auto", interpolation="none")
     axes.figure.colorbar(image, label="Share of the client's samples")
     classes = run.manifest["data"]["classes"]
-    if len(classes) <= _MOST_NAMED_CLASSES:
+    if len(classes) <= _MAX_NAMED_CLASSES:
         axes.set_yticks(range(len(classes)), [str(name)[:20] for name in classes])
     population = run.population["population"]
     which = f"{len(counts)} of the {population:,}" if len(counts) < population else population
@@ -142,7 +142,7 @@ def draw_labels(axes: Any, run: Record) -> None:
 
 
 def scale_rows(row: Any, metric: str) -> None:
-    if not is_gain(metric):
+    if not higher_is_better(metric):
         values = [y for axes in row for line in axes.get_lines() for y in line.get_ydata()]
         fit_scale(row[0].yaxis, values, 20)
     row[0].autoscale_view()
@@ -173,13 +173,15 @@ def _band(axes: Any, study: Study, line: str, x: Any, seeds: list[Any]) -> None:
     axes.fill_between(x, low, high, color=look["color"], alpha=0.15, linewidth=0)
 
 
-def _on_one_grid(runs: list[Record], metric: str, cost: Cost) -> tuple[Any, Any]:
+def _interpolated(runs: list[Record], metric: str, cost: Cost) -> tuple[Any, Any]:
     """Seeds spend differently, so all are interpolated to the points of one, where all reach."""
     curves = []
     for run in runs:
-        spent = run.spent(*cost.keys)
+        cumulative_cost = run.cumulative_cost(*cost.keys)
         if (values := series(run.rows, metric)) and set(cost.keys) <= set(run.logged):
-            curves.append((np.array([spent[r] for r in values]) / cost.unit, [*values.values()]))
+            curves.append(
+                (np.array([cumulative_cost[r] for r in values]) / cost.unit, [*values.values()])
+            )
     if not curves:
         return [], None
     first, last = max(x[0] for x, _ in curves), min(x[-1] for x, _ in curves)

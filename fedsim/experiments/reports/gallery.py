@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from fedsim.core.figures import panels
-from fedsim.experiments.reports import charts, words
+from fedsim.experiments.reports import charts, labels
+from fedsim.experiments.reports.labels import metric_label
 from fedsim.experiments.reports.study import Setting, Study
-from fedsim.experiments.reports.words import in_words
 from fedsim.experiments.run_folder import series
 
 # Logged by every method, and either drawn already or of no use as a curve.
@@ -54,27 +54,29 @@ def draw_figures(study: Study, folder: Path) -> Iterator[Figure]:
 def _charts(study: Study) -> Iterator[_Chart]:
     for metric in study.metrics:
         draw = partial(charts.draw_result, metric=metric)
-        yield _Chart("learning", metric, in_words(metric), metric, draw)
+        yield _Chart("learning", metric, metric_label(metric), metric, draw)
     if study.settings.against or not study.metrics or study.metrics[0] not in study.logged:
         return
     main, runs = study.metrics[0], [run for s in study.compared for run in s.counted]
     is_compressed = any("compression" in run.scenario for run in runs)
-    for cost in (words.WORK, words.BYTES, *([words.UPLOAD] * is_compressed), words.TIME):
+    for cost in (labels.WORK, labels.BYTES, *([labels.UPLOAD] * is_compressed), labels.TIME):
         if set(cost.keys) <= set(study.logged):
             draw = partial(charts.draw_curves, metric=main, cost=cost)
-            description = f"{in_words(main)} against {cost.label.lower()}"
+            description = f"{metric_label(main)} against {cost.label.lower()}"
             yield _Chart("costs", f"{main}-by-{cost.name}", description, main, draw)
     for metric in ("accuracy", "rmse", "loss"):
         if any(metric in run.population for run in runs):
             draw = partial(charts.draw_clients, metric=metric)
-            yield _Chart("clients", "clients", f"{in_words(metric)} across clients", metric, draw)
+            yield _Chart(
+                "clients", "clients", f"{metric_label(metric)} across clients", metric, draw
+            )
             break
     for metric in study.logged:
         values = {value for run in runs for value in series(run.rows, metric).values()}
         is_usual = metric in ("local_epochs", "late_clients", "offline_clients")
         if not (_COMMON.fullmatch(metric) or metric in study.metrics) and len(values) > is_usual:
             draw = partial(charts.draw_curves, metric=metric)
-            yield _Chart("diagnostics", metric, in_words(metric), metric, draw)
+            yield _Chart("diagnostics", metric, metric_label(metric), metric, draw)
 
 
 def _label_maps(study: Study, folder: Path) -> Iterator[Figure]:

@@ -12,10 +12,10 @@ from fedsim.core.errors import InputError
 from fedsim.core.storage.atomic import write_atomically
 from fedsim.core.storage.disk_space import cannot_write
 from fedsim.experiments.reports import charts, summary
-from fedsim.experiments.reports.attacked import attacks_on
+from fedsim.experiments.reports.attack_results import find_attacks
 from fedsim.experiments.reports.gallery import draw_figures
+from fedsim.experiments.reports.labels import metric_label
 from fedsim.experiments.reports.study import Study
-from fedsim.experiments.reports.words import in_words
 
 _PRIVACY = ("delta", "simulated", "uncovered")
 _PNG = b"\x89PNG\r\n\x1a\n"
@@ -23,7 +23,7 @@ _PNG = b"\x89PNG\r\n\x1a\n"
 
 def write_report(study: Study, out: Path, attack_folders: list[Path]) -> dict[str, Path]:
     """What was written, by name."""
-    attacks = list(attacks_on(study, attack_folders))
+    attacks = list(find_attacks(study, attack_folders))
     is_own = out.resolve() == study.folder.resolve() or (out / "report.html").exists()
     if not is_own and out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"--out {out}: it holds other things. Name a new or empty folder.")
@@ -61,7 +61,11 @@ def _page(study: Study, **parts: object) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"embedded": _embedded, "toml": tomli_w.dumps, "in_words": in_words}
+    environment.filters |= {
+        "embedded": _embedded,
+        "toml": tomli_w.dumps,
+        "metric_label": metric_label,
+    }
     header, *rows = summary.as_lines(study)
     pictures = [] if study.is_sweep else sorted(study.folder.glob("*.png"))
     private = [run.summary["privacy"] for run in study.runs if "privacy" in run.summary]

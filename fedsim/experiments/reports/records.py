@@ -52,18 +52,18 @@ class Record:
         keys = (key for row in self.rows for key, value in row.items() if is_number(value))
         return list(dict.fromkeys(keys))
 
-    def spent(self, *costs: str) -> dict[int, float]:
+    def cumulative_cost(self, *costs: str) -> dict[int, float]:
         """By the end of each round; with no `costs`, the rounds themselves."""
         rounds = [row["round"] for row in self.rows]
         each = (sum(row.get(cost) or 0 for cost in costs) for row in self.rows)
         return dict(zip(rounds, accumulate(each) if costs else rounds, strict=True))
 
-    def outcome(self, metric: str, settled: bool = False) -> float | None:
-        """Its last value, or if `settled` its mean over the second half of the run."""
+    def outcome(self, metric: str, tail_mean: bool = False) -> float | None:
+        """Its last value, or if `tail_mean` its mean over the second half of the run."""
         if metric == "epsilon" and "privacy" in self.summary:  # that of every round begun
             return math.inf if self.summary["epsilon"] is None else float(self.summary["epsilon"])
         if values := list(series(self.rows, metric).values()):
-            tail = values[len(values) // 2 :] if settled else values[-1:]
+            tail = values[len(values) // 2 :] if tail_mean else values[-1:]
             return sum(tail) / len(tail)
         figure = (self.summary | self.summary.get("model", {})).get(metric)
         return figure if is_number(figure) else None

@@ -15,10 +15,10 @@ from fedsim.experiments.run_folder import RunFolder, series
 from fedsim.experiments.scenario.sweep import SweepSettings
 from fedsim.experiments.sweeps import index
 
-_MOST_PANELS = 4
+_MAX_PANELS = 4
 
 
-def is_gain(metric: str) -> bool:
+def higher_is_better(metric: str) -> bool:
     return "accuracy" in metric
 
 
@@ -32,8 +32,8 @@ class Setting:
     counted: list[Record]
     """Those that completed: an average with an unfinished run would mean nothing."""
 
-    def values(self, metric: str, settled: bool = False) -> list[float]:
-        return [v for run in self.counted if (v := run.outcome(metric, settled)) is not None]
+    def values(self, metric: str, tail_mean: bool = False) -> list[float]:
+        return [v for run in self.counted if (v := run.outcome(metric, tail_mean)) is not None]
 
     def validation(self) -> tuple[str, float] | None:
         for metric in ("validation_accuracy", "validation_loss"):
@@ -41,9 +41,9 @@ class Setting:
                 return metric, fmean(values)
         return None
 
-    def merit(self) -> tuple[int, float]:
+    def sort_key(self) -> tuple[int, float]:
         metric, value = self.validation() or ("", math.inf)
-        return len(self.counted), value if is_gain(metric) else -value
+        return len(self.counted), value if higher_is_better(metric) else -value
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Study:
     @cached_property
     def compared(self) -> list[Setting]:
         """The most completed seeds win, and then validation; the test samples have no say."""
-        return [max(tried, key=Setting.merit) for tried in self.candidates]
+        return [max(tried, key=Setting.sort_key) for tried in self.candidates]
 
     @property
     def runs(self) -> list[Record]:
@@ -93,7 +93,7 @@ class Study:
         return any(setting.values(metric) for setting in self.compared)
 
     def values(self, setting: Setting, metric: str) -> list[float]:
-        return setting.values(metric, settled=self.settings.against is not None)
+        return setting.values(metric, tail_mean=self.settings.against is not None)
 
     @cached_property
     def target(self) -> float | None:
@@ -102,20 +102,20 @@ class Study:
         if self.settings.target is not None:
             return self.settings.target
         finals = [fmean(v) for setting in self.compared if (v := setting.values(self.metrics[0]))]
-        lenient = ROUND_FLOOR if is_gain(self.metrics[0]) else ROUND_CEILING
-        return float(Context(2, lenient).create_decimal(repr(median(finals))))
+        rounding = ROUND_FLOOR if higher_is_better(self.metrics[0]) else ROUND_CEILING
+        return float(Context(2, rounding).create_decimal(repr(median(finals))))
 
     def costs_to_target(self, setting: Setting, *costs: str) -> list[float]:
         """For the seeds that reach it, until the first evaluation at which they do."""
         assert self.target is not None
         metric, found = self.metrics[0], []
-        sign = 1 if is_gain(metric) else -1
+        sign = 1 if higher_is_better(metric) else -1
         for run in setting.counted:
             there = (
                 r for r, v in series(run.rows, metric).items() if sign * v >= sign * self.target
             )
             if (first := next(there, None)) is not None:
-                found.append(run.spent(*costs)[first])
+                found.append(run.cumulative_cost(*costs)[first])
         return found
 
     @cached_property
@@ -124,7 +124,7 @@ class Study:
         over = self.settings.over
         keys = [key for key in over if key != self.settings.against]
         several = len(keys) + bool(self.settings.variants) > 1
-        suitable = (k for k in keys[::-1] if k != "strategy.name" and len(over[k]) <= _MOST_PANELS)
+        suitable = (k for k in keys[::-1] if k != "strategy.name" and len(over[k]) <= _MAX_PANELS)
         return next(suitable, None) if several else None
 
     @cached_property
@@ -146,19 +146,19 @@ class Study:
         section, _, last = key.rpartition(".")
         if last in ("name", "kind"):
             return section
-        twins = [other for other in self.settings.over if other.rpartition(".")[2] == last]
-        return last if set(twins) <= {key} else key
+        namesakes = [other for other in self.settings.over if other.rpartition(".")[2] == last]
+        return last if set(namesakes) <= {key} else key
 
     def describe(self, point: dict[str, Any]) -> str:
         return ", ".join(
-            shown(value)
+            format_value(value)
             if key.endswith((".name", ".kind"))
-            else f"{self.short(key)} = {shown(value)}"
+            else f"{self.short(key)} = {format_value(value)}"
             for key, value in point.items()
         )
 
 
-def shown(value: object) -> str:
+def format_value(value: object) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import Any
 
-from fedsim.data.tables.writing import to_csv
-from fedsim.experiments.reports.study import Setting, Study, is_gain, shown
-from fedsim.experiments.reports.words import in_words
+from fedsim.data.tables.writer import to_csv
+from fedsim.experiments.reports.labels import metric_label
+from fedsim.experiments.reports.study import Setting, Study, format_value, higher_is_better
 from fedsim.experiments.run_folder import series
 
-_ASIDES = ("worst_tenth", "round_seconds")  # left out where a page's width is short
+_OPTIONAL_COLUMNS = ("worst_tenth", "round_seconds")  # left out where a page's width is short
 _LATEX = {c: f"\\{c}" for c in "&%$#_{}"} | {c: f"{{{c}}}" for c in "[]*"}
 _LATEX |= {
     "\\": r"\textbackslash{}",
@@ -69,13 +69,15 @@ def columns(study: Study) -> list[Column]:
     if any(any(setting.values("void_rounds")) for setting in settings):
         wanted.append("void_rounds")
     for metric in filter(study.has, dict.fromkeys(wanted)):
-        found.append(Column(metric, in_words(metric), [study.values(s, metric) for s in settings]))
+        found.append(
+            Column(metric, metric_label(metric), [study.values(s, metric) for s in settings])
+        )
     if "simulated_seconds" in study.logged and "simulated_seconds" not in wanted:
         means = [
             [fmean(series(r.rows, "simulated_seconds").values() or [0]) for r in s.counted]
             for s in settings
         ]
-        found.append(Column("round_seconds", in_words("simulated_seconds"), means))
+        found.append(Column("round_seconds", metric_label("simulated_seconds"), means))
     if study.target is not None:
         costs = {"rounds": [], "simulated_seconds": ["simulated_seconds"]}
         for name, keys in costs.items():
@@ -99,7 +101,9 @@ def as_lines(study: Study, brief: bool = False) -> list[list[str]]:
     """A header, then a row for each setting."""
     found, keys = columns(study), names(study, study.compared[0])
     if brief:
-        found = [c for c in found if c.key in study.metrics or not c.key.startswith(_ASIDES)]
+        found = [
+            c for c in found if c.key in study.metrics or not c.key.startswith(_OPTIONAL_COLUMNS)
+        ]
     lines = [
         [
             *(study.short(key).replace("_", " ").capitalize() for key in keys),
@@ -110,7 +114,7 @@ def as_lines(study: Study, brief: bool = False) -> list[list[str]]:
     for row, setting in enumerate(study.compared):
         counted, seeds = len(setting.counted), len(setting.runs)
         n = str(seeds) if counted == seeds else f"{counted} of {seeds}"
-        labels = map(shown, names(study, setting).values())
+        labels = map(format_value, names(study, setting).values())
         lines.append([*labels, n, *(column.text(row, counted) for column in found)])
     return lines
 
@@ -137,7 +141,7 @@ def caption(study: Study, brief: bool = False) -> str:
     if not brief and any(key.startswith("worst_tenth") for key in keys):
         text += " The worst tenth is of the clients, each scored on its own training samples."
     if study.target is not None:
-        side = "at least" if is_gain(study.metrics[0]) else "at most"
+        side = "at least" if higher_is_better(study.metrics[0]) else "at most"
         text += f" The target is a {study.metrics[0].replace('_', ' ')} of {side} {study.target:g}."
     if any(setting.tuned for setting in study.compared):
         text += " Tuned values were chosen on validation samples."

@@ -42,7 +42,7 @@ class Draft:
         file = _find(DEFAULT if source is None else os.fspath(source))
         # Text copied from a web page brings no-break spaces, which TOML allows only in quotes.
         is_bundled = file in bundled_scenarios().values()
-        text = read_text(file, documents.MOST_BYTES, "utf-8" if is_bundled else None)
+        text = read_text(file, documents.MAX_BYTES, "utf-8" if is_bundled else None)
         text = re.sub(r"(?m)^[^\"'\n]*", lambda m: m[0].replace("\xa0", " "), text)
         if not text.strip():
             raise InputError(f"{file} is empty. `fedsim init` writes one to start from.")

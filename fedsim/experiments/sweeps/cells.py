@@ -12,8 +12,8 @@ from pydantic import BaseModel
 from fedsim.core.errors import InputError, suggest
 from fedsim.experiments.scenario.sweep import TUNE, SweepSettings
 
-_MOST_CELLS = 100_000
-_LONGEST_NAME = 160
+_MAX_CELLS = 100_000
+_MAX_NAME = 160
 
 
 class Cell(BaseModel, frozen=True):
@@ -29,8 +29,8 @@ class Cell(BaseModel, frozen=True):
         setting = ",".join(filter(None, [self.variant, *values]))
         name = re.sub(r"[^\w.,=+-]+", "_", setting).lstrip(".-=+")
         # Names that differ only in what a folder's name cannot hold still get a folder each.
-        if name != setting.replace(" ", "_") or len(name.encode()) > _LONGEST_NAME:
-            start = name.encode()[:_LONGEST_NAME].decode(errors="ignore")
+        if name != setting.replace(" ", "_") or len(name.encode()) > _MAX_NAME:
+            start = name.encode()[:_MAX_NAME].decode(errors="ignore")
             name = f"{start}-{zlib.crc32(setting.encode()):08x}".lstrip("-")
         return ",".join(filter(None, [name, f"seed={self.seed}"]))
 
@@ -61,8 +61,8 @@ def cells_of(settings: SweepSettings, first_seed: int) -> list[Cell]:
         hint = suggest(settings.against, settings.over) if settings.over else "Add it there."
         raise InputError(f"sweep.against: '{settings.against}' is not in sweep.over. {hint}")
     count = settings.seeds * _size(settings.over) * sum(map(_size, tunings.values()))
-    if count > _MOST_CELLS:
-        raise InputError(f"sweep: that is {count:,} runs. Split it into sweeps of {_MOST_CELLS:,}.")
+    if count > _MAX_CELLS:
+        raise InputError(f"sweep: that is {count:,} runs. Split it into sweeps of {_MAX_CELLS:,}.")
     cells = [
         Cell(variant=variant, point=point, tuned=tuned, seed=seed)
         for seed in range(first_seed, first_seed + settings.seeds)

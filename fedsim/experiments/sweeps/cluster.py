@@ -14,14 +14,16 @@ from fedsim.experiments.runs.relocation import relative_paths
 from fedsim.experiments.runs.request import Request, drafted
 from fedsim.experiments.runs.signals import Signals
 from fedsim.experiments.scenario.scenario import check_scenario
-from fedsim.experiments.sweeps.jobs import Ending, Job, attempt
+from fedsim.experiments.sweeps.jobs import Job, JobOutcome, attempt
 from fedsim.runtimes.ray.cluster import connected
 from fedsim.runtimes.ray.runtime import RayRuntime
 from fedsim.runtimes.superlink.portable import Files, write_files
 from fedsim.training.process import training_process
 
 
-def on_cluster(jobs: list[Job], runtime: RayRuntime, cells: int) -> Iterator[tuple[Job, Ending]]:
+def on_cluster(
+    jobs: list[Job], runtime: RayRuntime, cells: int
+) -> Iterator[tuple[Job, JobOutcome]]:
     """A cell comes back whole or not at all, so one that has begun is finished here."""
     runtime.check()
     with connected(runtime.address, runtime.workers) as cluster:
@@ -29,20 +31,20 @@ def on_cluster(jobs: list[Job], runtime: RayRuntime, cells: int) -> Iterator[tup
 
         runtime.require_gpu_if_asked(cluster.gpus > 0)
         plan = cluster.plan(runtime.workers, cells, runtime.device != "cpu")
-        ended_here: list[tuple[Job, Ending]] = []
+        local_outcomes: list[tuple[Job, JobOutcome]] = []
 
-        def works() -> Iterator[tuple[Job, bytes]]:
+        def payloads() -> Iterator[tuple[Job, bytes]]:
             for job in jobs:
-                ending = attempt(job.finish if job.has_begun else partial(_pack, job))
-                if ending.value is None:
-                    ended_here.append((job, ending))
+                outcome = attempt(job.run if job.has_started else partial(_pack, job))
+                if outcome.value is None:
+                    local_outcomes.append((job, outcome))
                 else:
-                    yield job, ending.value
+                    yield job, outcome.value
 
-        for job, result in as_tasks(works(), plan):
+        for job, result in as_tasks(payloads(), plan):
             stored = attempt(partial(_store, job, result))
             yield job, stored.value or stored
-        yield from ended_here
+        yield from local_outcomes
 
 
 def _pack(job: Job) -> bytes:
@@ -63,22 +65,22 @@ def _pack(job: Job) -> bytes:
         return pack(partial(_run, replace(experiment, scenario=scenario)))
 
 
-def _run(experiment: Experiment) -> tuple[Ending, Files]:
+def _run(experiment: Experiment) -> tuple[JobOutcome, Files]:
     with scratch_folder() as out, training_process():
         request = Request(quiet=True, curves=False)
-        ending = attempt(lambda: run_prepared(experiment, out, request, Signals()))
+        outcome = attempt(lambda: run_prepared(experiment, out, request, Signals()))
         files = (path for path in out.rglob("[!.]*") if path.is_file())
         contents = {path.relative_to(out).as_posix(): path.read_bytes() for path in files}
-        return replace(ending, value=None), contents
+        return replace(outcome, value=None), contents
 
 
-def _store(job: Job, result: Callable[[], tuple[Ending, Files]]) -> Ending:
-    ending, files = result()
+def _store(job: Job, result: Callable[[], tuple[JobOutcome, Files]]) -> JobOutcome:
+    outcome, files = result()
     if files:
         with atomic_folder(job.folder) as folder:
             write_files(folder, files)
             run = RunFolder(folder)
             if run.manifest.exists():  # its ways to the user's files led from the worker's folder
-                ways = {"relative_paths": relative_paths(run.read_scenario(), job.folder)}
-                run.write_json(run.manifest, run.read_json(run.manifest) | ways)
-    return ending
+                paths = {"relative_paths": relative_paths(run.read_scenario(), job.folder)}
+                run.write_json(run.manifest, run.read_json(run.manifest) | paths)
+    return outcome

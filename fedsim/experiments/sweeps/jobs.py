@@ -16,7 +16,7 @@ from fedsim.experiments.sweeps.snapshot import Snapshot
 
 
 @dataclass(frozen=True)
-class Ending:
+class JobOutcome:
     error: str | None = None
     is_refusal: bool = False
     notices: list[str] = field(default_factory=list)
@@ -34,28 +34,28 @@ class Job:
     """The keys of its scenario that name files, in case those have moved since it began."""
 
     @property
-    def has_begun(self) -> bool:
+    def has_started(self) -> bool:
         return RunFolder(self.folder).manifest.exists()
 
     @property
     def is_done(self) -> bool:
-        return self.has_begun and RunFolder(self.folder).status() in FINISHED
+        return self.has_started and RunFolder(self.folder).status() in FINISHED
 
-    def finish(self) -> None:
+    def run(self) -> None:
         request = replace(self.request, prepare=self.snapshot.prepare)
         with user_files.frozen_in(self.snapshot.folder):
-            if self.has_begun:
+            if self.has_started:
                 runtime = {k: v for k, v in request.overrides.items() if k.startswith("runtime.")}
                 resume_run(self.folder, replace(request, overrides=runtime | self.paths))
             else:
                 start_run(self.source, self.folder, request)
 
 
-def attempt(work: Callable[[], object]) -> Ending:
+def attempt(work: Callable[[], object]) -> JobOutcome:
     with collected_notices() as notices:
         try:
-            return Ending(notices=notices, value=work())
+            return JobOutcome(notices=notices, value=work())
         except (InputError, RunError) as error:
-            return Ending(without_advice(error), isinstance(error, InputError), notices)
+            return JobOutcome(without_advice(error), isinstance(error, InputError), notices)
         except Exception as error:
-            return Ending(explain(error), notices=notices)
+            return JobOutcome(explain(error), notices=notices)

@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from fedsim.experiments.sweeps.jobs import Ending, Job, attempt
+from fedsim.experiments.sweeps.jobs import Job, JobOutcome, attempt
 
 
-def in_processes(jobs: list[Job], workers: int, threads: int) -> Iterator[tuple[Job, Ending]]:
+def in_processes(jobs: list[Job], workers: int, threads: int) -> Iterator[tuple[Job, JobOutcome]]:
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__])  # PyTorch is then imported once for all of them
     waiting = jobs[::-1]
@@ -36,26 +36,26 @@ def in_processes(jobs: list[Job], workers: int, threads: int) -> Iterator[tuple[
             process.join()
 
 
-def _collect(answer: Any, job: Job, process: BaseProcess) -> tuple[Job, Ending]:
-    ending = None
+def _collect(answer: Any, job: Job, process: BaseProcess) -> tuple[Job, JobOutcome]:
+    outcome = None
     with answer, suppress(EOFError):
-        ending = answer.recv()
+        outcome = answer.recv()
     process.join()
     lost = f"Its process ended with the code {process.exitcode}. It may have run out of memory."
-    return job, ending or Ending(lost)
+    return job, outcome or JobOutcome(lost)
 
 
 def _work(job: Job, threads: int, environment: dict[str, str], pipe: Connection) -> None:
     os.setpgid(0, 0)  # Ctrl-C comes from the sweep alone: a second signal would skip the checkpoint
     os.environ.clear()
     os.environ.update(environment)
-    threading.Thread(target=_end_with_the_sweep, daemon=True).start()
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
     torch.set_num_threads(threads)
     with suppress(KeyboardInterrupt):
-        pipe.send(attempt(job.finish))
+        pipe.send(attempt(job.run))
 
 
-def _end_with_the_sweep() -> None:
+def _exit_with_parent() -> None:
     sweep = multiprocessing.parent_process()
     assert sweep is not None
     sweep.join()

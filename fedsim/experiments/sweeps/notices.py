@@ -13,26 +13,26 @@ class Notices:
     """An option that has an effect in some of the runs is not called idle for the others."""
 
     def __init__(self) -> None:
-        self._said: set[str] = set()
-        self._idle: dict[str, set[tuple[str, str]]] = {}
+        self._logged: set[str] = set()
+        self._unused: dict[str, set[tuple[str, str]]] = {}
         self._effective: set[tuple[str, str]] = set()
 
-    def note_base(self, scenario: Scenario) -> None:
+    def add_base(self, scenario: Scenario) -> None:
         """The scenario as it is written need not be among the runs."""
         for key, notice in scenario.unused.items():
             if not key.startswith("sweep."):
-                self._idle.setdefault(notice, set())
+                self._unused.setdefault(notice, set())
 
-    def note_run(self, scenario: Scenario) -> None:
+    def add_run(self, scenario: Scenario) -> None:
         for key, value in dotted(scenario.document).items():
             option = ".".join(key.split(".")[:2])  # its value may be a table
             notice = scenario.unused.get(option)
-            settings = self._effective if notice is None else self._idle.setdefault(notice, set())
+            settings = self._effective if notice is None else self._unused.setdefault(notice, set())
             settings.add((key, repr(value)))
 
-    def say(self, notices: Iterable[str]) -> None:
+    def log(self, notices: Iterable[str]) -> None:
         for notice in notices:
-            is_moot = notice in self._idle and self._idle[notice] <= self._effective
-            if notice not in self._said and not is_moot:
-                self._said.add(notice)
+            is_obsolete = notice in self._unused and self._unused[notice] <= self._effective
+            if notice not in self._logged and not is_obsolete:
+                self._logged.add(notice)
                 logger.warning("%s", notice)

@@ -28,11 +28,11 @@ from fedsim.experiments.scenario.scenario import Scenario, check_scenario
 
 logger = logging.getLogger(__name__)
 
-_DECIDING_THE_SPLIT = ("seed", "data", "partition", "selection")
+_SPLIT_KEYS = ("seed", "data", "partition", "selection")
 
 
 def split_of(document: dict[str, Any]) -> dict[str, Any]:
-    return {name: document[name] for name in _DECIDING_THE_SPLIT}
+    return {name: document[name] for name in _SPLIT_KEYS}
 
 
 def data_checksum(scenario: Scenario, format: int) -> str:
@@ -54,26 +54,26 @@ class Snapshot:
         """A file's copy is used only once it was edited, so that messages name the user's own."""
         edited = _edited_files(scenario)
         while True:
-            experiment = prepare(_reading_from(edited, scenario))
+            experiment = prepare(_with_copies(edited, scenario))
             if (meanwhile := _edited_files(scenario)).keys() <= edited.keys():
                 break
             edited |= meanwhile
         self._require_same_data(scenario.document, experiment.data_checksum, experiment.format)
         return experiment
 
-    def note_data(self, document: dict[str, Any], checksum: str) -> None:
-        path = self._note(document)
+    def record_data(self, document: dict[str, Any], checksum: str) -> None:
+        path = self._record_path(document)
         with writing_to_scratch():
             path.parent.mkdir(exist_ok=True)
             write_atomically(path, tomli_w.dumps(split_of(document) | {"checksum": checksum}))
 
     def _require_same_data(self, document: dict[str, Any], checksum: str, format: int) -> None:
         """Checksums are of a split, so the first run of a new split reads an earlier one again."""
-        own = self._note(document)
+        own = self._record_path(document)
         with FileLock(self.folder / "data.lock"):
             earlier = own if own.exists() else next(own.parent.glob("*.toml"), None)
             if earlier is None:
-                self.note_data(document, checksum)
+                self.record_data(document, checksum)
                 return
         split = read_document(earlier)
         before = split.pop("checksum")
@@ -83,7 +83,7 @@ class Snapshot:
 
         if (now := checksum if earlier == own else read_again()) == before:
             if earlier != own:
-                self.note_data(document, checksum)
+                self.record_data(document, checksum)
         elif read_again() == now:
             raise InputError(
                 "The data has changed since the sweep began. Put it back and run the sweep again, "
@@ -95,7 +95,7 @@ class Snapshot:
                 "samples. Seed what draws it."
             )
 
-    def _note(self, document: dict[str, Any]) -> Path:
+    def _record_path(self, document: dict[str, Any]) -> Path:
         source = document["data"]["name"], document["data"].get("path")
         return self.folder / f"data-{_digest(source)}" / f"{_digest(split_of(document))}.toml"
 
@@ -117,7 +117,7 @@ def _edited_files(scenario: Scenario) -> dict[str, Path]:
     }
 
 
-def _reading_from(copies: dict[str, Path], scenario: Scenario) -> Scenario:
+def _with_copies(copies: dict[str, Path], scenario: Scenario) -> Scenario:
     """The document goes on naming the user's files."""
     for key, copy in copies.items():
         name, _, option = key.partition(".")

@@ -22,9 +22,9 @@ from fedsim.experiments.scenario.scenario import Scenario, check_scenario
 from fedsim.experiments.sweeps import index
 from fedsim.experiments.sweeps.cells import Cell, cells_of
 from fedsim.experiments.sweeps.cluster import on_cluster
-from fedsim.experiments.sweeps.earlier import EarlierRuns, format_of
+from fedsim.experiments.sweeps.existing_runs import ExistingRuns, format_of
 from fedsim.experiments.sweeps.index import Entry, Index
-from fedsim.experiments.sweeps.jobs import Ending, Job, attempt
+from fedsim.experiments.sweeps.jobs import Job, JobOutcome, attempt
 from fedsim.experiments.sweeps.local import in_processes
 from fedsim.experiments.sweeps.notices import Notices
 from fedsim.experiments.sweeps.snapshot import Snapshot
@@ -44,7 +44,7 @@ class Sweep:
     format: int
     snapshot: Snapshot
     _jobs: list[Job] = field(default_factory=list)
-    _earlier: EarlierRuns = field(default_factory=EarlierRuns)
+    _existing: ExistingRuns = field(default_factory=ExistingRuns)
     _notices: Notices = field(default_factory=Notices)
 
     @classmethod
@@ -68,34 +68,34 @@ class Sweep:
                 cells, snapshot = cells_of(base.sweep, base.seed), Snapshot(scratch)
                 sweep = cls(draft, base, overrides, cells, folder, format_of(folder), snapshot)
                 sweep._check_cells()
-            sweep._notices.say(notices)
+            sweep._notices.log(notices)
             yield sweep
 
     def run(self) -> Index:
         """A cell that fails does not stop the rest. If every one is refused, so is the sweep."""
         jobs = self._jobs
-        missing, endings = [job for job in jobs if not job.is_done], {}
+        missing, outcomes = [job for job in jobs if not job.is_done], {}
         with Signals().handled(), locked(self.folder), writing_to(self.folder):
             self._index({}).write(self.folder)
-            self._earlier.set_outdated_aside()
-            self._mention_other_runs(jobs)
+            self._existing.archive_outdated()
+            self._warn_of_other_runs(jobs)
             if done := len(jobs) - len(missing):
                 logger.warning("%d of the %d runs are done already.", done, len(jobs))
-            for number, (job, ending) in enumerate(self._carry_out(missing), start=done + 1):
-                endings[job.folder.name] = ending
+            for number, (job, outcome) in enumerate(self._run_jobs(missing), start=done + 1):
+                outcomes[job.folder.name] = outcome
                 status = RunFolder(job.folder).status() if job.is_done else "failed"
-                if not ending.is_refusal:
-                    self._notices.say(ending.notices)
+                if not outcome.is_refusal:
+                    self._notices.log(outcome.notices)
                     logger.warning("%d/%d  %s: %s", number, len(jobs), job.folder.name, status)
-            finished = self._index(endings)
+            finished = self._index(outcomes)
             finished.write(self.folder)
-        refusals = [ending.error for ending in endings.values() if ending.is_refusal]
+        refusals = [outcome.error for outcome in outcomes.values() if outcome.is_refusal]
         if len(refusals) == len(jobs):
             self._remove_if_empty()
             raise InputError(refusals[0])
         return finished
 
-    def _carry_out(self, jobs: list[Job]) -> Iterator[tuple[Job, Ending]]:
+    def _run_jobs(self, jobs: list[Job]) -> Iterator[tuple[Job, JobOutcome]]:
         runtime, cpus = self.base.runtime, allocated_cpus()
         if not jobs:
             return iter(())
@@ -107,7 +107,7 @@ class Sweep:
         # By all cells and not the missing ones, since the threads decide the rounding.
         workers = 1 if alone else min(most, len(self.cells))
         if workers == 1:
-            return ((job, attempt(job.finish)) for job in jobs)
+            return ((job, attempt(job.run)) for job in jobs)
         return in_processes(jobs, workers, max(1, cpus // workers))
 
     @property
@@ -137,7 +137,7 @@ class Sweep:
         return Job(self.source, request, self.folder / cell.folder_name, self.snapshot)
 
     def _check_cells(self) -> None:
-        self._notices.note_base(self.base)
+        self._notices.add_base(self.base)
         for cell in self.cells:
             job = self._job(cell)
             try:
@@ -149,30 +149,30 @@ class Sweep:
                     "sweep.tune: settings are chosen on validation samples, never on the test "
                     "samples. Set data.validation_fraction = 0.1."
                 )
-            if job.has_begun:
-                self._earlier.require_same(job, scenario)
-            self._notices.note_run(scenario)
+            if job.has_started:
+                self._existing.require_same(job, scenario)
+            self._notices.add_run(scenario)
             self.snapshot.add_files(scenario.document)
             values = dotted(scenario.document)
             paths = {key: values[key] for key in named_paths(scenario.document)}
             self._jobs.append(replace(job, paths=paths))
 
-    def _index(self, endings: dict[str, Ending]) -> Index:
+    def _index(self, outcomes: dict[str, JobOutcome]) -> Index:
         entries = [
             Entry(
                 **dict(cell),
                 folder=cell.folder_name,
-                error=ending.error,
-                refused=ending.is_refusal or None,
+                error=outcome.error,
+                refused=outcome.is_refusal or None,
             )
             for cell in self.cells
-            for ending in [endings.get(cell.folder_name, Ending())]
+            for outcome in [outcomes.get(cell.folder_name, JobOutcome())]
         ]
         return Index(
             format=self.format, name=self.base.name, settings=self.base.sweep, cells=entries
         )
 
-    def _mention_other_runs(self, jobs: list[Job]) -> None:
+    def _warn_of_other_runs(self, jobs: list[Job]) -> None:
         present = {path.parent for path in self.folder.glob("*/run.json")}
         if others := len(present - {job.folder for job in jobs}):
             logger.warning(

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from fedsim.core.errors import InputError
 from fedsim.core.randomness import Integers, generator
 from fedsim.data.points import Matrix, as_labels, as_points, require_distinct
-from fedsim.models.constructions.shears import Shears, flow_of, reached
+from fedsim.models.constructions.shears import Shears, apply_to, flow_of
 from fedsim.models.controlled_flow import OdeNetwork, affine
 
 Slab = Literal["clipped", "relu"]
@@ -49,18 +49,18 @@ def cluster_classifier(
     scale = _SIDE / np.where(np.ptp(points, axis=0) > 0, np.ptp(points, axis=0), 1)
     lift = affine(np.diag(scale), -scale * points.min(axis=0))
     smaller = int(2 * labels.sum() <= len(labels))
-    positions = reached(lift, points)
+    positions = apply_to(lift, points)
     waiting, staying = np.flatnonzero(labels == smaller), np.flatnonzero(labels != smaller)
     random, slabs = generator(seed, "clusters"), []
     while len(waiting):
         group, slab = _next_slab(positions, waiting, staying, activation, random)
         slabs.append(slab)
-        positions = reached(flow_of([slab], 1, activation), positions)
+        positions = apply_to(flow_of([slab], 1, activation), positions)
         waiting = np.setdiff1d(waiting, group)
     signs = np.array([-1.0, 1.0] if smaller else [1.0, -1.0])
     readout = affine(np.outer(signs, np.eye(points.shape[1])[-1]), -signs)
     network = OdeNetwork(lift, flow_of(slabs, 1, activation), readout)
-    if wrong := np.count_nonzero(reached(network, points).argmax(axis=1) != labels):
+    if wrong := np.count_nonzero(apply_to(network, points).argmax(axis=1) != labels):
         remedy = "Use fewer points" if activation == "clipped" else 'Use the activation "clipped"'
         raise InputError(f"Rounding in float64 leaves {wrong:,} points misclassified. {remedy}.")
     return network

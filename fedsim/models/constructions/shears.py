@@ -30,7 +30,7 @@ def flow_of(groups: list[Shears], width: int, activation: Activation) -> Control
 
 
 @torch.no_grad()
-def reached(module: nn.Module, points: Matrix) -> Matrix:
+def apply_to(module: nn.Module, points: Matrix) -> Matrix:
     return np.asarray(module(torch.from_numpy(points)))
 
 

@@ -15,7 +15,7 @@ from fedsim.data.points import (
     separating_direction,
     smallest_gap,
 )
-from fedsim.models.constructions.shears import Shears, flow_of, reached
+from fedsim.models.constructions.shears import Shears, apply_to, flow_of
 from fedsim.models.controlled_flow import ControlledFlow
 
 _DRAWS = 20
@@ -55,7 +55,7 @@ def simultaneous_control(
     best, least = None, math.inf
     for sweeps in _attempts(points, goals, width, generator(seed, "simultaneous control")):
         flow = flow_of(sweeps, width, "relu")
-        error = np.abs(reached(flow, points) - goals).max() / extent
+        error = np.abs(apply_to(flow, points) - goals).max() / extent
         if error < least:
             best, least = flow, error
         if least <= (_TOLERATED if len(sweeps) == 1 else _GOOD_ENOUGH):
@@ -83,7 +83,7 @@ def _attempts(
         v = separating_direction(goals, null_space(u[None]).T, random)
         if smallest_gap(points, u) > 0:
             first = _sweep(points, moves, u)
-            halfway = reached(flow_of([first], width, "relu"), points)
+            halfway = apply_to(flow_of([first], width, "relu"), points)
             if smallest_gap(halfway, v) > 0:
                 yield [first, _sweep(halfway, goals - halfway, v)]
 

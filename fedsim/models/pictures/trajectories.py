@@ -15,7 +15,7 @@ from fedsim.data.samples import Samples
 from fedsim.data.spec import DataSpec
 
 _METRICS = {"loss": "Loss", "accuracy": "Accuracy", "rmse": "Root mean squared error"}
-_MOST_PATHS = 300
+_MAX_PATHS = 300
 _PIXELS = 200
 
 
@@ -50,7 +50,7 @@ def draw_controls(
     states: Tensor, labels: Tensor | None, classes: tuple[str, ...], title: str, path: Path
 ) -> None:
     """A construction's points at the start, on their way, and at the end."""
-    kept = slice(None, None, math.ceil(states.shape[1] / _MOST_PATHS))
+    kept = slice(None, None, math.ceil(states.shape[1] / _MAX_PATHS))
     numbers = range(states.shape[1]) if labels is None else labels.tolist()
     states, colours = states[:, kept], class_colours(numbers)[kept]
     plane, names = _in_plane(states, keep_last=labels is not None)

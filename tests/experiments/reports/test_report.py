@@ -13,8 +13,8 @@ import tomli_w
 from support import invoke
 
 from fedsim.experiments.reports import charts, summary
+from fedsim.experiments.reports.labels import WORK
 from fedsim.experiments.reports.study import Study
-from fedsim.experiments.reports.words import WORK
 
 AWKWARD = [
     "<script>alert(1)</script>",

@@ -52,15 +52,15 @@ def test_every_run_gets_the_files_as_they_were_at_the_start(runtime):
 
 @pytest.mark.parametrize("keys", [{}, {"sweep.seeds": 1, "sweep.over.client.lr": [0.1, 0.2]}])
 def test_runs_are_refused_once_the_data_has_changed_and_go_on_when_it_is_back(keys, monkeypatch):
-    project, finish = write_project(), Job.finish
+    project, run_job = write_project(), Job.run
     table = (project / "t.csv").read_text()
 
-    def finish_and_edit(job):
-        finish(job)
+    def run_and_edit(job):
+        run_job(job)
         (project / "t.csv").write_text(table + "9,9,a\n")
 
     with monkeypatch.context() as patch:
-        patch.setattr(Job, "finish", finish_and_edit)
+        patch.setattr(Job, "run", run_and_edit)
         first, second = swept(project, keys)[0]
     assert (first, "data has changed" in second) == (None, True)
     (project / "t.csv").write_text(table)

@@ -13,9 +13,9 @@ _NAMES = {
 }
 
 
-def in_words(metric: str) -> str:
-    words = metric.replace("_", " ").replace("rmse", "RMSE").replace("own ", "own models' ")
-    return _NAMES.get(metric, words[:1].upper() + words[1:])
+def metric_label(metric: str) -> str:
+    text = metric.replace("_", " ").replace("rmse", "RMSE").replace("own ", "own models' ")
+    return _NAMES.get(metric, text[:1].upper() + text[1:])
 
 
 class Cost(NamedTuple):

@@ -50,7 +50,7 @@ def _from_scenario(source: str, overrides: dict[str, Any], round: int) -> tuple[
     return game, found.reward
 
 
-def answer(game: Game, found: Equilibrium) -> dict[str, Any]:
+def summarise(game: Game, found: Equilibrium) -> dict[str, Any]:
     payoffs = game.payoffs(found.efforts, found.reward)
     return {
         "thresholds": game.thresholds._asdict(),
@@ -68,8 +68,8 @@ def answer(game: Game, found: Equilibrium) -> dict[str, Any]:
     }
 
 
-def print_answer(game: Game, facts: dict[str, Any]) -> None:
-    interval, losers = facts["jump_interval"], facts["losing_clients"]
+def print_summary(game: Game, report: dict[str, Any]) -> None:
+    interval, losers = report["jump_interval"], report["losing_clients"]
     span = "from {:.6g} to {:.6g}".format(*interval) if interval else ""
     meanings = {
         "activation": "below it everyone gives the least",
@@ -79,16 +79,16 @@ def print_answer(game: Game, facts: dict[str, Any]) -> None:
     several = f"not unique: every mean effort {span} is one, and this is the least"
     print_table(
         [
-            *([name, f"{at:.7g}", meanings[name]] for name, at in facts["thresholds"].items()),
-            ["recommended", f"{facts['recommended_reward']:.7g}", "just above the jump"],
+            *([name, f"{at:.7g}", meanings[name]] for name, at in report["thresholds"].items()),
+            ["recommended", f"{report['recommended_reward']:.7g}", "just above the jump"],
             ["", "", ""],
-            ["reward factor", f"{facts['reward']:.7g}", ""],
-            ["mean effort", f"{facts['mean_effort']:.7g}", "weighted by data"],
-            ["total payment", f"{facts['total_payment']:.7g}", "a round"],
+            ["reward factor", f"{report['reward']:.7g}", ""],
+            ["mean effort", f"{report['mean_effort']:.7g}", "weighted by data"],
+            ["total payment", f"{report['total_payment']:.7g}", "a round"],
             [
                 "Nash gap",
-                f"{facts['nash_gap']:.2g}",
-                "a unique equilibrium" if facts["unique"] else several,
+                f"{report['nash_gap']:.2g}",
+                "a unique equilibrium" if report["unique"] else several,
             ],
             [
                 "losing",
@@ -97,7 +97,7 @@ def print_answer(game: Game, facts: dict[str, Any]) -> None:
             ],
         ]
     )
-    columns = game.shares, game.cost, facts["efforts"], facts["payments"], facts["payoffs"]
+    columns = game.shares, game.cost, report["efforts"], report["payments"], report["payoffs"]
     rows = [
         [
             str(client),

@@ -9,12 +9,12 @@ from fedsim.data.source import RawData
 from fedsim.data.spec import DataSpec
 
 
-def conformed(raw: RawData, spec: DataSpec) -> RawData:
+def conform_to_spec(raw: RawData, spec: DataSpec) -> RawData:
     """The same samples under `spec`, with its numbers for their classes."""
-    if _in_words(raw.spec) != _in_words(spec):
+    if _describe(raw.spec) != _describe(spec):
         raise InputError(
-            f"data: this device has {_in_words(raw.spec)}, and the federation takes "
-            f"{_in_words(spec)}. Convert the data."
+            f"data: this device has {_describe(raw.spec)}, and the federation takes "
+            f"{_describe(spec)}. Convert the data."
         )
     numbers = torch.from_numpy(find_labels(raw.spec.classes, spec.classes, "data"))
 
@@ -33,7 +33,7 @@ def conformed(raw: RawData, spec: DataSpec) -> RawData:
     return RawData(spec, renumbered(raw.train), test, texts=raw.texts, validation=validation)
 
 
-def _in_words(spec: DataSpec) -> str:
+def _describe(spec: DataSpec) -> str:
     units = " in bytes" if spec.input_scaling.divisor == 255 else ""
     targets = "classes" if spec.classes else f"{spec.outputs} targets"
     return f"{spec.kind} inputs of shape {list(spec.input_shape)}{units} with {targets}"

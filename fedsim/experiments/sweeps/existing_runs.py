@@ -32,7 +32,7 @@ def format_of(sweep: Path) -> int:
     return next(iter(formats), FORMAT)
 
 
-class EarlierRuns:
+class ExistingRuns:
     def __init__(self) -> None:
         self._data_checksums: dict[str, str] = {}
         self._outdated: dict[Path, list[str]] = {}
@@ -61,11 +61,11 @@ class EarlierRuns:
             return
         if (split := repr(split_of(wanted.document))) not in self._data_checksums:
             self._data_checksums[split] = data_checksum(wanted, folder.format())
-            job.snapshot.note_data(wanted.document, self._data_checksums[split])
+            job.snapshot.record_data(wanted.document, self._data_checksums[split])
         if self._data_checksums[split] != manifest.get("data_checksum"):
             raise InputError(f"{job.folder} was made before the data changed. {_REMEDY}")
 
-    def set_outdated_aside(self) -> None:
+    def archive_outdated(self) -> None:
         """An unfinished run whose files have changed begins again."""
         for folder, files in self._outdated.items():
             aside = folder.parent / "superseded"

@@ -39,7 +39,7 @@ class Attack:
         ]
 
 
-def attacks_on(study: Study, named: list[Path]) -> Iterator[Attack]:
+def find_attacks(study: Study, named: list[Path]) -> Iterator[Attack]:
     """Those inside the runs, those beside the study on one of its updates, and `named`."""
     for folder in named:
         if not (folder / _RESULT).is_file():

@@ -15,7 +15,7 @@ from fedsim.core.figures import COLOURS, fit_scale, panels
 from fedsim.core.storage.atomic import write_atomically
 from fedsim.core.storage.documents import read_document
 from fedsim.core.storage.tensor_files import load_tensors
-from fedsim.data.tables.writing import to_csv
+from fedsim.data.tables.writer import to_csv
 from fedsim.experiments.run_folder import FINISHED, RunFolder
 from fedsim.experiments.scenario.draft import Draft
 from fedsim.experiments.sweeps.sweep import Sweep
