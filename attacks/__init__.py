@@ -9,7 +9,7 @@ __all__ = ["attack"]
 
 
 def __getattr__(name: str) -> Any:
-    # On first use, so that the command line can register `fedsim attack` without PyTorch.
+    # Imported lazily, so that the command line can register `fedsim attack` without PyTorch.
     if name == "attack":
         from .api import attack
 

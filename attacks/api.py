@@ -156,7 +156,7 @@ def _writing_results(folder: Path) -> Iterator[None]:
 
 
 def _start_search(case: Case, labels_known: bool, seed: int) -> Search:
-    """The search gets the observation and, if they are said to be known, the labels. No more."""
+    """Give the search only the observation, and the labels if the attacker is told them."""
     if labels_known and case.labels is None:
         raise InputError(
             "--labels known: the labels were not kept. Use --labels infer, or run the scenario "

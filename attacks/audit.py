@@ -1,4 +1,4 @@
-"""An audit: accuracy, epsilon and reconstruction quality, over several levels of noise."""
+"""An audit: accuracy, epsilon and reconstruction quality at several levels of noise."""
 
 import logging
 import math
@@ -50,7 +50,7 @@ def run_audit(
     method: str,
     options: dict[str, Any],
 ) -> tuple[list[dict[str, float]], Path]:
-    """Each level's figures, and the folder. Run again, it does only what is missing."""
+    """Return each level's metrics, and the folder. A rerun does only what is missing."""
     options = choose_method(method, options).model_dump()
     draft = Draft.read(scenario)
     for key, value in overrides.items():

@@ -37,15 +37,15 @@ class Case:
     origin: dict[str, Any]
     default_folder: Path
     truth: Samples | None
-    """For the scorer alone, with the inputs in the attack's space."""
+    """The true samples, in the attack's input space. Only the scorer reads them."""
     labels: Tensor | None
-    """For an attacker who is said to know them, sorted so that they give no order away."""
+    """The labels for `--labels known`, sorted so that they do not reveal the samples' order."""
 
 
 def rebuild_model(
     draft: Draft, spec: DataSpec, start: dict[str, Tensor], live: dict[str, Any], format: int
 ) -> Model:
-    """The model of a draft's `[model]` section at `start`, checked on made-up data."""
+    """The model of a draft's `[model]` section at `start`, checked on dummy data."""
     user_code.announce(draft.values)
     scenario = check_scenario(draft, live)
     data = Dataset(spec, made_up_samples(spec), {}, None)

@@ -13,12 +13,12 @@ def inner(left: Sequence[Tensor], right: Sequence[Tensor]) -> Tensor:
 
 
 def relative_squared(found: Sequence[Tensor], target: Sequence[Tensor]) -> Tensor:
-    """Divided by the target's square: raw updates are so small that Adam would not see them."""
+    """The squared error over the target's squared norm. Unscaled, it is too small for Adam."""
     errors = [a - b for a, b in zip(found, target, strict=True)]
     return inner(errors, errors) / inner(target, target).clamp(min=_TINY)
 
 
 def cosine(found: Sequence[Tensor], target: Sequence[Tensor]) -> Tensor:
-    """1 - cos: blind to the scale, which clipping and the unknown path change."""
+    """1 - cos, which ignores the scale that clipping and the unknown path change."""
     lengths = [inner(part, part).clamp(min=_TINY).sqrt() for part in (found, target)]
     return 1 - inner(found, target) / lengths[0] / lengths[1]

@@ -41,7 +41,7 @@ class NormStatistics:
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        """Note what the layers see in this block's forward passes."""
+        """Record the layers' input statistics during this block's forward passes."""
         self._found = {layer: [] for layer in self._targets}
 
         def hook(layer: nn.Module, given: tuple[Tensor, ...]) -> None:
@@ -57,7 +57,7 @@ class NormStatistics:
                 handle.remove()
 
     def distance(self, guess: Tensor) -> Tensor:
-        """From the client's statistics or, if it withheld them, from those of typical inputs."""
+        """The distance from the client's statistics or, if it withheld them, from typical ones."""
         means = {
             layer: torch.stack(rows).mean(dim=0) for layer, rows in self._found.items() if rows
         }

@@ -27,10 +27,10 @@ class Observation:
     samples: int
     steps: int
     settings: ClientSettings
-    """With this round's rate as `lr`."""
+    """The client's settings, with this round's learning rate as `lr`."""
     terms: Terms
     defence: str | None = None
-    """In words, the clipping and noise between training and `end`."""
+    """A description of the clipping and noise between training and `end`."""
 
     @property
     def batch_size(self) -> int:
@@ -59,7 +59,7 @@ class Observation:
         """The data's gradient, as if it had been the same at every step.
 
         SGD's response to that gradient, and to the known terms, is then linear, so both are
-        worked out and the second is taken away. Under Adam only the signs mean anything.
+        computed and the second is subtracted. Under Adam only the signs mean anything.
         """
         if self.settings.optimizer != "sgd":
             return -self.update / (self.settings.lr * self.steps)

@@ -19,7 +19,7 @@ def pairing(found: Tensor, truth: Tensor) -> Tensor:
 
 
 def score_inputs(found: Tensor, truth: Tensor, images: bool) -> dict[str, float]:
-    """Means over the samples. Images lie in [0, 1]; other inputs are as the model takes them."""
+    """Mean scores. Images lie in [0, 1]; other inputs are as the model takes them."""
     paired = found[pairing(found, truth)].double()
     errors = (paired - truth.double()).square().flatten(1).mean(dim=1)
     if not images:

@@ -26,7 +26,7 @@ Objective = Callable[[Tensor, Tensor, float], Tensor]
 
 
 def step_decay(progress: float) -> float:
-    """A tenfold cut at 3/8, 5/8 and 7/8."""
+    """Cut the learning rate tenfold at 3/8, 5/8 and 7/8 of the search."""
     return 0.1 ** sum(progress >= eighths / 8 for eighths in (3, 5, 7))
 
 

@@ -36,10 +36,10 @@ def gradient_at(
 
 
 class Replay:
-    """Local SGD played again on the guess.
+    """Local SGD, replayed on the guess.
 
-    With one epoch or one batch, all of it. Otherwise reshuffling hides the later batches, so the
-    path is taken to be straight: one epoch is replayed, and matched to its share of the update.
+    With one epoch or one batch, every step is replayed. Otherwise reshuffling hides the later
+    batches, so the path is taken to be straight: one epoch is matched to its share of the update.
     """
 
     def __init__(self, view: Observation) -> None:
@@ -67,7 +67,7 @@ class Replay:
             if velocity and settings.momentum:
                 direction = _plus(direction, velocity, settings.momentum)
             velocity = direction
-            # Kept apart from the weights, in which so small a change would lose its digits.
+            # The update is kept apart from the weights, in which it would lose its digits.
             moved = (
                 _plus(moved, direction, -settings.lr)
                 if moved

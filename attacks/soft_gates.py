@@ -1,4 +1,4 @@
-"""Letting an attack feel where ReLUs and max-pools are about to switch.
+"""Surrogate gradients for ReLUs and max-pools.
 
 A gradient jumps when a unit switches, so its derivative says nothing of the switches, which carry
 much of the information. Here each gate keeps its exact value, and borrows the derivative of a

@@ -26,7 +26,7 @@ _MINOR_LAYER = 0.05  # few, strongly mixed equations mostly add local minima
 class Directions:
     vectors: Tensor
     ratios: Tensor
-    """The next singular value over each of theirs."""
+    """The first singular value that is left out, divided by that of each vector."""
 
 
 def input_directions(view: Observation, generator: torch.Generator) -> dict[nn.Module, Directions]:

@@ -9,7 +9,7 @@ __all__ = ["Game"]
 
 
 def __getattr__(name: str) -> Any:
-    # On first use, so that the command line can register `fedsim game` without NumPy.
+    # Imported lazily, so that the command line can register `fedsim game` without NumPy.
     if name == "Game":
         from .game import Game
 

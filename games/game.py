@@ -22,7 +22,7 @@ class Thresholds(NamedTuple):
     jump: float
     """The server's best choice lies just above this."""
     saturation: float
-    """Above this everyone gives the most."""
+    """Above this reward factor everyone gives the most."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Equilibrium:
     reward: float
     efforts: Values
     mean_effort: float
-    """Weighted by the clients' data."""
+    """The mean effort, weighted by the clients' data."""
     interval: tuple[float, float] | None = None
     """At the jump, the range of mean efforts that are all equilibria. `efforts` are the least."""
 

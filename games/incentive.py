@@ -32,9 +32,9 @@ class Incentive(EffortRule):
     cost: _Range = [1.0, 2.0]
     """Each client's cost coefficient: a number, or a range to draw from."""
     min_effort: _Range = 1.0
-    """The fewest epochs, likewise."""
+    """Each client's fewest epochs: a number, or a range to draw from."""
     max_effort: _Range = [20.0, 30.0]
-    """The most epochs, likewise."""
+    """Each client's most epochs: a number, or a range to draw from."""
     redraw: bool = False
     """Draw from the ranges again in every round."""
     path: Path | None = None

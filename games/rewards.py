@@ -1,4 +1,4 @@
-"""The server's questions: which reward factor to offer."""
+"""Choosing the reward factor that the server offers."""
 
 from collections.abc import Callable
 from typing import Literal, get_args

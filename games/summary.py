@@ -1,4 +1,4 @@
-"""What `fedsim game` reads and says."""
+"""The input and the printed summary of `fedsim game`."""
 
 from pathlib import Path
 from typing import Any

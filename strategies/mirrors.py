@@ -19,7 +19,7 @@ def to_model(mirror: Mirror, duals: Tensor, preconditioner: Tensor) -> Tensor:
 
 
 def to_dual(mirror: Mirror, models: Tensor, preconditioner: Tensor) -> Tensor:
-    """The inverse. A start outside the positive orthant is taken as the dual itself."""
+    """Invert `to_model`. A start outside the positive orthant is taken as the dual itself."""
     if mirror in ("simplex", "positive"):
         return torch.where((models > 0).all(), models.log(), models)
     return times(preconditioner, models) if mirror == "preconditioned" else models

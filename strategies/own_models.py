@@ -1,4 +1,4 @@
-"""What the methods share in which every client keeps a model of its own."""
+"""The base of the methods in which every client keeps a model of its own."""
 
 import math
 from collections.abc import Iterable
@@ -52,7 +52,7 @@ def publish(
     """Store the replying clients' new `models`, and publish `model` or else the mean of all.
 
     Clients without data do not count. So that a round's work follows its cohort, the mean and the
-    variance are updated, and counted afresh only as often as a client takes part.
+    variance are updated, and recomputed only as often as a client takes part.
     """
     everyone = server.federation.sizes.nonzero()[:, 0]
     if len(models) == len(everyone):

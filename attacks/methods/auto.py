@@ -134,7 +134,7 @@ def _warmup_cosine(progress: float) -> float:
 def _update_direction(
     view: Observation, weights: list[Tensor], inputs: Tensor, targets: Tensor, width: float | None
 ) -> list[Tensor]:
-    """What the client's optimiser makes of the guess, up to its scale."""
+    """The update that the client's optimiser would make from the guess, up to its scale."""
     gradients = gradient_at(
         view, weights, inputs, targets, None if width is None else SoftGates(width)
     )

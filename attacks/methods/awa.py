@@ -31,7 +31,7 @@ class Weighting:
     p_var: float = 0
 
     def ramp(self, layers: list[Layer]) -> Tensor:
-        """Within each type, from 1 to the type's q with depth; a lone layer takes q."""
+        """Weights that rise with depth from 1 to q in each layer type. A lone layer gets q."""
         kinds = [_kind(layer.module) for layer in layers]
         weights = torch.ones(len(layers))
         for kind in set(kinds):

@@ -16,14 +16,14 @@ class Method(Options):
         return self.iterations
 
     def unused_on(self, view: Observation) -> dict[str, str]:
-        """As `unused_options`, with those that have no effect on this update."""
+        """Return `unused_options`, and the options that have no effect on this update."""
         if view.space.spec.kind == "tokens":
             return dict.fromkeys(self.option_names(), "words are read from the embedding's rows")
         priors = () if view.space.is_image else ("total_variation", "prior")
         return self.unused_options() | dict.fromkeys(priors, "the inputs are not images")
 
     def caveats(self, view: Observation) -> list[str]:
-        """What it does not model here. Raises `InputError` if it cannot run at all."""
+        """List what the attack does not model here. Raise `InputError` if it cannot run."""
         if view.settings.optimizer == "adam":
             return ["Adam's update is not a sum of gradients, as this attack assumes. Use auto."]
         return []

@@ -41,7 +41,7 @@ def exit_codes() -> Iterator[None]:
         if error.errno not in UNWRITABLE:
             raise
         place = f" ({error.filename})" if error.filename else ""
-        print(f"Error: {error.strerror}{place}. Put that right, and try again.", file=sys.stderr)
+        print(f"Error: {error.strerror}{place}. Fix that, and try again.", file=sys.stderr)
         raise typer.Exit(1) from error
     except KeyboardInterrupt as stop:
         number = stop.signal_number if isinstance(stop, Interrupted) else signal.SIGINT
@@ -50,7 +50,7 @@ def exit_codes() -> Iterator[None]:
 
 @contextmanager
 def quick_imports() -> Iterator[None]:
-    """Importing PyTorch makes a million objects and no garbage, so none is looked for."""
+    """Pause garbage collection: importing PyTorch makes a million objects and no garbage."""
     is_first_import = "torch" not in sys.modules
     gc.disable()
     try:

@@ -80,7 +80,7 @@ def serve(
         typer.Option(metavar="IP", help="Default: all interfaces, unless the address is loopback."),
     ] = None,
 ) -> None:
-    """Be the server, and carry out the runs that are submitted or were interrupted."""
+    """Start the server, and execute the runs that are submitted or were interrupted."""
     with exit_codes():
         bundle = ServerBundle.existing(server)
         from fedsim.deploy.server import serve
@@ -98,7 +98,7 @@ def join(
         str | None, typer.Option(metavar="HOST[:PORT]", help="Default: as in device.toml.")
     ] = None,
 ) -> None:
-    """Be a device: connect to the server, and train whenever it asks."""
+    """Start a device: connect to the server, and train whenever it asks."""
     from fedsim.deploy.device import join
 
     with exit_codes():
@@ -186,7 +186,7 @@ def add(
 
 @app.command()
 def revoke(server: Server, name: Name) -> None:
-    """Shut a device out at once. A run under way goes on without it."""
+    """Revoke a device's access at once. A run under way continues without it."""
     with exit_codes():
         ServerBundle.existing(server).revoke(name)
     print(f"Revoked {name}.")

@@ -49,4 +49,4 @@ def preview(source: str | None, overrides: dict[str, Any], out: Path | None) -> 
     left_out = {"clients": len(sizes) - len(clients), "classes": len(classes) - _SHOWN_CLASSES}
     if more := [f"{count:,} more {what}" for what, count in left_out.items() if count > 0]:
         print(f"Not shown: {' and '.join(more)}.")
-    print("\nThe scenario is sound. Nothing was trained, and no run folder was written.")
+    print("\nThe scenario is valid. Nothing was trained, and no run folder was written.")

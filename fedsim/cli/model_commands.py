@@ -49,7 +49,7 @@ def construct(
     overrides: Overrides = None,
     out: NewRunFolder = None,
 ) -> None:
-    """Work out a model that fits a table exactly, with no training.
+    """Construct a model that fits a table exactly, with no training.
 
     control takes each point to its own goal, and transport to the one that an optimal assignment
     gives it. clusters and width-2 classify the points.

@@ -62,7 +62,7 @@ def sweep(
 def _failures(failed: list["Entry"], runs: int) -> str:
     lines = [f"{len(failed)} of the {runs} runs failed."]
     for is_refused, heading in (
-        (True, "These were refused, and will be until the cause is put right:"),
+        (True, "These were refused, and will be until the cause is fixed:"),
         (False, "Run the sweep again to retry these:"),
     ):
         causes = {c.error: c.folder for c in reversed(failed) if bool(c.refused) == is_refused}

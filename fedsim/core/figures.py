@@ -73,7 +73,7 @@ def class_colours(labels: Iterable[int]) -> list[str]:
 
 
 def class_legend(figure: Any, classes: Sequence[str], title: str = "Class") -> None:
-    """Left out where classes would share a colour."""
+    """Add a legend of the classes, unless some would share a colour."""
     from matplotlib.patches import Patch
 
     colours = class_colours(range(len(classes)))

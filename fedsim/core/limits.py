@@ -1,4 +1,4 @@
-"""Refusing at once what could only end with the machine out of memory or disk."""
+"""Checks that refuse a job before it runs out of memory or disk space."""
 
 import os
 import shutil
@@ -14,7 +14,7 @@ _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.lim
 
 @cache
 def memory() -> int:
-    """The machine's bytes, or a container's share of them."""
+    """The machine's memory in bytes, or the container's limit if that is lower."""
     sizes = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
     for path in _CGROUP_LIMITS:
         with suppress(OSError, ValueError):
@@ -40,7 +40,7 @@ def require_disk(needed: float, folder: Path, what: str, remedy: str) -> None:
 
 @contextmanager
 def within_memory(what: str, remedy: str) -> Iterator[None]:
-    """For what no estimate foresaw: the system refuses a single request beyond all that it has."""
+    """Report a failed allocation, which no estimate foresaw, as an `InputError`."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:

@@ -1,4 +1,4 @@
-"""Telling the user's own Python files from installed ones."""
+"""Distinguishing the user's own Python files from installed ones."""
 
 import site
 import sysconfig

@@ -1,4 +1,4 @@
-"""Holding back what inner runs would say."""
+"""Capturing the warnings that nested runs log."""
 
 import logging
 from collections.abc import Iterator

@@ -39,7 +39,7 @@ def _mix(bits: NDArray[np.uint64]) -> NDArray[np.uint64]:
 
 
 def uniform(seed: int, purpose: str, *counters: ArrayLike) -> NDArray[np.float64]:
-    """Numbers in [0, 1), likewise."""
+    """A uniform number in [0, 1) for each element of the broadcast `counters`."""
     return (hashed(seed, purpose, *counters) >> np.uint64(11)) / 2.0**53
 
 

@@ -83,7 +83,7 @@ def imports_from_elsewhere(file: Path) -> dict[str, str]:
 
 
 def announce(document: object) -> None:
-    """A run folder may be a stranger's, so say whose code is about to run, before it does."""
+    """Log which code is about to run, since a run folder may come from someone else."""
     if is_reference(document):
         logger.warning("Running the code of %s.", document)
     if isinstance(document, dict):
@@ -101,7 +101,7 @@ def forget(folder: Path) -> None:
 
 
 def _import(path: Path) -> ModuleType:
-    # Named by place and content: it shadows no package, and a notebook sees the file's edits.
+    # The name hashes path and content: it shadows no package, and a notebook sees the file's edits.
     name = f"_fedsim_user_{zlib.crc32(bytes(path)):08x}_{user_files.checksum(path)}"
     if not IMPORTS.evict_stale(path) and name in sys.modules:
         return sys.modules[name]

@@ -20,7 +20,7 @@ _frozen_in: list[Path] = []
 
 @contextmanager
 def frozen_in(folder: Path) -> Iterator[None]:
-    """Inside, a file stays as it was when any process first read it with this `folder`."""
+    """In this block, a file stays as it was when any process first read it with `folder`."""
     _frozen_in.append(folder)
     try:
         with IMPORTS.watched():
@@ -45,7 +45,7 @@ def read(path: Path) -> bytes:
 
 
 def checksum(file: Path) -> str:
-    """A Python file counts with those that it imports from beside it."""
+    """A file's checksum. That of a Python file covers the sibling modules that it imports."""
     files = with_imports(file, file.parent, set()) if file.suffix == ".py" else [file]
     return f"{zlib.crc32(b''.join(map(read, files))):08x}"
 
@@ -66,7 +66,7 @@ def with_imports(file: Path, root: Path, seen: set[Path]) -> Iterator[Path]:
 
 @lru_cache(256)
 def _imported_names(source: bytes) -> list[tuple[int, str]]:
-    """Each with its number of leading dots."""
+    """The imported names, each with its number of leading dots."""
     try:
         tree = ast.parse(source)
     except (SyntaxError, ValueError):
@@ -81,7 +81,7 @@ def _imported_names(source: bytes) -> list[tuple[int, str]]:
 
 class _Loader(SourceFileLoader):
     def get_code(self, fullname: str) -> CodeType:
-        """Never from cached bytecode, which misses an edit within a second of the last."""
+        """Compile the source. Cached bytecode misses an edit within a second of the last."""
         source = read(Path(self.path))
         IMPORTS.loaded[fullname] = Path(self.path), zlib.crc32(source)
         return compile(source, self.path, "exec", dont_inherit=True)
@@ -101,7 +101,7 @@ class _Imports:
 
     @contextmanager
     def watched(self) -> Iterator[None]:
-        """Inside, all of the user's modules come through here, wherever they lie."""
+        """In this block, this finder imports all of the user's modules, wherever they lie."""
         if self not in sys.meta_path:
             sys.meta_path.insert(0, self)
         self._watchers += 1

@@ -63,7 +63,7 @@ def categories_of(table: Table, column: str) -> tuple[Integers, tuple[str, ...]]
 
 
 def known_categories_of(table: Table, column: str, known: tuple[str, ...]) -> Integers:
-    """The same numbers, for given categories."""
+    """Number each row's category as `categories_of` does, but by the `known` categories."""
     codes, spellings = table.columns[column].distinct()
     places = find_labels(spellings, known, _place(table, column))
     if new := [s for s, at in zip(spellings, places, strict=True) if at < 0 and not _is_blank(s)]:

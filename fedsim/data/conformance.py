@@ -1,4 +1,4 @@
-"""Holding a device's data to the federation's specification."""
+"""Checking and converting a device's data to the federation's specification."""
 
 import torch
 

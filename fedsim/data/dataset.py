@@ -31,7 +31,7 @@ class Dataset:
     objective: AnalyticObjective | None = None
 
     def checksum(self, owners: Integers) -> str:
-        """Changes if the samples, or the clients who own them, do."""
+        """A checksum of the samples and of the clients that own them."""
         tensors = (
             tensor
             for samples in (self.train, *self.held_out.values())

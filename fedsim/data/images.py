@@ -25,7 +25,7 @@ _PLANES, _BITS = ExifTags.Base.PlanarConfiguration, ExifTags.Base.BitsPerSample
 class ImageFile:
     path: Path
     size: Size
-    """Once upright."""
+    """The size after the EXIF orientation is applied."""
     is_grey: bool
     is_deep: bool
     """Whether it has more than 8 bits a channel."""
@@ -68,7 +68,7 @@ class ImageFile:
         return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
 
     def as_floats(self, channels: int, size: Size) -> NDArray[np.float32]:
-        """The same for a deep image, in the file's own units. Grey gives one channel."""
+        """Like `as_bytes`, for a deep image in the file's own units. Grey gives one channel."""
         planes = self.values()
         if len(planes) > channels:
             planes = np.einsum("c,chw->hw", np.array([0.299, 0.587, 0.114], "f"), planes)[None]

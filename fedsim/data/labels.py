@@ -93,7 +93,7 @@ def _key(label: str, is_class: bool = False) -> tuple[Decimal, str]:
 
 
 def _value(label: str) -> Decimal:
-    """Exact, however long an identifier is."""
+    """A label's value as a number, which is exact however long an identifier is."""
     try:
         is_number = "_" not in label and (label.isdecimal() or math.isfinite(float(label)))
         return Decimal(label) if is_number else _NO_NUMBER

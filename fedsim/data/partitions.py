@@ -118,7 +118,7 @@ class Dirichlet(_Skewed):
         by_owner = np.lexsort((random.random_sample(len(owners)), owners))
         rank = np.arange(len(owners)) - np.repeat(sizes.cumsum() - sizes, sizes)
         moved = random.permutation(by_owner[rank >= self.min_samples])[: needs.sum()]
-        # Handed out class by class, so that a topped-up client stays skewed too.
+        # They are assigned class by class, so that a topped-up client stays skewed too.
         moved = moved[np.argsort(labels[moved], kind="stable")]
         owners[moved] = np.repeat(np.arange(self.clients), needs)
         return owners

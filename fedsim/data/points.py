@@ -1,4 +1,4 @@
-"""What constructions and pairings ask of their points."""
+"""Validation and geometry of the points that constructions and pairings take."""
 
 import numpy as np
 import torch

@@ -1,4 +1,4 @@
-"""What stands in for data that is elsewhere."""
+"""Dummy samples for data that is on other machines."""
 
 from dataclasses import dataclass
 
@@ -33,7 +33,7 @@ class Remote:
     sizes: Integers
 
     def stand_in(self) -> tuple[Dataset, Integers, int]:
-        """Made-up data for every device, each sample's owner, and the number of devices."""
+        """Dummy data for every device, each sample's owner, and the number of devices."""
         rows = np.arange(_DUMMY_SAMPLES * len(self.sizes))
         train = made_up_samples(self.spec)[rows % _DUMMY_SAMPLES]
         return (

@@ -62,7 +62,7 @@ class Wanted:
     spec: DataSpec | None = None
     """On a device, the specification that the data must be read to. Any classes may be missing."""
     format: int = FORMAT
-    """The run's. One that began in format 1 goes on with the words and splits that it had."""
+    """The run's format. A run of format 1 keeps its old tokeniser and splits."""
 
 
 class DataSource(Options):

@@ -103,7 +103,7 @@ class DataSpec(BaseModel):
         return expanded
 
     def expanded_blocks(self, inputs: Tensor) -> Iterator[Tensor]:
-        """The same a few rows at a time, since many categories would take much memory."""
+        """Apply `expand` a few rows at a time, since many categories would take much memory."""
         rows = max(1, _BLOCK_VALUES // max(1, math.prod(self.input_shape)))
         return map(self.expand, inputs.split(rows))
 

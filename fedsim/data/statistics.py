@@ -45,7 +45,7 @@ def _is_regression(spec: DataSpec) -> bool:
 
 
 def _feature_means(spec: DataSpec, inputs: Tensor) -> Floats:
-    """Of the cells that are not empty."""
+    """Each feature's mean over the cells that are not empty."""
     array, numeric = inputs.numpy(), len(spec.features) - spec.indicators
     sums, counts = array.sum(axis=0), np.full(array.shape[1], len(array))
     if np.isnan(sums).any():

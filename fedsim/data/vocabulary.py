@@ -64,7 +64,7 @@ def present(tokens: Tensor) -> Tensor:
 
 
 def read_vocabulary(path: Path, cut_at_marks: bool = False) -> tuple[str, ...]:
-    """A word a line. Blank lines and repeats are passed over."""
+    """Read a file with a word a line. Blank lines and repeats are skipped."""
     words: dict[str, None] = {"": None}
     for number, line in enumerate(read_text(path).split("\n"), start=1):
         if len(line.split()) > 1:

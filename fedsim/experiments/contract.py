@@ -26,7 +26,7 @@ _NEAR_OPTIMUM = 0.1
 
 
 class ContractError(Exception):
-    """A strategy did not keep the contract."""
+    """A strategy violated the contract."""
 
 
 @dataclass(frozen=True)
@@ -151,7 +151,7 @@ def copes_with_batch_norm(harness: Harness) -> None:
 
 
 def sends_the_buffers_of_the_shared_model(harness: Harness) -> None:
-    """The engine sends those of a round's first descent, so that one must train the model."""
+    """The engine sends the buffers of the first descent, so that must train the shared model."""
     steps: list[list[float]] = []
 
     def run(shift: float) -> Result:
@@ -221,7 +221,7 @@ def run_checks(harness: Harness) -> Iterator[CheckResult]:
         try:
             check(harness)
         except InputError as refusal:
-            # A refusal is the strategy's own word; an exception that we caught in it is a fault.
+            # With a cause, it wraps a crash in the strategy. Without, the strategy refused.
             yield CheckResult(name, "failed" if refusal.__cause__ else "refused", str(refusal))
         except RunError as error:
             yield CheckResult(name, "failed", without_advice(error))

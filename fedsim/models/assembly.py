@@ -41,7 +41,7 @@ _MODELS_FOR = {
 class Assembled:
     model: Model
     spec: DataSpec
-    """The data's. `binary_targets` stays only if the loss takes them as labels, unscaled."""
+    """The data's specification. `binary_targets` stays only if the loss takes them as labels."""
     examples: Samples
     """A few scaled samples to try the model on."""
     stored_dtypes: dict[str, torch.dtype]
@@ -145,7 +145,7 @@ def _materialise(with_loss: ModuleWithLoss, examples: Samples, spec: DataSpec) -
 def _task_for_outputs(
     task: Task, trial: ModuleWithLoss, examples: Samples, data: Dataset, format: int
 ) -> tuple[Task, DataSpec]:
-    """The task with the metrics that the outputs bear out, and the specification to go with it."""
+    """The task with the metrics that the outputs support, and its specification."""
     spec, loss = data.spec, trial.eval().task.user_loss
     outputs = compatibility.outputs_on(trial.module, examples, spec)
     may_be_labels = spec.binary_targets and format > 1
@@ -170,7 +170,7 @@ def _task_for_outputs(
 
 
 def _check_traits(traits: Traits, module: nn.Module, loss: Loss | None) -> None:
-    """Say what of the user's objects cannot be trained as she may expect."""
+    """Report the parts of the user's objects that cannot be trained as expected."""
     objects = reachable([module, loss])
     if method := next(methods_naming(objects, module), None):
         logger.warning(
@@ -203,7 +203,7 @@ def _check_traits(traits: Traits, module: nn.Module, loss: Loss | None) -> None:
 def _layout(
     with_loss: ModuleWithLoss, traits: Traits, examples: Samples, dtype: torch.dtype, format: int
 ) -> Layout:
-    """What travels: the trainable parameters, the module's buffers, and all else that changes."""
+    """Lay out what is sent: trainable parameters, buffers, and all else that changes."""
     module, changed = with_loss.module, traits.changed_tensors
     trainable: dict[str, Tensor] = {
         name_of(path): value for path, value in with_loss.named_parameters() if value.requires_grad

@@ -33,7 +33,7 @@ def outputs_on(module: nn.Module, examples: Samples, spec: DataSpec) -> Any:
 
 
 def require_fitting_outputs(outputs: Any, examples: Samples, spec: DataSpec) -> None:
-    """For a built-in loss, which takes the first of several outputs."""
+    """Check the outputs for a built-in loss, which takes the first of several."""
     tensors, wanted = output_tensors(outputs), [len(examples), spec.outputs]
     shapes = [list(tensor.shape) for tensor in tensors]
     found = shapes[0] if shapes else []
@@ -68,7 +68,7 @@ def require_fitting_loss(loss: Loss, outputs: Any, examples: Samples, spec: Data
         value = loss(outputs, targets.clone())
     if not isinstance(value, Tensor) or value.numel() != 1:
         raise InputError("model.loss: the function must return the batch mean, as a tensor.")
-    # These two calls are ours, and a loss need not bear them.
+    # These two calls are ours, and a loss need not support them.
     guard = _BroadcastGuard(len(targets))
     with suppress(Exception), torch.enable_grad(), guard:
         loss(with_tensors(outputs, _as_leaf), targets.clone())

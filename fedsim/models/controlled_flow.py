@@ -35,7 +35,7 @@ class Solver:
         if self.method not in ("euler", "rk4"):
             yield from self._adaptive(field, state, duration, controls)
             return
-        # Written out, because torchdiffeq's fixed steps cost several times as much a call.
+        # These are written out, because torchdiffeq's fixed steps cost several times as much a call.
         h = duration / self.steps
         for _ in range(self.steps):
             slope = field(state)

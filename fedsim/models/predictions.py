@@ -1,7 +1,7 @@
-"""Finding out what a module's outputs mean, by asking the user's loss which ones it rewards.
+"""Inferring what a module's outputs mean, by probing the user's loss.
 
 Outputs may be logits, probabilities, distances or features. A metric that guessed would be wrong
-in silence, so one is reported only where the loss bears it out.
+in silence, so one is reported only where the loss confirms it.
 """
 
 import logging
@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 _RESHAPING = ("View", "Squeeze", "Unsqueeze", "Select", "Reshape", "Clone", "Alias", "Clamp")
 _TRIALS = 4
-# The share of rows that must bear a reading out. Normalised scores blur a few.
+# The share of rows that must confirm an interpretation. Normalised scores blur a few.
 _AGREEMENT = 0.75
 
 
@@ -93,7 +93,7 @@ def with_rmse(task: Regression, outputs: Any, targets: Tensor, spec: DataSpec) -
 class _Interpretation(NamedTuple):
     decision: Decision | None
     strength: float
-    """How much the loss cares for this output, beside the module's others."""
+    """How strongly the loss depends on this output, compared with the module's others."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -188,7 +188,7 @@ def _probes(loss: Loss | None, outputs: Any, samples: int) -> list[_Probe]:
 
 
 def _strongest(meanings: dict[_Probe, _Interpretation]) -> _Probe | None:
-    # Rounded, so that the first wins among equals.
+    # Strengths are rounded, so that the first wins among equals.
     best = max(meanings, key=lambda probe: float(f"{meanings[probe].strength:.1e}"), default=None)
     if best is not None and len(meanings) > 1:
         logger.warning(
@@ -213,5 +213,5 @@ def _treats_alike(slopes: Tensor) -> bool:
 
 
 def _is_less(one: float, other: float) -> bool:
-    """By more than rounding."""
+    """Whether `one` is less than `other` by more than rounding."""
     return one < other - 1e-5 * abs(other)

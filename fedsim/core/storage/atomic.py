@@ -15,7 +15,7 @@ PARTIAL_SUFFIX = ".partial"
 
 @contextmanager
 def atomic_file(path: Path, backup: Path | None = None) -> Iterator[BinaryIO]:
-    """With `backup`, the old file moves there once the new one is whole."""
+    """Write `path` atomically. With `backup`, the old file moves there afterwards."""
     partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
     try:
         with partial.open("wb") as file:

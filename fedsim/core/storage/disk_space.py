@@ -1,4 +1,4 @@
-"""A disk without room, as a message."""
+"""Error messages for a full or read-only disk."""
 
 import errno
 import os
@@ -44,7 +44,7 @@ def writing_to(place: Path) -> Iterator[None]:
 
 @contextmanager
 def writing_to_scratch(what: str = "temporary files") -> Iterator[Path]:
-    """Likewise, for the folder of temporary files, which it yields."""
+    """Yield the folder of temporary files, and report it being full as an `InputError`."""
     root = scratch_root()
     try:
         yield root

@@ -17,7 +17,7 @@ _MAX_DEPTH = 32
 
 
 def parse(text: str, where: object, loads: Callable[[str], Any] = tomllib.loads) -> Any:
-    """A mistake of syntax is left to the caller, who knows the remedy."""
+    """Parse, and refuse deep nesting. The caller reports syntax errors, with its own remedy."""
     try:
         level = [values := loads(text)]
         for _ in range(_MAX_DEPTH + 1):

@@ -1,4 +1,4 @@
 """The version of what fedsim stores."""
 
 FORMAT = 2
-"""Of new runs. A run keeps the format that it began with, which decides its random streams."""
+"""The format of new runs. A run keeps its first format, which decides its random streams."""

@@ -56,7 +56,7 @@ def read_text(
 def read_utf8(
     path: Path, most: int | None = None, encoding: str | None = None, key: str | None = None
 ) -> bytes:
-    """The same as UTF-8 bytes, which hold a large table in less memory."""
+    """Like `read_text`, but return UTF-8 bytes, which hold a large table in less memory."""
     content = read_bytes(path, most)
     remedy = f"set {key} to its encoding, or {_SAVE_AS_UTF8}" if key else _SAVE_AS_UTF8
     codec = encoding or _detect_encoding(content, path, remedy)

@@ -54,7 +54,7 @@ class _Analytic(DataSource):
         dimension: int,
         minimum: float,
     ) -> RawData:
-        """From `terms`, `[clients, terms, coefficients]`. The test loss is the clients' mean."""
+        """`terms` is `[clients, terms, coefficients]`. The test loss is the clients' mean."""
         spec = DataSpec(
             kind="objective", input_shape=(1,), targets=tuple(f"x{k}" for k in range(dimension))
         )

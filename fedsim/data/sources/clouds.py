@@ -76,7 +76,7 @@ class PointClouds(DataSource):
         return RawData(spec, Samples(torch.from_numpy(points), torch.from_numpy(goals)))
 
     def _coordinates(self, table: Table, names: tuple[str, ...]) -> NDArray[np.float64]:
-        """In the order of `names` if the table has those columns, and otherwise in its own."""
+        """The columns in the order of `names` if the table has those, or else in its own."""
         table.require_header()
         ordered = [column for name in names if (column := table.match(name))]
         has_them = len(ordered) == len(names) == len(table.columns)

@@ -108,7 +108,7 @@ class ImageFolder(DataSource):
     def _pixels(self, images: list[ImageFile], spec: DataSpec | None) -> NDArray[Any]:
         channels, size = self._format(images) if spec is None else _format_of(spec)
         shape = (len(images), channels, size[1], size[0])
-        # As they are read, and then scaled.
+        # The images are held both as read and as scaled.
         needed = (8 if all(image.is_deep for image in images) else 5) * math.prod(shape)
         require_memory(needed, f"data.path: {len(images):,} images", "Lower data.image_size.")
         if paged := [image.path.name for image in images if image.has_more_frames]:
@@ -158,7 +158,7 @@ def _format_of(spec: DataSpec) -> tuple[int, Size]:
 
 
 def _full_scale(pixels: NDArray[Any]) -> float:
-    """What counts as white. Only images of bytes have 255, which is how devices know them."""
+    """The pixel value of white. Only 8-bit images have 255, which is how devices know them."""
     if pixels.dtype == np.uint8:
         return _BYTE
     peak = float(max(pixels.max(), -pixels.min())) or 1.0
@@ -174,7 +174,7 @@ def _is_system_file(name: str) -> bool:
 
 
 def _labelled_images(root: Path) -> _Labelled:
-    """The classes take turns, so that the first so many images cover them all."""
+    """Interleave the classes, so that the first few images cover them all."""
     by_class: list[_Labelled] = []
     strays: list[str] = []
     for folder in filter(Path.is_dir, _entries(root)):
@@ -186,5 +186,5 @@ def _labelled_images(root: Path) -> _Labelled:
         by_class.append([(p, folder.name) for p in files if p.suffix.lower() in _SUFFIXES])
         strays += [str(p.relative_to(root)) for p in files if p.suffix.lower() not in _SUFFIXES]
     if strays:
-        logger.warning("%s: passing over %s, which are not images.", root, abridge(strays))
+        logger.warning("%s: skipping %s, which are not images.", root, abridge(strays))
     return [pair for turn in zip_longest(*by_class) for pair in turn if pair is not None]

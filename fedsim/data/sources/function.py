@@ -190,7 +190,7 @@ def _groups(result: Any, column: str | None, samples: int) -> Integers | None:
         hint = suggest(column, map(str, result))
         raise InputError(f"partition.column: the data function returns no '{column}'. {hint}")
     given = result[column]
-    # As objects, since NumPy would round long numbers of mixed signs to floats.
+    # Use objects, since NumPy would round long numbers of mixed signs to floats.
     values = np.asarray(given, object if isinstance(given, list | tuple) else None).ravel().tolist()
     values = [value.item() if isinstance(value, Tensor) else value for value in values]
     if len(values) != samples:

@@ -182,7 +182,7 @@ def _split_of(table: Table, text: str, target: str, client: str | None) -> _Spli
 
 
 def _reviews(folder: Path, encoding: str | None) -> _Split:
-    """Shuffled once and for all, so that `train_size` takes both classes."""
+    """Read the reviews in a fixed shuffled order, so that `train_size` takes both classes."""
     files = [file for label in ("neg", "pos") for file in sorted(folder.glob(f"{label}/[!.]*.txt"))]
     files = [files[place] for place in generator(0, "imdb").permutation(len(files))]
     with collected_notices() as notices:

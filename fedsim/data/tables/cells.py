@@ -82,7 +82,7 @@ class Cells:
         return int(pc.sum(pc.utf8_length(self.array)).as_py() or 0)
 
     def are_mostly_numbers(self) -> bool:
-        """Judged by the first cells that are not missing."""
+        """Whether most of the first cells that are not missing are numbers."""
         first = self.slice(0, _SNIFFED_CELLS)
         with suppress(pa.ArrowInvalid):
             if len(first) and np.isfinite(first.array.cast(pa.float64()).to_numpy()).all():

@@ -10,7 +10,7 @@ Rows = Sequence[list[str]]
 
 
 def find_header(rows: Rows) -> tuple[int, list[str]]:
-    """Its position and its cells. Rows above it are titles. If there is none, a row of data."""
+    """The header's position and cells, or a data row's if there is none. Rows above are titles."""
     filled = [sum(map(bool, cells)) for cells in rows]
     typical = sorted(filled)[len(filled) // 2]
 
@@ -60,7 +60,7 @@ def looks_like_names(cells: list[str], below: Rows) -> bool:
 
 
 def could_be_names(cells: list[str], below: Rows) -> bool:
-    """Of a row that looks like data: years, wavelengths and column numbers are names too."""
+    """Whether a row that looks like data could be names, such as years or wavelengths."""
     others = [row for row in below if row != cells]
     pairs = [(cell, _column(others, p)) for p, cell in enumerate(cells) if not is_missing(cell)]
     words = [(cell, column) for cell, column in pairs if not is_number(cell)]
@@ -82,7 +82,7 @@ def used_width(cells: list[str]) -> int:
 
 
 def _lacks_cell_for_row_numbers(cells: list[str], below: Rows) -> bool:
-    """As R's `write.table` saves a header."""
+    """Whether the header has no cell for the row numbers, as R's `write.table` saves it."""
     wanted = [(str(number), len(cells) + 1) for number in range(1, len(below) + 1)]
     return all(cells) and [(row[0], len(row)) for row in below] == wanted
 
@@ -96,5 +96,5 @@ def _has_few_values(column: list[str]) -> bool:
 
 
 def _recurs_often(cells: list[str], below: Rows) -> bool:
-    """More often than the header of files that were joined."""
+    """Whether the row recurs more often than the header of concatenated files would."""
     return sum(row == cells for row in below) > max(1, len(below) / 4)

@@ -36,7 +36,7 @@ def without_spaces_before_quotes(content: bytes, delimiter: str) -> bytes:
 
 
 def spanning_cells(content: bytes, delimiter: str, path: Path) -> list[SpanningCell]:
-    """Refuses one that is not closed at the end of a cell."""
+    """Find the quoted cells with line breaks. Refuse one that does not close at a cell's end."""
     separator = re.escape(delimiter.encode())
     quoted = re.compile(rb'"(?<![^%b\n]")%b' % (separator, _REST_OF_CELL))
     cell_end = re.compile(rb"[ \t]*[%b\n]" % separator)
@@ -70,7 +70,7 @@ def refuse_swallowed_rows(
 
     @cache
     def values(position: int) -> frozenset[str] | None:
-        """None for a column of numbers."""
+        """The column's distinct values, or None for a column of numbers."""
         column = columns[position]
         return None if column.are_mostly_numbers() else frozenset(column.distinct()[1])
 

@@ -53,7 +53,7 @@ class Table:
         return name if name in self.columns else next(alike, None)
 
     def find(self, name: str, key: str | None = None) -> str:
-        """The same, for a column that must be there. Errors cite `key`."""
+        """Like `match`, for a column that must be there. Errors cite `key`."""
         if column := self.match(name):
             return column
         self.require_header()
@@ -63,7 +63,7 @@ class Table:
         )
 
     def refuse_near_misses(self, optional: Iterable[str], used: Iterable[str]) -> None:
-        """A misspelt optional column would otherwise be passed over in silence."""
+        """A misspelt optional column would otherwise be ignored in silence."""
         missing = [name for name in optional if not self.match(name)]
         for column in self.columns.keys() - set(used):
             letters = re.sub(r"\W", "", fold(column))
@@ -75,7 +75,7 @@ class Table:
                 )
 
     def require_header(self) -> None:
-        """For a caller that found no column by its name, which would show that there is one."""
+        """Refuse a table with no header. A caller that found a column by name need not ask."""
         header, *below = self.first_rows
         line = f"{self.path}, line {self.header_line}"
         notice = "%s is taken for the column names (%s). If it is %s."
@@ -96,14 +96,14 @@ class Table:
         return f"{self.path}, line {self.lines[row]}, column '{column}'"
 
     def keep(self, rows: NDArray[np.bool_]) -> None:
-        """In place and a column at a time, so that a large table is never held twice."""
+        """Filter the rows in place, a column at a time, so that a table is never held twice."""
         for name, cells in self.columns.items():
             self.columns[name] = cells.where(rows)
         self.lines = self.lines[rows]
 
 
 def read_table(path: Path, encoding: str | None = None, key: str | None = None) -> Table:
-    """Read a table, passing over titles, comments, blank rows and columns, and repeated headers.
+    """Read a table, skipping titles, comments, blank rows and columns, and repeated headers.
 
     `key` is the option, if any, that sets `encoding`.
     """
@@ -127,7 +127,7 @@ def read_table(path: Path, encoding: str | None = None, key: str | None = None) 
                 if any(header[:position]):
                     logger.warning(
                         "%s: column %d has no name and a different whole number in each row, so "
-                        "it is passed over as an index. Name it to keep it.",
+                        "it is skipped as an index. Name it to keep it.",
                         path,
                         position + 1,
                     )

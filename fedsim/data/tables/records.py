@@ -44,7 +44,7 @@ class Records:
     spanning: list[SpanningCell]
 
     def first(self, count: int) -> list[Row]:
-        """Without comments of another width than the table's."""
+        """The first records, without comments of another width than the table's."""
         cells = zip(*(column.slice(0, count) for column in self.columns), strict=True)
         regular = zip(self.lines[:count].tolist(), map(list, cells), strict=True)
         others = (row for row in self.others if not row[1][0].startswith("# "))
@@ -61,7 +61,7 @@ class Records:
         return equal
 
     def keep(self, kept: Mask) -> None:
-        """In place and a column at a time, so that a large table is never held twice."""
+        """Filter the rows in place, a column at a time, so that a table is never held twice."""
         rows = np.flatnonzero(kept)
         is_run = len(rows) > 0 and rows[-1] - rows[0] + 1 == len(rows)
         for position, column in enumerate(self.columns):

@@ -1,4 +1,4 @@
-"""Writing users' text into tables, so that it stays text."""
+"""Writing CSV in which users' text stays text."""
 
 import csv
 import io

@@ -40,7 +40,7 @@ class Attack:
 
 
 def find_attacks(study: Study, named: list[Path]) -> Iterator[Attack]:
-    """Those inside the runs, those beside the study on one of its updates, and `named`."""
+    """The attacks inside the runs, those beside the study on its updates, and `named`."""
     for folder in named:
         if not (folder / _RESULT).is_file():
             raise InputError(f"--attack {folder}: it has no {_RESULT}. Name an attack's folder.")
@@ -64,7 +64,7 @@ def find_attacks(study: Study, named: list[Path]) -> Iterator[Attack]:
 
 
 def _is_on(result: dict[str, Any], run: Path) -> bool:
-    """By the update's content, since folders are moved and their names used again."""
+    """Compare the update's checksum, since folders are moved and their names reused."""
     round, client = result.get("round"), result.get("client")
     if not (isinstance(round, int) and isinstance(client, int)):
         return False

@@ -31,14 +31,14 @@ def lines_of(study: Study) -> list[str]:
 
 
 def style(study: Study, line: str) -> dict[str, Any]:
-    """The same in every chart. Dashes keep a line visible under another, and in grey print."""
+    """A line's colour and dashes, which keep it visible under another and in grey print."""
     number = lines_of(study).index(line)
     dashes = _LINE_STYLES[(number + number // len(COLOURS)) % len(_LINE_STYLES)]
     return {"color": COLOURS[number % len(COLOURS)], "linestyle": dashes}
 
 
 def add_legend(study: Study, figure: Any, drawn: Any, width: float) -> None:
-    """Under the axes. By hand, because Matplotlib leaves out a label that starts with "_"."""
+    """Add a legend below. Labels are set afterwards: Matplotlib drops any that start with "_"."""
     found = {line.get_gid(): line for axes in drawn for line in axes.get_lines()}
     labels = [line for line in lines_of(study) if line in found]
     if labels and len(lines_of(study)) > 1:
@@ -174,7 +174,7 @@ def _band(axes: Any, study: Study, line: str, x: Any, seeds: list[Any]) -> None:
 
 
 def _interpolated(runs: list[Record], metric: str, cost: Cost) -> tuple[Any, Any]:
-    """Seeds spend differently, so all are interpolated to the points of one, where all reach."""
+    """Interpolate the seeds' curves, whose costs differ, to one grid that all of them cover."""
     curves = []
     for run in runs:
         cumulative_cost = run.cumulative_cost(*cost.keys)

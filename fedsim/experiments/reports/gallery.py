@@ -13,7 +13,7 @@ from fedsim.experiments.reports.labels import metric_label
 from fedsim.experiments.reports.study import Setting, Study
 from fedsim.experiments.run_folder import series
 
-# Logged by every method, and either drawn already or of no use as a curve.
+# Every method logs these, and they are either drawn already or of no use as curves.
 _COMMON = re.compile(
     "round|lr|seconds|cohort|local_steps|.*_evaluations|bytes_.*|client_seconds|(test|validation)_.*"
 )
@@ -80,7 +80,7 @@ def _charts(study: Study) -> Iterator[_Chart]:
 
 
 def _label_maps(study: Study, folder: Path) -> Iterator[Figure]:
-    """One for each way of splitting the data, at its first seed."""
+    """Draw a label map for each way of splitting the data, at its first seed."""
     splits: dict[str, tuple[Setting, Any]] = {}
     for setting in study.compared:
         for run in setting.runs:

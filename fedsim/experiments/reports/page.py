@@ -22,7 +22,7 @@ _PNG = b"\x89PNG\r\n\x1a\n"
 
 
 def write_report(study: Study, out: Path, attack_folders: list[Path]) -> dict[str, Path]:
-    """What was written, by name."""
+    """Write the report, and return its files by name."""
     attacks = list(find_attacks(study, attack_folders))
     is_own = out.resolve() == study.folder.resolve() or (out / "report.html").exists()
     if not is_own and out.exists() and (not out.is_dir() or any(out.iterdir())):
@@ -85,7 +85,7 @@ def _page(study: Study, **parts: object) -> str:
 
 
 def _embedded(path: Path) -> str:
-    """A picture as an address; empty for anything else that a stranger's folder calls a picture."""
+    """A PNG as a data URL. Any other file of an untrusted folder gives the empty string."""
     content = path.read_bytes() if path.is_file() and not path.is_symlink() else b""
     is_picture = content.startswith(_PNG)
     return f"data:image/png;base64,{base64.b64encode(content).decode()}" if is_picture else ""

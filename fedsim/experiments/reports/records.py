@@ -1,4 +1,4 @@
-"""What a report reads of one run. The folder may be a stranger's, so it is only ever data."""
+"""What a report reads of one run. The folder is untrusted, so none of its code is run."""
 
 import math
 from dataclasses import dataclass, field
@@ -41,7 +41,7 @@ class Record:
 
     @property
     def changes(self) -> str:
-        """In words, the files that were edited between two of its rounds."""
+        """A sentence for each edit of the run's files between two rounds."""
         return " ".join(
             f"After round {change['after_round']}, {abridge(change['files'])} changed."
             for change in self.manifest.get("changes", [])
@@ -53,13 +53,13 @@ class Record:
         return list(dict.fromkeys(keys))
 
     def cumulative_cost(self, *costs: str) -> dict[int, float]:
-        """By the end of each round; with no `costs`, the rounds themselves."""
+        """The summed `costs` by the end of each round. With none, the number of rounds."""
         rounds = [row["round"] for row in self.rows]
         each = (sum(row.get(cost) or 0 for cost in costs) for row in self.rows)
         return dict(zip(rounds, accumulate(each) if costs else rounds, strict=True))
 
     def outcome(self, metric: str, tail_mean: bool = False) -> float | None:
-        """Its last value, or if `tail_mean` its mean over the second half of the run."""
+        """The metric's last value, or with `tail_mean` its mean over the run's second half."""
         if metric == "epsilon" and "privacy" in self.summary:  # that of every round begun
             return math.inf if self.summary["epsilon"] is None else float(self.summary["epsilon"])
         if values := list(series(self.rows, metric).values()):

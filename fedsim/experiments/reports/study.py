@@ -28,9 +28,9 @@ class Setting:
     point: dict[str, Any]
     tuned: dict[str, Any]
     runs: list[Record]
-    """One for each seed."""
+    """The setting's runs, one for each seed."""
     counted: list[Record]
-    """Those that completed: an average with an unfinished run would mean nothing."""
+    """The runs that completed. An average with an unfinished run would mean nothing."""
 
     def values(self, metric: str, tail_mean: bool = False) -> list[float]:
         return [v for run in self.counted if (v := run.outcome(metric, tail_mean)) is not None]
@@ -70,7 +70,7 @@ class Study:
 
     @cached_property
     def compared(self) -> list[Setting]:
-        """The most completed seeds win, and then validation; the test samples have no say."""
+        """Each setting's best candidate: by completed seeds, then by validation, never by test."""
         return [max(tried, key=Setting.sort_key) for tried in self.candidates]
 
     @property
@@ -106,7 +106,7 @@ class Study:
         return float(Context(2, rounding).create_decimal(repr(median(finals))))
 
     def costs_to_target(self, setting: Setting, *costs: str) -> list[float]:
-        """For the seeds that reach it, until the first evaluation at which they do."""
+        """For each seed that reaches the target, its cost up to the first evaluation that does."""
         assert self.target is not None
         metric, found = self.metrics[0], []
         sign = 1 if higher_is_better(metric) else -1

@@ -38,9 +38,9 @@ class Column:
     key: str
     title: str
     values: list[list[float]]
-    """For each setting, its seeds'."""
+    """For each setting, the value of each of its seeds."""
     is_count: bool = False
-    """Of rounds or seconds to the target, which a seed may never reach."""
+    """Whether it counts rounds or seconds to the target, which a seed may never reach."""
 
     def text(self, row: int, seeds: int) -> str:
         values = self.values[row]

@@ -68,7 +68,7 @@ class Draft:
         self.overridden.add(key)
 
     def mention(self, notice: str) -> None:
-        """Once, however often the draft is checked."""
+        """Log a notice once, however often the draft is checked."""
         if notice not in self._mentioned:
             self._mentioned.add(notice)
             logger.warning("%s", notice)

@@ -17,7 +17,7 @@ class SweepSettings(Options):
     over: dict[str, Any] = {}
     """A list of values for each key of the grid."""
     tune: dict[str, Any] = {}
-    """Likewise, but only the values that end best on the validation samples are reported."""
+    """A grid like `over`, of which only the best values on the validation samples are reported."""
     seeds: PositiveInt = 1
     """How many seeds, counted up from `seed`."""
     metrics: list[str] = []

@@ -12,7 +12,7 @@ Reasons = dict[str, str]
 def unused_option_notices(
     prefix: str, options: Options, reasons: Reasons, defaults: Mapping[str, Any] | None = None
 ) -> dict[str, str]:
-    """By key. An option at its default gets none, since a saved scenario spells every one out.
+    """The notices by key. An option at its default gets none: a saved scenario lists them all.
 
     `defaults` are those that the data set puts in place of the section's own.
     """

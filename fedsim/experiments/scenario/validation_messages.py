@@ -1,4 +1,4 @@
-"""Wording the mistakes in a scenario: the key first, then the cause, then the remedy."""
+"""Messages for mistakes in a scenario: the key, then the cause, then the remedy."""
 
 from typing import Any, Literal, get_args, get_origin
 

@@ -80,7 +80,7 @@ def _store(job: Job, result: Callable[[], tuple[JobOutcome, Files]]) -> JobOutco
         with atomic_folder(job.folder) as folder:
             write_files(folder, files)
             run = RunFolder(folder)
-            if run.manifest.exists():  # its ways to the user's files led from the worker's folder
+            if run.manifest.exists():  # its relative paths started at the worker's folder
                 paths = {"relative_paths": relative_paths(run.read_scenario(), job.folder)}
                 run.write_json(run.manifest, run.read_json(run.manifest) | paths)
     return outcome

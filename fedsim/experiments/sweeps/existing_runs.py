@@ -1,4 +1,4 @@
-"""Making sure that the runs already in a sweep's folder are those that it would make now."""
+"""Checks that the runs already in a sweep's folder are those that it would make now."""
 
 import logging
 from pathlib import Path
@@ -22,7 +22,7 @@ _REMEDY = "Choose another --out, or delete such runs to have them made again."
 
 
 def format_of(sweep: Path) -> int:
-    """That of the runs already there, whose random streams the rest must share."""
+    """The format of the runs already there, whose random streams the rest must share."""
     formats = {RunFolder(path.parent).format(): path.parent for path in sweep.glob("*/run.json")}
     if len(formats) > 1:
         raise InputError(
@@ -56,7 +56,7 @@ class ExistingRuns:
             files += [file for change in manifest.get("changes", []) for file in change["files"]]
         if files and job.is_done:
             raise InputError(f"{job.folder} was made before {abridge(files)} changed. {_REMEDY}")
-        if files:  # the change may be what mends its failure
+        if files:  # the change may be what fixes its failure
             self._outdated[job.folder] = files
             return
         if (split := repr(split_of(wanted.document))) not in self._data_checksums:
@@ -66,7 +66,7 @@ class ExistingRuns:
             raise InputError(f"{job.folder} was made before the data changed. {_REMEDY}")
 
     def archive_outdated(self) -> None:
-        """An unfinished run whose files have changed begins again."""
+        """Move aside each unfinished run whose files have changed, so that it starts again."""
         for folder, files in self._outdated.items():
             aside = folder.parent / "superseded"
             aside.mkdir(exist_ok=True)

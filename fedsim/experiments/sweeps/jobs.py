@@ -1,4 +1,4 @@
-"""Bringing one cell of a sweep to its end."""
+"""A job runs or resumes one cell of a sweep."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace

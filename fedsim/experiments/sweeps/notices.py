@@ -1,4 +1,4 @@
-"""Saying once what many runs of a sweep would each say."""
+"""Logging once the notices that many runs of a sweep would each log."""
 
 import logging
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ logger = logging.getLogger(__name__)
 
 
 class Notices:
-    """An option that has an effect in some of the runs is not called idle for the others."""
+    """An option that has an effect in some of the runs is not reported as unused in others."""
 
     def __init__(self) -> None:
         self._logged: set[str] = set()

@@ -45,7 +45,7 @@ class Snapshot:
     folder: Path
 
     def add_files(self, document: dict[str, Any]) -> None:
-        """Code needs no adding: it is copied as it is imported."""
+        """Copy the files that the scenario names. Code is copied as it is imported."""
         with user_files.frozen_in(self.folder):
             for file in named_files(document).values():
                 user_files.source_of(file)
@@ -105,7 +105,7 @@ def _digest(value: object) -> str:
 
 
 def _edited_files(scenario: Scenario) -> dict[str, Path]:
-    """The copy of each, by its key. Code is left out, which is always imported from its copy."""
+    """The frozen copy of each edited file, by key. Code is always imported from its copy."""
     values = dotted(scenario.document)
     filecmp.clear_cache()
     return {
@@ -118,7 +118,7 @@ def _edited_files(scenario: Scenario) -> dict[str, Path]:
 
 
 def _with_copies(copies: dict[str, Path], scenario: Scenario) -> Scenario:
-    """The document goes on naming the user's files."""
+    """Point the sections at the copies. The document still names the user's files."""
     for key, copy in copies.items():
         name, _, option = key.partition(".")
         section = scenario.plugins.get(name) or getattr(scenario, name)

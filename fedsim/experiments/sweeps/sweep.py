@@ -104,7 +104,7 @@ class Sweep:
             return on_cluster(jobs, runtime, len(self.cells))
         alone = self.base.document["runtime"]["kind"] != "local" or self._varies_the_runtime
         most = runtime.workers or (cpus if runtime.device_here().type == "cpu" else 1)
-        # By all cells and not the missing ones, since the threads decide the rounding.
+        # Count all cells, not the missing ones, since the number of threads decides the rounding.
         workers = 1 if alone else min(most, len(self.cells))
         if workers == 1:
             return ((job, attempt(job.run)) for job in jobs)

@@ -1,1 +1,1 @@
-"""Explicit constructions: models whose weights are worked out, not trained."""
+"""Explicit constructions: models whose weights have a closed form and are not trained."""

@@ -73,7 +73,7 @@ def _next_slab(
     activation: Slab,
     random: np.random.RandomState,
 ) -> tuple[Integers, Shears]:
-    """Of some random groups, the one whose slab is the widest and the most upright."""
+    """Try random groups, and return the one whose slab is widest and most upright."""
     dimension = positions.shape[1]
     best, quality = None, _NARROWEST_SLAB
     for _ in range(_CANDIDATES):

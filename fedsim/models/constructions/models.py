@@ -22,7 +22,7 @@ from fedsim.models.source import ModelSource, Trained
 
 class Construction(ModelSource):
     def build(self, spec: DataSpec) -> nn.Module:
-        raise InputError("model.name: a construction is worked out from samples. Give it data.")
+        raise InputError("model.name: a construction is computed from samples. Give it data.")
 
     def build_for(self, spec: DataSpec, train: Samples) -> nn.Module:
         inputs, targets = spec.prepare(train, torch.float64).tensors
