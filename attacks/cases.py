@@ -46,6 +46,8 @@ def rebuild_model(
     draft: Draft, spec: DataSpec, start: dict[str, Tensor], live: dict[str, Any], format: int
 ) -> Model:
     """The model of a draft's `[model]` section at `start`, checked on dummy data."""
+    if isinstance(live.get("model"), str):
+        draft.override("model.name", live.pop("model"))
     user_code.announce(draft.values)
     scenario = check_scenario(draft, live)
     data = Dataset(spec, made_up_samples(spec), {}, None)
@@ -75,8 +77,6 @@ def _read_case(folder: RunFolder, round: int, client: int, live: dict[str, Any])
             f"{folder.path} minimised an analytic objective, which has no samples to recover."
         )
     draft = Draft({"model": document["model"]}, "model", folder.scenario)
-    if isinstance(live.get("model"), str):
-        draft.override("model.name", live.pop("model"))
     remedy = "Run the scenario again."
     model = rebuild_model(draft, spec, load_tensors(folder.start, remedy), live, folder.format())
     if "model" not in live:

@@ -92,11 +92,7 @@ def _print_result(result: dict[str, Any]) -> None:
     blind = result.get("blind_guess", {})
     scores = ("psnr", "ssim", "mse", "label_accuracy", "word_precision", "word_recall")
     rows = [
-        [
-            name.replace("_", " "),
-            f"{result[name]:.4g}",
-            f"{blind[name]:.4g}" if name in blind else "",
-        ]
+        [name.replace("_", " "), *(f"{s[name]:.4g}" if name in s else "" for s in (result, blind))]
         for name in scores
         if name in result
     ]

@@ -62,8 +62,6 @@ def _read(draft: Draft, path: Path, live: dict[str, Any]) -> Case:
     settings = validate_section(ClientSettings, "client", sections["client"], draft)
     spec, before, after = _spec(about), _checkpoint(about.before), _checkpoint(about.after)
     draft.values = {"model": sections["model"]}
-    if isinstance(live.get("model"), str):
-        draft.override("model.name", live.pop("model"))
     if differing := [n for n in before if n not in after or after[n].shape != before[n].shape]:
         raise InputError(
             f"after: it lacks {abridge(differing)} as `before` has them. Use one model."

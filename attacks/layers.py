@@ -1,6 +1,7 @@
 """A model's layers, as an attack needs them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -9,6 +10,8 @@ from torch import Tensor, nn
 from fedsim.training.module_with_loss import path_of
 
 from .observation import Observation
+
+Hook = Callable[[nn.Module, Tensor], None]
 
 
 @dataclass(frozen=True)
@@ -28,23 +31,21 @@ def layers_of(view: Observation) -> list[Layer]:
     return list(layers.values())
 
 
+@contextmanager
+def input_hooks(modules: Iterable[nn.Module], hook: Hook) -> Iterator[None]:
+    """In this block, `hook` gets each of the modules that is called, and its first input."""
+    with ExitStack() as stack:
+        for module in modules:
+            handle = module.register_forward_pre_hook(lambda m, x: hook(m, x[0]) if x else None)
+            stack.callback(handle.remove)
+        yield
+
+
 @torch.no_grad()
-def forward_with_hook(
-    view: Observation, parameters: Tensor, inputs: Tensor, hook: Callable[[nn.Module, Tensor], None]
-) -> Tensor:
+def forward_with_hook(view: Observation, parameters: Tensor, inputs: Tensor, hook: Hook) -> Tensor:
     """The model's outputs in training mode. `hook` gets each layer and its input, in turn."""
     model = view.model
     model.write(parameters, view.buffers)
     model.set_mode(True, len(inputs))
-    handles = [
-        layer.module.register_forward_pre_hook(
-            lambda m, given: hook(m, given[0]) if given else None
-        )
-        for layer in layers_of(view)
-    ]
-    try:
-        outputs = model.task.scores(model.module(inputs.clone()))
-    finally:
-        for handle in handles:
-            handle.remove()
-    return outputs
+    with input_hooks([layer.module for layer in layers_of(view)], hook):
+        return model.task.scores(model.module(inputs.clone()))

@@ -4,13 +4,13 @@ BatchNorm makes a gradient blind to the inputs' brightness and contrast, but a c
 running statistics gives both away.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from .layers import input_hooks
 from .observation import Observation
 
 _PLAUSIBLE_DEVIATION = 0.25  # of pixels in [0, 1], where the data's own is not known
@@ -39,22 +39,16 @@ class NormStatistics:
                 self._targets[layer] = mean, variance.clamp(min=0) + layer.eps
         self._found: dict[nn.Module, list[Tensor]] = {}
 
-    @contextmanager
-    def recording(self) -> Iterator[None]:
+    def recording(self) -> AbstractContextManager[None]:
         """Record the layers' input statistics during this block's forward passes."""
         self._found = {layer: [] for layer in self._targets}
 
-        def hook(layer: nn.Module, given: tuple[Tensor, ...]) -> None:
+        def hook(layer: nn.Module, inputs: Tensor) -> None:
             if layer.training:
-                values = given[0].transpose(0, 1).flatten(1)
+                values = inputs.transpose(0, 1).flatten(1)
                 self._found[layer].append(torch.stack([values.mean(dim=1), values.var(dim=1)]))
 
-        handles = [layer.register_forward_pre_hook(hook) for layer in self._targets]
-        try:
-            yield
-        finally:
-            for handle in handles:
-                handle.remove()
+        return input_hooks(self._targets, hook)
 
     def distance(self, guess: Tensor) -> Tensor:
         """The distance from the client's statistics or, if it withheld them, from typical ones."""

@@ -6,16 +6,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedsim.data.pairing import assign_nearest
+
 _MIN_ERROR = 1e-10  # caps PSNR at 100 dB
 _SSIM_WINDOW = 7
 
 
 def pairing(found: Tensor, truth: Tensor) -> Tensor:
     """For each true sample, the guess that is its partner under the least total squared error."""
-    from scipy.optimize import linear_sum_assignment
-
-    costs = torch.cdist(truth.flatten(1).double(), found.flatten(1).double()).square()
-    return torch.from_numpy(linear_sum_assignment(costs.numpy())[1])
+    rows = (samples.flatten(1).double().numpy() for samples in (truth, found))
+    return torch.from_numpy(assign_nearest(*rows))
 
 
 def score_inputs(found: Tensor, truth: Tensor, images: bool) -> dict[str, float]:

@@ -8,6 +8,7 @@ import typer
 
 from fedsim.cli.common import Overrides, exit_codes, parse_overrides, print_table
 from fedsim.core.errors import InputError
+from fedsim.core.figures import require_new_picture
 
 
 def game(
@@ -52,7 +53,7 @@ def game(
                 "--reward, --target-effort and --budget each set the reward. Give one."
             )
         if picture is not None:
-            _check_picture(picture)
+            require_new_picture(picture, "--picture")
         loaded, offer = summary.load_game(source, parse_overrides(overrides), round, decimal)
         if reward is not None:
             offer = _number_or_name(reward)
@@ -85,12 +86,3 @@ def _number_or_name(text: str) -> float | str:
         return float(text)
     except ValueError:
         return text
-
-
-def _check_picture(path: Path) -> None:
-    if path.exists():
-        raise InputError(
-            f"--picture: {path} exists, and nothing is overwritten. Choose another name."
-        )
-    if path.suffix not in (".png", ".pdf", ".svg") or not path.parent.is_dir():
-        raise InputError("--picture: name a .png, .pdf or .svg file in a folder that exists.")

@@ -100,8 +100,8 @@ class Auto(Method):
         middle = self.iterations - short * len(_STARTS) - last * len(_FINE_TUNINGS)
         best = refine(winner, _relabelled(search, starts[winner]), middle, keep=True)
         for variant in _FINE_TUNINGS:
-            fine_tuned = refine(variant, _relabelled(search, best), last, keep=True)
-            best = min(best, fine_tuned, key=mismatch)
+            tuned = refine(variant, _relabelled(search, best), last, keep=True)
+            best = min(best, tuned, key=mismatch)
         return self._finish_by_replay(search, best)
 
     def _replay_iterations(self, view: Observation) -> int:

@@ -18,6 +18,8 @@ from fedsim.cli.common import (
     print_table,
 )
 from fedsim.core.errors import InputError, abridge
+from fedsim.core.figures import require_new_picture
+from fedsim.core.storage.folders import unused_path
 from fedsim.core.storage.text_files import read_text
 from fedsim.data.tables.writer import as_text
 
@@ -94,7 +96,6 @@ def explain(
     ] = None,
 ) -> None:
     """Show how a trained hardmax transformer reaches its verdict on a text."""
-    from fedsim.core.figures import new_picture
     from fedsim.experiments.runs.saved_model import SavedModel
     from fedsim.models.explanation import Explanation
 
@@ -102,7 +103,8 @@ def explain(
         if (text is None) == (file is None):
             raise InputError("Give the text in quotes, or name a file with --file.")
         saved = SavedModel.of(folder).require("hardmax-transformer", "explain")
-        picture = new_picture(out, folder / "explanation.png")
+        picture = out or unused_path(folder / "explanation", ".png")
+        require_new_picture(picture, "--out")
         found = Explanation.of(saved.module(), saved.spec, read_text(file) if file else text or "")
         found.draw(picture)
     print(f"verdict  {found.verdict}, with probability {found.probability:.3f}")

@@ -8,7 +8,6 @@ from typing import Any
 
 from fedsim.core.errors import InputError
 from fedsim.core.storage.atomic import atomic_file
-from fedsim.core.storage.folders import unused_path
 
 # Okabe and Ito's colours, which people with any common colour blindness can tell apart.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
@@ -54,17 +53,11 @@ def panels(
                 figure.savefig(file, format="pdf", metadata={"CreationDate": None})
 
 
-def new_picture(wanted: Path | None, default: Path) -> Path:
-    """A path that holds nothing yet: the wanted one, or `default` with a number if it is taken."""
-    if wanted is None:
-        return unused_path(default.with_suffix(""), default.suffix)
-    if (
-        wanted.exists()
-        or not wanted.parent.is_dir()
-        or wanted.suffix not in (".png", ".pdf", ".svg")
-    ):
-        raise InputError(f"--out {wanted}: name a new .png, .pdf or .svg in a folder that exists.")
-    return wanted
+def require_new_picture(path: Path, flag: str) -> None:
+    if path.exists():
+        raise InputError(f"{flag}: {path} exists, and nothing is overwritten. Choose another name.")
+    if path.suffix not in (".png", ".pdf", ".svg") or not path.parent.is_dir():
+        raise InputError(f"{flag}: name a .png, .pdf or .svg file in a folder that exists.")
 
 
 def class_colours(labels: Iterable[int]) -> list[str]:

@@ -35,7 +35,7 @@ class Solver:
         if self.method not in ("euler", "rk4"):
             yield from self._adaptive(field, state, duration, controls)
             return
-        # These are written out, because torchdiffeq's fixed steps cost several times as much a call.
+        # These are written out: torchdiffeq's fixed steps cost several times as much a call.
         h = duration / self.steps
         for _ in range(self.steps):
             slope = field(state)
@@ -87,9 +87,7 @@ class ControlledFlow(nn.Module):
         return len(self.w)
 
     def forward(self, x: Tensor) -> Tensor:
-        for state in self._integrate(x):
-            x = state
-        return x
+        return self._final_state(x)
 
     def trajectory(self, x: Tensor) -> Tensor:
         """The states at time 0 and after each step, `[times, batch, d]`."""
@@ -97,16 +95,17 @@ class ControlledFlow(nn.Module):
 
     def inverse(self, x: Tensor) -> Tensor:
         """The flow backward in time, which is that of -w with the pieces reversed."""
-        for state in self._integrate(x, backward=True):
-            x = state
-        return x
+        return self._final_state(x, backward=True)
 
     def with_log_determinant(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The flow, and log det of its Jacobian: the integral of the field's divergence."""
-        extended = nn.functional.pad(x, (0, 1))
-        for state in self._integrate(extended, with_volume=True):
-            extended = state
+        extended = self._final_state(nn.functional.pad(x, (0, 1)), with_volume=True)
         return extended[..., :-1], extended[..., -1]
+
+    def _final_state(self, state: Tensor, **options: bool) -> Tensor:
+        for reached in self._integrate(state, **options):
+            state = reached
+        return state
 
     def _integrate(
         self, state: Tensor, backward: bool = False, with_volume: bool = False

@@ -16,6 +16,7 @@ from fedsim.core.randomness import Integers, generator
 from fedsim.data.coresets.curvature import Rule, curvature_points
 from fedsim.data.coresets.mesh import mesh_points
 from fedsim.data.dataset import Dataset
+from fedsim.data.pairing import assign_nearest
 from fedsim.data.samples import ClientData
 
 logger = logging.getLogger(__name__)
@@ -97,7 +98,7 @@ class Grid(_FunctionCoreset):
         dimension = places.shape[1]
         side = int(self.points ** (1 / dimension) + 1e-9)
         axes = np.linspace(places.min(axis=0), places.max(axis=0), side).T
-        return _nearest(places, np.stack(np.meshgrid(*axes), axis=-1).reshape(-1, dimension))
+        return assign_nearest(np.stack(np.meshgrid(*axes), -1).reshape(-1, dimension), places)
 
 
 class Curvature(_FunctionCoreset):
@@ -115,7 +116,7 @@ class Curvature(_FunctionCoreset):
 
     def _choose(self, places: Floats, values: Floats) -> Integers:
         wanted = curvature_points(places[:, 0], values, self.points, self.rule, self.floor)
-        return _nearest(places, wanted[:, None])
+        return assign_nearest(wanted[:, None], places)
 
 
 class Mesh(_FunctionCoreset):
@@ -125,11 +126,3 @@ class Mesh(_FunctionCoreset):
 
     def _choose(self, places: Floats, values: Floats) -> Integers:
         return mesh_points(places, values, self.points)
-
-
-def _nearest(places: Floats, wanted: Floats) -> Integers:
-    """A place of its own for each wanted one."""
-    from scipy.optimize import linear_sum_assignment
-    from scipy.spatial.distance import cdist
-
-    return np.asarray(linear_sum_assignment(cdist(wanted, places, "sqeuclidean"))[1], np.int64)

@@ -99,8 +99,7 @@ class CsvTable(DataSource):
             for name, levels in spec.categories.items()
             if levels
         ]
-        inputs = numbers.matrix(numeric, spare_columns=len(codes))
-        inputs.T[len(numeric) :] = np.reshape(codes, (len(codes), len(inputs)))
+        inputs = numbers.matrix(numeric, appended=codes)
         reader = self.model_copy(
             update={"task": "classification" if spec.classes else "regression"}
         )
@@ -159,8 +158,7 @@ class CsvTable(DataSource):
         if not numeric and not codes:
             raise InputError(f"{self.path}: every feature column is empty. Fill one in.")
         remedy = "Correct it, or list the column in data.categorical or data.ignore."
-        inputs = numbers.matrix(numeric, remedy, spare_columns=len(codes))
-        inputs.T[len(numeric) :] = np.reshape(codes, (len(codes), len(inputs)))
+        inputs = numbers.matrix(numeric, remedy, appended=codes)
         if gaps := [numeric[column] for column in np.flatnonzero(np.isnan(inputs).any(axis=0))]:
             logger.warning(
                 "%s: empty cells in %s take the column's mean.", self.path, abridge(gaps)

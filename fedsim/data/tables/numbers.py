@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsim.core.errors import InputError
+from fedsim.core.randomness import Integers
 from fedsim.data.tables.notation import DecimalMark, is_missing, is_number, parse
 from fedsim.data.tables.reading import Table
 
@@ -39,10 +40,11 @@ class Numbers:
         return self.matrix([name], remedy)[:, 0]
 
     def matrix(
-        self, names: Sequence[str], remedy: str = "Correct it.", spare_columns: int = 0
+        self, names: Sequence[str], remedy: str = "Correct it.", appended: Sequence[Integers] = ()
     ) -> NDArray[np.float64]:
-        """These columns side by side, and after them room for others."""
-        values = np.empty((len(self._table.lines), len(names) + spare_columns))
+        """These columns side by side, followed by the `appended` ones."""
+        values = np.empty((len(self._table.lines), len(names) + len(appended)))
+        values.T[len(names) :] = np.reshape(appended, (len(appended), len(values)))
         marks = [self._mark_of(name) for name in names]
 
         def fill(start: int) -> None:
