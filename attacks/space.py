@@ -68,7 +68,7 @@ class InputSpace:
             return guess.new_zeros(())
         return guess.diff(dim=2).abs().mean() + guess.diff(dim=3).abs().mean()
 
-    def colour_total_variation(self, guess: Tensor) -> Tensor:
+    def colour_tv(self, guess: Tensor) -> Tensor:
         """Isotropic total variation with shared edges, which charges more for changes of hue."""
         if not self.is_image:
             return guess.new_zeros(())

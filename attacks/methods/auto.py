@@ -75,20 +75,14 @@ class Auto(Method):
 
             def objective(inputs: Tensor, targets: Tensor, _: float) -> Tensor:
                 with statistics.recording():
-                    gradients = _update_direction(
-                        view, weights, inputs, targets, variant.gate_width
-                    )
-                priors = statistics.distance(inputs) + prior * view.space.colour_total_variation(
-                    inputs
-                )
+                    gradients = _simulate(view, weights, inputs, targets, variant.gate_width)
+                priors = statistics.distance(inputs) + prior * view.space.colour_tv(inputs)
                 return distance(gradients) + priors
 
-            return search.minimise(
-                objective, start, iterations, variant.lr, _warmup_cosine, keep=keep
-            )
+            return search.minimise(objective, start, iterations, variant.lr, _schedule, keep=keep)
 
         def mismatch(guess: Guess) -> float:
-            gradients = _update_direction(view, weights, guess.inputs, guess.targets, None)
+            gradients = _simulate(view, weights, guess.inputs, guess.targets, None)
             return math.prod(criterion(gradients).item() for criterion in criteria)
 
         short, last = (int(share * self.iterations) for share in (_START_SHARE, _FINE_TUNING_SHARE))
@@ -120,18 +114,16 @@ class Auto(Method):
             return relative_squared(replay(inputs, targets), replay.target)
 
         search.best = best
-        found = search.minimise(
-            residual, best, iterations, _REPLAY_RATE, _warmup_cosine, keep=False
-        )
+        found = search.minimise(residual, best, iterations, _REPLAY_RATE, _schedule, keep=False)
         return found if _REPLAY_GAIN * found.loss < residual(best.inputs, best.targets) else best
 
 
-def _warmup_cosine(progress: float) -> float:
+def _schedule(progress: float) -> float:
     """A short warm-up, then half a cosine."""
     return min(1.0, 0.1 + 30 * progress) * (1 + math.cos(math.pi * progress)) / 2
 
 
-def _update_direction(
+def _simulate(
     view: Observation, weights: list[Tensor], inputs: Tensor, targets: Tensor, width: float | None
 ) -> list[Tensor]:
     """The update that the client's optimiser would make from the guess, up to its scale."""

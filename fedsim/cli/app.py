@@ -7,6 +7,7 @@ import logging
 import math
 import sys
 from importlib.metadata import entry_points, version
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -16,7 +17,6 @@ from fedsim.cli import deploy, init, model_commands, sweep
 from fedsim.cli.common import (
     NewRunFolder,
     Overrides,
-    RunArgument,
     exit_codes,
     parse_overrides,
     print_summary,
@@ -89,7 +89,7 @@ def run(
 
 @app.command()
 def resume(
-    folder: RunArgument,
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")],
     overrides: Overrides = None,
     stop_after: StopAfter = None,
 ) -> None:

@@ -15,16 +15,13 @@ from fedsim.core.storage.disk_space import UNWRITABLE
 from fedsim.experiments.runs.signals import Interrupted
 from fedsim.experiments.scenario.draft import parse_override
 
-RunArgument = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]
 NewRunFolder = Annotated[
     Path | None, typer.Option(metavar="DIR", help="The run folder. Default: a new one under runs/.")
 ]
 Overrides = Annotated[
     list[str] | None,
     typer.Option(
-        "--set",
-        metavar="KEY=VALUE",
-        help="Override a key, as in client.lr=0.1. May be repeated.",
+        "--set", metavar="KEY=VALUE", help="Override a key, as in client.lr=0.1. May be repeated."
     ),
 ]
 

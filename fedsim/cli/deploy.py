@@ -146,8 +146,7 @@ def resume(
 
 @app.command()
 def status(
-    server: Server,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    server: Server, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False
 ) -> None:
     """Show the devices and the runs."""
     from fedsim.deploy.submission import progress

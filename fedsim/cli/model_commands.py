@@ -9,19 +9,14 @@ from typing import Annotated, Any
 import typer
 
 import fedsim
-from fedsim.cli.common import (
-    NewRunFolder,
-    Overrides,
-    RunArgument,
-    exit_codes,
-    parse_overrides,
-    print_table,
-)
+from fedsim.cli.common import NewRunFolder, Overrides, exit_codes, parse_overrides, print_table
 from fedsim.core.errors import InputError, abridge
 from fedsim.core.figures import require_new_picture
 from fedsim.core.storage.folders import unused_path
 from fedsim.core.storage.text_files import read_text
 from fedsim.data.tables.writer import as_text
+
+Run = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]
 
 
 class Kind(StrEnum):
@@ -83,7 +78,7 @@ def _data(kind: Kind, points: Path, to: Path | None, target: list[str] | None) -
 
 
 def explain(
-    folder: RunArgument,
+    folder: Run,
     text: Annotated[str | None, typer.Argument(help="The text to classify.")] = None,
     file: Annotated[
         Path | None, typer.Option("--file", metavar="FILE", help="Read the text from here.")
@@ -116,7 +111,7 @@ def explain(
 
 
 def sample(
-    folder: RunArgument,
+    folder: Run,
     count: Annotated[int, typer.Option(metavar="N", min=1, help="How many points.")] = 1000,
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="Decides the points.")] = 0,
 ) -> None:

@@ -36,8 +36,4 @@ class Remote:
         """Dummy data for every device, each sample's owner, and the number of devices."""
         rows = np.arange(_DUMMIES * len(self.sizes))
         train = made_up_samples(self.spec)[rows % _DUMMIES]
-        return (
-            Dataset(self.spec, train, self.held_out, None),
-            rows // _DUMMIES,
-            len(self.sizes),
-        )
+        return (Dataset(self.spec, train, self.held_out, None), rows // _DUMMIES, len(self.sizes))

@@ -20,11 +20,7 @@ from fedsim.data.spec import DataSpec, Scaling
 
 logger = logging.getLogger(__name__)
 
-_SPLIT_KEYS = {
-    "train": ("train",),
-    "test": ("test",),
-    "validation": ("validation", "val", "valid"),
-}
+_SPLIT_KEYS = {"train": ("train",), "test": ("test",), "validation": ("validation", "val", "valid")}
 _FORMS = (
     "Return (inputs, targets) or a torch Dataset of such pairs; two of those, for training and "
     'testing; or a dict with "train" and "test".'

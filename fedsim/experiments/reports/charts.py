@@ -177,11 +177,9 @@ def _interpolated(runs: list[Record], metric: str, cost: Cost) -> tuple[Any, Any
     """Interpolate the seeds' curves, whose costs differ, to one grid that all of them cover."""
     curves = []
     for run in runs:
-        cumulative_cost = run.cumulative_cost(*cost.keys)
+        costs = run.cumulative_cost(*cost.keys)
         if (values := series(run.rows, metric)) and set(cost.keys) <= set(run.logged):
-            curves.append(
-                (np.array([cumulative_cost[r] for r in values]) / cost.unit, [*values.values()])
-            )
+            curves.append((np.array([costs[r] for r in values]) / cost.unit, [*values.values()]))
     if not curves:
         return [], None
     first, last = max(x[0] for x, _ in curves), min(x[-1] for x, _ in curves)
