@@ -7,11 +7,11 @@ from importlib import import_module
 from pathlib import Path
 
 import typer
-from fedsim.options import Options
-from fedsim.scenario.sections import SECTIONS, STRATEGY, Family, Top
 
 from fedsim.cli.app import app
 from fedsim.cli.listing import families
+from fedsim.options import Options
+from fedsim.scenario.sections import SECTIONS, STRATEGY, Family, Top
 
 HERE = Path(__file__).parent
 MODULES = ("fedsim", "fedsim.attacks", "fedsim.games", "fedsim.experimental")

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 import torch
 from fedsim.attacks import attack
-from fedsim.storage.folder import FORMAT
 from safetensors.torch import load_file
 from support import assert_agree, invoke
 
 import fedsim
 from fedsim.deploy.stored_states import StoredStates
+from fedsim.storage.folder import FORMAT
 
 FORMATS = Path(__file__).parent / "formats"
 
