@@ -7,7 +7,7 @@ import time
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tomli_w
 
@@ -17,7 +17,9 @@ from fedsim.core.storage.atomic import write_atomically
 from fedsim.core.storage.documents import json_safe, read_document, read_versioned, write_json
 from fedsim.core.storage.formats import FORMAT as FORMAT  # its released import path
 from fedsim.core.storage.text_files import read_bytes
-from fedsim.data.spec import DataSpec
+
+if TYPE_CHECKING:
+    from fedsim.data.spec import DataSpec
 
 FINISHED = ("completed", "diverged")
 """The statuses of a run that resuming would not change."""
@@ -117,7 +119,9 @@ class RunFolder:
     def format(self) -> int:
         return int(read_versioned(self.manifest)["format"])
 
-    def read_spec(self) -> DataSpec:
+    def read_spec(self) -> "DataSpec":
+        from fedsim.data.spec import DataSpec  # it loads PyTorch, which reports do without
+
         with self.reading():
             return DataSpec(**self.read_json(self.manifest)["data"])
 
