@@ -28,24 +28,26 @@ from fedsim.training.objective import Pull, Terms
 from fedsim.training.settings import ClientSettings
 
 from .observation import Observation
-from .space import Space
+from .space import InputSpace
 
 
 @dataclass(frozen=True)
 class Case:
-    seen: Observation
+    view: Observation
     origin: dict[str, Any]
     default_folder: Path
     truth: Samples | None
-    """For the scorer alone, with the inputs in the attack's space."""
+    """The true samples, in the attack's input space. Only the scorer reads them."""
     labels: Tensor | None
-    """For an attacker who is said to know them, sorted so that they give no order away."""
+    """The labels for `--labels known`, sorted so that they do not reveal the samples' order."""
 
 
 def rebuild_model(
     draft: Draft, spec: DataSpec, start: dict[str, Tensor], live: dict[str, Any], format: int
 ) -> Model:
-    """The model of a draft's `[model]` section at `start`, checked on made-up data."""
+    """The model of a draft's `[model]` section at `start`, checked on dummy data."""
+    if isinstance(live.get("model"), str):
+        draft.override("model.name", live.pop("model"))
     user_code.announce(draft.values)
     scenario = check_scenario(draft, live)
     data = Dataset(spec, made_up_samples(spec), {}, None)
@@ -75,22 +77,20 @@ def _read_case(folder: RunFolder, round: int, client: int, live: dict[str, Any])
             f"{folder.path} minimised an analytic objective, which has no samples to recover."
         )
     draft = Draft({"model": document["model"]}, "model", folder.scenario)
-    if isinstance(live.get("model"), str):
-        draft.override("model.name", live.pop("model"))
     remedy = "Run the scenario again."
     model = rebuild_model(draft, spec, load_tensors(folder.start, remedy), live, folder.format())
     if "model" not in live:
         mention_changed_files(folder, draft.values)
     record = load_tensors(update_path(folder.path, round, client), remedy)
     pull = Pull(record["anchor"], record["strength"]) if "anchor" in record else None
-    summary = folder.read_json(folder.summary) if folder.summary.exists() else {}
+    summary = folder.read_summary()
     privacy = summary.get("privacy") or document.get("privacy")
     defences = [] if privacy is None else [_defence(privacy)]
     if codec := document.get("compression"):
         defences.append(codec_of(codec).describe())
-    seen = Observation(
+    view = Observation(
         model=model,
-        space=Space(spec, model.layout.dtype),
+        space=InputSpace(spec, model.layout.dtype),
         start=record["start"],
         end=record["end"],
         buffers=Buffers(record["floats"], record["integers"]),
@@ -104,7 +104,7 @@ def _read_case(folder: RunFolder, round: int, client: int, live: dict[str, Any])
     truth = None
     if (truth_file := truth_path(folder.path, round, client)).exists():
         stored = load_tensors(truth_file, "Delete it, and the attack will go unscored.")
-        truth = Samples(seen.space.from_model(stored["inputs"]), stored["labels"])
+        truth = Samples(view.space.from_model(stored["inputs"]), stored["labels"])
     origin = {
         "run": str(folder.path),
         "update_sha256": hashlib.sha256(
@@ -115,7 +115,7 @@ def _read_case(folder: RunFolder, round: int, client: int, live: dict[str, Any])
         "strategy": document["strategy"]["name"],
     }
     labels = None if truth is None else sorted_labels(truth.targets)
-    return Case(seen, origin, folder.attacks / f"round-{round}-client-{client}", truth, labels)
+    return Case(view, origin, folder.attacks / f"round-{round}-client-{client}", truth, labels)
 
 
 def _defence(privacy: dict[str, Any]) -> str:

@@ -8,6 +8,7 @@ import typer
 
 from fedsim.cli.common import Overrides, exit_codes, parse_overrides, print_table
 from fedsim.core.errors import InputError
+from fedsim.core.figures import require_new_picture
 
 
 def game(
@@ -44,7 +45,7 @@ def game(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Solve the incentive game: thresholds, efforts and payments."""
-    from . import answers, rewards
+    from . import rewards, summary
 
     with exit_codes():
         if sum(choice is not None for choice in (reward, target_effort, budget)) > 1:
@@ -52,8 +53,8 @@ def game(
                 "--reward, --target-effort and --budget each set the reward. Give one."
             )
         if picture is not None:
-            _check_picture(picture)
-        loaded, offer = answers.load_game(source, parse_overrides(overrides), round, decimal)
+            require_new_picture(picture, "--picture")
+        loaded, offer = summary.load_game(source, parse_overrides(overrides), round, decimal)
         if reward is not None:
             offer = _number_or_name(reward)
         elif target_effort is not None:
@@ -61,20 +62,20 @@ def game(
         elif budget is not None:
             offer = rewards.best_reward_within(loaded, budget)
         found = loaded.solve(rewards.reward_factor(loaded, offer))
-        facts = answers.answer(loaded, found)
+        report = summary.summarise(loaded, found)
         if sweeps:
-            facts["trace"] = loaded.best_response_dynamics(found.reward, sweeps=sweeps)[1]
+            report["trace"] = loaded.best_response_dynamics(found.reward, sweeps=sweeps)[1]
         if picture is not None:
             from .picture import draw_game
 
             draw_game(loaded, found, f"{Path(source).name}: {len(loaded):,} clients", picture)
     if as_json:
-        print(json.dumps(facts))
+        print(json.dumps(report))
         return
-    answers.print_answer(loaded, facts)
+    summary.print_summary(loaded, report)
     if sweeps:
         rows = [
-            [str(n), *(f"{v:.7g}" for v in row.values())] for n, row in enumerate(facts["trace"])
+            [str(n), *(f"{v:.7g}" for v in row.values())] for n, row in enumerate(report["trace"])
         ]
         print()
         print_table([["sweep", "potential", "Nash gap", "mean effort"], *rows])
@@ -85,12 +86,3 @@ def _number_or_name(text: str) -> float | str:
         return float(text)
     except ValueError:
         return text
-
-
-def _check_picture(path: Path) -> None:
-    if path.exists():
-        raise InputError(
-            f"--picture: {path} exists, and nothing is overwritten. Choose another name."
-        )
-    if path.suffix not in (".png", ".pdf", ".svg") or not path.parent.is_dir():
-        raise InputError("--picture: name a .png, .pdf or .svg file in a folder that exists.")

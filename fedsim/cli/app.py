@@ -14,7 +14,14 @@ import typer
 
 import fedsim
 from fedsim.cli import deploy, init, model_commands, sweep
-from fedsim.cli.common import Overrides, exit_codes, parse_overrides, print_summary, quick_imports
+from fedsim.cli.common import (
+    NewRunFolder,
+    Overrides,
+    exit_codes,
+    parse_overrides,
+    print_summary,
+    quick_imports,
+)
 from fedsim.core.errors import InputError
 
 app = typer.Typer(
@@ -60,10 +67,7 @@ def run(
         str | None, typer.Argument(help="A TOML file or a bundled name. Default: demo.")
     ] = None,
     overrides: Overrides = None,
-    out: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", help="The run folder. Default: a new one under runs/."),
-    ] = None,
+    out: NewRunFolder = None,
     stop_after: StopAfter = None,
     dry_run: Annotated[
         bool,
@@ -74,11 +78,13 @@ def run(
     with exit_codes():
         changes = parse_overrides(overrides)
         with quick_imports():
-            from fedsim.cli.dry_run import preview
+            from fedsim.experiments import api
         if dry_run:
+            from fedsim.cli.dry_run import preview
+
             preview(scenario, changes, out)
         else:
-            _print_result(fedsim.run(scenario, overrides=changes, out=out, stop_after=stop_after))
+            _print_result(api.run(scenario, overrides=changes, out=out, stop_after=stop_after))
 
 
 @app.command()

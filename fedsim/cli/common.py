@@ -11,16 +11,17 @@ from typing import Annotated, Any
 import typer
 
 from fedsim.core.errors import InputError, RunError
-from fedsim.core.storage.disk_space import FORBIDDEN, NO_ROOM
+from fedsim.core.storage.disk_space import UNWRITABLE
 from fedsim.experiments.runs.signals import Interrupted
 from fedsim.experiments.scenario.draft import parse_override
 
+NewRunFolder = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="The run folder. Default: a new one under runs/.")
+]
 Overrides = Annotated[
     list[str] | None,
     typer.Option(
-        "--set",
-        metavar="KEY=VALUE",
-        help="Override a key, as in client.lr=0.1. May be repeated.",
+        "--set", metavar="KEY=VALUE", help="Override a key, as in client.lr=0.1. May be repeated."
     ),
 ]
 
@@ -34,10 +35,10 @@ def exit_codes() -> Iterator[None]:
         print(f"Error: {error}", file=sys.stderr)
         raise typer.Exit(2 if isinstance(error, InputError) else 1) from error
     except OSError as error:
-        if error.errno not in (*NO_ROOM, *FORBIDDEN):
+        if error.errno not in UNWRITABLE:
             raise
         place = f" ({error.filename})" if error.filename else ""
-        print(f"Error: {error.strerror}{place}. Put that right, and try again.", file=sys.stderr)
+        print(f"Error: {error.strerror}{place}. Fix that, and try again.", file=sys.stderr)
         raise typer.Exit(1) from error
     except KeyboardInterrupt as stop:
         number = stop.signal_number if isinstance(stop, Interrupted) else signal.SIGINT
@@ -46,13 +47,13 @@ def exit_codes() -> Iterator[None]:
 
 @contextmanager
 def quick_imports() -> Iterator[None]:
-    """Importing PyTorch makes a million objects and no garbage, so none is looked for."""
-    is_first = "torch" not in sys.modules
+    """Pause garbage collection: importing PyTorch makes a million objects and no garbage."""
+    is_first_import = "torch" not in sys.modules
     gc.disable()
     try:
         yield
     finally:
-        if is_first:
+        if is_first_import:
             gc.freeze()
         gc.enable()
 

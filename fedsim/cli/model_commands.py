@@ -9,10 +9,12 @@ from typing import Annotated, Any
 import typer
 
 import fedsim
-from fedsim.cli.common import Overrides, exit_codes, parse_overrides, print_table
+from fedsim.cli.common import NewRunFolder, Overrides, exit_codes, parse_overrides, print_table
 from fedsim.core.errors import InputError, abridge
+from fedsim.core.figures import require_new_picture
+from fedsim.core.storage.folders import unused_path
 from fedsim.core.storage.text_files import read_text
-from fedsim.data.tables.writing import as_text
+from fedsim.data.tables.writer import as_text
 
 Run = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]
 
@@ -42,12 +44,9 @@ def construct(
     ] = None,
     width: Annotated[int | None, typer.Option(metavar="P", help="Neurons on a piece.")] = None,
     overrides: Overrides = None,
-    out: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", help="The run folder. Default: a new one under runs/."),
-    ] = None,
+    out: NewRunFolder = None,
 ) -> None:
-    """Work out a model that fits a table exactly, with no training.
+    """Construct a model that fits a table exactly, with no training.
 
     control takes each point to its own goal, and transport to the one that an optimal assignment
     gives it. clusters and width-2 classify the points.
@@ -92,7 +91,6 @@ def explain(
     ] = None,
 ) -> None:
     """Show how a trained hardmax transformer reaches its verdict on a text."""
-    from fedsim.core.figures import new_picture
     from fedsim.experiments.runs.saved_model import SavedModel
     from fedsim.models.explanation import Explanation
 
@@ -100,7 +98,8 @@ def explain(
         if (text is None) == (file is None):
             raise InputError("Give the text in quotes, or name a file with --file.")
         saved = SavedModel.of(folder).require("hardmax-transformer", "explain")
-        picture = new_picture(out, folder / "explanation.png")
+        picture = out or unused_path(folder / "explanation", ".png")
+        require_new_picture(picture, "--out")
         found = Explanation.of(saved.module(), saved.spec, read_text(file) if file else text or "")
         found.draw(picture)
     print(f"verdict  {found.verdict}, with probability {found.probability:.3f}")

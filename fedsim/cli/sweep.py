@@ -9,6 +9,7 @@ import typer
 
 from fedsim.cli.common import Overrides, exit_codes, parse_overrides, print_table, quick_imports
 from fedsim.core.errors import RunError, abridge
+from fedsim.core.storage.folders import reading
 from fedsim.experiments.scenario.draft import parse_grid
 
 if TYPE_CHECKING:
@@ -37,6 +38,7 @@ def sweep(
         with quick_imports():
             from fedsim.experiments.reports import charts, summary
             from fedsim.experiments.reports.study import Study
+            from fedsim.experiments.run_folder import FINISHED
             from fedsim.experiments.sweeps.sweep import Sweep
 
         changes = parse_overrides(overrides) | ({} if seeds is None else {"sweep.seeds": seeds})
@@ -52,7 +54,7 @@ def sweep(
             print(
                 f"\npicture  {picture}\nFor more: fedsim report {shlex.quote(str(planned.folder))}"
             )
-        failed = {r.folder.name for r in study.runs if r.status not in ("completed", "diverged")}
+        failed = {r.folder.name for r in study.runs if r.status not in FINISHED}
         if failed:
             raise RunError(_failures([cell for cell in cells if cell.folder in failed], len(cells)))
 
@@ -60,7 +62,7 @@ def sweep(
 def _failures(failed: list["Entry"], runs: int) -> str:
     lines = [f"{len(failed)} of the {runs} runs failed."]
     for is_refused, heading in (
-        (True, "These were refused, and will be until the cause is put right:"),
+        (True, "These were refused, and will be until the cause is fixed:"),
         (False, "Run the sweep again to retry these:"),
     ):
         causes = {c.error: c.folder for c in reversed(failed) if bool(c.refused) == is_refused}
@@ -91,9 +93,8 @@ def report(
             from fedsim.experiments.reports import summary
             from fedsim.experiments.reports.page import write_report
             from fedsim.experiments.reports.study import Study
-            from fedsim.experiments.run_folder import RunFolder
 
-        with RunFolder(folder).reading():
+        with reading(folder):
             study = Study.read(folder, metric, target)
             written = write_report(study, out or folder, attack or [])
     print_table(summary.as_lines(study))

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -54,18 +53,11 @@ def panels(
                 figure.savefig(file, format="pdf", metadata={"CreationDate": None})
 
 
-def new_picture(wanted: Path | None, default: Path) -> Path:
-    """A path that holds nothing yet: the wanted one, or `default` with a number if it is taken."""
-    if wanted is None:
-        numbered = (default.with_stem(f"{default.stem}-{number}") for number in count(2))
-        return next(path for path in numbered if not path.exists()) if default.exists() else default
-    if (
-        wanted.exists()
-        or not wanted.parent.is_dir()
-        or wanted.suffix not in (".png", ".pdf", ".svg")
-    ):
-        raise InputError(f"--out {wanted}: name a new .png, .pdf or .svg in a folder that exists.")
-    return wanted
+def require_new_picture(path: Path, flag: str) -> None:
+    if path.exists():
+        raise InputError(f"{flag}: {path} exists, and nothing is overwritten. Choose another name.")
+    if path.suffix not in (".png", ".pdf", ".svg") or not path.parent.is_dir():
+        raise InputError(f"{flag}: name a .png, .pdf or .svg file in a folder that exists.")
 
 
 def class_colours(labels: Iterable[int]) -> list[str]:
@@ -74,7 +66,7 @@ def class_colours(labels: Iterable[int]) -> list[str]:
 
 
 def class_legend(figure: Any, classes: Sequence[str], title: str = "Class") -> None:
-    """Left out where classes would share a colour."""
+    """Add a legend of the classes, unless some would share a colour."""
     from matplotlib.patches import Patch
 
     colours = class_colours(range(len(classes)))
@@ -100,8 +92,3 @@ def label_rounds(axes: Any) -> None:
 
     axes.set_xlabel("Round")
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
-
-
-def series(rows: list[dict[str, Any]], key: str) -> dict[int, float]:
-    """A metric by round, where it was measured."""
-    return {row["round"]: row[key] for row in rows if row.get(key) is not None}

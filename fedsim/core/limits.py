@@ -1,9 +1,10 @@
-"""Refusing at once what could only end with the machine out of memory or disk."""
+"""Checks that refuse a job before it runs out of memory or disk space."""
 
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 from fedsim.core.errors import InputError
@@ -11,8 +12,9 @@ from fedsim.core.errors import InputError
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
+@cache
 def memory() -> int:
-    """The machine's bytes, or a container's share of them."""
+    """The machine's memory in bytes, or the container's limit if that is lower."""
     sizes = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
     for path in _CGROUP_LIMITS:
         with suppress(OSError, ValueError):
@@ -38,7 +40,7 @@ def require_disk(needed: float, folder: Path, what: str, remedy: str) -> None:
 
 @contextmanager
 def within_memory(what: str, remedy: str) -> Iterator[None]:
-    """For what no estimate foresaw: the system refuses a single request beyond all that it has."""
+    """Report a failed allocation, which no estimate foresaw, as an `InputError`."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:

@@ -63,7 +63,7 @@ def categories_of(table: Table, column: str) -> tuple[Integers, tuple[str, ...]]
 
 
 def known_categories_of(table: Table, column: str, known: tuple[str, ...]) -> Integers:
-    """The same numbers, for given categories."""
+    """Number each row's category as `categories_of` does, but by the `known` categories."""
     codes, spellings = table.columns[column].distinct()
     places = find_labels(spellings, known, _place(table, column))
     if new := [s for s, at in zip(spellings, places, strict=True) if at < 0 and not _is_blank(s)]:
@@ -93,13 +93,13 @@ def _names_of_numbers(
     """A code, such as 007 or 1.10, keeps its spelling where its value would not tell it apart."""
     usual = [f"{value:.15g}" for value in values]
     exact = [s if _CODE.fullmatch(s) else name for s, name in zip(spellings, usual, strict=True)]
-    rivals = defaultdict(set)
+    collisions = defaultdict(set)
     for name, code in zip(usual, exact, strict=True):
-        rivals[name].add(code)
+        collisions[name].add(code)
     return [
         spelling
         if spelling in known or _TOO_LONG_FOR_A_FLOAT.fullmatch(spelling)
-        else (code if len(rivals[name]) > 1 else name)
+        else (code if len(collisions[name]) > 1 else name)
         for spelling, name, code in zip(spellings, usual, exact, strict=True)
     ]
 

@@ -16,6 +16,7 @@ from fedsim.core.randomness import Integers, generator
 from fedsim.data.coresets.curvature import Rule, curvature_points
 from fedsim.data.coresets.mesh import mesh_points
 from fedsim.data.dataset import Dataset
+from fedsim.data.pairing import assign_nearest
 from fedsim.data.samples import ClientData
 
 logger = logging.getLogger(__name__)
@@ -31,7 +32,7 @@ class Selection(Options):
         return data, owners
 
 
-class _Few(Selection):
+class _Coreset(Selection):
     points: int = Field(20, ge=2)
     """How many samples each client keeps. One that has fewer keeps them all."""
 
@@ -54,14 +55,14 @@ class _Few(Selection):
     def _keep(self, data: Dataset, rows: Integers, random: RandomState) -> Integers: ...
 
 
-class Random(_Few):
+class Random(_Coreset):
     """Experimental: each client keeps a few samples, drawn at random."""
 
     def _keep(self, data: Dataset, rows: Integers, random: RandomState) -> Integers:
         return random.permutation(rows)[: self.points]
 
 
-class _OnFunction(_Few):
+class _FunctionCoreset(_Coreset):
     dimensions: ClassVar[tuple[int, ...]]
 
     def apply(self, data: Dataset, owners: Integers, seed: int) -> tuple[Dataset, Integers]:
@@ -88,7 +89,7 @@ class _OnFunction(_Few):
         """Which of these distinct, sorted places to keep."""
 
 
-class Grid(_OnFunction):
+class Grid(_FunctionCoreset):
     """Experimental: each client keeps the samples nearest to an even, square grid."""
 
     dimensions = (1, 2)
@@ -97,10 +98,10 @@ class Grid(_OnFunction):
         dimension = places.shape[1]
         side = int(self.points ** (1 / dimension) + 1e-9)
         axes = np.linspace(places.min(axis=0), places.max(axis=0), side).T
-        return _nearest(places, np.stack(np.meshgrid(*axes), axis=-1).reshape(-1, dimension))
+        return assign_nearest(np.stack(np.meshgrid(*axes), -1).reshape(-1, dimension), places)
 
 
-class Curvature(_OnFunction):
+class Curvature(_FunctionCoreset):
     """Experimental: each client keeps samples where its function of one input bends.
 
     The derivatives are differences between its samples, so these must be dense and without noise.
@@ -115,21 +116,13 @@ class Curvature(_OnFunction):
 
     def _choose(self, places: Floats, values: Floats) -> Integers:
         wanted = curvature_points(places[:, 0], values, self.points, self.rule, self.floor)
-        return _nearest(places, wanted[:, None])
+        return assign_nearest(wanted[:, None], places)
 
 
-class Mesh(_OnFunction):
+class Mesh(_FunctionCoreset):
     """Experimental: each client simplifies the surface of its function of two inputs."""
 
     dimensions = (2,)
 
     def _choose(self, places: Floats, values: Floats) -> Integers:
         return mesh_points(places, values, self.points)
-
-
-def _nearest(places: Floats, wanted: Floats) -> Integers:
-    """A place of its own for each wanted one."""
-    from scipy.optimize import linear_sum_assignment
-    from scipy.spatial.distance import cdist
-
-    return np.asarray(linear_sum_assignment(cdist(wanted, places, "sqeuclidean"))[1], np.int64)

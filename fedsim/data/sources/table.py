@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 _FEW_VALUES = 20
 _MANY_CATEGORIES = 1000
-_BYTES_AN_INDICATOR = 8  # in float64, or in float32 with room for the rest of the run
+_BYTES_PER_INDICATOR = 8  # in float64, or in float32 with room for the rest of the run
 _RESAVED_INDEX = re.compile(r"Unnamed: \d+(\.\d+)?")
 
 
@@ -63,7 +63,7 @@ class CsvTable(DataSource):
                 f"{self.path} needs a feature and a target, and has {len(usable)} column to use. "
                 "Separate its columns with commas, semicolons or tabs."
             )
-        self._mention_doubtful_columns(table, features, names)
+        self._warn_of_doubtful_columns(table, features, names)
         for name in names:
             columns.drop_rows_without(table, name)
         numbers = Numbers(table, self.decimal, 'Set data.decimal = "." or ",".')
@@ -99,8 +99,7 @@ class CsvTable(DataSource):
             for name, levels in spec.categories.items()
             if levels
         ]
-        inputs = numbers.matrix(numeric, spare_columns=len(codes))
-        inputs.T[len(numeric) :] = np.reshape(codes, (len(codes), len(inputs)))
+        inputs = numbers.matrix(numeric, appended=codes)
         reader = self.model_copy(
             update={"task": "classification" if spec.classes else "regression"}
         )
@@ -118,7 +117,7 @@ class CsvTable(DataSource):
             return tuple(usable[-1:])
         return tuple(table.find(name, "data.target") for name in given)
 
-    def _mention_doubtful_columns(
+    def _warn_of_doubtful_columns(
         self, table: Table, features: list[str], targets: tuple[str, ...]
     ) -> None:
         for name in (*features, *targets):
@@ -139,8 +138,8 @@ class CsvTable(DataSource):
                 client,
             )
         listed = [table.find(name, "data.categorical") for name in self.categorical]
-        if idle := [f"'{name}'" for name in listed if name not in features]:
-            logger.warning("data.categorical has no effect on %s: not a feature.", abridge(idle))
+        if unused := [f"'{name}'" for name in listed if name not in features]:
+            logger.warning("data.categorical has no effect on %s: not a feature.", abridge(unused))
 
     def _features(
         self, table: Table, numbers: Numbers, names: list[str]
@@ -159,8 +158,7 @@ class CsvTable(DataSource):
         if not numeric and not codes:
             raise InputError(f"{self.path}: every feature column is empty. Fill one in.")
         remedy = "Correct it, or list the column in data.categorical or data.ignore."
-        inputs = numbers.matrix(numeric, remedy, spare_columns=len(codes))
-        inputs.T[len(numeric) :] = np.reshape(codes, (len(codes), len(inputs)))
+        inputs = numbers.matrix(numeric, remedy, appended=codes)
         if gaps := [numeric[column] for column in np.flatnonzero(np.isnan(inputs).any(axis=0))]:
             logger.warning(
                 "%s: empty cells in %s take the column's mean.", self.path, abridge(gaps)
@@ -178,7 +176,7 @@ class CsvTable(DataSource):
                 "data.categorical to keep it."
             )
         require_memory(
-            _BYTES_AN_INDICATOR * rows * sum(map(len, categories.values())),
+            _BYTES_PER_INDICATOR * rows * sum(map(len, categories.values())),
             f"{self.path}: an indicator for each of the {len(levels):,} values of '{name}'",
             "List it in data.ignore.",
         )

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsim.core.errors import InputError
+from fedsim.core.randomness import Integers
 from fedsim.data.tables.notation import DecimalMark, is_missing, is_number, parse
 from fedsim.data.tables.reading import Table
 
@@ -21,7 +22,7 @@ __all__ = ["DecimalMark", "Numbers"]
 
 _FIRST_CELLS = 64
 _BLOCK_ROWS = 2**15  # so that a block of the matrix stays in the cache while its columns are filled
-_MOST_THREADS = 4
+_MAX_THREADS = 4
 _MARK_AND_NO_WORD = r"^[^A-DF-Za-df-z]*[.,][^A-DF-Za-df-z]*$"
 _NUMBER_WITH_EITHER_MARK = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"
 
@@ -39,17 +40,18 @@ class Numbers:
         return self.matrix([name], remedy)[:, 0]
 
     def matrix(
-        self, names: Sequence[str], remedy: str = "Correct it.", spare_columns: int = 0
+        self, names: Sequence[str], remedy: str = "Correct it.", appended: Sequence[Integers] = ()
     ) -> NDArray[np.float64]:
-        """These columns side by side, and after them room for others."""
-        values = np.empty((len(self._table.lines), len(names) + spare_columns))
+        """These columns side by side, followed by the `appended` ones."""
+        values = np.empty((len(self._table.lines), len(names) + len(appended)))
+        values.T[len(names) :] = np.reshape(appended, (len(appended), len(values)))
         marks = [self._mark_of(name) for name in names]
 
         def fill(start: int) -> None:
             for position, (name, mark) in enumerate(zip(names, marks, strict=True)):
                 self._read(name, mark, start, values[start : start + _BLOCK_ROWS, position], remedy)
 
-        with ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as pool:
+        with ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1)) as pool:
             list(pool.map(fill, range(0, len(values), _BLOCK_ROWS)))  # raises the first error
         return values
 

@@ -1,4 +1,4 @@
-"""What a report reads of one run. The folder may be a stranger's, so it is only ever data."""
+"""What a report reads of one run. The folder is untrusted, so none of its code is run."""
 
 import math
 from dataclasses import dataclass, field
@@ -8,11 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fedsim.core.errors import abridge
-from fedsim.experiments.run_folder import RunFolder
-
-
-def is_number(value: object) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+from fedsim.experiments.run_folder import RunFolder, is_number, series
 
 
 @dataclass(frozen=True)
@@ -29,7 +25,7 @@ class Record:
     @classmethod
     def read(cls, path: Path, error: str | None = None) -> "Record":
         folder = RunFolder.existing(path)
-        summary = folder.read_json(folder.summary) if folder.summary.exists() else {}
+        summary = folder.read_summary()
         scenario, status = folder.read_scenario(), folder.status()
         rows = [row | _counts(row) for row in folder.read_metrics()]
         if status == "diverged":
@@ -45,7 +41,7 @@ class Record:
 
     @property
     def changes(self) -> str:
-        """In words, the files that were edited between two of its rounds."""
+        """A sentence for each edit of the run's files between two rounds."""
         return " ".join(
             f"After round {change['after_round']}, {abridge(change['files'])} changed."
             for change in self.manifest.get("changes", [])
@@ -56,21 +52,18 @@ class Record:
         keys = (key for row in self.rows for key, value in row.items() if is_number(value))
         return list(dict.fromkeys(keys))
 
-    def series(self, metric: str) -> dict[int, float]:
-        return {row["round"]: row[metric] for row in self.rows if is_number(row.get(metric))}
-
-    def spent(self, *costs: str) -> dict[int, float]:
-        """By the end of each round; with no `costs`, the rounds themselves."""
+    def cumulative_cost(self, *costs: str) -> dict[int, float]:
+        """The summed `costs` by the end of each round. With none, the number of rounds."""
         rounds = [row["round"] for row in self.rows]
         each = (sum(row.get(cost) or 0 for cost in costs) for row in self.rows)
         return dict(zip(rounds, accumulate(each) if costs else rounds, strict=True))
 
-    def outcome(self, metric: str, settled: bool = False) -> float | None:
-        """Its last value, or if `settled` its mean over the second half of the run."""
+    def outcome(self, metric: str, tail_mean: bool = False) -> float | None:
+        """The metric's last value, or with `tail_mean` its mean over the run's second half."""
         if metric == "epsilon" and "privacy" in self.summary:  # that of every round begun
             return math.inf if self.summary["epsilon"] is None else float(self.summary["epsilon"])
-        if values := list(self.series(metric).values()):
-            tail = values[len(values) // 2 :] if settled else values[-1:]
+        if values := list(series(self.rows, metric).values()):
+            tail = values[len(values) // 2 :] if tail_mean else values[-1:]
             return sum(tail) / len(tail)
         figure = (self.summary | self.summary.get("model", {})).get(metric)
         return figure if is_number(figure) else None

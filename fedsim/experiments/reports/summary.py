@@ -1,20 +1,18 @@
 """A study's table of results: for the terminal and the page, as CSV, and as LaTeX."""
 
-import csv
-import io
 import math
 import re
 import unicodedata
-from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import Any
 
-from fedsim.data.tables.writing import as_text
-from fedsim.experiments.reports.study import Setting, Study, is_gain, shown
-from fedsim.experiments.reports.words import in_words
+from fedsim.data.tables.writer import to_csv
+from fedsim.experiments.reports.labels import metric_label
+from fedsim.experiments.reports.study import Setting, Study, format_value, higher_is_better
+from fedsim.experiments.run_folder import series
 
-_ASIDES = ("worst_tenth", "round_seconds")  # left out where a page's width is short
+_OPTIONAL_COLUMNS = ("worst_tenth", "round_seconds")  # left out where a page's width is short
 _LATEX = {c: f"\\{c}" for c in "&%$#_{}"} | {c: f"{{{c}}}" for c in "[]*"}
 _LATEX |= {
     "\\": r"\textbackslash{}",
@@ -40,9 +38,9 @@ class Column:
     key: str
     title: str
     values: list[list[float]]
-    """For each setting, its seeds'."""
+    """For each setting, the value of each of its seeds."""
     is_count: bool = False
-    """Of rounds or seconds to the target, which a seed may never reach."""
+    """Whether it counts rounds or seconds to the target, which a seed may never reach."""
 
     def text(self, row: int, seeds: int) -> str:
         values = self.values[row]
@@ -60,7 +58,7 @@ class Column:
             return f"{mean_value:,.0f} ± {spread:,.0f}"
         if not 1e-3 <= abs(mean_value) < 1e4:
             return f"{mean_value:.3e} ± {spread:.1e}"
-        decimals = max(0, 3 - math.floor(math.log10(abs(mean_value))))
+        decimals = max(0, 3 - math.floor(math.log10(abs(mean_value))))  # log10 may round up to 4
         return f"{mean_value:.{decimals}f} ± {spread:.{decimals}f}"
 
 
@@ -71,13 +69,15 @@ def columns(study: Study) -> list[Column]:
     if any(any(setting.values("void_rounds")) for setting in settings):
         wanted.append("void_rounds")
     for metric in filter(study.has, dict.fromkeys(wanted)):
-        found.append(Column(metric, in_words(metric), [study.values(s, metric) for s in settings]))
+        found.append(
+            Column(metric, metric_label(metric), [study.values(s, metric) for s in settings])
+        )
     if "simulated_seconds" in study.logged and "simulated_seconds" not in wanted:
         means = [
-            [fmean(r.series("simulated_seconds").values() or [0]) for r in s.counted]
+            [fmean(series(r.rows, "simulated_seconds").values() or [0]) for r in s.counted]
             for s in settings
         ]
-        found.append(Column("round_seconds", in_words("simulated_seconds"), means))
+        found.append(Column("round_seconds", metric_label("simulated_seconds"), means))
     if study.target is not None:
         costs = {"rounds": [], "simulated_seconds": ["simulated_seconds"]}
         for name, keys in costs.items():
@@ -101,7 +101,9 @@ def as_lines(study: Study, brief: bool = False) -> list[list[str]]:
     """A header, then a row for each setting."""
     found, keys = columns(study), names(study, study.compared[0])
     if brief:
-        found = [c for c in found if c.key in study.metrics or not c.key.startswith(_ASIDES)]
+        found = [
+            c for c in found if c.key in study.metrics or not c.key.startswith(_OPTIONAL_COLUMNS)
+        ]
     lines = [
         [
             *(study.short(key).replace("_", " ").capitalize() for key in keys),
@@ -112,7 +114,7 @@ def as_lines(study: Study, brief: bool = False) -> list[list[str]]:
     for row, setting in enumerate(study.compared):
         counted, seeds = len(setting.counted), len(setting.runs)
         n = str(seeds) if counted == seeds else f"{counted} of {seeds}"
-        labels = map(shown, names(study, setting).values())
+        labels = map(format_value, names(study, setting).values())
         lines.append([*labels, n, *(column.text(row, counted) for column in found)])
     return lines
 
@@ -139,7 +141,7 @@ def caption(study: Study, brief: bool = False) -> str:
     if not brief and any(key.startswith("worst_tenth") for key in keys):
         text += " The worst tenth is of the clients, each scored on its own training samples."
     if study.target is not None:
-        side = "at least" if is_gain(study.metrics[0]) else "at most"
+        side = "at least" if higher_is_better(study.metrics[0]) else "at most"
         text += f" The target is a {study.metrics[0].replace('_', ' ')} of {side} {study.target:g}."
     if any(setting.tuned for setting in study.compared):
         text += " Tuned values were chosen on validation samples."
@@ -161,15 +163,15 @@ def as_csv(study: Study) -> str:
         if study.target is not None:
             row |= {"target": study.target, "reached": len(study.costs_to_target(setting))}
         for cost in ("local_epochs", "gradient_evaluations", "bytes_up", "bytes_down"):
-            totals = [sum(run.series(cost).values()) for run in setting.counted]
+            totals = [sum(series(run.rows, cost).values()) for run in setting.counted]
             row[f"total_{cost}"] = fmean(totals) if totals else None
         rows.append(row)
-    return _csv(rows)
+    return to_csv(rows)
 
 
 def metrics_csv(study: Study) -> str:
     """Every number of every round of the compared runs."""
-    return _csv(
+    return to_csv(
         names(study, setting)
         | {"seed": run.seed, "status": run.status}
         | {key: row.get(key) for key in run.logged}
@@ -218,13 +220,3 @@ def _latex(text: str) -> str:
 
 def _is_safe(character: str) -> bool:
     return ord(character) < 0x180 and bool(_SAFE.fullmatch(unicodedata.normalize("NFD", character)))
-
-
-def _csv(rows: Iterable[dict[str, Any]]) -> str:
-    listed, text = list(rows), io.StringIO()
-    keys = list(dict.fromkeys(key for row in listed for key in row))
-    writer = csv.writer(text)
-    lines: list[list[Any]] = [keys, *([row.get(key) for key in keys] for row in listed)]
-    for cells in lines:
-        writer.writerow(c if isinstance(c, int | float | None) else as_text(str(c)) for c in cells)
-    return text.getvalue()

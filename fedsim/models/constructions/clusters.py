@@ -4,14 +4,12 @@ import math
 from typing import Literal
 
 import numpy as np
-import torch
 from numpy.typing import ArrayLike
-from torch import nn
 
 from fedsim.core.errors import InputError
 from fedsim.core.randomness import Integers, generator
 from fedsim.data.points import Matrix, as_labels, as_points, require_distinct
-from fedsim.models.constructions.shears import Shears, flow_of, reached
+from fedsim.models.constructions.shears import Shears, apply_to, flow_of
 from fedsim.models.controlled_flow import OdeNetwork, affine
 
 Slab = Literal["clipped", "relu"]
@@ -51,18 +49,18 @@ def cluster_classifier(
     scale = _SIDE / np.where(np.ptp(points, axis=0) > 0, np.ptp(points, axis=0), 1)
     lift = affine(np.diag(scale), -scale * points.min(axis=0))
     smaller = int(2 * labels.sum() <= len(labels))
-    positions = _apply(lift, points)
+    positions = apply_to(lift, points)
     waiting, staying = np.flatnonzero(labels == smaller), np.flatnonzero(labels != smaller)
     random, slabs = generator(seed, "clusters"), []
     while len(waiting):
         group, slab = _next_slab(positions, waiting, staying, activation, random)
         slabs.append(slab)
-        positions = reached(flow_of([slab], 1, activation), positions)
+        positions = apply_to(flow_of([slab], 1, activation), positions)
         waiting = np.setdiff1d(waiting, group)
     signs = np.array([-1.0, 1.0] if smaller else [1.0, -1.0])
     readout = affine(np.outer(signs, np.eye(points.shape[1])[-1]), -signs)
     network = OdeNetwork(lift, flow_of(slabs, 1, activation), readout)
-    if wrong := np.count_nonzero(_apply(network, points).argmax(axis=1) != labels):
+    if wrong := np.count_nonzero(apply_to(network, points).argmax(axis=1) != labels):
         remedy = "Use fewer points" if activation == "clipped" else 'Use the activation "clipped"'
         raise InputError(f"Rounding in float64 leaves {wrong:,} points misclassified. {remedy}.")
     return network
@@ -75,7 +73,7 @@ def _next_slab(
     activation: Slab,
     random: np.random.RandomState,
 ) -> tuple[Integers, Shears]:
-    """Of some random groups, the one whose slab is the widest and the most upright."""
+    """Try random groups, and return the one whose slab is widest and most upright."""
     dimension = positions.shape[1]
     best, quality = None, _NARROWEST_SLAB
     for _ in range(_CANDIDATES):
@@ -102,8 +100,3 @@ def _next_slab(
     return group, Shears(
         np.outer(weights, e), np.outer(slopes / g, a), slopes * offset / g + shifts
     )
-
-
-@torch.no_grad()
-def _apply(module: nn.Module, points: Matrix) -> Matrix:
-    return np.asarray(module(torch.from_numpy(points)))

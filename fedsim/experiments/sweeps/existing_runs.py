@@ -1,12 +1,12 @@
-"""Making sure that the runs already in a sweep's folder are those that it would make now."""
+"""Checks that the runs already in a sweep's folder are those that it would make now."""
 
 import logging
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 from fedsim.core.errors import InputError, abridge
 from fedsim.core.options import dotted
+from fedsim.core.storage.folders import locked, unused_path
 from fedsim.core.storage.formats import FORMAT
 from fedsim.experiments.run_folder import RunFolder
 from fedsim.experiments.runs.fingerprints import Fingerprints, named_paths
@@ -22,7 +22,7 @@ _REMEDY = "Choose another --out, or delete such runs to have them made again."
 
 
 def format_of(sweep: Path) -> int:
-    """That of the runs already there, whose random streams the rest must share."""
+    """The format of the runs already there, whose random streams the rest must share."""
     formats = {RunFolder(path.parent).format(): path.parent for path in sweep.glob("*/run.json")}
     if len(formats) > 1:
         raise InputError(
@@ -32,7 +32,7 @@ def format_of(sweep: Path) -> int:
     return next(iter(formats), FORMAT)
 
 
-class EarlierRuns:
+class ExistingRuns:
     def __init__(self) -> None:
         self._data_checksums: dict[str, str] = {}
         self._outdated: dict[Path, list[str]] = {}
@@ -56,23 +56,22 @@ class EarlierRuns:
             files += [file for change in manifest.get("changes", []) for file in change["files"]]
         if files and job.is_done:
             raise InputError(f"{job.folder} was made before {abridge(files)} changed. {_REMEDY}")
-        if files:  # the change may be what mends its failure
+        if files:  # the change may be what fixes its failure
             self._outdated[job.folder] = files
             return
         if (split := repr(split_of(wanted.document))) not in self._data_checksums:
             self._data_checksums[split] = data_checksum(wanted, folder.format())
-            job.snapshot.note_data(wanted.document, self._data_checksums[split])
+            job.snapshot.record_data(wanted.document, self._data_checksums[split])
         if self._data_checksums[split] != manifest.get("data_checksum"):
             raise InputError(f"{job.folder} was made before the data changed. {_REMEDY}")
 
-    def set_outdated_aside(self) -> None:
-        """An unfinished run whose files have changed begins again."""
+    def archive_outdated(self) -> None:
+        """Move aside each unfinished run whose files have changed, so that it starts again."""
         for folder, files in self._outdated.items():
             aside = folder.parent / "superseded"
             aside.mkdir(exist_ok=True)
-            places = (aside / (folder.name + f"-{n}" * (n > 1)) for n in count(1))
-            with RunFolder(folder).locked():
-                place = folder.rename(next(place for place in places if not place.exists()))
+            with locked(folder):
+                place = folder.rename(unused_path(aside / folder.name))
             logger.warning(
                 "%s begins again, since %s changed. What it had done is in %s.",
                 *(folder.name, abridge(files), place),

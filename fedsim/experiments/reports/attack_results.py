@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from fedsim.core.errors import InputError
-from fedsim.experiments.reports.records import is_number
+from fedsim.core.storage.documents import read_document
 from fedsim.experiments.reports.study import Study
-from fedsim.experiments.run_folder import RunFolder
+from fedsim.experiments.run_folder import RunFolder, is_number
 
 _RESULT = "result.json"
 _SCORES = {
@@ -39,8 +39,8 @@ class Attack:
         ]
 
 
-def attacks_on(study: Study, named: list[Path]) -> Iterator[Attack]:
-    """Those inside the runs, those beside the study on one of its updates, and `named`."""
+def find_attacks(study: Study, named: list[Path]) -> Iterator[Attack]:
+    """The attacks inside the runs, those beside the study on its updates, and `named`."""
     for folder in named:
         if not (folder / _RESULT).is_file():
             raise InputError(f"--attack {folder}: it has no {_RESULT}. Name an attack's folder.")
@@ -49,7 +49,7 @@ def attacks_on(study: Study, named: list[Path]) -> Iterator[Attack]:
     certain = {(folder / _RESULT).resolve(): "" for folder in named} | inside
     for path in sorted({*certain, *_results_near(study.folder.resolve().parent)}):
         try:
-            result = RunFolder(path.parent).read_json(path)
+            result = read_document(path)
         except InputError:
             if path in certain:
                 raise
@@ -64,7 +64,7 @@ def attacks_on(study: Study, named: list[Path]) -> Iterator[Attack]:
 
 
 def _is_on(result: dict[str, Any], run: Path) -> bool:
-    """By the update's content, since folders are moved and their names used again."""
+    """Compare the update's checksum, since folders are moved and their names reused."""
     round, client = result.get("round"), result.get("client")
     if not (isinstance(round, int) and isinstance(client, int)):
         return False

@@ -1,7 +1,5 @@
-"""An audit: accuracy, epsilon and reconstruction quality, over several levels of noise."""
+"""An audit: accuracy, epsilon and reconstruction quality at several levels of noise."""
 
-import csv
-import io
 import logging
 import math
 from dataclasses import dataclass
@@ -15,8 +13,10 @@ from torch import Tensor
 from fedsim.core.errors import InputError, RunError
 from fedsim.core.figures import COLOURS, fit_scale, panels
 from fedsim.core.storage.atomic import write_atomically
+from fedsim.core.storage.documents import read_document
 from fedsim.core.storage.tensor_files import load_tensors
-from fedsim.experiments.run_folder import RunFolder
+from fedsim.data.tables.writer import to_csv
+from fedsim.experiments.run_folder import FINISHED, RunFolder
 from fedsim.experiments.scenario.draft import Draft
 from fedsim.experiments.sweeps.sweep import Sweep
 from fedsim.federation.stages.recording.store import recorded
@@ -50,7 +50,7 @@ def run_audit(
     method: str,
     options: dict[str, Any],
 ) -> tuple[list[dict[str, float]], Path]:
-    """Each level's figures, and the folder. Run again, it does only what is missing."""
+    """Return each level's metrics, and the folder. A rerun does only what is missing."""
     options = choose_method(method, options).model_dump()
     draft = Draft.read(scenario)
     for key, value in overrides.items():
@@ -69,18 +69,14 @@ def run_audit(
     with Sweep.planned(scenario, overrides | forced, out) as sweep:
         cells = sweep.run().cells
     for cell in cells:
-        if RunFolder(out / cell.folder).status() not in ("completed", "diverged"):
+        if RunFolder(out / cell.folder).status() not in FINISHED:
             raise RunError(f"The run {cell.folder} failed. {cell.error}")
     results = [
         _attack_level(RunFolder(out / cell.folder), cell.point[_NOISE], method, options)
         for cell in cells
     ]
     rows = [level.figures for level in results]
-    text = io.StringIO()
-    writer = csv.DictWriter(text, list(dict.fromkeys(key for row in rows for key in row)))
-    writer.writeheader()
-    writer.writerows(rows)
-    write_atomically(out / "audit.csv", text.getvalue())
+    write_atomically(out / "audit.csv", to_csv(rows))
     assert sweep.base.privacy is not None
     title = f"{sweep.base.name}: noise at the {sweep.base.privacy.noise_at}, attacked by {method}"
     _draw(results, title, out / "audit.png")
@@ -110,7 +106,7 @@ def _attack_level(folder: RunFolder, noise: float, method: str, options: dict[st
                 out=out,
                 quiet=True,
             )
-        results.append(folder.read_json(out / "result.json"))
+        results.append(read_document(out / "result.json"))
         if results[-1]["status"] != "completed" or results[-1]["options"] not in (options, {}):
             raise InputError(f"{out} holds a stopped attack, or one with other options. Remove it.")
     for name in _ATTACK_SCORES:
