@@ -3,10 +3,10 @@
 import math
 from collections.abc import Iterator
 from itertools import accumulate
-from typing import Literal
+from typing import Any, Literal
 
 import torch
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, SerializerFunctionWrapHandler, model_serializer
 from torch import Tensor
 
 from fedsim.data.samples import Samples
@@ -73,6 +73,11 @@ class DataSpec(BaseModel):
     """Black and white, after `divisor`. A user's function may return images in other units."""
     input_scaling: Scaling = Scaling()
     target_scaling: Scaling = Scaling()
+
+    @model_serializer(mode="wrap")
+    def _as_in_format_1(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Devices trust an app by a digest that covers this text, so a new default is left out."""
+        return {k: v for k, v in dump(self).items() if k != "binary_targets" or v}
 
     @classmethod
     def of_run(cls, folder: RunFolder) -> "DataSpec":

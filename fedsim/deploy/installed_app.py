@@ -31,6 +31,7 @@ from fedsim.randomness import Integers
 from fedsim.recording.recorder import Recorder
 from fedsim.scenario.draft import Draft
 from fedsim.scenario.scenario import Scenario, check_scenario
+from fedsim.storage.folder import FORMAT
 from fedsim.training.layout import Layout
 
 
@@ -59,7 +60,7 @@ class InstalledApp:
         return cls(scenario, spec, device["evaluates"], device["holds_out"], data)
 
     def samples(
-        self, clients: Integers, seed: int, dtype: torch.dtype
+        self, clients: Integers, seed: int, dtype: torch.dtype, format: int = FORMAT
     ) -> tuple[ClientData, dict[str, Samples]]:
         """The device's training samples and those that it holds out, as the model sees them."""
         if not self.data.exists():
@@ -73,7 +74,7 @@ class InstalledApp:
                     f"{self.data} is a share of other data. Copy this federation's here."
                 )
             return share, {name: _cast(held, dtype) for name, held in held_out.items()}
-        data = load_dataset(self.scenario.data, Wanted(seed, spec=self.spec))
+        data = load_dataset(self.scenario.data, Wanted(seed, spec=self.spec, format=format))
         data, owners = self.scenario.selection.apply(
             data, np.zeros(len(data.train), np.int64), seed
         )
@@ -96,7 +97,9 @@ class InstalledApp:
                 "it builds another model than the server. Give both the same weights"
             )
         model.write(enrolment.start, enrolment.buffers)
-        data, held_out = self.samples(enrolment.clients, terms.seed, model.layout.dtype)
+        data, held_out = self.samples(
+            enrolment.clients, terms.seed, model.layout.dtype, terms.format
+        )
         return NodeSetup(
             model=model,
             examples=assembled.examples,

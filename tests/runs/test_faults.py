@@ -108,7 +108,15 @@ def test_a_tampered_folder_gets_one_error_from_the_report(name, content, run):
         ({"model.hidden": [3000, 3000]}, "model.name: training 9,228,010 parameters"),
         ({"model.hidden": [10**8, 10**8]}, "does not fit in this machine's memory"),
         ({"strategy.name": "isgd", "partition.clients": 1400, "model.hidden": [512]}, "own model"),
-        ({"strategy.name": "isgd", "data.name": "quadratic", "partition.clients": 10**4}, "sparse"),
+        (
+            {
+                "strategy.name": "isgd",
+                "strategy.link_loss": 0.1,
+                "data.name": "quadratic",
+                "partition.clients": 10**4,
+            },
+            "sparse",
+        ),
         ({"rounds": 10**9}, "rounds: should be less than or equal to 100000000"),
     ],
 )
