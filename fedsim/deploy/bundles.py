@@ -12,6 +12,7 @@ import torch
 from fedsim.core.errors import InputError
 from fedsim.core.randomness import Integers
 from fedsim.core.storage.atomic import atomic_folder
+from fedsim.core.storage.folders import require_empty
 from fedsim.data.dataset import Dataset
 from fedsim.data.remote import Remote
 from fedsim.data.samples import ClientData
@@ -46,7 +47,7 @@ class Order:
 
 def initialise(order: Order, out: Path) -> tuple[list[str], bool]:
     """The devices' names, and whether they were given simulated shares."""
-    RunFolder(out).require_empty()
+    require_empty(out)
     names = None if order.devices is None else _names(order.devices)
     with drafted(order.scenario, Request(order.overrides, {}, None, True)) as draft:
         scenario = check_scenario(draft, {})

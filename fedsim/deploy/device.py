@@ -12,10 +12,10 @@ import httpx
 
 from fedsim.core.errors import InputError, RunError
 from fedsim.core.storage.atomic import write_atomically
+from fedsim.core.storage.folders import locked
 from fedsim.core.storage.text_files import read_bytes
 from fedsim.deploy.addresses import Address
 from fedsim.deploy.device_app import Device
-from fedsim.experiments.run_folder import RunFolder
 from fedsim.experiments.runs.signals import Signals
 from fedsim.runtimes.flower_internals.auth_probe import is_registered
 from fedsim.runtimes.flower_internals.polling import Patience
@@ -36,7 +36,7 @@ def join(folder: Path, data: Path | None, server: str | None) -> None:
     """Runs until a signal ends it, or the server turns this device away."""
     bundle = DeviceBundle(folder)
     address = Address.parse(server or bundle.settings().server)
-    with Signals().handled(), training_process(), RunFolder(bundle.state).locked():
+    with Signals().handled(), training_process(), locked(bundle.state):
         device = Device(bundle, data)
         logger.warning("This device has %s.", device.check_data())
         while True:

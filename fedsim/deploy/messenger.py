@@ -102,9 +102,9 @@ class DeviceMessenger:
                 absent = abridge(self.names[client] for client in sorted(waiting - working))
                 logger.warning("Waiting for %s to come online.", absent)
                 notice *= 4
-            for client, why in self._collect(exchange, patience.next_wait()).items():
+            for client, drop in self._collect(exchange, patience.next_wait()).items():
                 waiting.remove(client)
-                dropped |= {client: why} if why else {}
+                dropped |= {client: drop} if drop else {}
 
     def _send(
         self, exchange: Exchange, client: int, at: Presence | None, sends: Counter[int]
@@ -168,7 +168,7 @@ class DeviceMessenger:
             else:
                 self._enrolled[client] = sent.session
                 fault = exchange.receive(client, reply.content)
-                ended[client] = fault and Drop(fault)
+                ended[client] = Drop(fault) if fault else None
 
 
 def _printable(text: str) -> str:

@@ -16,6 +16,7 @@ import numpy as np
 from fedsim.core import user_code
 from fedsim.core.errors import InputError, RunError, abridge, explain
 from fedsim.core.storage.atomic import write_atomically
+from fedsim.core.storage.folders import locked
 from fedsim.core.storage.formats import FORMAT
 from fedsim.core.storage.tensor_files import load_tensors
 from fedsim.deploy import device_experiment
@@ -54,7 +55,7 @@ def serve(bundle: ServerBundle, listen_on: str | None) -> None:
     with (
         signals.handled(),
         training_process(),
-        RunFolder(bundle.folder).locked(),
+        locked(bundle.folder),
         ExitStack() as stack,
     ):
         require_free(listen)

@@ -118,7 +118,7 @@ class Assignment:
 
 
 class CommitTokens(NamedTuple):
-    """Each assignment has a commit token, under which the node holds the state that results from it."""
+    """A node holds the state that results from an assignment under its commit token."""
 
     this: int
     accepted: int

@@ -149,8 +149,9 @@ class Experiment:
             reasons = {"state_megabytes": "the clients keep no state between rounds"}
             for notice in unused_option_notices("runtime.", scenario.runtime, reasons).values():
                 logger.warning("%s", notice)
-        for part in (*stages, scheduler):
-            notes |= part.notes()
+        for stage in stages:
+            notes |= stage.notes()
+        notes |= scheduler.notes()
         if scenario.devices is not None and remote is not None:
             notes["devices"] = "real ones, so [devices] is not used"
         if server.deadline and scenario.devices is None and remote is None:

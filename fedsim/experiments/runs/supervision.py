@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from fedsim.core.errors import InputError, RunError, abridge, explain
 from fedsim.core.storage.atomic import write_atomically
-from fedsim.core.storage.disk_space import FORBIDDEN, NO_ROOM, cannot_write
+from fedsim.core.storage.disk_space import UNWRITABLE, cannot_write
 from fedsim.core.storage.tensor_files import save_tensors
 from fedsim.experiments.run_folder import RunFolder
 from fedsim.experiments.runs.display import Display
@@ -110,11 +110,10 @@ def serve_run(
         with suppress(OSError):
             finish("failed")
         cause = str(error).rstrip() if isinstance(error, InputError | RunError) else explain(error)
-        if isinstance(error, OSError) and error.errno in (*FORBIDDEN, *NO_ROOM):
+        if isinstance(error, OSError) and error.errno in UNWRITABLE:
             cause = cannot_write(folder.path, error)
-        raise RunError(
-            f"{cause}\nThe run failed after round {loop.state.round}. {how_to_resume}"
-        ) from error
+        advice = f"The run failed after round {loop.state.round}. {how_to_resume}"
+        raise RunError(cause, advice=advice) from error
     if loop.state.round < rounds:
         logger.warning("Stopped after round %d. %s", loop.state.round, how_to_resume)
     return result

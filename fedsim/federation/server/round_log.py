@@ -23,8 +23,9 @@ class RoundLog:
         self._scheduler = coordinator.scheduler
         self._logs_clients = coordinator.evaluator.settings.log_clients
         self._reserved = {*_OCCASIONAL, *coordinator.evaluator.metric_names()}
-        for part in (coordinator.scheduler, *coordinator.stages):
-            self._reserved.update(part.occasional_metrics)
+        self._reserved.update(coordinator.scheduler.occasional_metrics)
+        for stage in coordinator.stages:
+            self._reserved.update(stage.occasional_metrics)
         self._renamed: set[str] = set()
 
     def row(self, result: RoundResult, seconds: float) -> dict[str, Any]:
