@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from fedsim.cli.common import Overrides, exit_codes, parse_overrides, print_table
+from fedsim.cli.common import Overrides, parse_overrides, print_table
 from fedsim.core.errors import abridge
 from fedsim.experiments.scenario.draft import parse_grid
 
@@ -43,17 +43,16 @@ def attack(
     ] = None,
 ) -> None:
     """Reconstruct a client's samples from its recorded update."""
-    with exit_codes():
-        from . import api
+    from . import api
 
-        if trials is not None and method != "awa":
-            typer.echo(f"--trials has no effect: it is for awa, and {method} has none.", err=True)
-            trials = None
-        given = parse_overrides(options) | _without_none(iterations=iterations, trials=trials)
-        choices: dict[str, Any] = {"labels": labels, "seed": seed, "model": model, "out": out}
-        _print_result(
-            api.attack(source, round=round, client=client, method=method, options=given, **choices)
-        )
+    if trials is not None and method != "awa":
+        typer.echo(f"--trials has no effect: it is for awa, and {method} has none.", err=True)
+        trials = None
+    given = parse_overrides(options) | _without_none(iterations=iterations, trials=trials)
+    choices: dict[str, Any] = {"labels": labels, "seed": seed, "model": model, "out": out}
+    _print_result(
+        api.attack(source, round=round, client=client, method=method, options=given, **choices)
+    )
 
 
 def audit(
@@ -71,13 +70,12 @@ def audit(
     ] = None,
 ) -> None:
     """Measure accuracy, epsilon and attacks over levels of noise."""
-    with exit_codes():
-        from .audit import run_audit
-        from .threat import NO_PROOF
+    from .audit import run_audit
+    from .threat import NO_PROOF
 
-        levels = None if noise is None else parse_grid(f"noise={noise}")[1]
-        options = _without_none(iterations=iterations)
-        rows, folder = run_audit(scenario, parse_overrides(overrides), levels, out, method, options)
+    levels = None if noise is None else parse_grid(f"noise={noise}")[1]
+    options = _without_none(iterations=iterations)
+    rows, folder = run_audit(scenario, parse_overrides(overrides), levels, out, method, options)
     names = list(dict.fromkeys(name for row in rows for name in row))
     print_table([names, *([f"{row[n]:.4g}" if n in row else "-" for n in names] for row in rows)])
     print(f"\nEpsilon is simulated. {NO_PROOF}\npicture  {folder / 'audit.png'}")

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from fedsim.cli.common import Overrides, exit_codes, parse_overrides, print_table
+from fedsim.cli.common import Overrides, parse_overrides, print_table
 from fedsim.core.errors import InputError
 from fedsim.core.figures import require_new_picture
 
@@ -47,28 +47,25 @@ def game(
     """Solve the incentive game: thresholds, efforts and payments."""
     from . import rewards, summary
 
-    with exit_codes():
-        if sum(choice is not None for choice in (reward, target_effort, budget)) > 1:
-            raise InputError(
-                "--reward, --target-effort and --budget each set the reward. Give one."
-            )
-        if picture is not None:
-            require_new_picture(picture, "--picture")
-        loaded, offer = summary.load_game(source, parse_overrides(overrides), round, decimal)
-        if reward is not None:
-            offer = _number_or_name(reward)
-        elif target_effort is not None:
-            offer = rewards.least_reward_for(loaded, target_effort)
-        elif budget is not None:
-            offer = rewards.best_reward_within(loaded, budget)
-        found = loaded.solve(rewards.reward_factor(loaded, offer))
-        report = summary.summarise(loaded, found)
-        if sweeps:
-            report["trace"] = loaded.best_response_dynamics(found.reward, sweeps=sweeps)[1]
-        if picture is not None:
-            from .picture import draw_game
+    if sum(choice is not None for choice in (reward, target_effort, budget)) > 1:
+        raise InputError("--reward, --target-effort and --budget each set the reward. Give one.")
+    if picture is not None:
+        require_new_picture(picture, "--picture")
+    loaded, offer = summary.load_game(source, parse_overrides(overrides), round, decimal)
+    if reward is not None:
+        offer = _number_or_name(reward)
+    elif target_effort is not None:
+        offer = rewards.least_reward_for(loaded, target_effort)
+    elif budget is not None:
+        offer = rewards.best_reward_within(loaded, budget)
+    found = loaded.solve(rewards.reward_factor(loaded, offer))
+    report = summary.summarise(loaded, found)
+    if sweeps:
+        report["trace"] = loaded.best_response_dynamics(found.reward, sweeps=sweeps)[1]
+    if picture is not None:
+        from .picture import draw_game
 
-            draw_game(loaded, found, f"{Path(source).name}: {len(loaded):,} clients", picture)
+        draw_game(loaded, found, f"{Path(source).name}: {len(loaded):,} clients", picture)
     if as_json:
         print(json.dumps(report))
         return

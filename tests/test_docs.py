@@ -4,10 +4,15 @@ import os
 import re
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
 from support import REPOSITORY
+
+from fedsim.experiments.scenario.draft import Draft
+from fedsim.experiments.scenario.scenario import check_scenario
+from fedsim.experiments.scenario.sections import SECTIONS
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 TUTORIALS = [page for page in PAGES if page.name.startswith("tutorial")]
@@ -25,11 +30,23 @@ def test_examples_run(page, run, capsys):
     for block in blocks(page, "python") + blocks(page, "toml"):
         if named := re.match(r"# (\w+\.(?:py|toml))\n", block):
             Path(named[1]).write_text(block)
-        elif "import" in block:
+        elif block in blocks(page, "python"):
             exec(block, {})
     accuracies = [run(scenario=path).summary["test_accuracy"] for path in Path().glob("*.toml")]
     assert accuracies or capsys.readouterr().out
     assert all(accuracy > 0.9 for accuracy in accuracies)
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "toml")], ids=lambda p: p.name)
+def test_printed_scenarios_have_valid_keys_and_values(page):
+    for block in blocks(page, "python"):
+        if named := re.match(r"# (\w+\.py)\n", block):
+            Path(named[1]).write_text(block)
+    for block in blocks(page, "toml"):
+        values = tomllib.loads(block)
+        describes_an_update = "before" in values  # for `fedsim attack`
+        if values.keys() & SECTIONS and not describes_an_update:
+            check_scenario(Draft.read(values), {})
 
 
 @pytest.mark.slow

@@ -8,9 +8,10 @@ import math
 import sys
 from importlib.metadata import entry_points, version
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 import fedsim
 from fedsim.cli import deploy, init, model_commands, sweep
@@ -24,7 +25,15 @@ from fedsim.cli.common import (
 )
 from fedsim.core.errors import InputError
 
+
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        with exit_codes():
+            return super().invoke(ctx)
+
+
 app = typer.Typer(
+    cls=_Commands,
     help="Simulate federated learning. Try `fedsim run`, then `fedsim list`.",
     no_args_is_help=True,
     add_completion=False,
@@ -75,16 +84,15 @@ def run(
     ] = False,
 ) -> None:
     """Train a federation and write its run folder."""
-    with exit_codes():
-        changes = parse_overrides(overrides)
-        with quick_imports():
-            from fedsim.experiments import api
-        if dry_run:
-            from fedsim.cli.dry_run import preview
+    changes = parse_overrides(overrides)
+    with quick_imports():
+        from fedsim.experiments import api
+    if dry_run:
+        from fedsim.cli.dry_run import preview
 
-            preview(scenario, changes, out)
-        else:
-            _print_result(api.run(scenario, overrides=changes, out=out, stop_after=stop_after))
+        preview(scenario, changes, out)
+    else:
+        _print_result(api.run(scenario, overrides=changes, out=out, stop_after=stop_after))
 
 
 @app.command()
@@ -97,9 +105,8 @@ def resume(
 
     --set may change rounds, the runtime, and where the run's files are.
     """
-    with exit_codes():
-        changes = parse_overrides(overrides)
-        _print_result(fedsim.resume(folder, overrides=changes, stop_after=stop_after))
+    changes = parse_overrides(overrides)
+    _print_result(fedsim.resume(folder, overrides=changes, stop_after=stop_after))
 
 
 app.command()(init.init)
@@ -115,8 +122,7 @@ def check(
     """Test a strategy against the contract that all built-in ones keep."""
     from fedsim.cli.check import check_strategy
 
-    with exit_codes():
-        check_strategy(strategy, parse_overrides(overrides))
+    check_strategy(strategy, parse_overrides(overrides))
 
 
 @app.command()
@@ -135,10 +141,9 @@ def epsilon(
     """Compute the epsilon of repeated, sampled Gaussian noise."""
     from fedsim.federation.stages.privacy import accounting
 
-    with exit_codes():
-        if not (0 < delta < 1 and math.isfinite(rate + noise)):
-            raise InputError("--delta must lie between 0 and 1, and --rate and --noise be finite.")
-        spent = accounting.epsilon(rate, noise, steps, delta, "pld" if tight else "rdp")
+    if not (0 < delta < 1 and math.isfinite(rate + noise)):
+        raise InputError("--delta must lie between 0 and 1, and --rate and --noise be finite.")
+    spent = accounting.epsilon(rate, noise, steps, delta, "pld" if tight else "rdp")
     if as_json:
         print(json.dumps({"epsilon": spent if math.isfinite(spent) else None}))
     else:
@@ -152,8 +157,7 @@ def list_names(
     """List scenarios, strategies, models, data sets and attacks."""
     from fedsim.cli.listing import show
 
-    with exit_codes():
-        show(name)
+    show(name)
 
 
 def _print_result(result: "fedsim.Result") -> None:

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from fedsim.cli.common import Overrides, exit_codes, parse_overrides, print_summary, print_table
+from fedsim.cli.common import Overrides, parse_overrides, print_summary, print_table
 from fedsim.deploy.addresses import Address
 from fedsim.deploy.server_bundle import ServerBundle, Submission
 
@@ -47,14 +47,11 @@ def init(
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder.")] = Path("deployment"),
 ) -> None:
     """Write a bundle for the server and one for each device."""
-    with exit_codes():
-        address = Address.parse(server)
-        from fedsim.deploy.bundles import Order, initialise
+    address = Address.parse(server)
+    from fedsim.deploy.bundles import Order, initialise
 
-        order = Order(
-            scenario, parse_overrides(overrides), address, devices, split, test_data, spec
-        )
-        names, is_split = initialise(order, out)
+    order = Order(scenario, parse_overrides(overrides), address, devices, split, test_data, spec)
+    names, is_split = initialise(order, out)
     bundle, first = shlex.quote(str(out / "server")), shlex.quote(str(out / "devices" / names[0]))
     data = (
         "which hold their shares of the data"
@@ -81,11 +78,10 @@ def serve(
     ] = None,
 ) -> None:
     """Start the server, and execute the runs that are submitted or were interrupted."""
-    with exit_codes():
-        bundle = ServerBundle.existing(server)
-        from fedsim.deploy.server import serve
+    bundle = ServerBundle.existing(server)
+    from fedsim.deploy.server import serve
 
-        serve(bundle, listen)
+    serve(bundle, listen)
 
 
 @app.command()
@@ -101,8 +97,7 @@ def join(
     """Start a device: connect to the server, and train whenever it asks."""
     from fedsim.deploy.device import join
 
-    with exit_codes():
-        join(device, data, server)
+    join(device, data, server)
 
 
 @app.command()
@@ -116,16 +111,14 @@ def submit(
     """Queue a run on all present devices, and follow it."""
     from fedsim.deploy.submission import submit
 
-    with exit_codes():
-        bundle = ServerBundle.existing(server)
-        _follow(bundle, submit(bundle, scenario, parse_overrides(overrides), name), detach, 0)
+    bundle = ServerBundle.existing(server)
+    _follow(bundle, submit(bundle, scenario, parse_overrides(overrides), name), detach, 0)
 
 
 @app.command()
 def stop(folder: Run) -> None:
     """Stop a run after its last finished round, ready to be resumed."""
-    with exit_codes():
-        _find(folder)[1].queued.unlink(missing_ok=True)
+    _find(folder)[1].queued.unlink(missing_ok=True)
 
 
 @app.command()
@@ -137,11 +130,10 @@ def resume(
     """Queue a stopped or failed run again, and follow it."""
     from fedsim.deploy.submission import requeue
 
-    with exit_codes():
-        bundle, submission = _find(folder)
-        log_offset = submission.log.stat().st_size if submission.log.exists() else 0
-        requeue(submission, rounds)
-        _follow(bundle, submission, detach, log_offset)
+    bundle, submission = _find(folder)
+    log_offset = submission.log.stat().st_size if submission.log.exists() else 0
+    requeue(submission, rounds)
+    _follow(bundle, submission, detach, log_offset)
 
 
 @app.command()
@@ -151,10 +143,9 @@ def status(
     """Show the devices and the runs."""
     from fedsim.deploy.submission import progress
 
-    with exit_codes():
-        bundle = ServerBundle.existing(server)
-        online, runs = bundle.online(), {s.folder.name: progress(s) for s in bundle.submissions()}
-        devices = {n: "online" if (online or {}).get(n) else "offline" for n in bundle.devices()}
+    bundle = ServerBundle.existing(server)
+    online, runs = bundle.online(), {s.folder.name: progress(s) for s in bundle.submissions()}
+    devices = {n: "online" if (online or {}).get(n) else "offline" for n in bundle.devices()}
     state = "stopped" if online is None else "running"
     if as_json:
         listed = {name: {"status": s, "round": r, "rounds": n} for name, (s, r, n) in runs.items()}
@@ -178,16 +169,14 @@ def add(
     """Write a bundle for one more device. It takes part from the next run on."""
     from fedsim.deploy.bundles import add_device
 
-    with exit_codes():
-        add_device(ServerBundle.existing(server), name, out or Path(name))
+    add_device(ServerBundle.existing(server), name, out or Path(name))
     print(f"Copy {out or name} to the device, put its data in data/, and run `fedsim deploy join`.")
 
 
 @app.command()
 def revoke(server: Server, name: Name) -> None:
     """Revoke a device's access at once. A run under way continues without it."""
-    with exit_codes():
-        ServerBundle.existing(server).revoke(name)
+    ServerBundle.existing(server).revoke(name)
     print(f"Revoked {name}.")
 
 

@@ -7,7 +7,6 @@ from typing import Annotated
 
 import typer
 
-from fedsim.cli.common import exit_codes
 from fedsim.core.errors import InputError
 from fedsim.core.storage.atomic import write_atomically
 
@@ -34,17 +33,16 @@ def init(
     sections = _BUILT_IN | {part: _OWN[part] for part in wanted}
     files = {scenario: _starter("scenario").format(**sections)}
     files |= {scenario.with_name(f"{part}.py"): _starter(part) for part in wanted}
-    with exit_codes():
-        if taken := [file for file in files if file.exists()]:
-            raise InputError(f"{taken[0]} exists, and nothing is overwritten. Name another folder.")
-        try:
-            scenario.parent.mkdir(parents=True, exist_ok=True)
-            for file, text in files.items():
-                write_atomically(file, text)
-        except OSError as error:
-            raise InputError(
-                f"Cannot write to {scenario.parent}: {error.strerror}. Name another folder."
-            ) from error
+    if taken := [file for file in files if file.exists()]:
+        raise InputError(f"{taken[0]} exists, and nothing is overwritten. Name another folder.")
+    try:
+        scenario.parent.mkdir(parents=True, exist_ok=True)
+        for file, text in files.items():
+            write_atomically(file, text)
+    except OSError as error:
+        raise InputError(
+            f"Cannot write to {scenario.parent}: {error.strerror}. Name another folder."
+        ) from error
     print(f"Wrote {', '.join(map(str, files))}. Next: fedsim run {shlex.quote(str(scenario))}")
 
 

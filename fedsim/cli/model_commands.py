@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 import fedsim
-from fedsim.cli.common import NewRunFolder, Overrides, exit_codes, parse_overrides, print_table
+from fedsim.cli.common import NewRunFolder, Overrides, parse_overrides, print_table
 from fedsim.core.errors import InputError, abridge
 from fedsim.core.figures import require_new_picture
 from fedsim.core.storage.folders import unused_path
@@ -53,11 +53,10 @@ def construct(
     """
     from fedsim.experiments.runs.display import aligned, model_figures
 
-    with exit_codes():
-        model = {"name": _MODELS.get(kind, "simultaneous-control"), "width": width}
-        scenario = {"rounds": 0, "data": _data(kind, points, to, target), "model": model}
-        changes = {"partition.clients": 1} | parse_overrides(overrides)
-        result = fedsim.run(scenario, overrides=changes, out=out, quiet=True)
+    model = {"name": _MODELS.get(kind, "simultaneous-control"), "width": width}
+    scenario = {"rounds": 0, "data": _data(kind, points, to, target), "model": model}
+    changes = {"partition.clients": 1} | parse_overrides(overrides)
+    result = fedsim.run(scenario, overrides=changes, out=out, quiet=True)
     lines = model_figures(result.summary)
     if (accuracy := result.summary.get("train_accuracy")) is not None:
         lines["accuracy"] = f"{accuracy:.4g}"
@@ -94,14 +93,13 @@ def explain(
     from fedsim.experiments.runs.saved_model import SavedModel
     from fedsim.models.explanation import Explanation
 
-    with exit_codes():
-        if (text is None) == (file is None):
-            raise InputError("Give the text in quotes, or name a file with --file.")
-        saved = SavedModel.of(folder).require("hardmax-transformer", "explain")
-        picture = out or unused_path(folder / "explanation", ".png")
-        require_new_picture(picture, "--out")
-        found = Explanation.of(saved.module(), saved.spec, read_text(file) if file else text or "")
-        found.draw(picture)
+    if (text is None) == (file is None):
+        raise InputError("Give the text in quotes, or name a file with --file.")
+    saved = SavedModel.of(folder).require("hardmax-transformer", "explain")
+    picture = out or unused_path(folder / "explanation", ".png")
+    require_new_picture(picture, "--out")
+    found = Explanation.of(saved.module(), saved.spec, read_text(file) if file else text or "")
+    found.draw(picture)
     print(f"verdict  {found.verdict}, with probability {found.probability:.3f}")
     print(f"tokens   {len(found.words)}")
     print(f"unused   {abridge(found.unused, 12) or '-'}")
@@ -121,7 +119,7 @@ def sample(
     from fedsim.experiments.runs.saved_model import SavedModel
     from fedsim.models.flow import Density
 
-    with exit_codes(), torch.no_grad():
+    with torch.no_grad():
         saved = SavedModel.of(folder).require("flow", "sample")
         density = saved.module()
         assert isinstance(density, Density)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from fedsim.cli.common import Overrides, exit_codes, parse_overrides, print_table, quick_imports
+from fedsim.cli.common import Overrides, parse_overrides, print_table, quick_imports
 from fedsim.core.errors import RunError, abridge
 from fedsim.core.storage.folders import reading
 from fedsim.experiments.scenario.draft import parse_grid
@@ -34,29 +34,26 @@ def sweep(
 
     Run again, it does only what is missing. runtime.workers sets how many run at a time.
     """
-    with exit_codes():
-        with quick_imports():
-            from fedsim.experiments.reports import charts, summary
-            from fedsim.experiments.reports.study import Study
-            from fedsim.experiments.run_folder import FINISHED
-            from fedsim.experiments.sweeps.sweep import Sweep
+    with quick_imports():
+        from fedsim.experiments.reports import charts, summary
+        from fedsim.experiments.reports.study import Study
+        from fedsim.experiments.run_folder import FINISHED
+        from fedsim.experiments.sweeps.sweep import Sweep
 
-        changes = parse_overrides(overrides) | ({} if seeds is None else {"sweep.seeds": seeds})
-        for part, grids in (("over", over), ("tune", tune)):
-            changes |= {f"sweep.{part}.{k}": values for k, values in map(parse_grid, grids or [])}
-        with Sweep.planned(scenario, changes, out) as planned:
-            cells = planned.run().cells
-        study = Study.read(planned.folder)
-        print_table(summary.as_lines(study))
-        if unknown := [m for m in study.settings.metrics if m not in study.metrics]:
-            print(f"No run logged {abridge(unknown)}, which sweep.metrics names.", file=sys.stderr)
-        if charts.draw_comparison(study, picture := planned.folder / "comparison.png"):
-            print(
-                f"\npicture  {picture}\nFor more: fedsim report {shlex.quote(str(planned.folder))}"
-            )
-        failed = {r.folder.name for r in study.runs if r.status not in FINISHED}
-        if failed:
-            raise RunError(_failures([cell for cell in cells if cell.folder in failed], len(cells)))
+    changes = parse_overrides(overrides) | ({} if seeds is None else {"sweep.seeds": seeds})
+    for part, grids in (("over", over), ("tune", tune)):
+        changes |= {f"sweep.{part}.{k}": values for k, values in map(parse_grid, grids or [])}
+    with Sweep.planned(scenario, changes, out) as planned:
+        cells = planned.run().cells
+    study = Study.read(planned.folder)
+    print_table(summary.as_lines(study))
+    if unknown := [m for m in study.settings.metrics if m not in study.metrics]:
+        print(f"No run logged {abridge(unknown)}, which sweep.metrics names.", file=sys.stderr)
+    if charts.draw_comparison(study, picture := planned.folder / "comparison.png"):
+        print(f"\npicture  {picture}\nFor more: fedsim report {shlex.quote(str(planned.folder))}")
+    failed = {r.folder.name for r in study.runs if r.status not in FINISHED}
+    if failed:
+        raise RunError(_failures([cell for cell in cells if cell.folder in failed], len(cells)))
 
 
 def _failures(failed: list["Entry"], runs: int) -> str:
@@ -88,15 +85,14 @@ def report(
     ] = None,
 ) -> None:
     """Write a page, figures and tables for a run or a sweep. It runs none of the run's code."""
-    with exit_codes():
-        with quick_imports():
-            from fedsim.experiments.reports import summary
-            from fedsim.experiments.reports.page import write_report
-            from fedsim.experiments.reports.study import Study
+    with quick_imports():
+        from fedsim.experiments.reports import summary
+        from fedsim.experiments.reports.page import write_report
+        from fedsim.experiments.reports.study import Study
 
-        with reading(folder):
-            study = Study.read(folder, metric, target)
-            written = write_report(study, out or folder, attack or [])
+    with reading(folder):
+        study = Study.read(folder, metric, target)
+        written = write_report(study, out or folder, attack or [])
     print_table(summary.as_lines(study))
     print()
     print_table([[what, str(path)] for what, path in written.items()])

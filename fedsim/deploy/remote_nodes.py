@@ -205,7 +205,7 @@ class Devices(Nodes):
     def _checker(self, broadcast: Broadcast, assignment: Assignment) -> _Check:
         one_step = replace(assignment.select(np.zeros(1, np.int64)), epochs=np.zeros(1))
         trial = self._trial.train(broadcast, one_step)
-        self._trial.states.commit(0)
+        self._trial.states.settle(0)
         if not trial.accepted.all():
             raise RunError("One step on made-up samples was not finite. Lower client.lr.")
         trial = Report.from_content(trial.to_content())

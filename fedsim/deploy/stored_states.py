@@ -19,7 +19,7 @@ class StoredStates(ClientStates):
         self._folder = folder
         self._accepted = 0
 
-    def commit(self, accepted: int) -> None:
+    def settle(self, accepted: int) -> None:
         self._accepted, path = accepted, self._path(accepted)
         super().restore(None)
         if self._initial and accepted:
@@ -32,7 +32,7 @@ class StoredStates(ClientStates):
         if not self._initial:
             return
         super().seal(token)
-        super().commit(token)
+        super().settle(token)
         save_tensors(
             self._path(token), Snapshot(self._clients, self.gather(self._clients)).to_tensors()
         )

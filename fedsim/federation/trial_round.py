@@ -73,7 +73,7 @@ def run_trial_round(setup: NodeSetup, coordinator: Coordinator, initial: ServerS
 
         def train(rows: Integers) -> Report:
             report = node.train(broadcast, assignment.select(rows))
-            node.states.commit(0)
+            node.states.settle(0)
             return report
 
         report = train(np.arange(len(clients)))

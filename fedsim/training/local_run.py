@@ -1,7 +1,7 @@
 """A local run: what the clients of a chunk are to do, and what they have done."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fedsim.core.randomness import Integers, hashed
 from fedsim.training.batches import Batch, Batcher, Window
+from fedsim.training.objective import Terms
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,18 @@ class Work:
         steps, step_examples, full_examples = np.zeros((3, clients), np.int64)
         loss_sum = torch.zeros(clients, dtype=torch.float64, device=device)
         return cls(steps, step_examples, full_examples, loss_sum)
+
+
+@dataclass(frozen=True)
+class LocalProblem:
+    """What the clients minimise, and from where; see `Cohort.descend`."""
+
+    start: Tensor
+    """`[clients, P]`, or `[P]` for all alike."""
+    buffers: list[Tensor]
+    """With a leading client axis. Training updates them in place."""
+    terms: Terms = field(default_factory=Terms)
+    tolerance: Tensor | None = None
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fedsim.core.randomness import Integers, hashed, seed_generator
 from fedsim.training.layout import Buffers
-from fedsim.training.local_run import LocalRun, Work
+from fedsim.training.local_run import LocalProblem, LocalRun, Work
 from fedsim.training.objective import Terms
 from fedsim.training.trainer import Trainer
 
@@ -73,11 +73,13 @@ class LocalTraining:
             run = replace(run, batch_seeds=self._batch_seeds())
             buffers = self._layout.stack_buffers(self._sent_buffers, len(self.clients))
         self.descents += 1
-        return self.trainer.backend.descend(run, self._on_device(start), buffers, terms, tolerance)
+        problem = LocalProblem(self._on_device(start), buffers, terms, tolerance)
+        return self.trainer.backend.descend(run, problem)
 
     def gradient(self, at: Tensor) -> Tensor:
         """Each client's gradient on all its data; see `Cohort.gradient`."""
-        return self.trainer.backend.gradient(self.plan, self._on_device(at), self.buffers)
+        problem = LocalProblem(self._on_device(at), self.buffers)
+        return self.trainer.backend.gradient(self.plan, problem)
 
     def normal(self, purpose: str) -> Tensor:
         """Standard normal `[clients, P]`; a client's row does not depend on who else trains."""

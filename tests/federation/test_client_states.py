@@ -28,7 +28,7 @@ def test_the_store_is_a_dictionary_whatever_its_budget(budget, rounds):
             clients, {"u": values[:, None].expand(-1, 3)} | ({"n": values} if whole else {})
         )
         states.seal(token)
-        states.commit(token if accepted else 0)
+        states.settle(token if accepted else 0)
         for client, value in zip(clients, values.tolist(), strict=True):
             if accepted:
                 expected[client] = value, value if whole else expected[client][1]
@@ -84,5 +84,5 @@ def test_under_fedavg_a_larger_cohort_adds_only_its_numbers_and_logs(run, monkey
     monkeypatch.setattr(LocalGrid, "deliver", counting)
     for cohort in (2, 202):
         run({"rounds": 1, "partition.clients": 300, "server.clients_per_round": cohort})
-    # Its number and epochs go down; its number, size, a flag and seven logs come back.
-    assert (traffic[1] - traffic[0]) / 200 == pytest.approx(2 * 8 + 2 * 8 + 1 + 7 * 8, abs=1)
+    # Its number and epochs go down; its number, size, two flags and seven logs come back.
+    assert (traffic[1] - traffic[0]) / 200 == pytest.approx(2 * 8 + 2 * 8 + 2 + 7 * 8, abs=1)

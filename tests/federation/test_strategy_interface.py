@@ -56,7 +56,7 @@ def test_client_state_is_pending_until_its_reply_is_accepted():
     for token, accepted, expected in [(7, 0, 0), (8, 8, 8), (9, 8, 8)]:
         states.propose(client, {"dual": torch.full((1, 1), token)})
         states.seal(token)
-        states.commit(accepted)
+        states.settle(accepted)
         assert states.gather(client)["dual"].item() == expected
 
 

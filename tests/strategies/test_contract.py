@@ -6,6 +6,7 @@ from support import invoke
 from fedsim.experiments import contract
 from fedsim.experiments.scenario.sections import STRATEGY
 from fedsim.runtimes.ray.cluster import connected
+from fedsim.training.local_run import LocalProblem
 
 SECTIONS = [{"name": name} for name in STRATEGY.names()]
 SECTIONS += [
@@ -100,7 +101,10 @@ def test_it_notices_buffers_from_another_descent(
     if buffers_carry_over:
         descend = "fedsim.training.local_training.LocalTraining.descend"
         monkeypatch.setattr(
-            descend, lambda t, u, *terms: t.trainer.backend.descend(t.plan, u, t.buffers, *terms)
+            descend,
+            lambda t, u, *rest: t.trainer.backend.descend(
+                t.plan, LocalProblem(u, t.buffers, *rest)
+            ),
         )
     Path("ditto.py").write_text(DITTO)
     section = {"name": "ditto.py:Ditto", "shared_first": shared_first}

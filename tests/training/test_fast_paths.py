@@ -46,14 +46,21 @@ def test_a_users_class_is_fused_if_it_is_a_chain(build, backend, run, capsys):
 
 
 @pytest.mark.parametrize(
-    "build",
-    [Tutorial, lambda: nn.Sequential(nn.Conv2d(1, 3, 3), nn.Conv2d(3, 10, 6), nn.Flatten())],
+    ("build", "channels_last"),
+    [
+        (Tutorial, False),
+        (lambda: nn.Sequential(nn.Conv2d(1, 3, 3), nn.Conv2d(3, 10, 6), nn.Flatten()), True),
+    ],
 )
-def test_channels_last_changes_nothing_and_is_left_out_where_it_fails(build, run, monkeypatch):
+def test_channels_last_changes_nothing_and_is_left_out_where_it_fails(
+    build, channels_last, run, monkeypatch
+):
+    calls = counting(monkeypatch, choice.BackendChoice, "build")
     model = build().double()
     plain = run(SMALL | {"runtime.backend": "loop"}, model=model)
     monkeypatch.setattr(choice, "_HEAVY_CONVOLUTIONS", 0)
     assert_agree(run(SMALL, model=model).folder, plain.folder, 1e-12)
+    assert calls[-1][0].channels_last == channels_last
 
 
 USES = {
@@ -69,7 +76,7 @@ USES = {
 
 
 @pytest.mark.parametrize("use", USES)
-def test_parameters_that_are_not_worked_out_behave_as_any_tensor(use, run):
+def test_factored_parameters_behave_as_any_tensor(use, run):
     kinds = set()
 
     class Using(FedAvg):
@@ -83,7 +90,8 @@ def test_parameters_that_are_not_worked_out_behave_as_any_tensor(use, run):
     assert_agree(fast.folder, run(SMALL | {"runtime.backend": "loop"}, model=model).folder, 1e-12)
 
 
-def test_a_client_that_overflows_is_left_out_of_a_factored_sum(run):
+def test_a_client_that_overflows_is_left_out_of_a_factored_sum(run, monkeypatch):
+    calls = counting(monkeypatch, Factored, "weighted_sum")
     inputs, labels = blobs(20, 70)
     inputs[:5] *= 1e30
     data = {"train": (inputs, labels), "client": [0] * 10 + [1] * 10}
@@ -95,6 +103,7 @@ def test_a_client_that_overflows_is_left_out_of_a_factored_sum(run):
     }
     data["test"] = inputs[10:], labels[10:]
     both, alone = run(keys, data=data), run(keys | {"server.cohorts": [[1]]}, data=data)
+    assert calls
     assert both.metrics[0]["rejected"] == [0]
     assert_agree(both.folder, alone.folder, 1e-6)
 
@@ -147,7 +156,7 @@ def test_a_spectral_convolution_is_pytorchs(size, kernel, padding):
 
 def counting(monkeypatch, owner, method):
     calls, original = [], getattr(owner, method)
-    monkeypatch.setattr(owner, method, lambda *a: calls.append(1) or original(*a))
+    monkeypatch.setattr(owner, method, lambda *a: calls.append(a) or original(*a))
     return calls
 
 
@@ -156,7 +165,7 @@ def test_convolutions_with_many_channels_train_spectrally_as_in_the_loop(run, mo
     layers = nn.Conv2d(1, 32, 1), nn.Tanh(), nn.Conv2d(32, 64, 5, padding=2), nn.ReLU()
     model = nn.Sequential(*layers, nn.MaxPool2d(4), nn.Flatten(), nn.Linear(256, 10)).double()
     keys = SMALL | {"rounds": 1, "data.test_fraction": 0.01}
-    fast = run(keys, model=model)
+    fast = run(keys | {"runtime.backend": "fused"}, model=model)
     assert calls
     assert_agree(fast.folder, run(keys | {"runtime.backend": "loop"}, model=model).folder, 1e-12)
 
@@ -176,7 +185,7 @@ def test_training_in_the_span_of_the_samples_is_the_loop(keys, run, monkeypatch)
     calls = counting(monkeypatch, SampleSpace, "write")
     model = nn.Sequential(nn.Flatten(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10)).double()
     keys = SMALL | {"client.epochs": 6, "client.batch_size": 7} | keys
-    fast, loop = (run(keys | {"runtime.backend": b}, model=model) for b in ("auto", "loop"))
+    fast, loop = (run(keys | {"runtime.backend": b}, model=model) for b in ("fused", "loop"))
     assert calls
     assert_agree(fast.folder, loop.folder, 1e-12)
     for work in ("local_steps", "criterion_evaluations"):
@@ -194,5 +203,5 @@ def test_a_stopping_test_keeps_its_digits_near_a_solution(run):
     data = torch.full((8, 70), 0.1), torch.arange(8) % 2
     keys = {"rounds": 1, "partition.clients": 2, "client.epochs": 200, "client.batch_size": "full"}
     live = {"model": nn.Linear(70, 64).double(), "data": data, "strategy": Exact()}
-    fast, loop = (run(keys | {"runtime.backend": b}, **live) for b in ("auto", "loop"))
+    fast, loop = (run(keys | {"runtime.backend": b}, **live) for b in ("fused", "loop"))
     assert 40 < fast.summary["local_steps"] == loop.summary["local_steps"] < 400

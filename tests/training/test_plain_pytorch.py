@@ -127,7 +127,7 @@ class Probe(Layered):
 def test_the_trial_catches_what_a_list_of_operations_lets_through(
     build, backend, name, federated, monkeypatch
 ):
-    for module, table in (("chains", "_OPERATIONS"), ("choice", "EXACT_UNDER_VMAP")):
+    for module, table in (("fused.chains", "_OPERATIONS"), ("choice", "EXACT_UNDER_VMAP")):
         extra = {"requires_grad", "register_hook"}
         path = f"fedsim.training.backends.{module}.{table}"
         monkeypatch.setattr(path, choice.EXACT_UNDER_VMAP | extra)

@@ -8,7 +8,7 @@ from fedsim.experiments.scenario.scenario import Scenario
 from fedsim.federation.node.node import NodeSetup
 from fedsim.federation.strategy import Federation
 
-# Single updates stand in the node's tally, in its message and with the server at once.
+# Single updates stand in the node's accumulator, in its message and with the server at once.
 _COPIES_OF_A_COHORT = 4
 # The initial models, the present ones, and a checkpoint's bytes.
 _COPIES_OF_OWN_MODELS = 3

@@ -40,7 +40,7 @@ def build_client_app(node_for: Callable[[Context], Node]) -> ClientApp:
     @app.query("snapshot")
     def snapshot(message: Message, context: Context) -> Message:
         states = node_for(context).states
-        states.commit(CommitTokens.from_content(message.content).accepted)
+        states.settle(CommitTokens.from_content(message.content).accepted)
         record = to_record(states.snapshot().to_tensors())
         return Message(RecordDict({"snapshot": record}), reply_to=message)
 
@@ -64,7 +64,7 @@ def build_client_app(node_for: Callable[[Context], Node]) -> ClientApp:
 
 def _train(node: Node, content: RecordDict) -> RecordDict:
     tokens = CommitTokens.from_content(content)
-    node.states.commit(tokens.accepted)
+    node.states.settle(tokens.accepted)
     broadcast = Broadcast.from_content(content, node.trainer.device)
     reply = node.train(broadcast, Assignment.from_content(content)).to_content()
     node.states.seal(tokens.this)

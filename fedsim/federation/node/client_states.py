@@ -68,10 +68,11 @@ class ClientStates:
         self._slots.write(slots, whole)
 
     def seal(self, token: int) -> None:
-        """All that was proposed since `commit` belongs to the reply with this token."""
+        """All that was proposed since `settle` belongs to the reply with this token."""
         self._pending_token = token
 
-    def commit(self, accepted: int) -> None:
+    def settle(self, accepted: int) -> None:
+        """Commit the pending state if its token is the accepted one, and else discard it."""
         for places, slots in self._pending:
             unused = slots
             if self._pending_token == accepted:

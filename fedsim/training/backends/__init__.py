@@ -1,1 +1,1 @@
-"""Interchangeable ways to compute a stack of clients' gradients."""
+"""Interchangeable ways to carry out a local run."""

@@ -10,9 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedsim.core.randomness import Integers
-from fedsim.training.local_run import LocalRun
+from fedsim.training.local_run import LocalProblem, LocalRun
 from fedsim.training.model import Model
-from fedsim.training.objective import Terms
 from fedsim.training.settings import ClientSettings
 
 # A CPU's chunk should stay in its cache. This is a constant, not read from the machine, because
@@ -36,22 +35,12 @@ class Backend(ABC):
         self.settings = settings
 
     @abstractmethod
-    def descend(
-        self,
-        run: LocalRun,
-        start: Tensor,
-        buffers: list[Tensor],
-        terms: Terms,
-        tolerance: Tensor | None,
-    ) -> Tensor:
-        """The parameters after local training, `[clients, P]`; see `Cohort.descend`.
-
-        `buffers` have a leading client axis and are updated in place, and so is `run.work`.
-        """
+    def descend(self, run: LocalRun, problem: LocalProblem) -> Tensor:
+        """The parameters after local training, `[clients, P]`. It is counted in `run.work`."""
 
     @abstractmethod
-    def gradient(self, run: LocalRun, at: Tensor, buffers: list[Tensor]) -> Tensor:
-        """The gradient on all of each client's data, `[clients, P]`; see `Cohort.gradient`."""
+    def gradient(self, run: LocalRun, problem: LocalProblem) -> Tensor:
+        """The gradient at the start on all of each client's data, `[clients, P]`."""
 
     def process_settings(self) -> AbstractContextManager[object]:
         """What must hold, in the whole process, while this back end is at work."""

@@ -18,9 +18,8 @@ from fedsim.training.backends.stacked.epochs import Epochs
 from fedsim.training.backends.stacked.gradients import Gradient
 from fedsim.training.backends.stacked.stack import Stack
 from fedsim.training.batches import Batch, Window
-from fedsim.training.local_run import LocalRun
+from fedsim.training.local_run import LocalProblem, LocalRun
 from fedsim.training.model import Model
-from fedsim.training.objective import Terms
 from fedsim.training.settings import ClientSettings
 
 # Samples whose steps on a first matrix are applied together, and the least matrix worth that.
@@ -64,17 +63,11 @@ class FusedBackend(StackedBackend):
             error = layer.backward(error, kept, weight)
         return losses, error, gradients[::-1]
 
-    def descend(
-        self,
-        run: LocalRun,
-        start: Tensor,
-        buffers: list[Tensor],
-        terms: Terms,
-        tolerance: Tensor | None,
-    ) -> Tensor:
-        if not self._defers or terms.penalty is not None:
-            return super().descend(run, start, buffers, terms, tolerance)
-        stack = self._stack(run, start, buffers, terms, borrow_first=True)
+    def descend(self, run: LocalRun, problem: LocalProblem) -> Tensor:
+        if not self._defers or problem.terms.penalty is not None:
+            return super().descend(run, problem)
+        start, buffers, tolerance = problem.start, problem.buffers, problem.tolerance
+        stack = self._stack(run, problem, borrow_first=True)
         deferred = _DeferredEpochs(self, self, run, fused=self, span=_span(run.width))
         is_bare = start.dim() == 1 and stack.curvature is None and not stack.offset
         if is_bare and tolerance is None and deferred.fit_one_window():

@@ -1,6 +1,6 @@
 """Plain PyTorch, one client after another. It takes any module, and defines the right answer."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import count
 
@@ -14,33 +14,26 @@ from fedsim.core.randomness import hashed, seed_global_generators
 from fedsim.training.backends.base import Backend
 from fedsim.training.backends.loop.optimizer import Optimizer
 from fedsim.training.batches import Batch
-from fedsim.training.local_run import LocalRun
+from fedsim.training.local_run import LocalProblem, LocalRun
 from fedsim.training.model import Model
-from fedsim.training.objective import Terms
 from fedsim.training.probing.attributes import changed
 
 
 class LoopBackend(Backend):
-    def descend(
-        self,
-        run: LocalRun,
-        start: Tensor,
-        buffers: list[Tensor],
-        terms: Terms,
-        tolerance: Tensor | None,
-    ) -> Tensor:
-        starts = start.expand(len(run.clients), -1)
-        result = torch.empty_like(starts, memory_format=torch.contiguous_format)
-        for row, client in enumerate(self._clients(run, starts, buffers, terms)):
+    def descend(self, run: LocalRun, problem: LocalProblem) -> Tensor:
+        layout = self.model.layout
+        result = problem.start.new_empty((len(run.clients), layout.parameters.size))
+        for row in range(len(run.clients)):
+            client = _Client(self, run, problem, row)
             with self._constants_watched(client.model):
-                client.descend(None if tolerance is None else tolerance[row])
-            result[row] = self.model.layout.parameters.join(client.weights).detach()
-            for buffer, name in zip(buffers, self.model.layout.buffer_names, strict=True):
+                client.descend(None if problem.tolerance is None else problem.tolerance[row])
+            result[row] = layout.parameters.join(client.weights).detach()
+            for buffer, name in zip(problem.buffers, layout.buffer_names, strict=True):
                 buffer[row] = client.model.with_loss.tensor(name).detach().view(buffer.shape[1:])
         return result
 
-    def gradient(self, run: LocalRun, at: Tensor, buffers: list[Tensor]) -> Tensor:
-        clients = self._clients(run, at.expand(len(run.clients), -1), buffers, Terms())
+    def gradient(self, run: LocalRun, problem: LocalProblem) -> Tensor:
+        clients = (_Client(self, run, problem, row) for row in range(len(run.clients)))
         return torch.stack([client.full_gradient()[1] for client in clients])
 
     @contextmanager
@@ -54,32 +47,18 @@ class LoopBackend(Backend):
                 "taken for a constant. Make it a buffer in the state_dict, to be averaged."
             )
 
-    def _clients(
-        self, run: LocalRun, starts: Tensor, buffers: list[Tensor], terms: Terms
-    ) -> Iterator["_Client"]:
-        for row, start in enumerate(starts):
-            own = [buffer[row] for buffer in buffers]
-            yield _Client(self, run, row, start, own, terms.gradient_for(row, starts))
-
 
 class _Client:
     """One client's module, loaded with its weights and buffers."""
 
-    def __init__(
-        self,
-        backend: Backend,
-        run: LocalRun,
-        row: int,
-        start: Tensor,
-        buffers: list[Tensor],
-        terms_gradient: Callable[[Tensor], Tensor] | None,
-    ) -> None:
+    def __init__(self, backend: Backend, run: LocalRun, problem: LocalProblem, row: int) -> None:
         self._backend, self._settings = backend, backend.settings
         self._run, self._rows = run, np.array([row])
-        self._terms_gradient = terms_gradient
-        layout = backend.model.layout
+        layout, starts = backend.model.layout, problem.start.expand(len(run.clients), -1)
+        self._terms_gradient = problem.terms.gradient_for(row, starts)
         self._packing = layout.parameters
-        self.model = backend.model.at(start, layout.join_buffers(buffers))
+        buffers = layout.join_buffers([buffer[row] for buffer in problem.buffers])
+        self.model = backend.model.at(starts[row], buffers)
         self._parameters = [self.model.with_loss.tensor(name) for name in self._packing.names]
 
     @property

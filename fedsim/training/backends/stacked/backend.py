@@ -16,8 +16,7 @@ from fedsim.training.backends.stacked.epochs import Epochs
 from fedsim.training.backends.stacked.gradients import Gradient
 from fedsim.training.backends.stacked.stack import Stack, norms
 from fedsim.training.batches import Batch
-from fedsim.training.local_run import LocalRun
-from fedsim.training.objective import Terms
+from fedsim.training.local_run import LocalProblem, LocalRun
 
 
 class StackedBackend(Backend):
@@ -33,47 +32,34 @@ class StackedBackend(Backend):
     def norms(self, rows: Integers, gradients: Sequence[Tensor]) -> Tensor:
         return norms(gradients)
 
-    def descend(
-        self,
-        run: LocalRun,
-        start: Tensor,
-        buffers: list[Tensor],
-        terms: Terms,
-        tolerance: Tensor | None,
-    ) -> Tensor:
-        stack, packing = self._stack(run, start, buffers, terms), self.model.layout.parameters
-        result = start.new_empty((len(stack), packing.size))
+    def descend(self, run: LocalRun, problem: LocalProblem) -> Tensor:
+        stack, packing = self._stack(run, problem), self.model.layout.parameters
+        result = problem.start.new_empty((len(stack), packing.size))
         penalty = None
-        if terms.penalty is not None:
-            penalty = partial(self._penalty_gradient, terms.penalty, result.copy_(start))
+        if (function := problem.terms.penalty) is not None:
+            penalty = partial(self._penalty_gradient, function, result.copy_(problem.start))
         stack = replace(stack, moments=optimizers.initial_moments(self.settings, stack.weights))
-        Epochs(self, self, run, penalty).descend(stack, tolerance, packing.split(result) + buffers)
+        into = packing.split(result) + problem.buffers
+        Epochs(self, self, run, penalty).descend(stack, problem.tolerance, into)
         return result
 
-    def gradient(self, run: LocalRun, at: Tensor, buffers: list[Tensor]) -> Tensor:
-        stack = self._stack(run, at, buffers, Terms(), self.can_share_first_weight)
+    def gradient(self, run: LocalRun, problem: LocalProblem) -> Tensor:
+        stack = self._stack(run, problem, self.can_share_first_weight)
         _, gradients = Epochs(self, self, run).full_gradients(stack)
         return self.model.layout.parameters.join(stack.with_terms(gradients), (len(stack),))
 
-    def _stack(
-        self,
-        run: LocalRun,
-        start: Tensor,
-        buffers: list[Tensor],
-        terms: Terms,
-        borrow_first: bool = False,
-    ) -> Stack:
+    def _stack(self, run: LocalRun, problem: LocalProblem, borrow_first: bool = False) -> Stack:
         """With `borrow_first`, the first weight is a view of `start`, and not to be changed."""
         packing = self.model.layout.parameters
-        start = start.expand(len(run.clients), packing.size)
-        curvature, offset = terms.as_affine(self.settings.weight_decay, start)
+        start = problem.start.expand(len(run.clients), packing.size)
+        curvature, offset = problem.terms.as_affine(self.settings.weight_decay, start)
         return Stack(
             rows=np.arange(len(start)),
             weights=[
                 view if borrow_first and not place else contiguous_copy(view)
                 for place, view in enumerate(packing.split(start))
             ],
-            buffers=[buffer.clone() for buffer in buffers],
+            buffers=[buffer.clone() for buffer in problem.buffers],
             moments=[],
             curvature=curvature,
             offset=[] if offset is None else packing.split(offset.expand_as(start)),
