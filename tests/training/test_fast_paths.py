@@ -1,3 +1,4 @@
+import math
 import threading
 
 import pytest
@@ -192,16 +193,18 @@ def test_training_in_the_span_of_the_samples_is_the_loop(keys, run, monkeypatch)
         assert fast.summary[work] == loop.summary[work]
 
 
-def test_a_stopping_test_keeps_its_digits_near_a_solution(run):
+def test_a_stopping_test_keeps_its_digits_near_a_solution(run, monkeypatch):
+    calls = counting(monkeypatch, SampleSpace, "norms")
+
     class Exact(FedAvg):
         def train(self, cohort, z):
-            tilt = torch.full_like(z, 0.1)
-            u = cohort.descend(z, fedsim.Pull(z, 8.0), linear=tilt, tolerance=1e-11)
+            u = cohort.descend(z, linear=torch.full_like(z, 0.01), tolerance=1e-11)
             return fedsim.Update({"delta": u - z})
 
-    # Inputs that are all alike lie along the tilt, so that the two can cancel.
-    data = torch.full((8, 70), 0.1), torch.arange(8) % 2
+    # Inputs of norm 1 along the linear term: the two gradients cancel, by half in each step.
+    data = torch.full((8, 4096), 1 / 64), torch.arange(8.0)
     keys = {"rounds": 1, "partition.clients": 2, "client.epochs": 200, "client.batch_size": "full"}
-    live = {"model": nn.Linear(70, 64).double(), "data": data, "strategy": Exact()}
-    fast, loop = (run(keys | {"runtime.backend": b}, **live) for b in ("fused", "loop"))
-    assert 40 < fast.summary["local_steps"] == loop.summary["local_steps"] < 400
+    keys |= {"client.lr": 0.25, "runtime.backend": "fused"}
+    fast = run(keys, model=nn.Linear(4096, 1, bias=False).double(), data=data, strategy=Exact())
+    assert calls
+    assert fast.summary["local_steps"] == 2 * math.ceil(math.log2(1e11))
