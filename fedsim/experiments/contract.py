@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,7 @@ from fedsim.experiments.scenario.draft import Draft
 from fedsim.experiments.scenario.scenario import check_scenario
 from fedsim.federation.cohort import Cohort
 from fedsim.federation.strategy import Strategy, Update
+from fedsim.training.backends.choice import BackendName
 
 _CLIENTS = 24
 _SIZES = [1, 2, 3, 5, 9, 12] * (_CLIENTS // 6)
@@ -116,12 +117,12 @@ def copes_with_partial_participation(harness: Harness) -> None:
 
 
 def loop_equals_batched(harness: Harness) -> None:
-    loop, *batched = (
-        harness.classify(_network(nn.Tanh()), {"runtime.backend": backend})
-        for backend in ("loop", "vmap", "fused")
-    )
-    for result in batched:
-        _require_same(result, loop, 1e-6, "Does it amplify rounding errors?")
+    results = {
+        backend: harness.classify(_network(nn.Tanh()), {"runtime.backend": backend})
+        for backend in get_args(BackendName)
+    }
+    for result in results.values():
+        _require_same(result, results["loop"], 1e-6, "Does it amplify rounding errors?")
 
 
 def local_equals_ray(harness: Harness) -> None:

@@ -17,12 +17,13 @@ from fedsim.federation.flower.simulated_grid import FIRST_NODE_ID
 from fedsim.federation.node.node import NodeSetup
 from fedsim.runtimes.host import Host, Hosting
 from fedsim.runtimes.superlink.apps import Blueprint
+from fedsim.training.backends.choice import BackendName
 
 
 class Runtime(Options):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """Where clients train. "auto" is CUDA where there is one."""
-    backend: Literal["auto", "fused", "vmap", "loop"] = "auto"
+    backend: Literal["auto", BackendName] = "auto"
     """How gradients are computed. "auto" chooses by the module's structure."""
     workers: PositiveInt | None = None
     """Worker processes, or in a sweep the runs at a time. Left out: one for each CPU or GPU."""

@@ -20,7 +20,7 @@ from fedsim.experiments.runs.footprint import require_room_for_training
 from fedsim.experiments.runs.pipeline import build_scheduler, build_stages
 from fedsim.experiments.runs.tensorboard import require_tensorboard
 from fedsim.experiments.scenario.scenario import Scenario
-from fedsim.experiments.scenario.sections import OPTIONAL_SECTIONS
+from fedsim.experiments.scenario.sections import SECTIONS
 from fedsim.experiments.scenario.unused import unused_option_notices
 from fedsim.federation.node.node import NodeSetup
 from fedsim.federation.server.coordinator import Coordinator
@@ -119,7 +119,7 @@ class Experiment:
             model.copy_to(device), held_out, federation, strategy, server, scenario.rounds
         )
         scheduler = build_scheduler(scenario, evaluator, remote is not None)
-        sections = {name: getattr(scenario, name, None) for name in OPTIONAL_SECTIONS}
+        sections = {name: getattr(scenario, name, None) for name in SECTIONS}
         present = {name: section for name, section in sections.items() if section is not None}
         context = StageContext(evaluator, scheduler, data.spec, shares, remote is not None, present)
         requested = build_stages(context)

@@ -19,4 +19,4 @@ class StageContext:
     data: ClientData
     on_devices: bool
     sections: Mapping[str, Options]
-    """The scenario's optional sections that are present."""
+    """The scenario's sections, without the optional ones that it leaves out."""
