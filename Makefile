@@ -26,8 +26,15 @@ pytest: install
 test: install
 	$(MAKE) --jobs 2 lint pytest
 
-test-slow: install
-	$(BIN)/pytest -m slow
+test-slow: install .venv-vision/.installed
+	$(BIN)/pytest -m 'slow and not vision'
+	.venv-vision/bin/pytest -m vision
+
+# torchvision imports only beside the build of PyTorch that it was made for.
+.venv-vision/.installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet torch==2.14.1 torchvision==0.29.1 --editable '.[dev,vision]'
+	touch $@
 
 docs: install
 	$(BIN)/python -m fedsim.experiments.scenario.reference > docs/scenario-reference.md
@@ -43,6 +50,7 @@ bench: install .venv-pfl
 	$(BIN)/python benchmarks/tables.py
 	$(BIN)/python benchmarks/graph_scaling.py
 	$(BIN)/python benchmarks/accounting.py
+	$(BIN)/python benchmarks/loading.py
 
 images:
 	docker/build.sh $(ARGS)

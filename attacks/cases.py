@@ -1,6 +1,7 @@
 """A case to attack, from a run folder. The truth is kept apart from the observation."""
 
 import hashlib
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,11 +18,13 @@ from fedsim.data.spec import DataSpec
 from fedsim.experiments.run_folder import RunFolder
 from fedsim.experiments.runs.fingerprints import mention_changed_files
 from fedsim.experiments.runs.relocation import relocated
+from fedsim.experiments.runs.saved_model import stored_weights
 from fedsim.experiments.scenario.draft import Draft
 from fedsim.experiments.scenario.scenario import check_scenario
 from fedsim.federation.stages.compression.codecs import codec_of
 from fedsim.federation.stages.recording.store import recorded, truth_path, update_path
 from fedsim.models.assembly import assemble
+from fedsim.models.stored_weights import StoredWeights
 from fedsim.training.layout import Buffers
 from fedsim.training.model import Model
 from fedsim.training.objective import Pull, Terms
@@ -29,6 +32,8 @@ from fedsim.training.settings import ClientSettings
 
 from .observation import Observation
 from .space import InputSpace
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -43,7 +48,7 @@ class Case:
 
 
 def rebuild_model(
-    draft: Draft, spec: DataSpec, start: dict[str, Tensor], live: dict[str, Any], format: int
+    draft: Draft, spec: DataSpec, start: StoredWeights, live: dict[str, Any], format: int
 ) -> Model:
     """The model of a draft's `[model]` section at `start`, checked on dummy data."""
     if isinstance(live.get("model"), str):
@@ -51,7 +56,7 @@ def rebuild_model(
     user_code.announce(draft.values)
     scenario = check_scenario(draft, live)
     data = Dataset(spec, made_up_samples(spec), {}, None)
-    model = assemble(scenario.model, scenario.loss, data, 0, start, format).model
+    model = assemble(scenario.model, scenario.loss, data, scenario.seed, start, format).model
     for module in model.module.modules():
         if isinstance(module, nn.Dropout | nn.Dropout1d | nn.Dropout2d):
             module.p = 0.0  # the client's masks are unknown, and this is their mean
@@ -76,9 +81,21 @@ def _read_case(folder: RunFolder, round: int, client: int, live: dict[str, Any])
         raise InputError(
             f"{folder.path} minimised an analytic objective, which has no samples to recover."
         )
-    draft = Draft({"model": document["model"]}, "model", folder.scenario)
+    if not spec.is_plain:
+        raise InputError(
+            f"{folder.path} has samples with several inputs, of different shapes, or with a target "
+            "for each position, which the attacks do not recover. Attack a run on other data."
+        )
+    if document["data"].get("augment"):
+        logger.warning(
+            "The client trained on augmented samples. The attack is scored against the plain ones, "
+            "and so understates what leaks."
+        )
+    draft = Draft({key: document[key] for key in ("seed", "model")}, "model", folder.scenario)
     remedy = "Run the scenario again."
-    model = rebuild_model(draft, spec, load_tensors(folder.start, remedy), live, folder.format())
+    model = rebuild_model(
+        draft, spec, stored_weights(folder, folder.start, remedy), live, folder.format()
+    )
     if "model" not in live:
         mention_changed_files(folder, draft.values)
     record = load_tensors(update_path(folder.path, round, client), remedy)

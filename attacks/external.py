@@ -16,6 +16,7 @@ from fedsim.data.samples import Samples
 from fedsim.data.spec import DataSpec, Scaling
 from fedsim.experiments.scenario.draft import Draft
 from fedsim.experiments.scenario.scenario import validate_section
+from fedsim.models.stored_weights import StoredWeights
 from fedsim.training.objective import Pull, Terms
 from fedsim.training.settings import ClientSettings
 
@@ -67,7 +68,7 @@ def _read(draft: Draft, path: Path, live: dict[str, Any]) -> Case:
             f"after: it lacks {abridge(differing)} as `before` has them. Use one model."
         )
     # As in format 1, these checkpoints hold the module alone, without a trained loss.
-    model = rebuild_model(draft, spec, before, live, format=1)
+    model = rebuild_model(draft, spec, StoredWeights(before), live, format=1)
     start, buffers = model.read()
     end = model.layout.parameters.join([after[name] for name in model.layout.parameters.names])
     floats = [after.get(name, model.with_loss.tensor(name)) for name in model.layout.floats.names]
@@ -80,7 +81,7 @@ def _read(draft: Draft, path: Path, live: dict[str, Any]) -> Case:
         buffers=buffers,
         end_floats=model.layout.floats.join(floats),
         samples=about.samples,
-        steps=max(1, round(settings.epochs * math.ceil(about.samples / batch))),
+        steps=settings.steps or max(1, round(settings.epochs * math.ceil(about.samples / batch))),
         settings=settings,
         terms=Terms(Pull(start, about.proximal_mu) if about.proximal_mu else None),
     )

@@ -50,7 +50,7 @@ class Observation:
 
     def affine(self) -> tuple[float, Tensor]:
         """(c, o) such that weight decay and the strategy's terms have the gradient c u + o."""
-        curvature, offset = self.terms.as_affine(self.settings.weight_decay, self.start[None])
+        curvature, offset = self.terms.as_affine(self.settings.l2_penalty, self.start[None])
         offset = torch.zeros_like(self.start) if offset is None else offset.reshape(-1)
         return 0.0 if curvature is None else float(curvature), offset
 

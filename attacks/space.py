@@ -22,16 +22,10 @@ class InputSpace:
         return self.spec.kind == "image"
 
     def to_model(self, guess: Tensor) -> Tensor:
-        if not self.is_image:
-            return guess
-        (black, white), (mean, std) = self.spec.pixel_range, self._scaling(guess)
-        return (black + (white - black) * guess - mean) / std
+        return self.spec.from_pixels(guess) if self.is_image else guess
 
     def from_model(self, inputs: Tensor) -> Tensor:
-        if not self.is_image:
-            return inputs
-        (black, white), (mean, std) = self.spec.pixel_range, self._scaling(inputs)
-        return ((inputs * std + mean - black) / (white - black)).clamp(0, 1)
+        return self.spec.to_pixels(inputs).clamp(0, 1) if self.is_image else inputs
 
     def to_original_units(self, guess: Tensor) -> Tensor:
         """Images stay in [0, 1]; a table's rows get their columns' units back."""

@@ -40,13 +40,13 @@ def _from_scenario(source: str, overrides: dict[str, Any], round: int) -> tuple[
     with drafted(source, Request(overrides, {}, None, True)) as draft:
         draft.values.setdefault("incentive", {})
         scenario = check_scenario(draft, {})
-        data = load_dataset(scenario.data, scenario.partition.wanted(scenario.seed))
+        data = load_dataset(scenario.data, scenario.wanted_of_data())
         owners, clients = scenario.partition.split(data, scenario.seed)
         incentive = scenario.plugins["incentive"]
         assert isinstance(incentive, Incentive)
-        game, found = incentive.plan(np.bincount(owners, minlength=clients), scenario.seed).outcome(
-            round
-        )
+        game, found = incentive.plan(
+            np.bincount(owners[owners >= 0], minlength=clients), scenario.seed
+        ).outcome(round)
     return game, found.reward
 
 

@@ -24,6 +24,13 @@ torch.set_num_threads(1)
 gc.set_threshold(20_000)
 
 
+@pytest.fixture(autouse=True, scope="module")
+def libraries_out_of_the_collectors_way():
+    """Every full collection would search all that the tests so far have imported."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

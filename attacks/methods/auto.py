@@ -58,7 +58,7 @@ class Auto(Method):
         return self.iterations + self._replay_iterations(view)
 
     def caveats(self, view: Observation) -> list[str]:
-        if view.settings.optimizer == "adam":
+        if view.settings.optimizer != "sgd":
             return ["Adam is not replayed. Its update is matched as the gradient's softened signs."]
         return []
 
@@ -130,7 +130,7 @@ def _simulate(
     gradients = gradient_at(
         view, weights, inputs, targets, None if width is None else SoftGates(width)
     )
-    if view.settings.optimizer == "adam":
+    if view.settings.optimizer != "sgd":
         return [g / (g.abs() + 0.3 * g.detach().abs().mean() + 1e-20) for g in gradients]
     return gradients
 

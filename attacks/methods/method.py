@@ -24,7 +24,7 @@ class Method(Options):
 
     def caveats(self, view: Observation) -> list[str]:
         """List what the attack does not model here. Raise `InputError` if it cannot run."""
-        if view.settings.optimizer == "adam":
+        if view.settings.optimizer != "sgd":
             return ["Adam's update is not a sum of gradients, as this attack assumes. Use auto."]
         return []
 

@@ -35,7 +35,7 @@ def preview(source: str | None, overrides: dict[str, Any], out: Path | None) -> 
     if features := experiment.spec.features:
         lines |= {"features": abridge(features, 12), "target": abridge(experiment.spec.targets)}
     print(aligned(overview(experiment) | lines), end="\n\n")
-    sizes, classes = setup.data.sizes, experiment.spec.classes
+    sizes, classes = setup.data.sizes, experiment.spec.classes * experiment.spec.has_labels
     clients = np.arange(min(len(sizes), _SHOWN_CLIENTS))
     rows = [["client", "samples"], *([str(c), f"{sizes[c]:,}"] for c in clients)]
     if classes:

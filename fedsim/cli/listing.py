@@ -38,7 +38,15 @@ def _print_one(console: Console, name: str) -> None:
     scenarios = bundled_scenarios()
     choices = {choice: family for family in families() for choice in family.names()}
     groups = {**SECTIONS, **{family.title.lower(): family for family in families()}}
-    if name in choices or ":" in name:
+    prefix = name.partition(":")[0]
+    if serving := [
+        family for family in families() if prefix in family.prefixed and _is_for(family, name)
+    ]:
+        for family in serving:
+            _print_options(
+                console, f'{family.key} = "{prefix}:NAME"', family.resolve(f"{prefix}:NAME")
+            )
+    elif name in choices or ":" in name:
         family = choices.get(name, STRATEGY)
         resolved = user_code.anchor(name, Path.cwd()) if user_code.is_reference(name) else name
         _print_options(console, f'{family.key} = "{name}"', family.resolve(resolved))
@@ -53,6 +61,11 @@ def _print_one(console: Console, name: str) -> None:
     else:
         hint = suggest(name, [*choices, *scenarios, *groups, "scenarios"])
         raise InputError(f"Nothing is called '{name}'. {hint}")
+
+
+def _is_for(family: Family, name: str) -> bool:
+    """ "flwr:" also names Flower's strategies."""
+    return family.section != "partition" or name.endswith((":NAME", "Partitioner"))
 
 
 def _print_scenarios(console: Console) -> None:

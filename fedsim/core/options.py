@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
+from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator, model_validator
 
 from fedsim.core.errors import InputError, blame_input
 
@@ -56,6 +56,26 @@ class FunctionOptions(Options):
 
     model_config = ConfigDict(extra="allow")
     function: ClassVar[Callable[..., Any]]
+    yielding_options: ClassVar[frozenset[str]] = frozenset()
+    """Options that came after the first release. A function that takes one still gets it."""
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _leave_the_function_its_arguments(cls, given: Any, validate: Callable[[Any], Self]) -> Self:
+        if not isinstance(given, dict):
+            return validate(given)
+        taken = {
+            key: given[key] for key in given if key in cls.yielding_options and cls._takes(key)
+        }
+        made = validate({key: value for key, value in given.items() if key not in taken})
+        (made.model_extra if made.model_extra is not None else {}).update(taken)
+        return made
+
+    def unused_options(self) -> dict[str, str]:
+        named = {parameter.name for parameter in self._named_parameters()}
+        swallowed = (self.yielding_options & (self.model_extra or {}).keys()) - named
+        reason = "it goes to your function, which takes any key. Name its arguments to keep it"
+        return dict.fromkeys(sorted(swallowed), reason)
 
     @classmethod
     def wrapping(cls, function: Callable[..., Any]) -> type[Self]:
@@ -77,7 +97,16 @@ class FunctionOptions(Options):
 
     @classmethod
     def accepts(cls, key: str) -> bool:
-        return super().accepts(key) or any(p.kind is p.VAR_KEYWORD for p in cls._parameters())
+        return key in cls.model_fields or cls._takes(key)
+
+    @classmethod
+    def _takes(cls, key: str) -> bool:
+        # A module without a constructor of its own shows nn.Module's **kwargs, and takes none.
+        is_bare = getattr(cls.function.__init__, "__qualname__", "") == "Module.__init__"
+        return not is_bare and any(
+            p.kind is p.VAR_KEYWORD or (p.name == key and p.kind is not p.VAR_POSITIONAL)
+            for p in cls._parameters()
+        )
 
     def call(self, section: str) -> Any:
         """The function's result on the options that `[section]` gives it."""
@@ -90,3 +119,14 @@ class FunctionOptions(Options):
                 )
         with blame_input(f"{section}.name: the function failed", "Correct it or its options."):
             return type(self).function(**arguments)
+
+
+class NamedOptions(Options):
+    """A section that is chosen as "prefix:NAME"."""
+
+    identifier: ClassVar[str]
+
+    @classmethod
+    def named(cls, identifier: str) -> type[Self]:
+        namespace = {"identifier": identifier, "__module__": cls.__module__, "__doc__": cls.__doc__}
+        return type(cls.__name__, (cls,), namespace)

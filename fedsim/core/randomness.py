@@ -6,9 +6,11 @@ on the number of workers, on what else was drawn, or on whether the run was resu
 
 import os
 import random
+import threading
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,6 +22,9 @@ _GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)
 # The state of PyTorch's CPU generator holds the Mersenne Twister's 624 words, 8 bytes each, here.
 _TWISTER_BYTES = slice(24, 24 + 8 * 624)
 _TWISTER_STEPS = np.arange(624, dtype=np.uint64) * _GOLDEN_GAMMA
+
+GLOBAL_GENERATORS_LOCK = threading.RLock()
+"""Held by a thread that lets the user's data code draw, while other threads train."""
 
 
 def hashed(seed: int, purpose: str, *counters: ArrayLike) -> NDArray[np.uint64]:
@@ -92,6 +97,13 @@ def seed_global_generators(seed: int, device: torch.device, wide: bool = False) 
             torch.cuda.manual_seed(seed)
     random.seed(seed)
     np.random.seed(list(divmod(seed, 2**32)) if wide else seed % 2**32)
+
+
+def global_generator_states() -> tuple[object, ...]:
+    """A value that changes with any draw from the global generators."""
+    numpy_state: Any = np.random.get_state()
+    torch_state = torch.get_rng_state().numpy().tobytes()
+    return torch_state, random.getstate(), numpy_state[1].tobytes(), numpy_state[2:]
 
 
 @contextmanager

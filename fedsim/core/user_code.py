@@ -16,7 +16,9 @@ from fedsim.core.user_files import IMPORTS
 logger = logging.getLogger(__name__)
 
 _REFERENCE = re.compile(r".+\.py:\w+")
-_LIVE = "python:"
+LOADED_PREFIX = "_fedsim_user_"
+"""Of the names of the modules that `load` makes, which no other process can import."""
+_LIVE, _HUB = "python:", "hf:"
 _imported_by: dict[Path, dict[str, tuple[Path, int]]] = {}
 
 
@@ -25,8 +27,19 @@ def is_reference(value: object) -> bool:
 
 
 def without_name(value: str) -> str:
-    """The file of a reference; any other text as it is."""
-    return value.rpartition(":")[0] if is_reference(value) else value
+    """The file of a reference, or the folder of "hf:/folder"; any other text as it is."""
+    if is_reference(value):
+        return value.rpartition(":")[0]
+    return value.removeprefix(_HUB) if Path(value.removeprefix(_HUB)).is_absolute() else value
+
+
+def anchor_local_copy(name: str, folder: Path) -> str:
+    """ "hf:FOLDER" with that made absolute, if it is a path and no name on the hub."""
+    rest = name.removeprefix(_HUB)
+    if rest in (name, ""):
+        return name
+    path = anchor_path(rest, folder)
+    return f"{_HUB}{path}" if path.exists() or rest.startswith((".", "~")) else name
 
 
 def live_name(value: object) -> str:
@@ -102,7 +115,7 @@ def forget(folder: Path) -> None:
 
 def _import(path: Path) -> ModuleType:
     # The name hashes path and content: it shadows no package, and a notebook sees the file's edits.
-    name = f"_fedsim_user_{zlib.crc32(bytes(path)):08x}_{user_files.checksum(path)}"
+    name = f"{LOADED_PREFIX}{zlib.crc32(bytes(path)):08x}_{user_files.checksum(path)}"
     if not IMPORTS.evict_stale(path) and name in sys.modules:
         return sys.modules[name]
     if str(path.parent) not in sys.path:

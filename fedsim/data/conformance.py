@@ -4,7 +4,7 @@ import torch
 
 from fedsim.core.errors import InputError, abridge
 from fedsim.data.labels import find_labels
-from fedsim.data.samples import Samples
+from fedsim.data.samples import SampleStore
 from fedsim.data.source import RawData
 from fedsim.data.spec import DataSpec
 
@@ -16,18 +16,22 @@ def conform_to_spec(raw: RawData, spec: DataSpec) -> RawData:
             f"data: this device has {_describe(raw.spec)}, and the federation takes "
             f"{_describe(spec)}. Convert the data."
         )
-    numbers = torch.from_numpy(find_labels(raw.spec.classes, spec.classes, "data"))
+    places = find_labels(raw.spec.classes, spec.classes, "data")
+    exact = {name: number for number, name in enumerate(spec.classes)}  # characters differ by case
+    numbers = torch.tensor(
+        [exact.get(c, p) for c, p in zip(raw.spec.classes, places.tolist(), strict=True)]
+    )
 
-    def renumbered(samples: Samples) -> Samples:
-        if not spec.classes:
+    def renumbered(samples: SampleStore) -> SampleStore:
+        if not spec.classes or spec.positions:
             return samples
-        targets = numbers[samples.targets]
-        if unknown := [raw.spec.classes[k] for k in samples.targets[targets < 0].unique().tolist()]:
+        present = samples.labels.unique()
+        if unknown := [raw.spec.classes[k] for k in present[numbers[present] < 0].tolist()]:
             raise InputError(
                 f"data: the federation has no class {abridge(map(repr, unknown))}, only "
                 f"{abridge(spec.classes, 20)}. Rename or remove those samples."
             )
-        return Samples(samples.inputs, targets)
+        return samples.relabelled(lambda labels: numbers[labels])
 
     test, validation = (held and renumbered(held) for held in (raw.test, raw.validation))
     return RawData(spec, renumbered(raw.train), test, texts=raw.texts, validation=validation)
@@ -36,4 +40,9 @@ def conform_to_spec(raw: RawData, spec: DataSpec) -> RawData:
 def _describe(spec: DataSpec) -> str:
     units = " in bytes" if spec.input_scaling.divisor == 255 else ""
     targets = "classes" if spec.classes else f"{spec.outputs} targets"
+    targets = "its own tokens as targets" if spec.next_token else targets
+    targets += " for each position" * bool(spec.positions and spec.target_shape)
+    if spec.kind == "structured":
+        parts = (f"{form.name or 'one'} with {len(form.shape)} axes" for form in spec.inputs)
+        return f"the inputs {', '.join(sorted(parts))}{units} with {targets}"
     return f"{spec.kind} inputs of shape {list(spec.input_shape)}{units} with {targets}"

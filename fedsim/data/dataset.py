@@ -2,16 +2,18 @@
 
 import logging
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from fedsim.core.errors import InputError
 from fedsim.core.randomness import Integers, choose
 from fedsim.data.conformance import conform_to_spec
-from fedsim.data.samples import Samples
+from fedsim.data.lazy.store import LazySamples
+from fedsim.data.samples import SampleStore
 from fedsim.data.source import AnalyticObjective, DataSource, RawData, Wanted
 from fedsim.data.spec import DataSpec
 from fedsim.data.statistics import can_be_standardized, with_statistics
@@ -24,31 +26,32 @@ class Dataset:
     """Unscaled samples; `spec.prepare` scales them once the model's precision is known."""
 
     spec: DataSpec
-    train: Samples
-    held_out: dict[str, Samples]
+    train: SampleStore
+    held_out: dict[str, SampleStore]
     """`test` and `validation`, where they exist."""
     groups: Integers | None
     objective: AnalyticObjective | None = None
 
     def checksum(self, owners: Integers) -> str:
         """A checksum of the samples and of the clients that own them."""
-        tensors = (
-            tensor
-            for samples in (self.train, *self.held_out.values())
-            for part in (self.spec.expanded_blocks(samples.inputs), [samples.targets])
-            for tensor in part
-        )
-        return _checksum(tensors, zlib.crc32(owners.astype("<i8").data))
+        splits = self.train, *self.held_out.values()
+        return checksum(splits, self.spec, zlib.crc32(owners.astype("<i8").data))
 
 
-def checksum(samples: Samples) -> str:
-    return _checksum(samples.tensors, 0)
-
-
-def _checksum(tensors: Iterable[Tensor], start: int) -> str:
-    for tensor in tensors:
-        start = zlib.crc32(tensor.contiguous().numpy().data, start)
+def checksum(stores: Iterable[SampleStore], spec: DataSpec, start: int = 0) -> str:
+    for store in stores:
+        for tensor in _contents(store, spec):
+            start = zlib.crc32(tensor.contiguous().numpy().data, start)
     return f"{start:08x}"
+
+
+def _contents(store: SampleStore, spec: DataSpec) -> Iterator[Tensor]:
+    if isinstance(store, LazySamples):
+        yield from (torch.tensor([store.checksum]), torch.from_numpy(store.indices))
+    else:
+        samples = store.in_memory()
+        yield from spec.expanded_blocks(samples.inputs)
+        yield samples.targets
 
 
 def load_dataset(source: DataSource, wanted: Wanted) -> Dataset:
@@ -60,9 +63,11 @@ def load_dataset(source: DataSource, wanted: Wanted) -> Dataset:
     else:
         _warn_of_unused_options(source, raw)
     rows = np.arange(len(raw.train))
-    held_out = {} if raw.test is None else {"test": raw.test}
+    held_out: dict[str, SampleStore] = {} if raw.test is None else {"test": raw.test}
     if raw.test is None and source.test_fraction:
         rows, held_out["test"] = _hold_out(raw, rows, source.test_fraction, seed, "test")
+    if "test" in held_out and (size := len(held_out["test"])) > (source.test_size or size):
+        held_out["test"] = held_out["test"][choose(source.test_size or size, size, 0, "test size")]
     if source.train_size is not None:
         if source.train_size > len(rows):
             raise InputError(
@@ -101,12 +106,18 @@ def _warn_of_unused_options(source: DataSource, raw: RawData) -> None:
 
 def _hold_out(
     raw: RawData, rows: Integers, fraction: float, seed: int, purpose: str
-) -> tuple[Integers, Samples]:
+) -> tuple[Integers, SampleStore]:
     count = max(1, round(fraction * len(rows)))
     if count >= len(rows):
         raise InputError(
             f"data.{purpose}_fraction: holding out {fraction} of {len(rows)} samples leaves none "
             "to train on. Lower it; 0 is allowed."
+        )
+    if isinstance(raw.train, LazySamples) and raw.train.reader.is_random:
+        logger.warning(
+            "The %s samples are held out from a Dataset with random transforms, and so get those "
+            "too. To avoid that, return a Dataset for them.",
+            purpose,
         )
     chosen = choose(count, len(rows), seed, f"hold out {purpose}")
     return np.delete(rows, chosen), raw.train[rows[chosen]]

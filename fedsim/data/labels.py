@@ -6,6 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from decimal import Decimal
+from typing import Any
 
 import numpy as np
 
@@ -41,6 +42,16 @@ def number_labels(
     labels = tuple(names[key] for key in numbers)
     warn_of_equal_numbers(labels, place)
     return np.array([numbers[key] for key in keys], np.int64)[codes], labels
+
+
+def numbered_clients(given: Sequence[Any]) -> Integers:
+    """Each sample's client, from values of any type. Different values are different clients."""
+    values = [value.item() if hasattr(value, "item") else value for value in given]
+    names = list(map({value: str(value) for value in values}.__getitem__, values))
+    clients = sorted(set(names), key=label_order)
+    warn_of_equal_numbers(clients, "partition.column")
+    numbers = {name: number for number, name in enumerate(clients)}
+    return np.array([numbers[name] for name in names], np.int64)
 
 
 def warn_of_equal_numbers(labels: Sequence[str], place: str) -> None:

@@ -25,7 +25,18 @@ class Partition(Options):
 
     @abstractmethod
     def split(self, data: Dataset, seed: int) -> tuple[Integers, int]:
-        """The owner of each training sample, and the number of clients."""
+        """The owner of each training sample, and the number of clients.
+
+        A sample that no client gets has the owner -1.
+        """
+
+
+def require_labels(data: Dataset, kind: str) -> None:
+    if not data.spec.has_labels:
+        raise InputError(
+            f'partition.kind: "{kind}" needs targets, and one for each sample. Use "iid", '
+            '"quantity" or "column".'
+        )
 
 
 class _RandomPartition(Partition):
@@ -67,11 +78,10 @@ class Shards(_RandomPartition):
     """Roughly the number of classes that a client sees."""
 
     def _assign(self, data: Dataset, random: RandomState) -> Integers:
-        if not data.spec.outputs:
-            raise InputError('partition.kind: "shards" needs targets. Use "iid" or "quantity".')
+        require_labels(data, "shards")
         samples, shards = len(data.train), self.clients * self.shards_per_client
         self._require(samples, self.shards_per_client, "partition.shards_per_client")
-        by_target = np.argsort(data.train.targets.numpy().reshape(samples, -1)[:, 0], kind="stable")
+        by_target = np.argsort(data.train.labels.numpy().reshape(samples, -1)[:, 0], kind="stable")
         shard_owners = random.permutation(shards) % self.clients
         owners = np.empty(samples, np.int64)
         owners[by_target] = shard_owners[np.arange(samples) * shards // samples]
@@ -98,13 +108,14 @@ class Dirichlet(_Skewed):
     """Label skew: each class is divided among the clients in Dirichlet proportions."""
 
     def _assign(self, data: Dataset, random: RandomState) -> Integers:
+        require_labels(data, "dirichlet")
         if not data.spec.classes:
             raise InputError(
                 'partition.kind: "dirichlet" divides classes, and this is a regression. '
                 'Use "shards" to skew the targets, or "quantity" to skew the sizes.'
             )
         self._require(len(data.train), self.min_samples, "partition.min_samples")
-        labels = data.train.targets.numpy()
+        labels = data.train.labels.numpy()
         owners = np.empty(len(labels), np.int64)
         for label in np.unique(labels):
             members = random.permutation(np.flatnonzero(labels == label))
@@ -148,7 +159,7 @@ class Column(Partition):
     def split(self, data: Dataset, seed: int) -> tuple[Integers, int]:
         if data.groups is None:
             raise InputError(
-                'partition.kind: "column" needs a table, or a data function that returns the '
+                'partition.kind: "column" needs a table, or other data that has the '
                 'column. For this data use "iid", "shards", "dirichlet" or "quantity".'
             )
         clients = int(data.groups.max()) + 1

@@ -1,16 +1,101 @@
 """Samples, and their division among clients."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fedsim.core.randomness import Integers
 
+IGNORE_INDEX = -100
+"""The target that is not scored, as in PyTorch."""
+
+Seeds = NDArray[np.uint64]
+
+
+class Collated(NamedTuple):
+    """A batch. Its inputs are a tensor, or a tuple or dict of the module's arguments."""
+
+    inputs: Any
+    targets: Tensor
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Collated":
+        if isinstance(self.inputs, Tensor):
+            return Collated(change(self.inputs), change(self.targets))
+        return Collated(tree_map_only(Tensor, change, self.inputs), change(self.targets))
+
+    def clone(self) -> "Collated":
+        """For a module or a loss that may work in place."""
+        return self.map(Tensor.clone)
+
+    def leaves(self) -> list[Tensor]:
+        return [value for value in tree_leaves(self) if isinstance(value, Tensor)]
+
+
+class Request(NamedTuple):
+    rows: Integers
+    seeds: Seeds | None = None
+    """For each row's random transforms. Without them, a row is the same each time."""
+
+
+class SampleStore(ABC):
+    """All that the engine asks of data: how many samples there are, and batches of them."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def __getitem__(self, index: slice | Integers) -> Self: ...
+
+    @abstractmethod
+    def batches(self, requests: Iterable[Request]) -> Iterator[Collated]:
+        """A new batch for each request. Later ones may be loaded while the first is in use."""
+
+    @abstractmethod
+    def to(self, device: torch.device) -> Self: ...
+
+    @abstractmethod
+    def cast(self, dtype: torch.dtype) -> Self:
+        """With all floats in this type."""
+
+    @abstractmethod
+    def relabelled(
+        self, change: Callable[[Tensor], Tensor], rows: NDArray[np.bool_] | None = None
+    ) -> Self:
+        """With the targets of these rows, or of all, changed."""
+
+    @property
+    @abstractmethod
+    def labels(self) -> Tensor:
+        """What a partition sorts the samples by: as a rule, their targets."""
+
+    @property
+    @abstractmethod
+    def sample_bytes(self) -> int: ...
+
+    @abstractmethod
+    def start_loading(self) -> None:
+        """Call before any thread trains on these samples."""
+
+    def whole(self) -> Collated:
+        (batch,) = self.batches([Request(np.arange(len(self)))])
+        return batch
+
+    def in_memory(self) -> "Samples":
+        """For samples whose input is one tensor of one shape."""
+        return Samples(*self.whole())
+
 
 @dataclass(frozen=True)
-class Samples:
+class Samples(SampleStore):
+    """Two tensors in memory, which is the fastest store."""
+
     inputs: Tensor
     targets: Tensor
 
@@ -21,24 +106,65 @@ class Samples:
     def __len__(self) -> int:
         return len(self.inputs)
 
-    def __getitem__(self, index: slice | Integers) -> "Samples":
-        return Samples(self.inputs[index], self.targets[index])
+    def __getitem__(self, index: slice | Integers) -> Self:
+        return type(self)(self.inputs[index], self.targets[index])
 
-    def to(self, device: torch.device) -> "Samples":
-        return Samples(self.inputs.to(device), self.targets.to(device))
+    def batches(self, requests: Iterable[Request]) -> Iterator[Collated]:
+        for request in requests:
+            rows = torch.from_numpy(request.rows).to(self.inputs.device)
+            yield Collated(self.inputs.index_select(0, rows), self.targets.index_select(0, rows))
+
+    def to(self, device: torch.device) -> Self:
+        return type(self)(self.inputs.to(device), self.targets.to(device))
+
+    def cast(self, dtype: torch.dtype) -> Self:
+        return type(self)(*(floats_as(dtype, values) for values in self.tensors))
+
+    def relabelled(
+        self, change: Callable[[Tensor], Tensor], rows: NDArray[np.bool_] | None = None
+    ) -> Self:
+        return type(self)(self.inputs, changed_rows(self.targets, change, rows))
+
+    @property
+    def labels(self) -> Tensor:
+        return self.targets
+
+    @property
+    def sample_bytes(self) -> int:
+        return self.inputs[0].nbytes
+
+    def start_loading(self) -> None:
+        pass
+
+    def in_memory(self) -> "Samples":
+        return self
+
+
+def floats_as(dtype: torch.dtype, values: Tensor) -> Tensor:
+    return values.to(dtype) if values.is_floating_point() else values
+
+
+def changed_rows(
+    values: Tensor, change: Callable[[Tensor], Tensor], rows: NDArray[np.bool_] | None
+) -> Tensor:
+    if rows is None:
+        return change(values)
+    values, chosen = values.clone(), np.flatnonzero(rows)
+    values[chosen] = change(values[chosen])
+    return values
 
 
 @dataclass(frozen=True)
 class ClientData:
     """Some clients' samples. Client `clients[k]` owns `indices[offsets[k]:offsets[k + 1]]`."""
 
-    samples: Samples
+    samples: SampleStore
     clients: Integers
     offsets: Integers
     indices: Integers
 
     @classmethod
-    def from_owners(cls, samples: Samples, owners: Integers, clients: int) -> "ClientData":
+    def from_owners(cls, samples: SampleStore, owners: Integers, clients: int) -> "ClientData":
         offsets = np.concatenate([[0], np.bincount(owners, minlength=clients).cumsum()])
         return cls(samples, np.arange(clients), offsets, np.argsort(owners, kind="stable"))
 

@@ -11,7 +11,8 @@ from torch import Tensor
 from fedsim.core.options import Options
 from fedsim.core.randomness import Integers
 from fedsim.core.storage.formats import FORMAT
-from fedsim.data.samples import Samples
+from fedsim.data.augmentation import Augment
+from fedsim.data.samples import SampleStore
 from fedsim.data.spec import DataSpec
 from fedsim.data.vocabulary import Texts
 
@@ -40,15 +41,26 @@ class RawData:
     """Data as it was read: not yet held out or scaled."""
 
     spec: DataSpec
-    train: Samples
-    test: Samples | None = None
+    train: SampleStore
+    test: SampleStore | None = None
     groups: Integers | None = None
     """For each training sample, the number of its value in the partition's column."""
     objective: AnalyticObjective | None = None
     """A loss that comes with the data, in place of classification or regression."""
     texts: Texts | None = None
     """If given, a sample's input is the number of one of these, until the vocabulary is known."""
-    validation: Samples | None = None
+    validation: SampleStore | None = None
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    """A pretrained model's own."""
+
+    encode: Callable[[str, int], list[int]]
+    """A text's ids, at most so many."""
+    padding: int
+    longest: int
+    predicts_next: bool
 
 
 @dataclass(frozen=True)
@@ -63,20 +75,39 @@ class Wanted:
     """On a device, the specification that the data must be read to. Any classes may be missing."""
     format: int = FORMAT
     """The run's format. A run of format 1 keeps its old tokeniser and splits."""
+    tokenizer: Tokenizer | None = None
+
+    @property
+    def predicts_next(self) -> bool:
+        return self.tokenizer is not None and self.tokenizer.predicts_next
 
 
 class DataSource(Options):
     train_size: PositiveInt | None = None
     """Train on only the first so many samples."""
+    test_size: PositiveInt | None = None
+    """Evaluate on at most so many of the test samples, drawn at random."""
     test_fraction: float = Field(0.2, ge=0, lt=1)
     """The share held out for testing, where the data has no test set of its own."""
     validation_fraction: float = Field(0.0, ge=0, lt=1)
     """The share of the training samples held out for validation."""
     standardize: bool = True
     """Scale inputs and regression targets to zero mean and unit variance."""
+    augment: Augment | None = None
+    """Random changes to each training batch: a list of "crop", "flip", "vertical-flip", "cutout"
+    and "torchvision:TRANSFORM", each also as a table with its `name` and options; or a
+    "file.py:function" from a batch of inputs to a batch."""
 
     defaults: ClassVar[dict[str, dict[str, Any]]] = {}
     """Other sections' defaults that are different for this data."""
 
     @abstractmethod
     def load(self, wanted: Wanted) -> RawData: ...
+
+
+class SurveyedSource(DataSource):
+    """A source whose samples may stay where they are until a batch needs them."""
+
+    in_memory: bool | None = None
+    """Whether to read the samples once and keep them. Left out: if they hold at most 200 million
+    numbers, and no random transform changes them."""

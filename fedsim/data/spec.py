@@ -3,18 +3,24 @@
 import math
 from collections.abc import Iterator
 from itertools import accumulate
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch
-from pydantic import BaseModel, ConfigDict, SerializerFunctionWrapHandler, model_serializer
+from pydantic import BaseModel, ConfigDict, Field, SerializerFunctionWrapHandler, model_serializer
 from torch import Tensor
 
 from fedsim.core.limits import require_memory
-from fedsim.data.samples import Samples
+from fedsim.data.lazy.store import LazySamples
+from fedsim.data.samples import IGNORE_INDEX, Collated, Samples, SampleStore, floats_as
 
-Kind = Literal["image", "table", "tensor", "tokens", "objective"]
+Kind = Literal["image", "table", "tensor", "tokens", "objective", "structured"]
 
+_Store = TypeVar("_Store", bound=SampleStore)
 _BLOCK_VALUES = 2**19
+_SINCE_FORMAT_2 = (
+    *("binary_targets", "inputs", "input_name", "target_name"),
+    *("positions", "target_shape", "ignore_index", "next_token"),
+)
 
 
 class Scaling(BaseModel):
@@ -49,10 +55,21 @@ class Scaling(BaseModel):
         return mean, std
 
 
+class InputForm(BaseModel):
+    """One of a structured sample's inputs. Where lengths differ, `shape` is an example."""
+
+    model_config = ConfigDict(frozen=True)
+
+    name: str | None
+    dtype: str = Field(pattern=r"^(bool|(u?int|b?float|complex)\d+)$")
+    shape: tuple[int, ...]
+
+
 class DataSpec(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     kind: Kind
+    """A sample is "structured" unless its input is one tensor of one shape."""
     input_shape: tuple[int, ...]
     classes: tuple[str, ...] = ()
     """The class of each label; empty for regression."""
@@ -72,11 +89,35 @@ class DataSpec(BaseModel):
     """Black and white, after `divisor`. A user's function may return images in other units."""
     input_scaling: Scaling = Scaling()
     target_scaling: Scaling = Scaling()
+    inputs: tuple[InputForm, ...] = ()
+    """Those of a structured sample."""
+    input_name: str | None = None
+    target_name: str | None = None
+    """The keys of a sample that is a dict: of its only input, and of its target."""
+    positions: bool = False
+    """Whether a sample has any number of scored targets, such as one for each token or pixel."""
+    target_shape: tuple[int, ...] = ()
+    """As it was given, for positions and for regression targets of several axes."""
+    ignore_index: int = IGNORE_INDEX
+    next_token: bool = False
+    """Whether the targets are a text's own tokens. `classes` then only serve the partition."""
 
     @model_serializer(mode="wrap")
     def _as_in_format_1(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
         """Devices trust an app by a digest that covers this text, so a new default is left out."""
-        return {k: v for k, v in dump(self).items() if k != "binary_targets" or v}
+        fields = type(self).model_fields
+        unset = [name for name in _SINCE_FORMAT_2 if getattr(self, name) == fields[name].default]
+        return {name: value for name, value in dump(self).items() if name not in unset}
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether a sample is one tensor of one shape, with a target that is always scored."""
+        return self.kind != "structured" and not self.positions
+
+    @property
+    def has_labels(self) -> bool:
+        """Whether each sample has a class or a number of its own."""
+        return bool(self.outputs) and (self.next_token or not self.positions)
 
     @property
     def outputs(self) -> int:
@@ -90,6 +131,17 @@ class DataSpec(BaseModel):
     def axes(self) -> tuple[str, ...]:
         """A name for each coordinate of a row of numbers."""
         return self.features or tuple(f"x{axis}" for axis in range(self.input_shape[0]))
+
+    def to_pixels(self, images: Tensor) -> Tensor:
+        """From what the model sees to values from 0 (black) to 1 (white)."""
+        mean, std = (part.to(images) for part in self.input_scaling.affine(images.dim()))
+        black, white = self.pixel_range
+        return (images * std + mean - black) / (white - black)
+
+    def from_pixels(self, pixels: Tensor) -> Tensor:
+        mean, std = (part.to(pixels) for part in self.input_scaling.affine(pixels.dim()))
+        black, white = self.pixel_range
+        return (black + (white - black) * pixels - mean) / std
 
     def expand(self, inputs: Tensor) -> Tensor:
         """A table's inputs with their indicators, if they do not have them yet.
@@ -112,22 +164,32 @@ class DataSpec(BaseModel):
         rows = max(1, _BLOCK_VALUES // max(1, math.prod(self.input_shape)))
         return map(self.expand, inputs.split(rows))
 
-    def prepare(self, raw: Samples, dtype: torch.dtype) -> Samples:
+    def prepare(self, raw: _Store, dtype: torch.dtype) -> _Store:
         """Samples as the model sees them. Integer inputs, such as token ids, stay as they are."""
-        inputs, targets = raw.tensors
-        shape = (len(inputs), *self.input_shape) if self.fill else inputs.shape
+        if isinstance(raw, LazySamples):
+            return raw.mapped(lambda batch: self._prepare_batch(batch, dtype))
+        assert isinstance(raw, Samples)
+        shape = (len(raw), *self.input_shape) if self.fill else raw.inputs.shape
         require_memory(
-            inputs.nbytes + math.prod(shape) * dtype.itemsize,
-            f"data.name: {len(inputs):,} samples, scaled,",
+            raw.inputs.nbytes + math.prod(shape) * dtype.itemsize,
+            f"data.name: {len(raw):,} samples, scaled,",
             "Set data.train_size, or make the samples smaller.",
         )
-        if self.fill:
-            inputs = self._prepare_table(inputs, dtype)
+        return type(raw)(*self._prepare_batch(Collated(*raw.tensors), dtype))
+
+    def _prepare_batch(self, batch: Collated, dtype: torch.dtype) -> Collated:
+        inputs, targets = batch
+        if not isinstance(inputs, Tensor):
+            inputs = batch.map(lambda values: floats_as(dtype, values)).inputs
+        elif self.fill:
+            inputs = self._prepare_table(inputs, dtype).contiguous()
         elif inputs.is_floating_point() or inputs.dtype == torch.uint8:
-            inputs = self.input_scaling.apply(inputs, dtype)
-        if not self.classes:
+            inputs = self.input_scaling.apply(inputs, dtype).contiguous()
+        else:
+            inputs = inputs.contiguous()
+        if self.targets and not self.classes:
             targets = self.target_scaling.apply(targets, dtype)
-        return Samples(inputs.contiguous(), targets.contiguous())
+        return Collated(inputs, floats_as(dtype, targets).contiguous())
 
     def _prepare_table(self, inputs: Tensor, dtype: torch.dtype) -> Tensor:
         """Indicators are not scaled, so the categories' numbers pass through, to be expanded."""

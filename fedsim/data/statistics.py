@@ -5,25 +5,34 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedsim.data.samples import Samples
+from fedsim.data.samples import Samples, SampleStore
 from fedsim.data.spec import DataSpec, Scaling
 
 _BLOCK_VALUES = 2**19
+_SAMPLED_BYTES = 128 * 2**20
 
 Floats = NDArray[np.float64]
 
 
-def can_be_standardized(spec: DataSpec, train: Samples) -> bool:
-    has_numbers = _has_scale(train.inputs) and not 0 < spec.indicators == len(spec.features)
+def can_be_standardized(spec: DataSpec, train: SampleStore) -> bool:
+    if spec.kind == "structured":
+        return False
+    has_numbers = _has_scale(train[:1].whole().inputs) and not 0 < spec.indicators == len(
+        spec.features
+    )
     return spec.kind != "objective" and (has_numbers or _is_regression(spec))
 
 
-def with_statistics(spec: DataSpec, train: Samples, standardize: bool) -> DataSpec:
+def with_statistics(spec: DataSpec, store: SampleStore, standardize: bool) -> DataSpec:
+    if spec.kind == "structured":
+        return _with_binary_targets(spec, store.labels)
+    if not isinstance(store, Samples) and not (standardize or _is_regression(spec)):
+        return spec
+    train = store if isinstance(store, Samples) else _spread(store)
     inputs = train.inputs
     if spec.kind == "table":
         spec = spec.model_copy(update={"fill": tuple(_feature_means(spec, inputs).tolist())})
-    if _is_regression(spec) and ((train.targets == 0) | (train.targets == 1)).all():
-        spec = spec.model_copy(update={"binary_targets": True})
+    spec = _with_binary_targets(spec, train.targets)
     if not standardize or spec.kind == "objective":
         return spec
     if spec.kind == "table":
@@ -36,12 +45,23 @@ def with_statistics(spec: DataSpec, train: Samples, standardize: bool) -> DataSp
     return spec
 
 
+def _spread(store: SampleStore) -> Samples:
+    """Evenly spaced samples of data that may not fit in memory."""
+    count = min(len(store), max(2, _SAMPLED_BYTES // store.sample_bytes))
+    return store[np.arange(count) * len(store) // count].in_memory()
+
+
+def _with_binary_targets(spec: DataSpec, targets: Tensor) -> DataSpec:
+    is_binary = _is_regression(spec) and ((targets == 0) | (targets == 1)).all()
+    return spec.model_copy(update={"binary_targets": True}) if is_binary else spec
+
+
 def _has_scale(inputs: Tensor) -> bool:
     return inputs.is_floating_point() or inputs.dtype == torch.uint8
 
 
 def _is_regression(spec: DataSpec) -> bool:
-    return bool(spec.targets) and not spec.classes
+    return bool(spec.targets) and not spec.classes and not spec.positions
 
 
 def _feature_means(spec: DataSpec, inputs: Tensor) -> Floats:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fedsim.core.errors import InputError
 from fedsim.core.storage.text_files import fold, read_text
-from fedsim.data.samples import Samples
+from fedsim.data.samples import Samples, SampleStore
 from fedsim.data.spec import DataSpec
 
 PADDING = 0
@@ -40,10 +40,10 @@ def _word_of_any_script() -> re.Pattern[str]:
     return cast(re.Pattern[str], regex.compile(_WORD))
 
 
-def encode(texts: Sequence[Sequence[str]], spec: DataSpec) -> Tensor:
+def encode(texts: Sequence[Sequence[str]], spec: DataSpec, as_they_are: bool = False) -> Tensor:
     """The ids of each text's first known words, padded. Unknown words are left out."""
     ids = {word: number for number, word in enumerate(spec.vocabulary)}
-    if all(map(_PLAIN_WORD.fullmatch, spec.vocabulary[1:])):
+    if not as_they_are and all(map(_PLAIN_WORD.fullmatch, spec.vocabulary[1:])):
         # Format 1 cut words at their marks, and its models know only the pieces.
         texts = [words if "".join(words).isascii() else _pieces(words) for words in texts]
     (length,) = spec.input_shape
@@ -79,18 +79,22 @@ def read_vocabulary(path: Path, cut_at_marks: bool = False) -> tuple[str, ...]:
 class Texts:
     """Texts as lists of words, waiting for the split that decides the vocabulary."""
 
-    words: list[list[str]]
+    words: Sequence[Sequence[str]]
     most_words: int
     stop_words: frozenset[str]
+    are_characters: bool = False
 
-    def vocabulary(self, train: Samples) -> tuple[str, ...]:
+    def vocabulary(self, train: SampleStore) -> tuple[str, ...]:
         """The words that occur in most training texts; those that tie, by the alphabet."""
-        counts = Counter(word for row in train.inputs.tolist() for word in set(self.words[row]))
+        rows = train.in_memory().inputs.tolist()
+        counts = Counter(word for row in rows for word in set(self.words[row]))
         ranked = sorted(counts.keys() - self.stop_words, key=lambda word: (-counts[word], word))
         return ("", *ranked[: self.most_words])
 
-    def encode(self, samples: Samples, spec: DataSpec) -> Samples:
-        tokens = encode([self.words[row] for row in samples.inputs.tolist()], spec)
+    def encode(self, store: SampleStore, spec: DataSpec) -> Samples:
+        samples = store.in_memory()
+        texts = [self.words[row] for row in samples.inputs.tolist()]
+        tokens = encode(texts, spec, self.are_characters)
         if not tokens.any():
             raise InputError(
                 "data.vocabulary: no word of the vocabulary occurs in these texts. Check "

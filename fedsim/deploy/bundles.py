@@ -10,12 +10,15 @@ import tomli_w
 import torch
 
 from fedsim.core.errors import InputError
+from fedsim.core.limits import memory
 from fedsim.core.randomness import Integers
 from fedsim.core.storage.atomic import atomic_folder
 from fedsim.core.storage.folders import require_empty
 from fedsim.data.dataset import Dataset
+from fedsim.data.lazy.store import LazySamples
 from fedsim.data.remote import Remote
-from fedsim.data.samples import ClientData
+from fedsim.data.samples import ClientData, Samples, SampleStore
+from fedsim.data.spec import DataSpec
 from fedsim.deploy import compose, device_experiment
 from fedsim.deploy.addresses import Address
 from fedsim.deploy.server_bundle import ServerBundle, natural_order, require_plain_name
@@ -31,6 +34,7 @@ from fedsim.runtimes.superlink.portable import write_files
 logger = logging.getLogger(__name__)
 
 _MOST_DEVICES = 1000
+_SHARE_OF_MEMORY = 16
 
 
 @dataclass(frozen=True)
@@ -78,6 +82,13 @@ def initialise(order: Order, out: Path) -> tuple[list[str], bool]:
                 f"The partition gives data to {len(np.unique(owners)):,} clients, and there are "
                 f"{len(names):,} devices. Make them as many."
             )
+        if split:
+            _require_two_tensors(data)
+        if order.test_data and not all(_fits_a_file(held, spec) for held in held_out.values()):
+            logger.warning(
+                "The server cannot hold such test samples, so the devices will evaluate."
+            )
+            held_out = {}
         remote = Remote(
             spec, held_out if order.test_data else {}, device_experiment.presumed_sizes(len(names))
         )
@@ -95,6 +106,23 @@ def initialise(order: Order, out: Path) -> tuple[list[str], bool]:
             _deal(data, owners, experiment.assembled.model.layout.dtype, folders)
         compose.write_fleet(folder, order.address, names)
     return names, split
+
+
+def _fits_a_file(samples: SampleStore, spec: DataSpec) -> bool:
+    """Whether they are two tensors, of a size that the memory holds."""
+    is_small = len(samples) * samples.sample_bytes < memory() // _SHARE_OF_MEMORY
+    return isinstance(samples, Samples) or (spec.kind != "structured" and is_small)
+
+
+def _require_two_tensors(data: Dataset) -> None:
+    is_random = isinstance(data.train, LazySamples) and data.train.reader.is_random
+    if is_random or not all(
+        _fits_a_file(s, data.spec) for s in (data.train, *data.held_out.values())
+    ):
+        raise InputError(
+            "--split: a share holds fixed samples whose input is one tensor, and must fit in "
+            "memory. Leave --split out, and give each device its own files."
+        )
 
 
 def _deal(data: Dataset, owners: Integers, dtype: torch.dtype, folders: list[Path]) -> None:

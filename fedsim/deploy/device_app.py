@@ -95,7 +95,7 @@ class Device:
         node = Node(setup, installed.scenario.runtime.device_here())
         if not settings.simulated:
             folder = self._bundle.state / "runs" / enrolment.terms.run
-            _require_same_data(folder, checksum(setup.data.samples))
+            _require_same_data(folder, checksum([setup.data.samples], installed.spec))
             node.states = StoredStates(setup.client_state(), enrolment.clients, folder)
         self._node, self._evaluates = node, installed.evaluates
         logger.warning(

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import tomli_w
-from torch import Tensor
 
 from fedsim.core.errors import InputError
 from fedsim.core.randomness import Integers
@@ -19,6 +18,7 @@ from fedsim.deploy.server_bundle import ServerBundle
 from fedsim.experiments.runs.experiment import Experiment
 from fedsim.experiments.scenario.scenario import Scenario
 from fedsim.models.constructions.models import Construction
+from fedsim.models.stored_weights import StoredWeights
 from fedsim.runtimes.superlink import apps
 from fedsim.runtimes.superlink.portable import portable, write_files
 from fedsim.runtimes.superlink.shares import splits_in
@@ -39,7 +39,7 @@ def presumed_sizes(devices: int) -> Integers:
 
 
 def plan(
-    scenario: Scenario, remote: Remote, start: dict[str, Tensor] | None = None, format: int = FORMAT
+    scenario: Scenario, remote: Remote, start: StoredWeights | None = None, format: int = FORMAT
 ) -> Experiment:
     simulated = {
         "strategy.name: pooling the data": scenario.strategy.pools_data,

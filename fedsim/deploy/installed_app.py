@@ -11,12 +11,14 @@ import torch
 from fedsim.core.errors import InputError
 from fedsim.core.randomness import Integers
 from fedsim.core.storage.formats import FORMAT
+from fedsim.data.augmentation import Augmentation
 from fedsim.data.dataset import Dataset, load_dataset
 from fedsim.data.remote import made_up_samples
-from fedsim.data.samples import ClientData, Samples
+from fedsim.data.samples import ClientData, SampleStore
 from fedsim.data.source import Wanted
 from fedsim.data.spec import DataSpec
 from fedsim.deploy.refusal import RefusalError
+from fedsim.experiments.runs.experiment import split_data
 from fedsim.experiments.scenario.draft import Draft
 from fedsim.experiments.scenario.scenario import Scenario, check_scenario
 from fedsim.federation.node.node import NodeSetup
@@ -42,6 +44,8 @@ class InstalledApp:
     evaluates: bool
     holds_out: bool
     data: Path
+    splits_data: bool
+    """Whether it is a simulated device that reads all the data, and takes its own clients'."""
 
     @classmethod
     def of(
@@ -57,24 +61,31 @@ class InstalledApp:
             own |= {} if device["holds_out"] else {"test_fraction": 0, "validation_fraction": 0}
         scenario = check_scenario(Draft(sections | simulated, "app", folder / apps.SECTIONS), {})
         spec = DataSpec.model_validate_json(app.files[apps.SPEC])
-        return cls(scenario, spec, device["evaluates"], device["holds_out"], data)
+        return cls(
+            scenario, spec, device["evaluates"], device["holds_out"], data, "partition" in simulated
+        )
 
     def samples(
         self, clients: Integers, seed: int, dtype: torch.dtype, format: int = FORMAT
-    ) -> tuple[ClientData, dict[str, Samples]]:
+    ) -> tuple[ClientData, dict[str, SampleStore]]:
         """The device's training samples and those that it holds out, as the model sees them."""
+        if self.splits_data:
+            return self._simulated_share(clients, dtype, format), {}
         if not self.data.exists():
             raise InputError(
                 f"There is no {self.data}. Put the data there, or set `data` in device.toml."
             )
         if self.data.name == shares.SHARE:
             share, held_out = shares.load_share(self.data, clients)
-            if share.samples.inputs.shape[1:] != self.spec.input_shape:
+            if share.samples.in_memory().inputs.shape[1:] != self.spec.input_shape:
                 raise InputError(
                     f"{self.data} is a share of other data. Copy this federation's here."
                 )
-            return share, {name: _cast(held, dtype) for name, held in held_out.items()}
-        data = load_dataset(self.scenario.data, Wanted(seed, spec=self.spec, format=format))
+            return share, {name: held.cast(dtype) for name, held in held_out.items()}
+        wanted = Wanted(
+            seed, spec=self.spec, format=format, tokenizer=self.scenario.model.tokenizer()
+        )
+        data = load_dataset(self.scenario.data, wanted)
         data, owners = self.scenario.selection.apply(
             data, np.zeros(len(data.train), np.int64), seed
         )
@@ -82,13 +93,22 @@ class InstalledApp:
         held_out = {name: self.spec.prepare(held, dtype) for name, held in data.held_out.items()}
         return replace(own, clients=clients), held_out if self.holds_out else {}
 
+    def _simulated_share(self, clients: Integers, dtype: torch.dtype, format: int) -> ClientData:
+        data, owners, population = split_data(self.scenario, format)
+        byzantine = self.scenario.adversary.controlled(population, self.scenario.seed)
+        samples = byzantine.poison(self.spec.prepare(data.train, dtype), owners, self.spec)
+        if self.scenario.strategy.pools_data:
+            owners, population = np.zeros_like(owners), 1
+        return ClientData.from_owners(samples, owners, population).share(clients)
+
     def setup(self, enrolment: Enrolment, settings: DeviceSettings) -> NodeSetup:
         scenario, terms = self.scenario, enrolment.terms
         stand_in = Dataset(self.spec, made_up_samples(self.spec), {}, None)
         assembled = assemble(
             scenario.model, scenario.loss, stand_in, terms.seed, format=terms.format
         )
-        model = assembled.model
+        model, example = assembled.model, assembled.examples.whole()
+        model.evaluation_batch_size = terms.client.evaluation_batch_size
         if (frozen_checksum(model.module), model.layout.parameters.size) != (
             terms.frozen,
             len(enrolment.start),
@@ -108,10 +128,11 @@ class InstalledApp:
             strategy=scenario.strategy,
             stages=self._stages(enrolment, settings, model.layout),
             seed=terms.seed,
-            data=replace(data, samples=_cast(data.samples, model.layout.dtype)),
+            data=replace(data, samples=data.samples.cast(model.layout.dtype)),
             state_bytes=scenario.runtime.state_megabytes * 2**20,
             held_out=held_out,
             format=terms.format,
+            augmentation=Augmentation.of(scenario.data.augment, self.spec, example),
         )
 
     def _stages(
@@ -138,7 +159,3 @@ class InstalledApp:
         if terms.recorded:
             stages.append(Recorder(terms.recorded, truth))
         return tuple(stages)
-
-
-def _cast(samples: Samples, dtype: torch.dtype) -> Samples:
-    return Samples(*(t.to(dtype) if t.is_floating_point() else t for t in samples.tensors))

@@ -18,7 +18,6 @@ from fedsim.core.errors import InputError, RunError, abridge, explain
 from fedsim.core.storage.atomic import write_atomically
 from fedsim.core.storage.folders import locked
 from fedsim.core.storage.formats import FORMAT
-from fedsim.core.storage.tensor_files import load_tensors
 from fedsim.deploy import device_experiment
 from fedsim.deploy.addresses import Address
 from fedsim.deploy.messenger import DeviceMessenger
@@ -27,6 +26,7 @@ from fedsim.deploy.remote_nodes import Devices, enrol_devices
 from fedsim.deploy.server_bundle import ServerBundle, Submission
 from fedsim.experiments.run_folder import RunFolder
 from fedsim.experiments.runs.request import Request
+from fedsim.experiments.runs.saved_model import stored_weights
 from fedsim.experiments.runs.signals import Signals
 from fedsim.experiments.runs.supervision import Connection, create_run, serve_run
 from fedsim.experiments.scenario.draft import Draft
@@ -153,7 +153,7 @@ class _Server:
         }
         if not roster["names"]:
             raise InputError("The server has no device. Add one with `fedsim deploy add`.")
-        start = load_tensors(folder.start, "Restore it from a copy.") if begun else None
+        start = stored_weights(folder, folder.start, "Restore it from a copy.") if begun else None
         format = folder.format() if begun else FORMAT
         remote = device_experiment.remote_of(self._bundle, len(roster["names"]))
         draft_plan = device_experiment.plan(scenario, remote, start, format)

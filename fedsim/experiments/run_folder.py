@@ -46,6 +46,7 @@ class RunFolder:
     states = _File("states")
     model = _File("model.safetensors")
     loss = _File("loss.safetensors")
+    adapter = _File("adapter")
     own_models = _File("clients.safetensors")
     summary = _File("summary.json")
     curves = _File("curves.png")

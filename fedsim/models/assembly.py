@@ -2,7 +2,7 @@
 
 import logging
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 import torch
@@ -14,23 +14,29 @@ from fedsim.core.limits import require_memory
 from fedsim.core.randomness import seeded
 from fedsim.core.storage.formats import FORMAT
 from fedsim.data.dataset import Dataset
-from fedsim.data.samples import Samples
-from fedsim.data.spec import DataSpec, Scaling
-from fedsim.models import compatibility, predictions
-from fedsim.models.source import ModelSource
+from fedsim.data.samples import Collated, SampleStore
+from fedsim.data.spec import DataSpec
+from fedsim.models import compatibility
+from fedsim.models.source import Built, ModelFunction, ModelSource
+from fedsim.models.stored_weights import StoredWeights, checksum_of_the_rest, load_weights
+from fedsim.models.task_choice import find_call, task_for_outputs, usual_task
+from fedsim.training.calling import Call
 from fedsim.training.copying import methods_naming, reachable
 from fedsim.training.layout import Buffers, Layout
 from fedsim.training.model import Model
 from fedsim.training.module_with_loss import LOSS_PREFIX, ModuleWithLoss, is_of_loss, name_of
 from fedsim.training.probing.traits import Traits, find_traits
-from fedsim.training.tasks import Classification, Likelihood, Loss, Objective, Regression, Task
+from fedsim.training.tasks import Likelihood, Loss, Task
 
 logger = logging.getLogger(__name__)
 
 _PROBE_SAMPLES = 6
 # Modules for training and evaluation, messages, a gradient, and the server's in float64.
 _COPIES_OF_A_WEIGHT = 16
+_LARGE_FROZEN_BYTES = 20e6
 _MODELS_FOR = {
+    "structured": "Samples with several inputs, or with inputs of different shapes, take a model "
+    'of your own or an "hf:" one',
     "objective": 'An analytic objective takes "point", which you get by leaving model.name out',
     "tokens": 'Text takes "transformer", "hardmax-transformer" or a model of your own. Integer '
     "inputs count as token ids; if they are features, return them as floats",
@@ -42,9 +48,14 @@ class Assembled:
     model: Model
     spec: DataSpec
     """The data's specification. `binary_targets` stays only if the loss takes them as labels."""
-    examples: Samples
+    examples: SampleStore
     """A few scaled samples to try the model on."""
     stored_dtypes: dict[str, torch.dtype]
+    """Of the tensors that the run folder holds."""
+    origin: str | None
+    """That of a pretrained model's weights."""
+    frozen_checksum: str | None
+    """Of the frozen weights, if the run folder does not hold them."""
 
     def model_at(self, parameters: Tensor, buffers: Buffers) -> Model:
         """A copy with these values, in evaluation mode."""
@@ -54,7 +65,7 @@ class Assembled:
         return model
 
     def state_dict(self, module: nn.Module) -> dict[str, Tensor]:
-        """The module's tensors, in the types that the user gave them."""
+        """The module's stored tensors, in the types that the user gave them."""
         state = module.state_dict()
         return {name: state[name].to(kind) for name, kind in self.stored_dtypes.items()}
 
@@ -65,8 +76,14 @@ class Assembled:
     def notes(self) -> dict[str, str]:
         """Lines for the start-up summary."""
         kept = [name for name, training in self.model.with_loss.mode_switches if not training]
-        line = f"{abridge(kept)} came in evaluation mode, and will stay in it"
+        line = f"{abridge(kept)} will stay in evaluation mode"
         notes = {"not in training": line} if kept else {}
+        if self.origin is not None:
+            notes["weights"] = self.origin
+        if (preprocess := self.model.task.call.preprocess) is not None:
+            notes["preprocessing"] = str(preprocess)
+        if self.model.task.call.returns_loss:
+            notes["loss"] = "the module's own"
         own = [name.removeprefix(LOSS_PREFIX) for name in self.model.loss_state()]
         return notes | ({"loss": f"its {abridge(own)} will be trained too"} if own else {})
 
@@ -76,7 +93,7 @@ def assemble(
     user_loss: Loss | None,
     data: Dataset,
     seed: int,
-    start: dict[str, Tensor] | None = None,
+    start: StoredWeights | None = None,
     format: int = FORMAT,
 ) -> Assembled:
     """`start` replaces the initial weights. `format` is that of the run folder that it is from."""
@@ -84,35 +101,93 @@ def assemble(
     if spec.kind not in source.kinds:
         remedy = _MODELS_FOR.get(spec.kind, 'Use "mlp" or "linear"')
         raise InputError(f"model.name: this model does not take this kind of data. {remedy}.")
-    usual = _task(source.loss, user_loss, data)
-    if (task := source.task(usual, spec)) is None:
+    usual = usual_task(source.loss, user_loss, data)
+    if (task := source.training_task(usual, spec)) is None:
         raise InputError('model.name: this data has no targets. Use "flow" to learn its density.')
-    rows = np.linspace(0, len(data.train) - 1, _PROBE_SAMPLES).astype(np.int64)
     with seeded(seed, "model"):
-        built = source.build_for(spec, data.train) if start is None else source.restore(spec, start)
-        _require_memory(built)
-        with blame_input("model.name: the module cannot be copied", "Keep only tensors in it."):
-            with_loss = ModuleWithLoss.copy_of(built, task).cpu().train()
+        built = source.make(spec, data.train if start is None else start.tensors)
+        with_loss = _own_copy(source, built, replace(task, call=Call(built.preprocessing)))
         state = with_loss.module.state_dict()
         stored = {name: value.dtype for name, value in state.items() if isinstance(value, Tensor)}
         dtype = _training_dtype(with_loss.module)
-        examples = spec.prepare(data.train[rows], dtype)
-        _materialise(with_loss.cast(dtype), examples, spec)
+        batch = _examples(data, spec, dtype).whole()
+        with seeded(0, "probe"):
+            call = find_call(with_loss.cast(dtype), batch, spec)
+        with_loss.task = replace(with_loss.task, call=call)
+        _materialise(with_loss, batch, spec)
     if start is not None:
-        load_weights(with_loss.module, {n: v for n, v in start.items() if not is_of_loss(n)})
-        for name in filter(is_of_loss, start):
-            with blame_input("model.loss: it is not the run's own", "Put the old loss back."):
-                with_loss.tensor(name).data.copy_(start[name])
+        _load(with_loss, start)
     with seeded(0, "probe"), torch.enable_grad():
         if usual is not None and not isinstance(task, Likelihood):
-            usual, spec = _task_for_outputs(usual, with_loss.copy(), examples, data, format)
-            task = source.task(replace(usual, user_loss=with_loss.task.user_loss), spec) or task
-            with_loss.task, examples = task, spec.prepare(data.train[rows], dtype)
+            usual, spec = task_for_outputs(usual, with_loss.copy(), batch, spec, format)
+            with_loss.task = (
+                source.training_task(replace(usual, user_loss=with_loss.task.user_loss), spec)
+                or task
+            )
+    examples = _examples(data, spec, dtype)
     with blame_input("model.name: a training step failed", "Correct the module or its loss."):
-        traits = find_traits(with_loss, *examples.tensors)
-    _check_traits(traits, built, user_loss)
+        traits = find_traits(with_loss, examples)
+    _check_traits(traits, built.module, user_loss)
+    if with_loss.constants.intersection(traits.changed_tensors):
+        raise InputError("model.freeze: the model changes weights that are frozen. Freeze others.")
+    if built.origin is not None:  # a library's model branches only to skip work, as on a full mask
+        traits = replace(traits, may_branch=False)
     layout = _layout(with_loss, traits, examples, dtype, format)
-    return Assembled(Model(with_loss, traits, layout, torch.device("cpu")), spec, examples, stored)
+    frozen = _frozen_tensors(with_loss.module, traits)
+    saves_frozen = source.saves_frozen if start is None else start.frozen_checksum is None
+    if saves_frozen and start is None:
+        _mention_large(frozen, source)
+    stored = {name: kind for name, kind in stored.items() if saves_frozen or name not in frozen}
+    checksum = (
+        None if saves_frozen or not frozen else checksum_of_the_rest(with_loss.module, stored)
+    )
+    model = Model(with_loss, traits, layout, torch.device("cpu"))
+    return Assembled(model, spec, examples, stored, built.origin, checksum)
+
+
+def _own_copy(source: ModelSource, built: Built, task: Task) -> ModuleWithLoss:
+    is_ours, is_adapted = built.origin is not None, bool(source.freeze or source.lora)
+    _require_memory(built.module, trains=not is_adapted)
+    with blame_input("model.name: the module cannot be copied", "Keep only tensors in it."):
+        with_loss = ModuleWithLoss.copy_of(built.module, task, takes_weights=is_ours).cpu().train()
+    if is_adapted:
+        with_loss.adapt(partial(source.adapt, built))
+        _require_memory(with_loss.module)
+    if is_ours:
+        named = with_loss.module.named_parameters()
+        with_loss.constants = frozenset(name for name, value in named if not value.requires_grad)
+    return with_loss
+
+
+def _examples(data: Dataset, spec: DataSpec, dtype: torch.dtype) -> SampleStore:
+    rows = np.linspace(0, len(data.train) - 1, _PROBE_SAMPLES).astype(np.int64)
+    examples = spec.prepare(data.train[rows], dtype)
+    return examples if spec.kind == "structured" else examples.in_memory()
+
+
+def _load(with_loss: ModuleWithLoss, start: StoredWeights) -> None:
+    own = {name: value for name, value in start.tensors.items() if not is_of_loss(name)}
+    load_weights(with_loss.module, start._replace(tensors=own))
+    for name in filter(is_of_loss, start.tensors):
+        with blame_input("model.loss: it is not the run's own", "Put the old loss back."):
+            with_loss.tensor(name).data.copy_(start.tensors[name])
+
+
+def _frozen_tensors(module: nn.Module, traits: Traits) -> dict[str, Tensor]:
+    """The parameters that training leaves alone, under each of their names."""
+    named = dict(module.named_parameters(remove_duplicate=False))
+    changing = {id(named[name]) for name in traits.changed_tensors if name in named}
+    return {n: v for n, v in named.items() if not (v.requires_grad or id(v) in changing)}
+
+
+def _mention_large(frozen: dict[str, Tensor], source: ModelSource) -> None:
+    size = sum(value.nbytes for value in frozen.values())
+    if size > _LARGE_FROZEN_BYTES and isinstance(source, ModelFunction) and not source.save_frozen:
+        logger.warning(
+            "The run folder will hold the %s MB of frozen weights twice. To keep only their "
+            "checksum, set model.save_frozen = false.",
+            f"{size / 1e6:,.0f}",
+        )
 
 
 def _training_dtype(module: nn.Module) -> torch.dtype:
@@ -127,46 +202,19 @@ def _training_dtype(module: nn.Module) -> torch.dtype:
 
 
 @torch.no_grad()
-def _materialise(with_loss: ModuleWithLoss, examples: Samples, spec: DataSpec) -> None:
+def _materialise(with_loss: ModuleWithLoss, batch: Collated, spec: DataSpec) -> None:
     """Run the module once if that gives it tensors, as it does lazy layers."""
 
     def shapes(module: nn.Module) -> dict[str, object]:
         found = [*module.named_parameters(), *module.named_buffers()]
         return {name: None if is_lazy(value) else value.shape for name, value in found}
 
-    module, trial = with_loss.module, with_loss.copy().module
+    trial = with_loss.copy()
     with seeded(0, "probe"):
-        compatibility.outputs_on(trial, examples, spec)
-    if shapes(trial) != shapes(module):
-        compatibility.outputs_on(module, examples, spec)
+        compatibility.outputs_on(trial, batch, spec)
+    if shapes(trial.module) != shapes(with_loss.module):
+        compatibility.outputs_on(with_loss, batch, spec)
         with_loss.train()
-
-
-def _task_for_outputs(
-    task: Task, trial: ModuleWithLoss, examples: Samples, data: Dataset, format: int
-) -> tuple[Task, DataSpec]:
-    """The task with the metrics that the outputs support, and its specification."""
-    spec, loss = data.spec, trial.eval().task.user_loss
-    outputs = compatibility.outputs_on(trial.module, examples, spec)
-    may_be_labels = spec.binary_targets and format > 1
-    spec = spec.model_copy(update={"binary_targets": False})
-    if loss is None:
-        compatibility.require_fitting_outputs(outputs, examples, spec)
-        return task, spec
-    task = replace(task, user_loss=loss)
-    if isinstance(task, Regression) and may_be_labels:
-        labels = (spec.target_scaling.undo(examples.targets) > 0.5).to(examples.targets)
-        if (on_labels := predictions.as_labels(task, outputs, labels)) is not None:
-            compatibility.require_fitting_loss(
-                loss, outputs, replace(examples, targets=labels), spec
-            )
-            unscaled = {"target_scaling": Scaling(), "binary_targets": True}
-            return on_labels, spec.model_copy(update=unscaled)
-    compatibility.require_fitting_loss(loss, outputs, examples, spec)
-    if isinstance(task, Regression):
-        return predictions.with_rmse(task, outputs, examples.targets, spec), spec
-    assert isinstance(task, Classification)
-    return predictions.with_accuracy(task, outputs, examples.targets, len(spec.classes)), spec
 
 
 def _check_traits(traits: Traits, module: nn.Module, loss: Loss | None) -> None:
@@ -201,7 +249,11 @@ def _check_traits(traits: Traits, module: nn.Module, loss: Loss | None) -> None:
 
 
 def _layout(
-    with_loss: ModuleWithLoss, traits: Traits, examples: Samples, dtype: torch.dtype, format: int
+    with_loss: ModuleWithLoss,
+    traits: Traits,
+    examples: SampleStore,
+    dtype: torch.dtype,
+    format: int,
 ) -> Layout:
     """Lay out what is sent: trainable parameters, buffers, and all else that changes."""
     module, changed = with_loss.module, traits.changed_tensors
@@ -216,7 +268,7 @@ def _layout(
         if with_loss.mode_switches:
             trained = with_loss.copy()
             trained.mode_switches = []
-            changed = find_traits(trained, *examples.tensors).changed_tensors
+            changed = find_traits(trained, examples).changed_tensors
         changed = tuple(name for name, _ in module.named_buffers() if name in changed)
     # Buffers outside the `state_dict` are constants, unless the module changes any buffer.
     buffers, saved = dict(module.named_buffers()), module.state_dict()
@@ -234,40 +286,10 @@ def _layout(
     return Layout(trainable, buffers, dtype)
 
 
-def _require_memory(module: nn.Module) -> None:
+def _require_memory(module: nn.Module, trains: bool = True) -> None:
     known = [value for value in module.parameters() if not is_lazy(value)]
-    needed = sum(v.nbytes * (_COPIES_OF_A_WEIGHT if v.requires_grad else 2) for v in known)
+    needed = sum(
+        v.nbytes * (_COPIES_OF_A_WEIGHT if trains and v.requires_grad else 2) for v in known
+    )
     what = f"model.name: training {sum(value.numel() for value in known):,} parameters"
     require_memory(needed, what, "Make the model smaller, or freeze more of it.")
-
-
-def load_weights(module: nn.Module, start: dict[str, Tensor]) -> None:
-    shapes = {
-        name: start.get(name, torch.empty(0)).shape if is_lazy(value) else value.shape
-        for name, value in module.state_dict().items()
-        if isinstance(value, Tensor)
-    }
-    stored = {name: value.shape for name, value in start.items()}
-    if changed := sorted({name for name, _ in shapes.items() ^ stored.items()}):
-        raise InputError(
-            f"model.name: the model is not the one that this run began with ({abridge(changed)} "
-            "differ). Put the old model back, or start a new run."
-        )
-    module.load_state_dict(start, strict=False)
-
-
-def _task(name: str | None, user_loss: Loss | None, data: Dataset) -> Task | None:
-    spec = data.spec
-    if data.objective is not None:
-        if name is not None:
-            raise InputError("model.loss: this data brings its own loss. Leave model.loss out.")
-        return Objective(function=data.objective.function, minimum=data.objective.minimum)
-    if not spec.outputs:
-        return None
-    if user_loss is None and name is not None and (name == "cross-entropy") != bool(spec.classes):
-        job = "classification" if spec.classes else "regression"
-        raise InputError(f"model.loss: '{name}' is no loss for {job}. Leave model.loss out.")
-    if spec.classes:
-        return Classification(user_loss)
-    factor = 0.5 if name == "half-mse" else 1.0
-    return Regression(user_loss, factor=factor, target_scale=spec.target_scaling.std)

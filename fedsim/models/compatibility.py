@@ -2,45 +2,50 @@
 
 import copy
 import logging
+import math
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 from fedsim.core.errors import InputError, blame_input
-from fedsim.data.samples import Samples
+from fedsim.data.samples import Collated
 from fedsim.data.spec import DataSpec
 from fedsim.training.copying import reachable
+from fedsim.training.module_with_loss import ModuleWithLoss
 from fedsim.training.tasks import Loss, output_tensors
 
 logger = logging.getLogger(__name__)
 
 
-def outputs_on(module: nn.Module, examples: Samples, spec: DataSpec) -> Any:
-    shape = ", ".join(map(str, ["batch", *spec.input_shape]))
-    is_whole = not examples.inputs.is_floating_point()
-    with blame_input(
-        f"model.name: the module cannot take this data's inputs, [{shape}]",
-        "Match its first layer to them; nn.Flatten() makes images into rows."
-        + " Integer inputs stay integers, so return floats unless they are token ids." * is_whole,
-    ):
-        module.eval()
-        return module(examples.inputs.clone())
+def outputs_on(with_loss: ModuleWithLoss, batch: Collated, spec: DataSpec) -> Any:
+    if isinstance(batch.inputs, Tensor):
+        shape = f"[{', '.join(map(str, ['batch', *batch.inputs.shape[1:]]))}]"
+        remedy = "Match its first layer to them; nn.Flatten() makes images into rows."
+        if not batch.inputs.is_floating_point():
+            remedy += " Integer inputs stay integers, so return floats unless they are token ids."
+    else:
+        shape = str(tree_map_only(Tensor, lambda values: list(values.shape), batch.inputs))[:200]
+        remedy = "A tuple is passed by position and a dict by name, so keep only its arguments."
+    with blame_input(f"model.name: the module cannot take this data's inputs, {shape}", remedy):
+        return with_loss.task.call(with_loss.module.eval(), *batch.clone())
 
 
-def require_fitting_outputs(outputs: Any, examples: Samples, spec: DataSpec) -> None:
+def require_fitting_outputs(outputs: Any, targets: Tensor, spec: DataSpec) -> None:
     """Check the outputs for a built-in loss, which takes the first of several."""
-    tensors, wanted = output_tensors(outputs), [len(examples), spec.outputs]
+    tensors, wanted = output_tensors(outputs), [len(targets), spec.outputs]
+    wanted = list(targets.shape) if spec.positions else wanted
     shapes = [list(tensor.shape) for tensor in tensors]
     found = shapes[0] if shapes else []
     if spec.classes:
         fits = len(found) == 2 and found[0] == wanted[0] and found[1] >= wanted[1]
     else:
-        fits = found[:1] == wanted[:1] and tensors[0].numel() == len(examples) * spec.outputs
+        fits = found[:1] == wanted[:1] and tensors[0].numel() == math.prod(wanted)
     if found != wanted and wanted in shapes:
         raise InputError(
             f"model.name: the module returns tensors of the shapes {shapes}, and the loss takes "
@@ -49,21 +54,21 @@ def require_fitting_outputs(outputs: Any, examples: Samples, spec: DataSpec) -> 
     if not fits:
         from_one = spec.classes[:1] == ("0",) and found == [wanted[0], wanted[1] - 1]
         raise InputError(
-            f"model.name: for {len(examples)} samples the module returns "
+            f"model.name: for {len(targets)} samples the module returns "
             f"{found or type(outputs).__name__}, and this data needs {wanted}. Change its last "
             f"layer, or set model.loss.{' Labels count from 0.' * from_one}"
         )
 
 
 @torch.no_grad()
-def require_fitting_loss(loss: Loss, outputs: Any, examples: Samples, spec: DataSpec) -> None:
-    targets = examples.targets
+def require_fitting_loss(loss: Loss, outputs: Any, targets: Tensor, spec: DataSpec) -> None:
     shapes = ", ".join(str(list(tensor.shape)) for tensor in output_tensors(outputs))
     given = f"It gets outputs of shape {shapes} and targets of shape {list(targets.shape)}."
-    if spec.classes:  # a few samples may well miss the last class
+    if spec.classes and not spec.next_token:  # a few samples may well miss the last class
         largest = len(spec.classes) - 1
         given += f" Labels count from 0, and the largest here is {largest}."
-        targets = torch.cat([targets[:-1], targets.new_tensor([largest])])
+        targets = targets.clone()
+        targets.view(-1)[-1] = largest
     with blame_input("model.loss: the function failed", given):
         value = loss(outputs, targets.clone())
     if not isinstance(value, Tensor) or value.numel() != 1:

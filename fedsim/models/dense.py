@@ -41,7 +41,8 @@ class Mlp(ModelSource):
     """What follows each hidden layer."""
 
     def unused_options(self) -> dict[str, str]:
-        return {} if self.hidden else {"activation": "model.hidden lists no layer"}
+        unused = {} if self.hidden else {"activation": "model.hidden lists no layer"}
+        return super().unused_options() | unused
 
     def build(self, spec: DataSpec) -> nn.Module:
         widths = [math.prod(spec.input_shape), *self.hidden, spec.outputs]

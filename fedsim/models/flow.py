@@ -61,7 +61,7 @@ class Flow(FlowOptions):
             )
         return Density(self._flow(spec.input_shape[0]))
 
-    def task(self, usual: Task | None, spec: DataSpec) -> Task:
+    def training_task(self, usual: Task | None, spec: DataSpec) -> Task:
         if self.loss is not None:
             raise InputError("model.loss: a flow is trained by likelihood. Leave model.loss out.")
         return Likelihood(log_volume=_log_volume(spec))

@@ -70,7 +70,8 @@ class FlowOptions(ModelSource):
 
     def unused_options(self) -> dict[str, str]:
         fixed = self.solver in ("euler", "rk4")
-        return {"tolerance": f'the solver "{self.solver}" takes fixed steps'} if fixed else {}
+        unused = {"tolerance": f'the solver "{self.solver}" takes fixed steps'} if fixed else {}
+        return super().unused_options() | unused
 
     def _flow(self, dimension: int) -> ControlledFlow:
         """A flow that starts near the identity, whatever its width and horizon."""
@@ -105,7 +106,7 @@ class NeuralOde(FlowOptions):
         lift = nn.Linear(features, dimension) if self.lift else nn.Identity()
         return OdeNetwork(lift, self._flow(dimension), nn.Linear(dimension, spec.outputs))
 
-    def task(self, usual: Task | None, spec: DataSpec) -> Task | None:
+    def training_task(self, usual: Task | None, spec: DataSpec) -> Task | None:
         if usual is None or not self.turnpike:
             return usual
         return Turnpike(usual.user_loss, at_end=usual, penalty=self.control_penalty)

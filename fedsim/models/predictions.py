@@ -20,6 +20,7 @@ from fedsim.training.tasks import (
     Decision,
     Loss,
     Regression,
+    Task,
     Threshold,
     output_tensors,
 )
@@ -29,14 +30,15 @@ logger = logging.getLogger(__name__)
 _RESHAPING = ("View", "Squeeze", "Unsqueeze", "Select", "Reshape", "Clone", "Alias", "Clamp")
 _TRIALS = 4
 # The share of rows that must confirm an interpretation. Normalised scores blur a few.
-_AGREEMENT = 0.75
+AGREEMENT = 0.75
+NO_ACCURACY = "No accuracy is reported: the loss does not take the outputs as class scores."
 
 
 def with_accuracy(
     task: Classification, outputs: Any, labels: Tensor, classes: int
 ) -> Classification:
     found = {}
-    for probe in _probes(task.user_loss, outputs, len(labels)):
+    for probe in probes(task, outputs, len(labels)):
         columns = probe.scores.shape[1:].numel()
         if classes == 2 and columns == 1:
             found[probe] = probe.threshold(_mixed_labels(len(labels), 0, 2)[0])
@@ -48,7 +50,7 @@ def with_accuracy(
     exact = {p: r for p, r in meanings.items() if p.scores.shape[1:].numel() == classes}
     if best := _strongest(exact or meanings):
         return replace(task, output=best.place, decision=meanings[best].decision)
-    logger.warning("No accuracy is reported: model.loss does not take the outputs as class scores.")
+    logger.warning(NO_ACCURACY)
     return replace(task, decision=None)
 
 
@@ -58,7 +60,7 @@ def as_labels(task: Regression, outputs: Any, targets: Tensor) -> Regression | N
     labels = _mixed_labels(samples, 0, max(columns, 2))
     one_hot = [torch.eye(max(columns, 2)).to(targets)[batch, :columns] for batch in labels]
     meanings = {}
-    for probe in _probes(task.user_loss, outputs, samples):
+    for probe in probes(task, outputs, samples):
         if probe.scores.numel() != targets.numel():
             continue
         if probe.is_distance(targets) and not probe.is_sigmoid:
@@ -71,14 +73,31 @@ def as_labels(task: Regression, outputs: Any, targets: Tensor) -> Regression | N
         return None
     decision = meanings[best].decision
     are_probabilities = decision == Threshold(0.5)
-    return Regression(
-        task.user_loss, best.place, predicts_targets=are_probabilities, decision=decision
+    task = replace(task, target_scale=(1.0,), predicts_targets=are_probabilities)
+    return replace(task, output=best.place, decision=decision)
+
+
+@torch.no_grad()
+def under_its_own_loss(task: Task, outputs: Any, targets: Tensor, spec: DataSpec) -> Task:
+    """For a module that returns its loss. Only `logits` say what they are."""
+    scores = (
+        outputs.get("logits") if isinstance(outputs, dict) else getattr(outputs, "logits", None)
     )
+    if isinstance(task, Regression):
+        fits = isinstance(scores, Tensor) and scores.numel() == targets.numel()
+        error = task.losses(*task.scored_pairs(outputs, targets)).mean() if fits else math.nan
+        is_squared_error = math.isclose(error, task.batch_loss(outputs, targets), rel_tol=1e-5)
+        return replace(task, predicts_targets=is_squared_error)
+    assert isinstance(task, Classification)
+    if isinstance(scores, Tensor) and scores.shape == (len(targets), len(spec.classes)):
+        return task
+    logger.warning(NO_ACCURACY)
+    return replace(task, decision=None)
 
 
 def with_rmse(task: Regression, outputs: Any, targets: Tensor, spec: DataSpec) -> Regression:
-    probes = _probes(task.user_loss, outputs, len(targets))
-    fitting = {p: p.prediction(targets) for p in probes if p.scores.numel() == targets.numel()}
+    found = probes(task, outputs, len(targets))
+    fitting = {p: p.prediction(targets) for p in found if p.scores.numel() == targets.numel()}
     if best := _strongest({probe: meaning for probe, meaning in fitting.items() if meaning}):
         return replace(task, output=best.place)
     if fitting:
@@ -116,19 +135,19 @@ class _Probe:
         """From nearly equal scores, a sample's loss must pull hardest on its label's column."""
         if self.scores.dim() != 2 or (columns := self.scores.shape[1]) < 2:
             return None
-        slopes = torch.cat([self._gradients(1 / columns, batch) for batch in targets])
+        slopes = torch.cat([self.gradients(1 / columns, batch) for batch in targets])
         counts = slopes.any(dim=1)  # an ignored label has none
         slopes, wanted = slopes[counts], torch.cat(labels)[counts]
         if len(wanted.unique()) < 2 or (columns == 2 and not _treats_alike(slopes)):
             return None
         for decision in (Argmax(), Argmax(first_label=1), Argmax(sign=-1)):
-            if decision.hits(-slopes, wanted) >= _AGREEMENT * len(wanted):
+            if decision.hits(-slopes, wanted) >= AGREEMENT * len(wanted):
                 return _Interpretation(decision, float(slopes.abs().sum()))
         return None
 
     def threshold(self, targets: Tensor) -> _Interpretation | None:
         """A higher score must favour the label 1. If one below 0 still moves, it is a logit."""
-        slopes, below = (self._gradients(level, targets).flatten() for level in (0.5, -0.5))
+        slopes, below = (self.gradients(level, targets).flatten() for level in (0.5, -0.5))
         signs = 1 - 2 * targets.flatten().to(slopes)
         if not (slopes > 0).any() or not (slopes < 0).any() or (slopes * signs < 0).any():
             return None
@@ -160,7 +179,7 @@ class _Probe:
         loss = self._loss(torch.zeros_like(self.scores).detach() + scores, targets)
         return math.nan if loss is None else float(loss.detach())
 
-    def _gradients(self, level: float, targets: Tensor) -> Tensor:
+    def gradients(self, level: float, targets: Tensor) -> Tensor:
         """The gradient near this level; zero where the loss has no value."""
         leaf = (level * (1 + 0.01 * torch.randn_like(self.scores))).requires_grad_()
         loss = self._loss(leaf.clone(), targets)
@@ -178,7 +197,8 @@ class _Probe:
             return None
 
 
-def _probes(loss: Loss | None, outputs: Any, samples: int) -> list[_Probe]:
+def probes(task: Task, outputs: Any, samples: int) -> list[_Probe]:
+    loss = task.given_loss
     assert loss is not None
     return [
         _Probe(loss, outputs, place, tensor)

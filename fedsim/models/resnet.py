@@ -54,7 +54,8 @@ class ResNet(ModelSource):
         return self
 
     def unused_options(self) -> dict[str, str]:
-        return {"groups": 'model.norm is "batch"'} if self.norm == "batch" else {}
+        unused = {"groups": 'model.norm is "batch"'} if self.norm == "batch" else {}
+        return super().unused_options() | unused
 
     def build(self, spec: DataSpec) -> nn.Module:
         widths, blocks = _PLANS[self.depth]

@@ -11,11 +11,15 @@ from torch import Tensor, nn
 from fedsim.core import user_code
 from fedsim.core.errors import InputError, suggest
 from fedsim.core.options import FunctionOptions, Options
-from fedsim.data.samples import Samples
+from fedsim.data.samples import Samples, SampleStore
+from fedsim.data.source import Tokenizer
 from fedsim.data.spec import DataSpec, Kind
+from fedsim.models.adaptation import Lora, with_frozen, with_lora
+from fedsim.models.pretrained.images import ImagePreprocessing
 from fedsim.training.tasks import Task
 
 LOSSES = ("cross-entropy", "mse", "half-mse")
+METRICS = ("auc", "f1")
 
 
 @dataclass(frozen=True)
@@ -31,11 +35,30 @@ class Trained:
     title: str
 
 
+@dataclass(frozen=True)
+class Built:
+    module: nn.Module
+    origin: str | None = None
+    """Where its weights came from, if fedsim loaded them and so is their only user."""
+    new_parts: tuple[str, ...] = ()
+    """The layers that have no pretrained weights."""
+    preprocessing: ImagePreprocessing | None = None
+
+
 class ModelSource(Options):
     loss: str | None = None
     """One of "cross-entropy", "mse", "half-mse", or a "file.py:function" that takes
     (outputs, targets) and returns the batch mean. Left out: cross-entropy for classes and mse for
     regression."""
+    metrics: str | list[str] | None = None
+    """Further metrics of the held-out samples: a list of "auc" and "f1", or a "file.py:function"
+    that takes a whole split's (outputs, targets) and returns a number or a dict of numbers."""
+    freeze: list[str] | None = None
+    """Patterns for the names of parameters that are not trained, such as "layer1.*". One that
+    starts with "!" takes names out again."""
+    lora: Lora | None = None
+    """Train low-rank adapters on the frozen model, through peft: `rank` (8), `alpha` (8),
+    `dropout` (0), and the names of the `layers` to adapt."""
 
     kinds: ClassVar[tuple[str, ...]] = ("image", "table", "tensor")
     """The kinds of data that it takes."""
@@ -52,11 +75,48 @@ class ModelSource(Options):
             return loss
         raise ValueError(f"there is no loss '{loss}'. {suggest(loss, LOSSES)}")
 
+    @field_validator("metrics")
+    @classmethod
+    def _known_metrics(cls, given: str | list[str] | None) -> str | list[str] | None:
+        names = (
+            [] if user_code.is_reference(given) else [given] if isinstance(given, str) else given
+        )
+        for name in names or []:
+            if name not in METRICS:
+                hint = suggest(name, [*METRICS, "a file.py:function, not in a list"])
+                raise ValueError(f"there is no metric '{name}'. {hint}")
+        return given
+
+    def unused_options(self) -> dict[str, str]:
+        unused = {"freeze": "LoRA freezes all but its adapters"} if self.lora else {}
+        return super().unused_options() | unused
+
+    @property
+    def saves_frozen(self) -> bool:
+        """Whether the run folder holds the frozen weights, and not only their checksum."""
+        return True
+
+    def tokenizer(self) -> Tokenizer | None:
+        """The model's own, for texts."""
+        return None
+
+    def make(self, spec: DataSpec, start: SampleStore | dict[str, Tensor]) -> Built:
+        """From the training samples, or to load a stored `state_dict` into."""
+        if isinstance(start, dict):
+            return Built(self.restore(spec, start))
+        return Built(self.build_for(spec, start))
+
+    def adapt(self, built: Built, module: nn.Module) -> nn.Module:
+        """Apply `freeze` or `lora` to `module`, which is that of `built` or a copy of it."""
+        if self.lora is not None:
+            return with_lora(self.lora, built.new_parts, module)
+        return with_frozen(self.freeze or [], module)
+
     @abstractmethod
     def build(self, spec: DataSpec) -> nn.Module:
         """A new module for this data. The global generators are seeded for it."""
 
-    def build_for(self, spec: DataSpec, train: Samples) -> nn.Module:
+    def build_for(self, spec: DataSpec, train: SampleStore) -> nn.Module:
         """The start of a run. `train` is unscaled, and only an explicit construction reads it."""
         return self.build(spec)
 
@@ -64,7 +124,7 @@ class ModelSource(Options):
         """A module that `state` can be loaded into."""
         return self.build(spec)
 
-    def task(self, usual: Task | None, spec: DataSpec) -> Task | None:
+    def training_task(self, usual: Task | None, spec: DataSpec) -> Task | None:
         """What the module is trained on. `usual` is None for data without targets."""
         return usual
 
@@ -79,7 +139,16 @@ class ModelFunction(ModelSource, FunctionOptions):
     It returns an `nn.Module` whose weights are the start. A float64 module trains in float64.
     """
 
+    save_frozen: bool | None = None
+    """Whether the run folder holds the frozen weights, and not only their checksum. Left out: it
+    does, unless `freeze` or `lora` is set."""
+
     kinds = get_args(Kind)
+    yielding_options = frozenset({"freeze", "lora", "metrics", "save_frozen"})
+
+    @property
+    def saves_frozen(self) -> bool:
+        return not (self.freeze or self.lora) if self.save_frozen is None else self.save_frozen
 
     def build(self, spec: DataSpec) -> nn.Module:
         module = self.call("model")

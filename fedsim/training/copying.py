@@ -35,7 +35,7 @@ def copy_module(
     bound = _referring_to(owned, foreign)
     beside = [*foreign, *(other for value in bound.values() for other in _references(value))]
     memo: dict[int, Any] = {id(v): v for v in beside if id(v) not in bound and id(v) not in owned}
-    memo |= {id(value): nn.Parameter(value.data, requires_grad=False) for value in shared}
+    memo |= {id(value): nn.Parameter(value.data, value.requires_grad) for value in shared}
     for key, value in owned.items():
         if isinstance(value, UninitializedBuffer):
             kind: Any = type(value)

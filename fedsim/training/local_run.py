@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedsim.core.randomness import Integers, hashed
-from fedsim.training.batches import Batch, Batcher, Window
+from fedsim.training.batches import Batch, Batcher, ClientBatch, Window
 from fedsim.training.objective import Terms
 
 
@@ -75,6 +75,16 @@ class LocalRun:
         count, seeds = -(-self.sizes[rows] // width), self.full_pass_seeds[rows]
         for window in self.batcher.one_pass(self.clients[rows], count, width, seeds, False):
             yield from window.batches
+
+    def batches(self, row: int, epoch: int) -> Iterator[ClientBatch]:
+        """One client's part of `windows`."""
+        steps, (seed,) = self.steps_in(epoch)[row], hashed(epoch, "epoch", self.batch_seeds[row])
+        return self.batcher.of_client(self.clients[row], steps, self.width, seed, True)
+
+    def slices_of(self, row: int, width: int) -> Iterator[ClientBatch]:
+        """One client's part of `slices`."""
+        count, seed = -(-self.sizes[row] // width), self.full_pass_seeds[row]
+        return self.batcher.of_client(self.clients[row], count, width, seed, False)
 
     def count_steps(self, rows: Integers, steps: Integers) -> None:
         """So many steps from the beginning of an epoch."""

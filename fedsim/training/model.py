@@ -1,19 +1,21 @@
 """A module and its task, as a function of flat parameters."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedsim.data.samples import Samples
+from fedsim.data.samples import Request, SampleStore
 from fedsim.training.layout import Buffers, Layout
 from fedsim.training.module_with_loss import ModuleWithLoss, is_of_loss, name_of
 from fedsim.training.probing.traits import Traits
 from fedsim.training.tasks import Task, added
 
-_EVALUATION_BYTES = 16 * 2**20
+_EVALUATION_BYTES, _MOST_EVALUATION_BYTES = 16 * 2**20, 256 * 2**20
 
 
 @dataclass
@@ -22,6 +24,7 @@ class Model:
     traits: Traits
     layout: Layout
     device: torch.device
+    evaluation_batch_size: int | None = None
 
     def __post_init__(self) -> None:
         self._mode: tuple[bool, bool] | None = None
@@ -132,13 +135,19 @@ class Model:
         }
 
     @torch.no_grad()
-    def score(self, parameters: Tensor, buffers: Buffers, samples: Samples) -> dict[str, float]:
+    def score(self, parameters: Tensor, buffers: Buffers, samples: SampleStore) -> dict[str, float]:
         """The loss and the task's metrics, each summed over `samples`, and their `count`."""
         model = self.at(parameters, buffers)
-        batch_size = max(64, _EVALUATION_BYTES // self.traits.bytes_per_example)
-        model.set_mode(False, batch_size)
-        model.with_loss.follow_settings()
-        starts = range(0, len(samples), batch_size)
-        batches = (samples[start : start + batch_size].to(self.device) for start in starts)
-        # Cloned, because a module may work in place.
-        return added(model.task.score(model.module(b.inputs.clone()), b.targets) for b in batches)
+        return added(model.task.score(*batch) for batch in model.predictions(samples))
+
+    @torch.no_grad()
+    def predictions(self, samples: SampleStore) -> Iterator[tuple[Any, Tensor]]:
+        """The outputs in evaluation mode and the targets, batch by batch."""
+        example = self.traits.bytes_per_example
+        usual = min(max(64, _EVALUATION_BYTES // example), 1 + _MOST_EVALUATION_BYTES // example)
+        size, rows = self.evaluation_batch_size or usual, np.arange(len(samples))
+        self.set_mode(False, size)
+        self.with_loss.follow_settings()
+        for batch in samples.batches(Request(rows[start : start + size]) for start in rows[::size]):
+            inputs, targets = batch.map(lambda values: values.to(self.device))
+            yield self.task.call(self.module, inputs, targets), targets

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, Self
 
 import torch
@@ -38,13 +38,18 @@ class ModuleWithLoss(nn.Module):
         self.task = task
         self.mode_switches = list(_mode_switches(module))
         """The parts whose mode in training is not their parent's, outermost first."""
+        self.constants: frozenset[str] = frozenset()
+        """Frozen parameters that are known never to change. All copies share them."""
         self._followers: list[_Follower] = []
 
     @classmethod
-    def copy_of(cls, module: nn.Module, task: Task) -> Self:
-        """From the user's own objects. A number that she later sets on the loss still counts."""
-        original = cls(module, task)
-        made, copies = copy_module(original, (), original._outside())
+    def copy_of(cls, module: nn.Module, task: Task, takes_weights: bool = False) -> Self:
+        """From the user's own objects. A number that she later sets on the loss still counts.
+
+        With `takes_weights` nobody else uses the module, and its parameters are not copied.
+        """
+        original, taken = cls(module, task), module.parameters() if takes_weights else ()
+        made, copies = copy_module(original, taken, original._outside())
         for value in reachable(task.user_loss, {id(part) for part in module.modules()}):
             own = copies.get(id(value), value)
             if own is not value and not isinstance(value, Tensor) and _fields(value):
@@ -55,11 +60,16 @@ class ModuleWithLoss(nn.Module):
             value.requires_grad_(value.requires_grad and id(value) in trained)
         return made
 
+    def adapt(self, change: Callable[[nn.Module], nn.Module]) -> None:
+        """Replace the module with a change of it, which sees it in the modes of training."""
+        self.module = change(self.train().module)
+        self.mode_switches = list(_mode_switches(self.module))
+
     def follow_settings(self) -> None:
         for follower in self._followers:
             follower.follow()
 
-    def forward(self, inputs: Tensor, targets: Tensor, shares: Tensor | None = None) -> Tensor:
+    def forward(self, inputs: Any, targets: Tensor, shares: Tensor | None = None) -> Tensor:
         self.follow_settings()
         return self.task.objective(self.module, inputs, targets, shares)
 
@@ -82,7 +92,7 @@ class ModuleWithLoss(nn.Module):
 
     def copy(self, shared: Collection[str] = ()) -> Self:
         """The parameters named in `shared`, which may be a pretrained body, take no memory."""
-        return copy_module(self, map(self.tensor, shared), self._outside())[0]
+        return copy_module(self, map(self.tensor, {*shared, *self.constants}), self._outside())[0]
 
     def _outside(self) -> list[object]:
         """A loss is the user's own live object, but for its tensors and its ways to the module."""

@@ -4,6 +4,7 @@ import math
 from typing import Any, Literal, Self
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import (
     Field,
     NonNegativeFloat,
@@ -18,6 +19,7 @@ from fedsim.core.randomness import Integers
 
 ADAM_BETAS, ADAM_EPSILON = (0.9, 0.999), 1e-8
 _MOST_EPOCHS = 10**9
+_OPTIMIZER_DEFAULTS = {"adam": {"lr": 0.001}, "adamw": {"lr": 0.001, "weight_decay": 0.01}}
 
 
 class ClientSettings(Options):
@@ -26,20 +28,28 @@ class ClientSettings(Options):
     epochs: PositiveInt | PositiveFloat = 1
     """Passes over the client's data a round; for the inexact ADMM methods, the most allowed.
     A fraction is rounded to whole steps, at least one."""
+    steps: PositiveInt | None = Field(None, le=_MOST_EPOCHS)
+    """Optimiser steps a round, in place of `epochs`. A client goes through its data as often as
+    that takes."""
     batch_size: PositiveInt | Literal["full"] = 10
     """Samples a step. An epoch's last batch may be smaller."""
-    optimizer: Literal["sgd", "adam"] = "sgd"
+    evaluation_batch_size: PositiveInt | None = None
+    """Samples a batch in evaluation, also on the server. Left out: by the model's size."""
+    optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
     """The local optimiser, with PyTorch's update rule."""
     lr: PositiveFloat = 0.05
-    """The learning rate in round 1. With Adam the default is 0.001."""
+    """The learning rate in round 1. With Adam and AdamW the default is 0.001."""
     momentum: float = Field(0.0, ge=0, lt=1)
     """SGD's momentum."""
     weight_decay: NonNegativeFloat = 0.0
     """Adds weight_decay/2 |u|^2 to the client's loss. As in `torch.optim`, a parameter that gets
-    no gradient in a step is not decayed in it."""
+    no gradient in a step is not decayed in it. AdamW shrinks the weights instead, by default with
+    0.01."""
     clip_norm: PositiveFloat | None = None
     """Clips each step's whole gradient, with weight decay and the strategy's terms, to this
     norm."""
+    autocast: Literal["bfloat16"] | None = None
+    """Train under `torch.autocast` with this type. Weights and evaluation keep their precision."""
     lr_schedule: Literal["constant", "cosine", "linear"] = "constant"
     """How the rate falls toward zero over the run's rounds."""
     lr_decay: float = Field(1.0, gt=0, le=1)
@@ -49,10 +59,10 @@ class ClientSettings(Options):
 
     @model_validator(mode="before")
     @classmethod
-    def _default_rate_for_adam(cls, given: Any) -> Any:
-        if isinstance(given, dict) and given.get("optimizer") == "adam":
-            return {"lr": 0.001, **given}
-        return given
+    def _defaults_of_the_optimizer(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return _OPTIMIZER_DEFAULTS.get(str(given.get("optimizer")), {}) | given
 
     @model_validator(mode="after")
     def _momentum_is_for_sgd(self) -> Self:
@@ -68,7 +78,24 @@ class ClientSettings(Options):
         return epochs
 
     def unused_options(self) -> dict[str, str]:
-        return {"lr_decay_every": "client.lr_decay is 1"} if self.lr_decay == 1 else {}
+        unused = {"lr_decay_every": "client.lr_decay is 1"} if self.lr_decay == 1 else {}
+        return unused | ({"epochs": "client.steps takes its place"} if self.steps else {})
+
+    @property
+    def l2_penalty(self) -> float:
+        """The weight decay that is part of the loss."""
+        return 0.0 if self.optimizer == "adamw" else self.weight_decay
+
+    @property
+    def decoupled_decay(self) -> float:
+        return self.weight_decay - self.l2_penalty
+
+    def epochs_of(self, sizes: Integers) -> NDArray[np.float64]:
+        """A round's passes over the data, for clients with `sizes` samples."""
+        if self.steps is None:
+            return np.full(len(sizes), float(self.epochs))
+        sizes = np.maximum(sizes, 1)
+        return np.asarray(self.steps / np.ceil(sizes / self.batch_sizes(sizes)))
 
     @property
     def is_plain_sgd(self) -> bool:

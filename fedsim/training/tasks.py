@@ -3,13 +3,15 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, is_dataclass
+from dataclasses import KW_ONLY, dataclass, field, is_dataclass
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+
+from fedsim.training.calling import Call, loss_in
 
 Loss = Callable[[Any, Tensor], Tensor]
 
@@ -64,11 +66,23 @@ class Task(ABC):
     """Replaces the task's own loss, and returns the batch mean."""
     output: int = 0
     """Which of the module's `output_tensors` holds its scores or predictions."""
+    _: KW_ONLY
+    call: Call = field(default_factory=Call)
+    target_shape: tuple[int, ...] = ()
+    """In which the user's loss takes a sample's targets, if not as a row."""
+
+    @property
+    def given_loss(self) -> Loss | None:
+        """The user's loss, as a function of the targets in the form that batches have."""
+        loss, shape = self.user_loss, self.target_shape
+        if loss is None or not shape:
+            return loss
+        return lambda outputs, targets: loss(outputs, targets.reshape(len(targets), *shape))
 
     @property
     def per_example(self) -> bool:
         """Whether the loss is known for each example, so that padding can be masked out."""
-        return self.user_loss is None
+        return self.user_loss is None and not self.call.returns_loss
 
     @property
     def gives_predictions(self) -> bool:
@@ -84,7 +98,17 @@ class Task(ABC):
         """Metrics other than the loss, summed over the examples so that they can be pooled."""
 
     def scores(self, outputs: Any) -> Tensor:
-        return output_tensors(outputs)[self.output]
+        scores = output_tensors(outputs)[self.output]
+        autocasts = torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
+        return scores.to(torch.promote_types(scores.dtype, torch.float32)) if autocasts else scores
+
+    def scored(self, targets: Tensor) -> int:
+        """How many terms a batch's mean loss has."""
+        return len(targets)
+
+    def scored_pairs(self, outputs: Any, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """The scores and the targets, with a row for each of those terms."""
+        return self.scores(outputs), targets
 
     def finish(self, means: dict[str, float]) -> dict[str, float]:
         """The metrics to report, from the pooled means of `totals` and of the loss."""
@@ -92,9 +116,11 @@ class Task(ABC):
 
     def batch_loss(self, outputs: Any, targets: Tensor, shares: Tensor | None = None) -> Tensor:
         """The mean loss. `shares` weighs the examples of a padded batch, and is zero on padding."""
-        if self.user_loss is not None:
-            return self.user_loss(outputs, targets)
-        losses = self.losses(self.scores(outputs), targets)
+        if (loss := self.given_loss) is not None:
+            return loss(outputs, targets)
+        if self.call.returns_loss and (own := loss_in(outputs)) is not None:
+            return own
+        losses = self.losses(*self.scored_pairs(outputs, targets))
         return losses.mean() if shares is None else (losses * shares).sum()
 
     def losses_and_errors(
@@ -109,21 +135,23 @@ class Task(ABC):
         return losses.detach(), errors
 
     def objective(
-        self, module: nn.Module, inputs: Tensor, targets: Tensor, shares: Tensor | None
+        self, module: nn.Module, inputs: Any, targets: Tensor, shares: Tensor | None
     ) -> Tensor:
         """What a client minimises on a batch. A task with a regulariser adds it here."""
-        return self.batch_loss(module(inputs), targets, shares)
+        return self.batch_loss(self.call(module, inputs, targets), targets, shares)
 
     def score(self, outputs: Any, targets: Tensor) -> dict[str, float]:
         """The loss and the metrics, each summed over a batch, and its `count`."""
-        sums = self.totals(outputs, targets)
-        sums["loss"] = self.batch_loss(outputs, targets.clone()).double() * len(targets)
-        return {name: float(value) for name, value in sums.items()} | {"count": len(targets)}
+        sums, count = self.totals(outputs, targets), self.scored(targets)
+        mean = self.batch_loss(outputs, targets.clone()).double() if count else torch.zeros(())
+        sums["loss"] = mean * count
+        return {name: float(value) for name, value in sums.items()} | {"count": count}
 
     def metrics(self, *scores: dict[str, float]) -> dict[str, float]:
         """Pool results of `score`, so that every sample counts once wherever it lives."""
         totals = added(scores)
-        count = totals.pop("count")
+        if not (count := totals.pop("count")):
+            return {}
         return self.finish({name: totals[name] / count for name in ("loss", *totals)})
 
 
@@ -153,7 +181,7 @@ class Classification(Task):
     def totals(self, outputs: Any, targets: Tensor) -> dict[str, Tensor]:
         if self.decision is None:
             return {}
-        return {"accuracy": self.decision.hits(self.scores(outputs), targets)}
+        return {"accuracy": self.decision.hits(*self.scored_pairs(outputs, targets))}
 
 
 @dataclass(frozen=True)
@@ -187,7 +215,8 @@ class Regression(Task):
             totals["accuracy"] = self.decision.hits(self.scores(outputs), targets)
         if self.predicts_targets:
             scale = torch.tensor(self.target_scale, dtype=torch.float64, device=targets.device)
-            errors = (self.scores(outputs).reshape(targets.shape) - targets) * scale
+            scores, wanted = self.scored_pairs(outputs, targets)
+            errors = (scores.reshape(wanted.shape) - wanted) * scale
             totals["squared_error"] = errors.square().mean(dim=1).sum()
         return totals
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from fedsim.core.randomness import Integers
+from fedsim.data.augmentation import Augmentation
 from fedsim.data.samples import ClientData
 from fedsim.training.backends.base import Backend
 from fedsim.training.batches import Batcher
@@ -21,6 +22,7 @@ class Trainer:
     seed: int
     wide_seeds: bool = True
     """See `seed_generator`."""
+    augmentation: Augmentation | None = None
 
     @property
     def model(self) -> Model:
@@ -36,7 +38,7 @@ class Trainer:
 
     @cached_property
     def batcher(self) -> Batcher:
-        return Batcher(self.data, self.model.layout.dtype)
+        return Batcher(self.data, self.model.layout.dtype, self.device, self.augmentation)
 
     def chunks(self, clients: Integers) -> list[Integers]:
         """Positions in `clients` to train together: alike in size, largest first, none empty."""
@@ -44,7 +46,7 @@ class Trainer:
         order = np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes)]
         chunks: list[Integers] = []
         while len(order):
-            largest, sample_bytes = int(sizes[order[0]]), self.data.samples.inputs[0].nbytes
+            largest, sample_bytes = int(sizes[order[0]]), self.data.samples.sample_bytes
             width = int(self.settings.batch_sizes(sizes[order[:1]])[0])
             per_client = self.backend.bytes_per_client(largest, width, sample_bytes)
             most = max(1, self.backend.chunk_bytes // per_client)

@@ -105,8 +105,9 @@ def test_a_recorded_update_gives_its_words_away(texts, run):
     assert {"great", "awful"} <= set(result["text"])
 
 
+@pytest.mark.xdist_group("transformers")
 def test_only_the_head_of_a_pretrained_model_travels_or_is_stored(run, monkeypatch):
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     from huggingface_hub import try_to_load_from_cache
 
     if not try_to_load_from_cache("sentence-transformers/all-MiniLM-L6-v2", "model.safetensors"):

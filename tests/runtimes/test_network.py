@@ -57,6 +57,7 @@ def test_a_run_neither_connects_nor_listens_beyond_loopback(kind, processes, tmp
     (hooks / "sitecustomize.py").write_text(AUDIT_HOOK)
     (home := tmp_path / "home").mkdir()
     bare = {"PATH": os.environ["PATH"], "HOME": str(home), "PYTHONPATH": str(hooks)}
+    bare["OMP_NUM_THREADS"] = "1"  # as in every test; it has no bearing on the network
     trace = [
         "strace",
         "-f",

@@ -63,6 +63,15 @@ def test_a_failed_run_exits_with_1_and_leaves_no_process(tmp_path, monkeypatch):
     assert list(Path("scratch").glob("fedsim-*")) == []
 
 
+@pytest.mark.slow
+def test_workers_read_a_random_dataset_themselves(run):
+    keys = {"rounds": 2, "data.train_size": 60, "data.test_size": 10, "client.optimizer": "sgd"}
+    keys |= {"partition.clients": 3, "adversary.kind": "label-flip"}
+    result = cli("run", "segmentation", *sets(keys | PROCESSES), "--out=out")
+    assert result.returncode == 0, result.stderr
+    assert_agree("out", run(keys, "segmentation").folder)
+
+
 def test_a_live_module_is_refused_before_anything_starts(run):
     with pytest.raises(InputError, match="Put it in a file"):
         run(PROCESSES, model=nn.Sequential(nn.Flatten(), nn.Linear(64, 10)))

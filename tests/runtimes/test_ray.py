@@ -2,17 +2,31 @@
 
 import json
 import os
+import pickle
 import signal
 import socket
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
-from support import COMMAND, assert_agree, assert_identical, cli, invoke, sets, wait_for_rounds
+from hub_models import save_tiny
+from support import (
+    COMMAND,
+    assert_agree,
+    assert_identical,
+    cli,
+    invoke,
+    sets,
+    wait_for_rounds,
+    write_reviews,
+)
 
 import fedsim
+from fedsim.data.lazy import survey
 from fedsim.runtimes.ray.cluster import Cluster, Plan, connected, loopback_settings
+from fedsim.runtimes.ray.shipping import pack
 
 pytestmark = pytest.mark.xdist_group("ray")
 
@@ -105,6 +119,30 @@ def test_the_loop_vmap_and_ray_with_one_and_two_workers_agree(one_ray, run):
         for row, expected in zip(result.metrics, oracle.metrics, strict=True):
             for name in ("id", "local_steps", "penalty"):
                 assert row["clients"][name] == expected["clients"][name]
+
+
+def test_a_random_dataset_too_large_to_send_is_opened_by_each_worker(one_ray, run, monkeypatch):
+    monkeypatch.setattr(survey, "MOST_VALUES_IN_MEMORY", 1000)
+    monkeypatch.setattr(survey, "_LOADED_ELSEWHERE_FROM_BYTES", 0)
+    keys = {"rounds": 2, "data.train_size": 60, "data.test_size": 10, "client.optimizer": "sgd"}
+    keys |= {"partition.clients": 3}
+    assert_agree(run(keys | RAY, "segmentation").folder, run(keys, "segmentation").folder)
+
+
+@pytest.mark.slow
+def test_lora_trains_on_ray_as_it_does_locally(one_ray, run):
+    write_reviews(Path("reviews.csv"), 20)
+    keys = {"data.path": "reviews.csv", "data.length": 8, "data.train_size": None, "rounds": 2}
+    keys |= {"model.name": save_tiny("gpt2", resid_pdrop=0.2), "client.optimizer": "sgd"}
+    keys |= {"partition.clients": 4, "server.clients_per_round": 3, "client.lr": 1}
+    assert_agree(run(keys | RAY, "lora-imdb").folder, run(keys, "lora-imdb").folder)
+
+
+def test_an_array_that_is_mapped_from_a_file_is_not_sent():
+    np.save("large.npy", values := np.arange(10**6).reshape(1000, -1))
+    packed = pack(np.load("large.npy", mmap_mode="r"))
+    assert len(packed) < 1000
+    assert (pickle.loads(packed) == values).all()
 
 
 def test_a_dead_actor_is_replaced_and_the_result_is_unchanged(own_code, one_ray, run, caplog):

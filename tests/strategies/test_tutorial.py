@@ -19,7 +19,7 @@ def test_the_method_is_short_and_keeps_the_contract():
     Path("my_method.py").write_text(METHOD)
     assert METHOD.count("\n") < 40
     finished = cli("check", "my_method.py:FedDyn")
-    assert (finished.returncode, finished.stdout.count("passed")) == (0, 8), finished.stdout
+    assert (finished.returncode, finished.stdout.count("passed")) == (0, 9), finished.stdout
 
 
 def test_the_method_removes_drift_as_its_paper_says(run):

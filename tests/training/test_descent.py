@@ -87,7 +87,7 @@ class Setting:
         self.data = ClientData.from_owners(samples, owners, len(sizes))
         self.own = [samples[np.flatnonzero(owners == client)] for client in range(len(sizes))]
         with_loss = ModuleWithLoss(self.module, Classification(self.user_loss))
-        traits = find_traits(with_loss, *self.examples.tensors)
+        traits = find_traits(with_loss, self.examples)
         tensors = dict(self.module.named_parameters()), dict(self.module.named_buffers())
         self.model = Model(with_loss, traits, Layout(*tensors, torch.float64), CPU)
         self.start, self.buffers = self.model.read()

@@ -205,7 +205,7 @@ def test_only_a_part_stays_in_evaluation_mode(build, batches, federated):
 def test_the_summary_names_the_parts_in_evaluation_mode(capsys):
     model = nn.Sequential(linear(), nn.Dropout().eval(), nn.Linear(WIDTH, 3))
     fedsim.run({"rounds": 1, "partition": {"clients": 2}}, model=model, data=(INPUTS[0], LABELS[0]))
-    assert "1 came in evaluation mode" in capsys.readouterr().err
+    assert "1 will stay in evaluation mode" in capsys.readouterr().err
 
 
 def test_state_outside_buffers_starts_afresh_for_each_client_with_a_notice(federated, caplog):

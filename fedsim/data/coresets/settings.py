@@ -68,7 +68,7 @@ class _FunctionCoreset(_Coreset):
     def apply(self, data: Dataset, owners: Integers, seed: int) -> tuple[Dataset, Integers]:
         spec = data.spec
         fits = spec.input_shape in [(d,) for d in self.dimensions] and len(spec.targets) == 1
-        if spec.classes or not fits or data.train.inputs.isnan().any():
+        if spec.classes or not fits or data.train.in_memory().inputs.isnan().any():
             raise InputError(
                 "selection.kind: this takes a regression with one target, no empty cell, and "
                 f'inputs of dimension {" or ".join(map(str, self.dimensions))}. "random" takes any.'
@@ -76,7 +76,7 @@ class _FunctionCoreset(_Coreset):
         return super().apply(data, owners, seed)
 
     def _keep(self, data: Dataset, rows: Integers, random: RandomState) -> Integers:
-        own = data.train[rows]
+        own = data.train[rows].in_memory()
         inputs, targets = (t.double().numpy() for t in (data.spec.expand(own.inputs), own.targets))
         places, first, place_of = np.unique(inputs, axis=0, return_index=True, return_inverse=True)
         if len(places) <= self.points:

@@ -3,22 +3,25 @@
 import logging
 import math
 from collections import Counter
+from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from pydantic import PositiveInt
 
 from fedsim.core.errors import InputError, abridge
 from fedsim.core.limits import require_memory
+from fedsim.core.randomness import Integers
 from fedsim.core.storage.text_files import fold
 from fedsim.data.images import ImageFile, Size
 from fedsim.data.labels import number_classes
-from fedsim.data.samples import Samples
-from fedsim.data.source import DataSource, RawData, Wanted
+from fedsim.data.lazy.collation import Collation
+from fedsim.data.lazy.reader import Reader
+from fedsim.data.lazy.survey import survey
+from fedsim.data.source import RawData, SurveyedSource, Wanted
 from fedsim.data.spec import DataSpec, Scaling
 
 logger = logging.getLogger(__name__)
@@ -39,12 +42,32 @@ _SUFFIXES = {
 _SYSTEM_FILES = {"__macosx", "thumbs.db", "desktop.ini"}
 _MAX_DEFAULT_SIDE = 256
 _BYTE = 255
+_LEAST_BYTES_A_PIXEL = 64
 _MIN_CONTRAST = 1 / 8  # of the full range, which leaves 32 grey levels in a byte
 
 _Labelled = list[tuple[Path, str]]
 
 
-class ImageFolder(DataSource):
+@dataclass(frozen=True)
+class _Images:
+    """A `Dataset` that decodes a file when it is asked for it."""
+
+    files: list[ImageFile]
+    labels: Integers
+    channels: int
+    size: Size
+    as_bytes: bool
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def __getitem__(self, index: int) -> tuple[NDArray[Any], int]:
+        image = self.files[index]
+        pixels = (image.as_bytes if self.as_bytes else image.as_floats)(self.channels, self.size)
+        return np.broadcast_to(pixels, (self.channels, *pixels.shape[1:])), self.labels[index]
+
+
+class ImageFolder(SurveyedSource):
     """Images in path/train/CLASS and path/test/CLASS, or in path/CLASS."""
 
     path: Path
@@ -61,14 +84,17 @@ class ImageFolder(DataSource):
                 f"data.path: found {len(classes)} folders of images in {self.path}, and two or "
                 "more classes are needed. Lay them out as CLASS/*.jpg or train/CLASS/*.jpg."
             )
-        pixels = self._pixels([ImageFile.of(path) for path, _ in files], wanted.spec)
-        images, white = torch.from_numpy(pixels), _full_scale(pixels)
-        samples, boundary = Samples(images, torch.from_numpy(labels)), len(splits[0])
+        images = self._images([ImageFile.of(path) for path, _ in files], labels, wanted.spec)
+        in_memory = True if wanted.format == 1 else self.in_memory
+        found = survey(Reader(images, Collation()), in_memory)
+        low, high = (0, _BYTE) if images.as_bytes else found.input_range
+        white = _BYTE if images.as_bytes else _full_scale(low, high)
+        samples, boundary = found.store, len(splits[0])
         spec = DataSpec(
             kind="image",
-            input_shape=tuple(images.shape[1:]),
+            input_shape=(images.channels, *images.size[::-1]),
             classes=classes,
-            pixel_range=(min(0.0, float(pixels.min()) / white), 1.0),
+            pixel_range=(min(0.0, low / white), 1.0),
             input_scaling=Scaling(divisor=white),
         )
         return RawData(spec, samples[:boundary], samples[boundary:] if splits[1:] else None)
@@ -98,26 +124,21 @@ class ImageFolder(DataSource):
         size = (self.image_size,) * 2 if self.image_size else sizes.most_common(1)[0][0]
         if self.image_size is None and max(size) > _MAX_DEFAULT_SIDE:
             raise InputError(
-                f"data.path: the images are {size[0]}x{size[1]} pixels, and all are held in "
-                "memory. Set data.image_size, for example to 64."
+                f"data.path: the images are {size[0]}x{size[1]} pixels, which is slow to train "
+                "on. Choose a size with data.image_size, for example 64."
             )
         if self.image_size is None and len(sizes) > 1:
             logger.warning("%s: images differ in size; fitting all to %dx%d.", self.path, *size)
         return 1 if all(image.is_grey for image in images) else 3, size
 
-    def _pixels(self, images: list[ImageFile], spec: DataSpec | None) -> NDArray[Any]:
+    def _images(self, images: list[ImageFile], labels: Integers, spec: DataSpec | None) -> _Images:
         channels, size = self._format(images) if spec is None else _format_of(spec)
-        shape = (len(images), channels, size[1], size[0])
-        # The images are held both as read and as scaled.
-        needed = (8 if all(image.is_deep for image in images) else 5) * math.prod(shape)
-        require_memory(needed, f"data.path: {len(images):,} images", "Lower data.image_size.")
+        require_memory(
+            _LEAST_BYTES_A_PIXEL * math.prod(size), "data.image_size: one batch", "Lower it."
+        )
         if paged := [image.path.name for image in images if image.has_more_frames]:
             logger.warning("%s: using only the first frame of %s.", self.path, abridge(paged))
-        as_bytes = self._takes_bytes(images, spec)
-        pixels = np.empty(shape, np.uint8 if as_bytes else np.float32)
-        for row, image in enumerate(images):
-            pixels[row] = (image.as_bytes if as_bytes else image.as_floats)(channels, size)
-        return pixels
+        return _Images(images, labels, channels, size, self._takes_bytes(images, spec))
 
     def _takes_bytes(self, images: list[ImageFile], spec: DataSpec | None) -> bool:
         """Deep images keep their values, unless their top 8 bits show them well or have to do."""
@@ -157,11 +178,9 @@ def _format_of(spec: DataSpec) -> tuple[int, Size]:
     return channels, (width, height)
 
 
-def _full_scale(pixels: NDArray[Any]) -> float:
-    """The pixel value of white. Only 8-bit images have 255, which is how devices know them."""
-    if pixels.dtype == np.uint8:
-        return _BYTE
-    peak = float(max(pixels.max(), -pixels.min())) or 1.0
+def _full_scale(low: float, high: float) -> float:
+    """Of deep images. Only 8-bit ones have 255, which is how devices know them."""
+    peak = max(high, -low) or 1.0
     return peak + (peak == _BYTE)
 
 

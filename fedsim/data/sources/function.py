@@ -1,22 +1,27 @@
 """Data from the user's own function."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any, Literal
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
+from fedsim.core import user_code
 from fedsim.core.errors import InputError, abridge, blame_input, suggest
 from fedsim.core.options import FunctionOptions
-from fedsim.core.randomness import Integers, seeded
-from fedsim.data.labels import label_order, warn_of_equal_numbers
-from fedsim.data.samples import Samples
-from fedsim.data.source import DataSource, RawData, Wanted
-from fedsim.data.spec import DataSpec, Scaling
+from fedsim.core.randomness import seeded
+from fedsim.data.inference import TaskName, raw_data
+from fedsim.data.labels import numbered_clients
+from fedsim.data.lazy.collation import Collation, as_tensor, lone_input
+from fedsim.data.lazy.reader import Reader
+from fedsim.data.lazy.survey import SPLIT_WORDS, Survey, mention_padding, survey
+from fedsim.data.samples import IGNORE_INDEX, Samples
+from fedsim.data.source import RawData, SurveyedSource, Wanted
 
 logger = logging.getLogger(__name__)
 
@@ -27,72 +32,105 @@ _FORMS = (
 )
 
 
-class DataFunction(DataSource, FunctionOptions):
+class DataFunction(SurveyedSource, FunctionOptions):
     """Your function, which takes any further keys of the section as its arguments.
 
-    It returns `(inputs, targets)` or a torch `Dataset`; a pair of those, for training and
-    testing; or a dict with "train", optionally "test" and "validation", and a column that names
-    each training sample's client. A `Dataset` is read once, so a random transform is drawn once.
+    It returns `(inputs, targets)` or a map-style `Dataset`; a pair of those, for training and
+    testing; or a dict with "train", optionally "test", "validation" and "collate", and a column
+    that names each training sample's client.
     """
 
     standardize: bool = False
     """Scale inputs and regression targets to zero mean and unit variance."""
-    task: Literal["classification", "regression"] | None = None
+    task: TaskName | None = None
     """Left out: classification if the targets are integers."""
+    target: str | None = None
+    """The target's key, where samples are dicts. Left out: "labels", "label" or "target"."""
+    collate: str | None = None
+    """A "file.py:function" from a list of samples to a batch. Left out: they are stacked, and
+    padded at the end where their shapes differ."""
+    ignore_index: int | None = None
+    """The target that is not scored. Left out: -100."""
+
+    yielding_options = frozenset(
+        {"augment", "collate", "ignore_index", "in_memory", "target", "test_size"}
+    )
 
     def load(self, wanted: Wanted) -> RawData:
         with seeded(wanted.seed, "data function"):
             result = self.call("data")
+            collation = self._collation(result, wanted)
             with blame_input("data.name: reading the function's result failed", _FORMS):
-                splits = {name: _read(part) for name, part in _parts(result).items()}
-        first = splits["train"]
-        if isinstance(result, Mapping) and wanted.spec is None:
-            _warn_of_unused_keys(result, wanted.column, len(first))
-        regression = self.task == "regression" or (
-            self.task is None and first.targets.is_floating_point()
-        )
-        splits = {n: Samples(s.inputs, _targets(s.targets, regression)) for n, s in splits.items()}
+                splits = {
+                    name: self._survey(name, part, collation, wanted)
+                    for name, part in _parts(result).items()
+                }
         train = splits["train"]
-        for name, split in splits.items():
-            _require_alike(name, split, train)
-        outputs = train.targets.shape[1] if regression else _count_classes(list(splits.values()))
-        names = tuple(map(str, range(outputs)))
-        spec = DataSpec(
-            kind=_kind(first.inputs),
-            pixel_range=_pixel_range(first.inputs),
-            input_shape=tuple(first.inputs.shape[1:]),
-            classes=() if regression else names,
-            targets=names if regression else (),
-            input_scaling=Scaling(divisor=255 if first.inputs.dtype == torch.uint8 else 1),
-        )
-        groups = _groups(result, wanted.column, len(train))
-        return RawData(spec, train, splits.get("test"), groups, validation=splits.get("validation"))
+        if wanted.spec is None:
+            self._warn_of_what_is_unused(result, train, wanted)
+            mention_padding(train, collation)
+        names = _client_names(result, wanted.column, train)
+        groups = None if names is None else numbered_clients(names)
+        return replace(raw_data(splits, self.task), groups=groups)
 
+    def _collation(self, result: Any, wanted: Wanted) -> Collation:
+        collate = result.get("collate") if isinstance(result, Mapping) else None
+        if self.collate is not None:
+            if not user_code.is_reference(self.collate):
+                raise InputError('data.collate: name a function, as "file.py:function".')
+            collate = user_code.load(self.collate, "data.collate")
+        ignored = IGNORE_INDEX if self.ignore_index is None else self.ignore_index
+        padding = {"input_ids": wanted.tokenizer.padding} if wanted.tokenizer else {}
+        return Collation(self.target, wanted.column, collate, ignored, padding)
 
-def _require_alike(name: str, split: Samples, train: Samples) -> None:
-    for what, own, wanted in zip(("inputs", "targets"), split.tensors, train.tensors, strict=True):
-        if own.shape[1:] != wanted.shape[1:]:
-            raise InputError(
-                f"data.name: {name} {what} differ in shape from training {what}: "
-                f"{list(own.shape[1:])} and {list(wanted.shape[1:])}. Match them."
+    def _survey(self, split: str, part: Any, collation: Collation, wanted: Wanted) -> Survey:
+        if type(part) is TensorDataset and len(part.tensors) == 2 and not collation.collate:
+            part = part.tensors
+        elif isinstance(part, IterableDataset) or (
+            isinstance(part, Dataset) and wanted.format == 1
+        ):
+            # Format 1 read a Dataset once, in this way, and its runs resume with those draws.
+            part = [torch.cat(batches) for batches in zip(*DataLoader(part, 512), strict=True)]
+        elif _is_dataset(part):
+            call = type(self).function, dict(self.model_extra or {})
+            reopen = partial(_split_anew, *call, wanted.seed, split)
+            return survey(
+                Reader(part, collation, SPLIT_WORDS[split], reopen=reopen), self.in_memory
             )
-    if (split.inputs.dtype == torch.uint8) != (train.inputs.dtype == torch.uint8):
-        raise InputError(
-            f"data.name: {name} inputs are {split.inputs.dtype} and training inputs "
-            f"{train.inputs.dtype}, and only uint8 is divided by 255. Give both one type."
-        )
+        inputs, targets = map(as_tensor, part)
+        if len(inputs) != len(targets) or not len(inputs):
+            raise InputError(
+                f"data.name: the function returned {len(inputs):,} inputs and {len(targets):,} "
+                f"targets. They must be as many, and not none. {_FORMS}"
+            )
+        if collation.collate:
+            pairs = TensorDataset(inputs, targets)
+            return survey(Reader(pairs, collation, SPLIT_WORDS[split]), self.in_memory)
+        return Survey.of_tensors(Samples(lone_input(inputs), targets), collation.ignore_index)
+
+    def _warn_of_what_is_unused(self, result: Any, train: Survey, wanted: Wanted) -> None:
+        if isinstance(result, Mapping):
+            _warn_of_unused_keys(result, wanted.column, train.size)
+        if self.target is not None and train.names[1] is None:
+            logger.warning("data.target has no effect: the samples are not dicts.")
 
 
-def _kind(inputs: Tensor) -> Literal["image", "tensor", "tokens"]:
-    if not inputs.is_floating_point() and inputs.dtype != torch.uint8:
-        return "tokens"
-    return "image" if inputs.dim() == 4 and inputs.shape[1] in (1, 3) else "tensor"
+def _split_anew(
+    function: Callable[..., Any], options: dict[str, Any], seed: int, split: str
+) -> Any:
+    with seeded(seed, "data function"):
+        return _parts(function(**options))[split]
 
 
-def _pixel_range(inputs: Tensor) -> tuple[float, float]:
-    if _kind(inputs) != "image" or inputs.dtype == torch.uint8:
-        return 0.0, 1.0
-    return min(0.0, float(inputs.min())), max(1.0, float(inputs.max()))
+def _is_dataset(value: Any) -> bool:
+    """Whether it is indexed by sample, as are a `Dataset` and a list of samples."""
+    if isinstance(value, list) and value:
+        first = value[0]  # a tuple of numbers is a row of inputs, and a short list holds splits
+        is_sample = isinstance(first, tuple) and not all(map(np.isscalar, first))
+        return isinstance(first, Mapping) or (is_sample and len(value) > 4)
+    is_indexed = hasattr(value, "__getitem__") and hasattr(value, "__len__")
+    is_other = isinstance(value, list | tuple | Mapping | str) or hasattr(value, "__array__")
+    return isinstance(value, Dataset) or (is_indexed and not is_other)
 
 
 def _parts(result: Any) -> dict[str, Any]:
@@ -108,7 +146,7 @@ def _split_keys(result: Mapping[Any, Any]) -> dict[str, str]:
 
 
 def _warn_of_unused_keys(result: Mapping[Any, Any], column: str | None, samples: int) -> None:
-    used = {column, *_split_keys(result).values()}
+    used = {column, "collate", *_split_keys(result).values()}
     unused = [key for key, value in result.items() if key not in used and value is not None]
     if not unused:
         return
@@ -124,78 +162,33 @@ def _warn_of_unused_keys(result: Mapping[Any, Any], column: str | None, samples:
 
 
 def _train_and_test(result: Any) -> list[Any]:
-    if isinstance(result, Dataset):
+    if _is_dataset(result):
         return [result]
     if isinstance(result, tuple | list) and len(result) == 4:
         return [result[:2], result[2:]]
     if isinstance(result, tuple | list) and len(result) == 2:
-        nested = isinstance(result[0], Dataset | tuple) or (
+        nested = isinstance(result[0], tuple) or _is_dataset(result[0])
+        nested |= (
             isinstance(result[0], list) and len(result[0]) == 2 and hasattr(result[0][0], "shape")
         )
         return [part for part in result if part is not None] if nested else [result]
     raise InputError(f"data.name: the function returned a {type(result).__name__}. {_FORMS}")
 
 
-def _read(part: Any) -> Samples:
-    if type(part) is TensorDataset:
-        part = part.tensors
-    elif isinstance(part, Dataset):
-        part = [torch.cat(batches) for batches in zip(*DataLoader(part, 512), strict=True)]
-    inputs, targets = (_tensor(values) for values in part)
-    if len(inputs) != len(targets) or not len(inputs):
-        raise InputError(
-            f"data.name: the function returned {len(inputs):,} inputs and {len(targets):,} "
-            f"targets. They must be as many, and not none. {_FORMS}"
-        )
-    for name, values in (("input", inputs), ("target", targets)):
-        if values.is_floating_point() and not values.sum(dtype=torch.float64).isfinite():
-            row = int((~values.isfinite()).reshape(len(values), -1).any(dim=1).nonzero()[0])
-            raise InputError(
-                f"data.name: {name} {row} is not finite. Correct or remove the sample."
-            )
-    inputs = inputs.float() if inputs.dtype == torch.bool else inputs
-    return Samples(inputs[:, None] if inputs.dim() == 1 else inputs, targets)
-
-
-def _tensor(values: Any) -> Tensor:
-    tensor = values.detach().cpu() if isinstance(values, Tensor) else torch.tensor(np.array(values))
-    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
-
-
-def _targets(targets: Tensor, regression: bool) -> Tensor:
-    columns = targets.reshape(len(targets), -1)
-    if regression:
-        return columns if columns.is_floating_point() else columns.double()
-    labels = columns[:, 0].long()
-    if columns.shape[1] > 1 or (labels < 0).any() or (labels != columns[:, 0]).any():
-        raise InputError(
-            "data.name: a class label must be one whole number from 0 up. Renumber the classes, "
-            'or set data.task = "regression".'
-        )
-    return labels
-
-
-def _count_classes(splits: list[Samples]) -> int:
-    return max(2, *(int(split.targets.max()) + 1 for split in splits))
-
-
-def _groups(result: Any, column: str | None, samples: int) -> Integers | None:
-    if column is None or not isinstance(result, Mapping):
+def _client_names(result: Any, column: str | None, train: Survey) -> Any:
+    if column is None:
         return None
-    if column not in result:
+    if not isinstance(result, Mapping) or column not in result:
+        if train.clients or not isinstance(result, Mapping):
+            return train.clients or None
         hint = suggest(column, map(str, result))
         raise InputError(f"partition.column: the data function returns no '{column}'. {hint}")
     given = result[column]
     # Use objects, since NumPy would round long numbers of mixed signs to floats.
     values = np.asarray(given, object if isinstance(given, list | tuple) else None).ravel().tolist()
-    values = [value.item() if isinstance(value, Tensor) else value for value in values]
-    if len(values) != samples:
+    if len(values) != train.size:
         raise InputError(
-            f"partition.column: '{column}' has {len(values):,} values for {samples:,} training "
+            f"partition.column: '{column}' has {len(values):,} values for {train.size:,} training "
             "samples. Give one for each."
         )
-    names = list(map({value: str(value) for value in values}.__getitem__, values))
-    clients = sorted(set(names), key=label_order)
-    warn_of_equal_numbers(clients, "partition.column")
-    numbers = {name: number for number, name in enumerate(clients)}
-    return np.array([numbers[name] for name in names], np.int64)
+    return values

@@ -1,11 +1,12 @@
 """Labelled texts: any CSV table of them, and the IMDb reviews."""
 
 import logging
-from abc import abstractmethod
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
+import numpy as np
 import torch
 from pydantic import PositiveInt
 
@@ -15,10 +16,11 @@ from fedsim.core.randomness import Integers, generator
 from fedsim.core.storage.text_files import fold, read_text
 from fedsim.data.columns import client_numbers, drop_rows_without
 from fedsim.data.labels import number_classes
-from fedsim.data.samples import Samples
+from fedsim.data.samples import Samples, SampleStore
 from fedsim.data.source import DataSource, Encoding, RawData, Wanted
 from fedsim.data.spec import DataSpec
 from fedsim.data.tables.reading import Table, read_table
+from fedsim.data.tokenized import tokenized
 from fedsim.data.vocabulary import Texts, read_vocabulary, words_of
 
 logger = logging.getLogger(__name__)
@@ -30,13 +32,13 @@ _NEGATIONS = {"no", "nor", "not", "never", "nothing", "none", "cannot", "without
 
 
 @dataclass(frozen=True)
-class _Split:
+class TextSplit:
     texts: tuple[str, ...]
     labels: tuple[str, ...]
     groups: Integers | None = None
 
 
-class _Text(DataSource):
+class TextSource(DataSource):
     length: PositiveInt = 128
     """Tokens a text: a longer one is cut, and a shorter one padded."""
     words: PositiveInt = 20_000
@@ -46,42 +48,74 @@ class _Text(DataSource):
     stop_words: Literal["english", "none"] = "english"
     """Words to keep out of a built vocabulary: scikit-learn's English list, less its negations."""
 
+    tokens: Literal["words", "characters"] | None = None
+    """What a token is. Left out: a word, or for an "hf:" model what its own tokeniser makes."""
+
     defaults: ClassVar[dict[str, dict[str, Any]]] = {
         "model": {"name": "transformer"},
         "client": {"batch_size": 32},
     }
 
     def unused_options(self) -> dict[str, str]:
+        if self.tokens == "characters":
+            return dict.fromkeys(("vocabulary", "stop_words"), "the tokens are characters")
         reason = "the vocabulary is not built, but read from data.vocabulary"
         return dict.fromkeys(("words", "stop_words"), reason) if self.vocabulary else {}
 
-    @abstractmethod
-    def _splits(self, wanted: Wanted) -> list[_Split]:
-        """The training texts and, if there are any, the test texts."""
+    def of_texts(self, splits: list[TextSplit], wanted: Wanted) -> RawData:
+        """From the training texts and, if there are any, the test and the validation texts."""
+        texts = [text for split in splits for text in split.texts]
+        labels, classes = self._labels(splits, wanted)
+        samples: SampleStore
+        if wanted.tokenizer is None:
+            spec, words = self._as_words(texts, classes, wanted)
+            samples = Samples(torch.arange(len(texts)), torch.from_numpy(labels))
+        else:
+            for option in ("words", "vocabulary", "stop_words", "tokens"):
+                if getattr(self, option) != type(self).model_fields[option].default:
+                    logger.warning(
+                        "data.%s has no effect: the model has its own tokeniser.", option
+                    )
+            spec, samples = tokenized(texts, labels, classes, wanted.tokenizer, self.length)
+            words = None
+        ends = list(accumulate(len(split.texts) for split in splits))
+        train, *held = (samples[start:end] for start, end in pairwise([0, *ends]))
+        test, validation = (
+            part if len(part) else None for part in [*held, train[:0], train[:0]][:2]
+        )
+        return RawData(spec, train, test, splits[0].groups, texts=words, validation=validation)
 
-    def load(self, wanted: Wanted) -> RawData:
+    def _labels(self, splits: list[TextSplit], wanted: Wanted) -> tuple[Integers, tuple[str, ...]]:
+        written = [label for split in splits for label in split.labels]
+        if self.tokens == "characters":  # a label may be the next one, so case and blanks count
+            classes = tuple(sorted(set(written)))
+            labels = np.fromiter(map({c: n for n, c in enumerate(classes)}.get, written), np.int64)
+        else:
+            labels, classes = number_classes(written, "data.target")
+        most = max(_MAX_CLASSES_IN_A_SMALL_TABLE, len(labels) / 2)
+        if wanted.spec is not None or 2 <= len(classes) <= most:
+            return labels, classes
+        if wanted.predicts_next:
+            return 0 * labels, ()
+        raise InputError(
+            f"data.target: the labels have {len(classes):,} different values in "
+            f"{len(labels):,} rows ({abridge((c[:30] for c in classes), 3)}), which are no "
+            "classes to learn. Name the column of the labels."
+        )
+
+    def _as_words(
+        self, texts: list[str], classes: tuple[str, ...], wanted: Wanted
+    ) -> tuple[DataSpec, Texts]:
+        spec = DataSpec(kind="tokens", input_shape=(self.length,), classes=classes)
+        if self.tokens == "characters":
+            return spec, Texts(texts, self.words, frozenset(), are_characters=True)
         cut_at_marks = wanted.format == 1
         vocabulary = read_vocabulary(self.vocabulary, cut_at_marks) if self.vocabulary else ()
-        splits = self._splits(wanted)
-        written = [label for split in splits for label in split.labels]
-        labels, classes = number_classes(written, "data.target")
-        most = max(_MAX_CLASSES_IN_A_SMALL_TABLE, len(labels) / 2)
-        if wanted.spec is None and not 2 <= len(classes) <= most:
-            raise InputError(
-                f"data.target: the labels have {len(classes):,} different values in "
-                f"{len(labels):,} rows ({abridge((c[:30] for c in classes), 3)}), which are no "
-                "classes to learn. Name the column of the labels."
-            )
-        words = [words_of(text, cut_at_marks) for split in splits for text in split.texts]
-        texts = Texts(
-            words, self.words, frozenset() if vocabulary or wanted.spec else self._stop_words()
+        words = [words_of(text, cut_at_marks) for text in texts]
+        stop_words = frozenset() if vocabulary or wanted.spec else self._stop_words()
+        return spec.model_copy(update={"vocabulary": vocabulary}), Texts(
+            words, self.words, stop_words
         )
-        spec = DataSpec(
-            kind="tokens", input_shape=(self.length,), classes=classes, vocabulary=vocabulary
-        )
-        samples, train = Samples(torch.arange(len(words)), torch.from_numpy(labels)), splits[0]
-        test = samples[len(train.texts) :] if len(splits) > 1 else None
-        return RawData(spec, samples[: len(train.texts)], test, train.groups, texts=texts)
 
     def _stop_words(self) -> frozenset[str]:
         if self.stop_words == "none":
@@ -91,7 +125,7 @@ class _Text(DataSource):
         return frozenset(ENGLISH_STOP_WORDS - _NEGATIONS)
 
 
-class TextTable(_Text):
+class TextTable(TextSource):
     """A CSV file of texts and labels, or a folder with train.csv and test.csv, gzipped or not."""
 
     path: Path
@@ -103,7 +137,10 @@ class TextTable(_Text):
     encoding: Encoding | None = None
     """The texts' encoding, such as "cp1251". Left out: UTF-8, UTF-16 or Windows-1252, detected."""
 
-    def _splits(self, wanted: Wanted) -> list[_Split]:
+    def load(self, wanted: Wanted) -> RawData:
+        return self.of_texts(self._splits(wanted), wanted)
+
+    def _splits(self, wanted: Wanted) -> list[TextSplit]:
         files = _tables_in(self.path) if self.path.is_dir() else [self.path]
         if not files:
             raise InputError(f"data.path: {self.path} holds no train.csv. Name the file itself.")
@@ -111,15 +148,17 @@ class TextTable(_Text):
             _warn_of_other_tables(self.path, files)
         table, *tests = (read_table(file, self.encoding, "data.encoding") for file in files)
         client = None if wanted.column is None else table.find(wanted.column, "partition.column")
-        text, target = self._columns(table, client)
+        text, target = self._columns(table, client, wanted.predicts_next)
         train = _split_of(table, text, target, client)
         return [train, *(_split_of(test, text, target, None) for test in tests)]
 
-    def _columns(self, table: Table, client: str | None) -> tuple[str, str]:
+    def _columns(
+        self, table: Table, client: str | None, needs_no_labels: bool
+    ) -> tuple[str, str | None]:
         text = table.find(self.text, "data.text") if self.text else None
         target = table.find(self.target, "data.target") if self.target else None
         free = {fold(name): name for name in table.columns if name not in (client, text, target)}
-        if len(free) < (text is None) + (target is None):
+        if len(free) < (text is None) + (target is None and not needs_no_labels):
             raise InputError(
                 f"{table.path} needs a column of texts and one of labels. Separate them with "
                 "commas, semicolons or tabs, and put quotes around the texts."
@@ -128,7 +167,8 @@ class TextTable(_Text):
             table.require_header()
         longest = max(free, key=lambda name: table.columns[free[name]].characters(), default="")
         text = text or free.pop("text" if "text" in free else longest)
-        return text, target or free.get("label") or list(free.values())[-1]
+        last = None if needs_no_labels else list(free.values() or [None])[-1]
+        return text, target or free.get("label") or last
 
 
 class Imdb(TextTable):
@@ -140,13 +180,13 @@ class Imdb(TextTable):
     path: Path = Path("aclImdb")
     """The aclImdb folder, or a folder with train.csv and test.csv (text,label), gzipped or not."""
 
-    def _splits(self, wanted: Wanted) -> list[_Split]:
+    def _splits(self, wanted: Wanted) -> list[TextSplit]:
         return [
             replace(split, labels=tuple(_SENTIMENTS.get(fold(name), name) for name in split.labels))
             for split in self._as_stored(wanted)
         ]
 
-    def _as_stored(self, wanted: Wanted) -> list[_Split]:
+    def _as_stored(self, wanted: Wanted) -> list[TextSplit]:
         for root in (self.path, self.path / "aclImdb"):
             if (root / "train" / "pos").is_dir():
                 for option in (name for name in ("text", "target") if getattr(self, name)):
@@ -174,14 +214,16 @@ def _warn_of_other_tables(folder: Path, used: list[Path]) -> None:
         logger.warning("%s: not using %s.", folder, abridge(names))
 
 
-def _split_of(table: Table, text: str, target: str, client: str | None) -> _Split:
-    text, target = table.find(text, "data.text"), table.find(target, "data.target")
-    drop_rows_without(table, target)
+def _split_of(table: Table, text: str, target: str | None, client: str | None) -> TextSplit:
+    text = table.find(text, "data.text")
+    if target is not None:
+        drop_rows_without(table, target := table.find(target, "data.target"))
     groups = None if client is None else client_numbers(table, client)
-    return _Split(tuple(table.columns[text]), tuple(table.columns[target]), groups)
+    texts = tuple(table.columns[text])
+    return TextSplit(texts, tuple(table.columns[target]) if target else ("",) * len(texts), groups)
 
 
-def _reviews(folder: Path, encoding: str | None) -> _Split:
+def _reviews(folder: Path, encoding: str | None) -> TextSplit:
     """Read the reviews in a fixed shuffled order, so that `train_size` takes both classes."""
     files = [file for label in ("neg", "pos") for file in sorted(folder.glob(f"{label}/[!.]*.txt"))]
     files = [files[place] for place in generator(0, "imdb").permutation(len(files))]
@@ -190,4 +232,4 @@ def _reviews(folder: Path, encoding: str | None) -> _Split:
     if notices:
         more = f" Of the files in {folder}, {len(notices):,} are not UTF-8."
         logger.warning("%s", notices[0] + more * (len(notices) > 1))
-    return _Split(texts, tuple(file.parent.name for file in files))
+    return TextSplit(texts, tuple(file.parent.name for file in files))

@@ -17,7 +17,10 @@ _SOURCES = {
 _PANELS = {
     "loss": "Loss",
     "gap": "Loss above the minimum",
+    "perplexity": "Perplexity",
     "accuracy": "Accuracy",
+    "auc": "AUC",
+    "f1": "F1",
     "rmse": "Root mean squared error",
     "consensus_distance": "Consensus distance",
 }
@@ -38,7 +41,7 @@ def draw_curves(rows: list[dict[str, Any]], title: str, path: Path) -> None:
                 label, colour = _SOURCES[source]
                 marker = "o" if len(points) <= _FEW_POINTS else None
                 axes.plot(*zip(*points.items(), strict=True), label=label, c=colour, marker=marker)
-            if metric != "accuracy":
+            if metric not in ("accuracy", "auc", "f1"):
                 fit_scale(axes.yaxis, [v for points in found.values() for v in points.values()])
             label_rounds(axes)
             axes.set_ylabel(_PANELS[metric])

@@ -1,5 +1,6 @@
 """The names of metrics and costs, for people."""
 
+import re
 from typing import NamedTuple
 
 _NAMES = {
@@ -15,6 +16,7 @@ _NAMES = {
 
 def metric_label(metric: str) -> str:
     text = metric.replace("_", " ").replace("rmse", "RMSE").replace("own ", "own models' ")
+    text = re.sub(r"\b(auc|f1)\b", lambda found: found[1].upper(), text)
     return _NAMES.get(metric, text[:1].upper() + text[1:])
 
 

@@ -16,10 +16,12 @@ from fedsim.experiments.scenario.sweep import SweepSettings
 from fedsim.experiments.sweeps import index
 
 _MAX_PANELS = 4
+_SCORES = frozenset({"auc", "auroc", "f1", "precision", "recall", "iou", "dice", "r2", "score"})
 
 
 def higher_is_better(metric: str) -> bool:
-    return "accuracy" in metric
+    """Any other metric, a user's own included, is taken for an error."""
+    return "accuracy" in metric or not _SCORES.isdisjoint(metric.lower().split("_"))
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,8 @@ class Study:
     def metrics(self) -> list[str]:
         splits = (s for s in ("test", "validation", "train") if f"{s}_loss" in self.logged)
         split = next(splits, "local")
-        usual = [f"{split}_{name}" for name in ("accuracy", "rmse", "loss")]
+        names = ("perplexity", "accuracy", "auc", "f1", "rmse", "loss")
+        usual = [f"{split}_{name}" for name in names]
         return [metric for metric in self.settings.metrics or usual if self.has(metric)]
 
     def has(self, metric: str) -> bool:

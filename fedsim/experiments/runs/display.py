@@ -14,7 +14,7 @@ from rich.progress import (
 from fedsim.core.errors import abridge
 
 _HELD_OUT = ("test", "validation", "train")
-_SHOWN = ("loss", "accuracy", "rmse")
+_SHOWN = ("loss", "perplexity", "accuracy", "rmse")
 
 
 def aligned(lines: dict[str, str]) -> str:
@@ -26,6 +26,8 @@ def headline_metrics(row: dict[str, Any]) -> dict[str, str]:
     """The loss and accuracy on the best data that the row was evaluated on."""
     split = next((s for s in _HELD_OUT if f"{s}_loss" in row), "local")
     values = {f"{split} {name}": row.get(f"{split}_{name}") for name in _SHOWN}
+    others = [key for key in row if key.startswith(f"{split}_") and split != "local"]
+    values |= {key.replace("_", " "): row[key] for key in others if key != f"{split}_gap"}
     values["own models"] = row.get(f"own_{split}_accuracy")
     values["consensus distance"] = row.get("consensus_distance")
     values["epsilon" if row.get("secret_noise") else "epsilon (simulated)"] = row.get("epsilon")

@@ -5,15 +5,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from fedsim.core.errors import blame_input
 from fedsim.core.limits import within_memory
 from fedsim.core.randomness import Integers
 from fedsim.core.storage.formats import FORMAT
+from fedsim.data.augmentation import Augmentation
 from fedsim.data.dataset import Dataset, load_dataset
 from fedsim.data.remote import Remote
-from fedsim.data.samples import ClientData
+from fedsim.data.samples import ClientData, SampleStore
 from fedsim.data.spec import DataSpec
 from fedsim.experiments.runs.fingerprints import Fingerprints
 from fedsim.experiments.runs.footprint import require_room_for_training
@@ -26,10 +26,12 @@ from fedsim.federation.node.node import NodeSetup
 from fedsim.federation.server.coordinator import Coordinator
 from fedsim.federation.server.evaluator import Evaluator
 from fedsim.federation.server.state import ServerState
+from fedsim.federation.server.whole_set_metrics import WholeSetMetrics
 from fedsim.federation.stages.context import StageContext
 from fedsim.federation.strategy import Federation
 from fedsim.federation.trial_round import run_trial_round
 from fedsim.models.assembly import Assembled, assemble
+from fedsim.models.stored_weights import StoredWeights
 from fedsim.runtimes.superlink.apps import Blueprint
 from fedsim.training.backends.choice import choose_backend
 
@@ -62,12 +64,12 @@ class Experiment:
     def prepare(
         cls,
         scenario: Scenario,
-        start: dict[str, Tensor] | None = None,
+        start: StoredWeights | None = None,
         remote: Remote | None = None,
         *,
         format: int = FORMAT,
     ) -> "Experiment":
-        """`start`, a `state_dict`, replaces the initial weights of the scenario's model.
+        """`start` replaces the initial weights of the scenario's model.
 
         With `remote` no data is read, and the clients of `setup` hold made-up samples.
         """
@@ -76,7 +78,7 @@ class Experiment:
 
     @classmethod
     def _prepare(
-        cls, scenario: Scenario, start: dict[str, Tensor] | None, remote: Remote | None, format: int
+        cls, scenario: Scenario, start: StoredWeights | None, remote: Remote | None, format: int
     ) -> "Experiment":
         fingerprints = Fingerprints.of(scenario.document)  # before a long load leaves time to edit
         scenario.runtime.check()
@@ -90,6 +92,8 @@ class Experiment:
         assembled = assemble(scenario.model, scenario.loss, data, scenario.seed, start, format)
         data = replace(data, spec=assembled.spec)
         model, layout = assembled.model, assembled.model.layout
+        model.evaluation_batch_size = scenario.client.evaluation_batch_size
+        augmentation = Augmentation.of(scenario.data.augment, data.spec, assembled.examples.whole())
         if scenario.runtime.backend != "auto":
             wanted = scenario.runtime.backend
             choose_backend(wanted, model, assembled.examples, scenario.client, on_gpu=False)
@@ -115,8 +119,9 @@ class Experiment:
             split: data.spec.prepare(held, layout.dtype).to(device)
             for split, held in data.held_out.items()
         }
+        metrics = _whole_set_metrics(scenario, assembled, held_out)
         evaluator = Evaluator(
-            model.copy_to(device), held_out, federation, strategy, server, scenario.rounds
+            model.copy_to(device), held_out, federation, strategy, server, scenario.rounds, metrics
         )
         scheduler = build_scheduler(scenario, evaluator, remote is not None)
         sections = {name: getattr(scenario, name, None) for name in SECTIONS}
@@ -139,7 +144,10 @@ class Experiment:
             data=shares,
             state_bytes=scenario.runtime.state_megabytes * 2**20,
             format=format,
+            augmentation=augmentation,
         )
+        if scenario.client.autocast and layout.dtype == torch.float64:
+            logger.warning("client.autocast has no effect: it leaves a float64 model as it is.")
         if requested:  # a stage may refuse the strategy, or adapt to it
             with blame_input("strategy.name: a trial step failed", "Correct it."):
                 trial = run_trial_round(setup, coordinator, initial)
@@ -152,6 +160,12 @@ class Experiment:
         for stage in stages:
             notes |= stage.notes()
         notes |= scheduler.notes()
+        if augmentation is not None:
+            given = scenario.data.augment
+            listed = [given] if isinstance(given, str) else given or []
+            notes["augmentation"] = ", ".join(
+                e if isinstance(e, str) else e["name"] for e in listed
+            )
         if scenario.devices is not None and remote is not None:
             notes["devices"] = "real ones, so [devices] is not used"
         if server.deadline and scenario.devices is None and remote is None:
@@ -171,9 +185,24 @@ class Experiment:
         )
 
 
+def _whole_set_metrics(
+    scenario: Scenario, assembled: Assembled, held_out: dict[str, SampleStore]
+) -> WholeSetMetrics | None:
+    if not scenario.model.metrics:
+        return None
+    if not held_out:
+        logger.warning("model.metrics has no effect: the server holds no test samples.")
+        return None
+    metrics = WholeSetMetrics.of(scenario.model.metrics, assembled.model.task, assembled.spec)
+    metrics.check(assembled.model.copy_to(assembled.model.device), max(held_out.values(), key=len))
+    return metrics
+
+
 def split_data(scenario: Scenario, format: int = FORMAT) -> tuple[Dataset, Integers, int]:
     """The data, the owner of each training sample, and the number of clients."""
-    wanted = replace(scenario.partition.wanted(scenario.seed), format=format)
-    data = load_dataset(scenario.data, wanted)
+    data = load_dataset(scenario.data, scenario.wanted_of_data(format))
     owners, clients = scenario.partition.split(data, scenario.seed)
+    if len(rows := np.flatnonzero(owners >= 0)) < len(owners):
+        logger.warning("The partition leaves %s samples unused.", f"{len(owners) - len(rows):,}")
+        data, owners = replace(data, train=data.train[rows], groups=None), owners[rows]
     return *scenario.selection.apply(data, owners, scenario.seed), clients

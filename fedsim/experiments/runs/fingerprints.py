@@ -12,6 +12,8 @@ from fedsim.experiments.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
+_BESIDE_THE_DATA = ("data.augment", "data.collate")
+
 
 def named_paths(document: dict[str, Any]) -> dict[str, Path]:
     """The files and folders of a checked scenario, by the key that names each."""
@@ -25,7 +27,8 @@ def named_files(document: dict[str, Any]) -> dict[str, Path]:
     return {
         key: path
         for key, path in named_paths(document).items()
-        if not key.startswith("data.") and user_files.source_of(path).is_file()
+        if (key in _BESIDE_THE_DATA or not key.startswith("data."))
+        and user_files.source_of(path).is_file()
     }
 
 

@@ -10,7 +10,6 @@ from fedsim.core import user_code
 from fedsim.core.errors import InputError
 from fedsim.core.options import dotted
 from fedsim.core.storage.disk_space import writing_to_scratch
-from fedsim.core.storage.tensor_files import load_tensors
 from fedsim.experiments.run_folder import RunFolder
 from fedsim.experiments.runs.experiment import Experiment
 from fedsim.experiments.runs.fingerprints import named_paths
@@ -18,6 +17,7 @@ from fedsim.experiments.runs.footprint import require_room_for_state
 from fedsim.experiments.runs.relocation import relocated
 from fedsim.experiments.runs.request import Request, drafted
 from fedsim.experiments.runs.result import Result
+from fedsim.experiments.runs.saved_model import stored_weights
 from fedsim.experiments.runs.signals import Signals
 from fedsim.experiments.runs.supervision import Connection, create_run, serve_run
 from fedsim.experiments.scenario.draft import Draft, ScenarioSource
@@ -89,11 +89,11 @@ def resume_run(path: Path, request: Request) -> Result:
                 f"{key}: a run that has begun can change only rounds, runtime and where its files "
                 f"are. For other settings start a new run from {folder.scenario}."
             )
-    for key, path in paths.items():
-        is_lost = user_code.is_reference(values[key]) and not path.exists()
+    for key, file in paths.items():
+        is_lost = user_code.is_reference(values[key]) and not file.exists()
         if is_lost and key not in request.overrides:
             raise InputError(
-                f"{key}: there is no file {path}. Say where it is now, with "
+                f"{key}: there is no file {file}. Say where it is now, with "
                 f"--set {key}=FILE.py{_object_of(values[key])}."
             )
     user_code.announce(values | request.overrides)
@@ -108,7 +108,7 @@ def resume_run(path: Path, request: Request) -> Result:
         manifest = folder.read_json(folder.manifest)
         with folder.reading():
             draft.name, checksum = manifest["name"], manifest["data_checksum"]
-        start = load_tensors(folder.start, "Restore it from a copy, or start a new run.")
+        start = stored_weights(folder, folder.start, "Restore it from a copy, or start a new run.")
         scenario = check_scenario(draft, request.live)
         prepare = partial(Experiment.prepare, start=start, format=folder.format())
         experiment = request.prepare(scenario, prepare)
@@ -125,7 +125,9 @@ def resume_run(path: Path, request: Request) -> Result:
 
 def _object_of(value: object) -> str | None:
     """The ":name" of a reference, and nothing of a plain path."""
-    return None if value is None else str(value).removeprefix(user_code.without_name(str(value)))
+    if value is None:
+        return None
+    return f":{str(value).rpartition(':')[2]}" if user_code.is_reference(value) else ""
 
 
 @contextmanager

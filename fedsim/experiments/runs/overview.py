@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from fedsim.data.lazy.store import LazySamples
 from fedsim.experiments.runs.experiment import Experiment
 from fedsim.federation.schedulers.efforts import EffortRule
 
@@ -20,6 +21,7 @@ def overview(experiment: Experiment) -> dict[str, str]:
     unusual = scenario.strategy.model_dump(mode="json", exclude_defaults=True)
     options = ", ".join(f"{option} {value}" for option, value in unusual.items())
     by_effort = any(isinstance(section, EffortRule) for section in scenario.plugins.values())
+    length = f"steps {client.steps:,}" if client.steps else f"epochs {client.epochs:g}"
     return {
         "data": f"{document['data']['name']}: {_data_in_words(experiment)}",
         "clients": f"{len(sizes):,}, {kind}, with {sizes.min():,} to "
@@ -27,7 +29,9 @@ def overview(experiment: Experiment) -> dict[str, str]:
         "model": f"{document['model']['name']}: {layout.parameters.size:,} trainable "
         f"parameters, {str(layout.dtype).removeprefix('torch.')}",
         "local work": f"{client.optimizer}, rate {client.lr:g}, batch {client.batch_size}, "
-        + ("epochs by effort" if by_effort else f"epochs {client.epochs:g}"),
+        + ("epochs by effort" if by_effort else length)
+        + f", weight decay {client.weight_decay:g}" * bool(client.weight_decay)
+        + f", autocast to {client.autocast}" * bool(client.autocast),
         "strategy": document["strategy"]["name"] + (f": {options}" if options else ""),
         **experiment.notes,
     }
@@ -42,6 +46,14 @@ def _data_in_words(experiment: Experiment) -> str:
     counts = ", ".join(f"{count:,} {name}" for name, count in splits.items())
     task = f"{len(spec.classes)} classes" if spec.classes else "regression"
     task = task if spec.outputs else "no targets"
+    task += " for each position" * bool(spec.positions and spec.target_shape)
+    task = "predicting the next token" if spec.next_token else task
+    if isinstance(store := experiment.setup.data.samples, LazySamples):
+        task += "; loaded batch by batch" + ", with random transforms" * store.reader.is_random
+    if spec.kind == "structured":
+        names = [form.name for form in spec.inputs if form.name]
+        parts = ", ".join(names) or ("in a tuple" if spec.inputs[1:] else "that differ in shape")
+        return f"{counts}; inputs {parts}; {task}"
     if spec.vocabulary:
         return (
             f"{counts}; {spec.input_shape[0]} tokens of {len(spec.vocabulary) - 1:,} words, {task}"

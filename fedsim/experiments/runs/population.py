@@ -13,6 +13,8 @@ from fedsim.federation.server.state import ServerState
 _MOST_CLIENTS = 1000
 # Scoring stops after this many samples, or in a long run after this share of its gradients.
 _SCORED_SAMPLES, _SHARE_OF_WORK = 10_000, 0.1
+# For a large model, fewer: as many as have this many bytes of activations.
+_SCORED_BYTES = 4 * 10**9
 
 
 def survey(experiment: Experiment, state: ServerState, work: int, status: str) -> dict[str, Any]:
@@ -25,12 +27,17 @@ def survey(experiment: Experiment, state: ServerState, work: int, status: str) -
     clients = choose(min(len(sizes), _MOST_CLIENTS), len(sizes), seed, "survey")
     found: dict[str, Any] = {"population": len(sizes), "client": clients.tolist()}
     found["samples"] = sizes[clients].tolist()
-    if experiment.spec.classes and experiment.scenario.privacy is None:
+    if (
+        experiment.spec.classes
+        and experiment.spec.has_labels
+        and experiment.scenario.privacy is None
+    ):
         found["labels"] = label_counts(experiment, clients).tolist()
     if status == "completed":
         order = clients[np.argsort(hashed(seed, "scored", clients))]
         before = sizes[order].cumsum() - sizes[order]
-        budget = max(_SCORED_SAMPLES, _SHARE_OF_WORK * work)
+        affordable = _SCORED_BYTES / coordinator.evaluator.model.traits.bytes_per_example
+        budget = max(min(_SCORED_SAMPLES, affordable), _SHARE_OF_WORK * work)
         with seeded(seed, "survey", device=coordinator.evaluator.model.device):
             chosen = order[(before < budget) & (sizes[order] > 0)].tolist()
             scores = {client: _score(experiment, state, client) for client in chosen}
@@ -50,7 +57,7 @@ def tails(population: dict[str, Any]) -> dict[str, float]:
 
 def label_counts(experiment: Experiment, clients: Integers) -> Integers:
     data, classes = experiment.setup.data, len(experiment.spec.classes)
-    labels = data.samples.targets.numpy()
+    labels = data.samples.labels.numpy()
     own = (
         data.indices[start : start + size]
         for start, size in zip(*data.locate(clients), strict=True)

@@ -59,7 +59,7 @@ def _with_paths(table: dict[str, Any], paths: dict[str, Path], prefix: str = "")
             return _with_paths(value, paths, f"{key}.")
         if key not in paths:
             return value
-        return f"{paths[key]}{value.removeprefix(user_code.without_name(value))}"
+        return value.replace(user_code.without_name(value), str(paths[key]), 1)
 
     return {name: value_of(f"{prefix}{name}", value) for name, value in table.items()}
 

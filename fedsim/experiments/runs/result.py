@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from fedsim.core.randomness import seeded
 from fedsim.core.storage.tensor_files import save_tensors
+from fedsim.data.samples import Samples, SampleStore
 from fedsim.experiments.pictures.curves import draw_curves
 from fedsim.experiments.pictures.fits import can_draw_fit, draw_fit
 from fedsim.experiments.pictures.paths import draw_paths
@@ -19,11 +20,13 @@ from fedsim.experiments.runs.experiment import Experiment
 from fedsim.experiments.runs.population import survey, tails
 from fedsim.federation.messages import SUMMED
 from fedsim.federation.server.state import OWN_MODELS, ServerState
-from fedsim.models.source import Trained
+from fedsim.models.adaptation import save_adapter
+from fedsim.models.source import ModelSource, Trained
 from fedsim.training.module_with_loss import LOSS_PREFIX
 
 _EVALUATED = ("test_", "validation_", "train_", "own_", "risk_", "secret_noise")
 _OPTIONAL = ("payment", "simulated_seconds")
+_INSPECTED_SAMPLES = 2000
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,7 @@ def write_results(
     trained = assembled.model_at(state.model, state.buffers)
     module = trained.module
     save_tensors(folder.model, assembled.state_dict(module))
+    save_adapter(module, folder.adapter)
     if loss := trained.loss_state():
         save_tensors(folder.loss, {name.removeprefix(LOSS_PREFIX): v for name, v in loss.items()})
     if scenario.strategy.own_models:
@@ -99,9 +103,12 @@ def write_results(
 def _inspect(
     experiment: Experiment, module: nn.Module, title: str, folder: RunFolder
 ) -> dict[str, Any]:
-    train = experiment.setup.data.samples
-    test = experiment.coordinator.evaluator.held_out.get("test", train).to(torch.device("cpu"))
-    train = train if experiment.remote is None else test
+    source, spec = experiment.scenario.model, experiment.spec
+    if not spec.is_plain or not (can_draw_fit(spec) or type(source).inspect != ModelSource.inspect):
+        return {}
+    own = experiment.setup.data.samples
+    test = _some_in_memory(experiment.coordinator.evaluator.held_out.get("test", own))
+    train = _some_in_memory(own) if experiment.remote is None else test
     trained = Trained(module, experiment.assembled.model.task, experiment.spec, train, test, title)
     with torch.no_grad(), seeded(experiment.scenario.seed, "inspection"):
         if can_draw_fit(experiment.spec) and trained.task.gives_predictions:
@@ -114,6 +121,11 @@ def _inspect(
                 folder.fit,
             )
         return experiment.scenario.model.inspect(trained, folder.path)
+
+
+def _some_in_memory(store: SampleStore) -> Samples:
+    stride = 1 if isinstance(store, Samples) else 1 + len(store) // _INSPECTED_SAMPLES
+    return store[::stride].in_memory().to(torch.device("cpu"))
 
 
 def _own_models(experiment: Experiment, state: ServerState) -> dict[str, Tensor]:

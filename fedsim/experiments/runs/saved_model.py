@@ -17,7 +17,13 @@ from fedsim.experiments.runs.fingerprints import mention_changed_files
 from fedsim.experiments.runs.relocation import relocated
 from fedsim.experiments.scenario.draft import Draft
 from fedsim.experiments.scenario.scenario import check_scenario
-from fedsim.models.assembly import load_weights
+from fedsim.models.stored_weights import StoredWeights, load_weights
+
+
+def stored_weights(folder: RunFolder, file: Path, remedy: str) -> StoredWeights:
+    with folder.reading():
+        checksum = folder.read_json(folder.manifest).get("frozen", {}).get("sha256")
+    return StoredWeights(load_tensors(file, remedy), checksum)
 
 
 @dataclass(frozen=True)
@@ -26,6 +32,7 @@ class SavedModel:
     section: dict[str, Any]
     """The scenario's `[model]`, less its loss."""
     spec: DataSpec
+    seed: int
 
     @classmethod
     def of(cls, path: Path) -> "SavedModel":
@@ -33,9 +40,9 @@ class SavedModel:
         if not folder.model.exists():
             raise InputError(f"{path} holds no model yet. Finish the run with `fedsim resume`.")
         with folder.reading():
-            section = relocated(folder.read_scenario(), folder)["model"]
-            section.pop("loss", None)
-        return cls(folder, section, folder.read_spec())
+            document = relocated(folder.read_scenario(), folder)
+            section = {k: v for k, v in document["model"].items() if k != "loss"}
+            return cls(folder, section, folder.read_spec(), document["seed"])
 
     def require(self, name: str, command: str) -> "SavedModel":
         if self.section["name"] != name:
@@ -50,10 +57,12 @@ class SavedModel:
         draft = Draft({"model": self.section}, "model", self.folder.scenario)
         scenario = check_scenario(draft, {})
         mention_changed_files(self.folder, scenario.document)
-        state = load_tensors(self.folder.model, "`fedsim resume` writes it again.")
-        with seeded(0, "model"):
-            module = scenario.model.restore(self.spec, state)
-        load_weights(module, state)
+        weights = stored_weights(self.folder, self.folder.model, "`fedsim resume` writes it again.")
+        source = scenario.model
+        with seeded(self.seed, "model"):
+            built = source.make(self.spec, weights.tensors)
+            module = source.adapt(built, built.module) if source.lora else built.module
+        load_weights(module, weights)
         module.eval()
         return module
 

@@ -41,6 +41,11 @@ def create_run(folder: RunFolder, experiment: Experiment, **more: Any) -> None:
         "relative_paths": relative_paths(experiment.scenario.document, folder.path),
         "data": experiment.spec.model_dump(mode="json"),
     }
+    if assembled.frozen_checksum is not None:
+        source = assembled.origin or experiment.scenario.document["model"]["name"]
+        manifest["frozen"] = {"source": source, "sha256": assembled.frozen_checksum}
+    if (preprocess := assembled.model.task.call.preprocess) is not None:
+        manifest["preprocessing"] = str(preprocess)
     try:
         folder.write_scenario(experiment.scenario.document)
         save_tensors(folder.start, assembled.start())

@@ -1,7 +1,7 @@
 """A checked scenario."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
@@ -12,9 +12,10 @@ from fedsim.core import user_code
 from fedsim.core.errors import InputError, blame_input
 from fedsim.core.options import Options
 from fedsim.core.randomness import seeded
+from fedsim.core.storage.formats import FORMAT
 from fedsim.data.coresets.settings import Selection
 from fedsim.data.partitions import Partition
-from fedsim.data.source import DataSource
+from fedsim.data.source import DataSource, Wanted
 from fedsim.experiments.scenario import validation_messages
 from fedsim.experiments.scenario.draft import Draft
 from fedsim.experiments.scenario.sections import (
@@ -68,6 +69,10 @@ class Scenario:
     """The same as TOML values, with every default filled in and every path absolute."""
     unused: dict[str, str]
     """The notice for each key that was set and has no effect."""
+
+    def wanted_of_data(self, format: int = FORMAT) -> Wanted:
+        wanted = self.partition.wanted(self.seed)
+        return replace(wanted, format=format, tokenizer=self.model.tokenizer())
 
     @property
     def label(self) -> str:
@@ -128,6 +133,7 @@ def _choose(family: Family, given: dict[str, Any], draft: Draft, live: Any) -> t
     _refuse_if_live(name, family.key, family.section)
     if user_code.is_reference(name):
         name = user_code.anchor(name, draft.folder_for(family.key))
+    name = user_code.anchor_local_copy(name, draft.folder_for(family.key))
     chosen = family.resolve(name)
     if draft.is_overridden(family.key):
         given = _still_apply(chosen, family, name, given, draft)

@@ -9,9 +9,10 @@ from pydantic import Field
 
 from fedsim.core import user_code
 from fedsim.core.errors import InputError, blame_input, suggest
-from fedsim.core.options import FunctionOptions, Options
+from fedsim.core.options import FunctionOptions, NamedOptions, Options
 from fedsim.data import partitions
 from fedsim.data.coresets import settings as selection
+from fedsim.data.flower_partitions import FlowerPartition
 from fedsim.data.sources import (
     analytic,
     cifar,
@@ -19,11 +20,13 @@ from fedsim.data.sources import (
     digits,
     folder,
     function,
+    huggingface,
     mnist,
     rastrigin,
     synthetic,
     table,
     text,
+    torchvision,
     toy,
 )
 from fedsim.experiments.scenario.sweep import SweepSettings
@@ -46,6 +49,8 @@ from fedsim.models import (
     transformer,
 )
 from fedsim.models.constructions import models as controls
+from fedsim.models.pretrained.huggingface import HuggingFace
+from fedsim.models.pretrained.vision import Timm, Torchvision
 from fedsim.models.source import ModelFunction
 from fedsim.runtimes.local import LocalRuntime
 from fedsim.runtimes.ray.runtime import RayRuntime
@@ -76,13 +81,16 @@ class Family:
     plugin_base: type[Options] | None = None
     """The base of the classes that come from "file.py:Class" or from entry points."""
     entry_point_group: str = ""
+    prefixed: Mapping[str, type[NamedOptions]] = field(default_factory=dict)
+    """Each serves "prefix:NAME"."""
 
     @property
     def key(self) -> str:
         return f"{self.section}.{self.selector}"
 
     def names(self) -> list[str]:
-        return [*self.builtin, *sorted(entry_points(group=self.entry_point_group).names)]
+        installed = sorted(entry_points(group=self.entry_point_group).names)
+        return [*self.builtin, *installed, *(f"{prefix}:NAME" for prefix in self.prefixed)]
 
     def resolve(self, name: str) -> type[Options]:
         if name in self.builtin:
@@ -91,6 +99,9 @@ class Family:
             return self.functions.wrapping(user_code.load(name, self.key))
         if user_code.is_reference(name) and self.plugin_base is not None:
             return self._plugin(name, user_code.load(name, self.key))
+        prefix, _, rest = name.partition(":")
+        if prefix in self.prefixed and rest:
+            return self.prefixed[prefix].named(rest)
         for entry in entry_points(group=self.entry_point_group, name=name):
             with blame_input(f"{self.key}: loading '{name}' failed", "Reinstall its package."):
                 return self._plugin(name, entry.load())
@@ -154,6 +165,7 @@ DATA = Family(
         "muller-brown": analytic.MullerBrown,
     },
     functions=function.DataFunction,
+    prefixed={"hf": huggingface.HuggingFaceData, "torchvision": torchvision.TorchvisionData},
 )
 PARTITION = Family(
     "partition",
@@ -167,6 +179,7 @@ PARTITION = Family(
         "quantity": partitions.Quantity,
         "column": partitions.Column,
     },
+    prefixed={"flwr": FlowerPartition},
 )
 SELECTION = Family(
     "selection",
@@ -202,6 +215,7 @@ MODEL = Family(
         "point": point.Point,
     },
     functions=ModelFunction,
+    prefixed={"hf": HuggingFace, "timm": Timm, "torchvision": Torchvision},
 )
 STRATEGY = StrategyFamily(
     "strategy",

@@ -48,5 +48,7 @@ def _across_sections(sections: Mapping[str, Any]) -> dict[str, Reasons]:
             reasons["devices"] = dict.fromkeys(sections["devices"].option_names(), pooled)
     for name, section in sections.items():
         if isinstance(section, EffortRule):
-            reasons["client"] = {"epochs": f"[{name}] decides each client's epochs"}
+            reasons["client"] = dict.fromkeys(
+                ("epochs", "steps"), f"[{name}] decides each client's epochs"
+            )
     return reasons

@@ -42,6 +42,10 @@ def invalid_value(section: str, cls: type[Options], error: ValidationError) -> I
     if problems[0]["type"] == "missing":
         about = cls.model_fields[option].description or ""
         return InputError(f"{key}: is required and has no default. Set it. {about}".rstrip())
+    if problems[0]["type"] == "extra_forbidden":
+        inner, tables = str(problems[0]["loc"][-1]), _tables_in(cls.model_fields[option].annotation)
+        hint = suggest(inner, [name for table in tables for name in table.option_names()])
+        return InputError(f"{key}.{inner}: there is no such option here. {hint}")
     if problems[0]["type"] == "value_error":
         reason = problems[0]["msg"].removeprefix("Value error, ")
         return InputError(f"{key}: {reason}{'' if reason.endswith(('.', '?')) else '.'}")
@@ -58,6 +62,10 @@ def invalid_value(section: str, cls: type[Options], error: ValidationError) -> I
     )
     hint = did_you_mean(value, words) if isinstance(value, str) else ""
     return InputError(f"{key}: should {' or '.join(wanted)}, not {value!r}. {hint}".rstrip())
+
+
+def _tables_in(annotation: Any) -> list[type[Options]]:
+    return [p for p in get_args(annotation) if isinstance(p, type) and issubclass(p, Options)]
 
 
 def _literal_words(annotation: Any) -> list[str]:

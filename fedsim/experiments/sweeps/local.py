@@ -2,7 +2,6 @@
 
 import multiprocessing
 import os
-import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
@@ -11,6 +10,7 @@ from typing import Any
 
 import torch
 
+from fedsim.data.lazy.loader import exit_with_parent
 from fedsim.experiments.sweeps.jobs import Job, JobOutcome, attempt
 
 
@@ -49,14 +49,7 @@ def _work(job: Job, threads: int, environment: dict[str, str], pipe: Connection)
     os.setpgid(0, 0)  # Ctrl-C comes from the sweep alone: a second signal would skip the checkpoint
     os.environ.clear()
     os.environ.update(environment)
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    exit_with_parent()
     torch.set_num_threads(threads)
     with suppress(KeyboardInterrupt):
         pipe.send(attempt(job.run))
-
-
-def _exit_with_parent() -> None:
-    sweep = multiprocessing.parent_process()
-    assert sweep is not None
-    sweep.join()
-    os._exit(1)

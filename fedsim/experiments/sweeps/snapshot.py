@@ -32,7 +32,11 @@ _SPLIT_KEYS = ("seed", "data", "partition", "selection")
 
 
 def split_of(document: dict[str, Any]) -> dict[str, Any]:
-    return {name: document[name] for name in _SPLIT_KEYS}
+    """What decides the samples and their owners. A model with its own tokeniser does too."""
+    split, model = {name: document[name] for name in _SPLIT_KEYS}, document["model"]
+    if model["name"].startswith("hf:"):
+        split["model"] = {key: model[key] for key in ("name", "task", "revision") if key in model}
+    return split
 
 
 def data_checksum(scenario: Scenario, format: int) -> str:

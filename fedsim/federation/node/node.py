@@ -10,7 +10,8 @@ from torch import Tensor
 
 from fedsim.core.randomness import Integers, borrowed_global_generators, seeded
 from fedsim.core.storage.formats import FORMAT
-from fedsim.data.samples import ClientData, Samples
+from fedsim.data.augmentation import Augmentation
+from fedsim.data.samples import ClientData, SampleStore
 from fedsim.federation.cohort import Cohort
 from fedsim.federation.messages import (
     ENGINE_PREFIX,
@@ -40,7 +41,7 @@ class NodeSetup:
     """All that a node is built from."""
 
     model: Model
-    examples: Samples
+    examples: SampleStore
     backend: BackendName | Literal["auto"]
     settings: ClientSettings
     strategy: Strategy
@@ -49,10 +50,11 @@ class NodeSetup:
     data: ClientData
     state_bytes: int
     """The memory for the clients' state."""
-    held_out: dict[str, Samples] = field(default_factory=dict)
+    held_out: dict[str, SampleStore] = field(default_factory=dict)
     """Samples that only this node can evaluate on."""
     format: int = FORMAT
     """That of the run's folder, which decides how the generators are seeded."""
+    augmentation: Augmentation | None = None
 
     def client_state(self) -> dict[str, Tensor]:
         start, _ = self.model.read()
@@ -68,10 +70,11 @@ class Node:
         if on_gpu:
             require_gpu_support(setup.model.copy_to(device), setup.examples.to(device))
         data = setup.data.to(device)
+        data.samples.start_loading()
 
         def new_trainer() -> Trainer:
             backend = choice.build(setup.model.copy_to(device), setup.settings)
-            return Trainer(backend, data, setup.seed, wide_seeds=setup.format > 1)
+            return Trainer(backend, data, setup.seed, setup.format > 1, setup.augmentation)
 
         self._threads = ChunkThreads(new_trainer)
         self.trainer = self._threads.trainer

@@ -25,7 +25,7 @@ class SynchronousScheduler(Scheduler):
             start=state,
             lr=local.rate(round, max(self.rounds, 1)),
             cohort=cohort,
-            epochs=np.full(len(cohort), float(local.epochs)),
+            epochs=local.epochs_of(self.federation.sizes.numpy()[cohort]),
             online=np.ones(len(cohort), np.bool_),
             evaluates=self.settings.evaluates(round, self.rounds),
         )

@@ -1,6 +1,5 @@
 """A round on the server: from one state to the next, without changing the first."""
 
-import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -97,7 +96,7 @@ class Coordinator:
 
     def _evaluate(self, result: RoundResult, nodes: Nodes) -> RoundResult:
         scores = self.evaluator.evaluate(result.state, nodes)
-        is_finite = all(map(math.isfinite, scores.values()))
+        is_finite = self.evaluator.has_finite_losses(scores)
         outcome = result.outcome if is_finite else Outcome.LOSS_NOT_FINITE
         metrics = scores | self.evaluator.positions(result.state)
         return replace(result, outcome=outcome, metrics=metrics)

@@ -1,5 +1,7 @@
 """Measuring the server's model, and the clients' own where they have them."""
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean
@@ -9,27 +11,30 @@ import torch
 from torch import Tensor
 
 from fedsim.core.randomness import choose
-from fedsim.data.samples import Samples
+from fedsim.data.samples import SampleStore
 from fedsim.federation.messages import Broadcast, Scores
 from fedsim.federation.server.nodes import Nodes
 from fedsim.federation.server.state import ServerState
+from fedsim.federation.server.whole_set_metrics import WholeSetMetrics
 from fedsim.federation.settings import ServerSettings
 from fedsim.federation.strategy import Federation, Strategy
 from fedsim.training.layout import Buffers
 from fedsim.training.model import Model
+from fedsim.training.tasks import added
 
 _MOST_LOGGED_PARAMETERS = 3
-_METRICS = ("loss", "accuracy", "rmse", "gap")
+_METRICS = ("loss", "accuracy", "rmse", "gap", "perplexity")
 
 
 @dataclass(frozen=True)
 class Evaluator:
     model: Model
-    held_out: dict[str, Samples]
+    held_out: dict[str, SampleStore]
     federation: Federation
     strategy: Strategy
     settings: ServerSettings
     rounds: int
+    whole_set_metrics: WholeSetMetrics | None = None
 
     @property
     def device(self) -> torch.device:
@@ -63,6 +68,10 @@ class Evaluator:
         shared = self._measure(state.model, state.buffers, nodes)
         return shared | {f"own_{name}": value for name, value in means.items()}
 
+    def has_finite_losses(self, metrics: dict[str, float]) -> bool:
+        """A metric of the user's may be undefined, which is no divergence."""
+        return all(math.isfinite(metrics[name]) for name in metrics.keys() & self.metric_names())
+
     def positions(self, state: ServerState) -> dict[str, Any]:
         """The parameters themselves, where there are so few that they can be drawn."""
         if len(state.model) > _MOST_LOGGED_PARAMETERS:
@@ -72,7 +81,7 @@ class Evaluator:
 
     def surface(self, points: Tensor) -> Tensor:
         """An analytic objective's mean over the clients, at each of `points`."""
-        terms, counts = self.held_out["test"].targets.cpu().unique(dim=0, return_counts=True)
+        terms, counts = self.held_out["test"].labels.cpu().unique(dim=0, return_counts=True)
         values = torch.zeros(len(points), dtype=points.dtype)
         for term, count in zip(terms, counts, strict=True):
             values += count * self.model.task.losses(points, term.expand(len(points), -1))
@@ -94,13 +103,20 @@ class Evaluator:
         self, parameters: Tensor, buffers: Buffers, nodes: Nodes | None
     ) -> dict[str, float]:
         parameters = parameters.to(self.model.layout.dtype)
-        scores = [
-            {split: self.model.score(parameters, buffers, samples)}
-            for split, samples in self.held_out.items()
-        ]
+        scores: list[Scores] = []
+        further: dict[str, float] = {}
+        for split, samples in self.held_out.items():
+            model = self.model.at(parameters, buffers)
+            batches: Iterable[tuple[Any, Tensor]] = model.predictions(samples)
+            if self.whole_set_metrics is not None:
+                batches = list(batches)
+                found = self.whole_set_metrics(model.task, batches)
+                further |= {f"{split}_{name}": value for name, value in found.items()}
+            with torch.no_grad():
+                scores.append({split: added(model.task.score(*batch) for batch in batches)})
         if self.asks_clients and nodes is not None:
             scores += nodes.score(Broadcast(parameters, buffers, {}))
-        return self.pool(scores)
+        return further | self.pool(scores)
 
     def pool(self, scores: list[Scores]) -> dict[str, float]:
         splits = dict.fromkeys(split for own in scores for split in own)

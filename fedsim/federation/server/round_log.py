@@ -82,4 +82,4 @@ def _means(columns: dict[str, Any], accepted: NDArray[np.bool_]) -> dict[str, fl
 
 
 def _whole_if_possible(value: float) -> float:
-    return int(value) if value.is_integer() else value
+    return round(value) if abs(value - round(value)) < 1e-9 else value

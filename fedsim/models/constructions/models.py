@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from fedsim.core.errors import InputError
 from fedsim.data.points import Matrix
-from fedsim.data.samples import Samples
+from fedsim.data.samples import SampleStore
 from fedsim.data.spec import DataSpec
 from fedsim.models.constructions import clusters, simultaneous, width_two
 from fedsim.models.controlled_flow import Activation, ControlledFlow, OdeNetwork, Solver, affine
@@ -24,8 +24,8 @@ class Construction(ModelSource):
     def build(self, spec: DataSpec) -> nn.Module:
         raise InputError("model.name: a construction is computed from samples. Give it data.")
 
-    def build_for(self, spec: DataSpec, train: Samples) -> nn.Module:
-        inputs, targets = spec.prepare(train, torch.float64).tensors
+    def build_for(self, spec: DataSpec, train: SampleStore) -> nn.Module:
+        inputs, targets = spec.prepare(train.in_memory(), torch.float64).tensors
         seed = int(torch.randint(2**31, ()))
         return self._construct(spec, inputs.flatten(1).numpy(), targets.numpy(), seed)
 

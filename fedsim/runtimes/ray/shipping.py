@@ -1,16 +1,30 @@
 """Carrying the user's own Python code to actors on machines that do not have her files."""
 
+import io
+import mmap
 import sys
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
+import numpy as np
 from ray import cloudpickle
 
 from fedsim.core.errors import blame_input
 from fedsim.core.locations import is_users_file
+from fedsim.core.user_code import LOADED_PREFIX
 
 # Actors have these installed, even where this process runs them from a source checkout.
 _INSTALLED_EVERYWHERE = ("fedsim", "flwr", "numpy", "ray", "torch")
+
+
+class _Pickler(cloudpickle.CloudPickler):
+    def reducer_override(self, value: Any) -> Any:
+        """An array that is mapped from a file may be larger than the memory, and is mapped anew."""
+        if isinstance(value, np.memmap) and isinstance(value.base, mmap.mmap) and value.mode == "r":
+            order = "C" if value.flags.c_contiguous else "F"
+            return np.memmap, (value.filename, value.dtype, "r", value.offset, value.shape, order)
+        return super().reducer_override(value)  # type: ignore[no-untyped-call]
 
 
 def pack(value: object) -> bytes:
@@ -28,10 +42,11 @@ def pack(value: object) -> bytes:
         cloudpickle.register_pickle_by_value(module)
     try:
         with blame_input(
-            "runtime.kind: your model, loss or strategy cannot be sent to Ray's workers",
+            "runtime.kind: your model, loss, Dataset or strategy cannot be sent to Ray's workers",
             "Keep open files, locks and the like out of it and of the globals that it uses.",
         ):
-            return bytes(cloudpickle.dumps(value))
+            _Pickler(packed := io.BytesIO()).dump(value)  # type: ignore[no-untyped-call]
+            return packed.getvalue()
     finally:
         for module in modules:
             cloudpickle.unregister_pickle_by_value(module)
@@ -41,4 +56,5 @@ def _is_users_module(name: str, module: object) -> bool:
     if not isinstance(module, ModuleType) or name.partition(".")[0] in _INSTALLED_EVERYWHERE:
         return False
     file = vars(module).get("__file__")
-    return vars(module).get("__name__") == name and bool(file) and is_users_file(Path(str(file)))
+    is_users = name.startswith(LOADED_PREFIX) or (bool(file) and is_users_file(Path(str(file))))
+    return vars(module).get("__name__") == name and is_users

@@ -57,7 +57,8 @@ class App:
             )
         sections = {name: document[name] for name in ("data", "selection", "model", "strategy")}
         if str(sections["data"]["name"]).startswith("python:"):
-            del sections["data"]
+            augment = sections.pop("data").get("augment")  # the samples come as a share
+            sections |= {"data": {"augment": augment}} if augment else {}
         for stage in setup.stages:
             if isinstance(stage, Mechanism):
                 sections["privacy"] = _privacy(document["privacy"], stage)

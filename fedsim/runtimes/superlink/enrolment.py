@@ -11,6 +11,8 @@ from flwr.app import ConfigRecord, RecordDict
 from pydantic import BaseModel, Field, NonNegativeInt
 from torch import Tensor, nn
 
+from fedsim.core import user_code
+from fedsim.core.errors import InputError
 from fedsim.core.randomness import Integers
 from fedsim.core.tensor_groups import flatten, group
 from fedsim.federation.messages import from_record, to_record
@@ -73,6 +75,7 @@ class Enrolment:
             key: blueprint.document["runtime"][key]
             for key in ("device", "backend", "state_megabytes")
         }
+        simulated = {"adversary": blueprint.document["adversary"], "runtime": runtime}
         terms = Terms(
             run=run,
             seed=setup.seed,
@@ -83,11 +86,22 @@ class Enrolment:
             fed_back=next((s.fed_back for s in setup.stages if isinstance(s, Compressor)), ()),
             frozen=frozen_checksum(setup.model.module),
             population=len(setup.data.clients),
-            simulated={"adversary": blueprint.document["adversary"], "runtime": runtime},
+            simulated=simulated,
             format=setup.format,
         )
         start, buffers = setup.model.read()
         return cls(App.of(blueprint, setup), terms, start, buffers, scales, np.empty(0, np.int64))
+
+    def reading_the_data(self, document: dict[str, Any]) -> "Enrolment":
+        """For simulated devices on this machine, whose samples no share file can hold."""
+        if user_code.is_live(document["data"]["name"]):
+            raise InputError(
+                "data.name: a Dataset from Python that is not read once and for all cannot be sent "
+                'to other processes. Name it as "file.py:function", or set data.in_memory = true.'
+            )
+        sections = {name: document[name] for name in ("seed", "data", "partition")}
+        terms = self.terms.model_copy(update={"simulated": self.terms.simulated | sections})
+        return replace(self, terms=terms)
 
     def for_clients(self, clients: Integers) -> "Enrolment":
         return replace(self, clients=clients)

@@ -11,6 +11,7 @@ from flwr.serverapp import Grid
 
 from fedsim.core.errors import RunError
 from fedsim.core.storage.disk_space import scratch_folder
+from fedsim.data.samples import Samples
 from fedsim.federation import messages
 from fedsim.federation.node.node import NodeSetup
 from fedsim.runtimes.runtime import Runtime
@@ -30,6 +31,8 @@ class ProcessRuntime(Runtime):
         from fedsim.runtimes.superlink.process import superlink
 
         enrolment = Enrolment.of(blueprint, setup, uuid.uuid4().hex)
+        is_in_memory = isinstance(setup.data.samples, Samples)
+        enrolment = enrolment if is_in_memory else enrolment.reading_the_data(blueprint.document)
         count = min(self.workers or allocated_cpus(), len(setup.data.clients))
         threads = {"OMP_NUM_THREADS": str(max(1, allocated_cpus() // count))}
         with ExitStack() as stack:
@@ -43,7 +46,8 @@ class ProcessRuntime(Runtime):
                 _, key = DeviceBundle.create(
                     folder, authority, enrolment.app, address, shares.SHARE, True
                 )
-                shares.save_share(folder / shares.SHARE, setup.data.share(clients), {})
+                if is_in_memory:
+                    shares.save_share(folder / shares.SHARE, setup.data.share(clients), {})
                 link.control.register(key)
                 hosted[key] = clients
                 command = [sys.executable, "-P", "-m", "fedsim", "deploy", "join", folder]

@@ -1,5 +1,6 @@
 """A file with a node's share of simulated data, scaled and ready to train on."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -9,27 +10,29 @@ from fedsim.core.errors import InputError
 from fedsim.core.randomness import Integers
 from fedsim.core.storage.tensor_files import load_tensors, save_tensors
 from fedsim.core.tensor_groups import flatten, group
-from fedsim.data.samples import ClientData, Samples
+from fedsim.data.samples import ClientData, Samples, SampleStore
 
 SHARE = "share.safetensors"
 
 
-def save_splits(path: Path, splits: dict[str, Samples], **more: torch.Tensor) -> None:
-    save_tensors(path, flatten(**{split: vars(held) for split, held in splits.items()}) | more)
+def save_splits(path: Path, splits: Mapping[str, SampleStore], **more: torch.Tensor) -> None:
+    save_tensors(
+        path, flatten(**{split: vars(held.in_memory()) for split, held in splits.items()}) | more
+    )
 
 
-def splits_in(tensors: dict[str, torch.Tensor]) -> dict[str, Samples]:
+def splits_in(tensors: dict[str, torch.Tensor]) -> dict[str, SampleStore]:
     names = dict.fromkeys(key.partition("/")[0] for key in tensors if "/" in key)
     return {name: Samples(**group(tensors, name)) for name in names}
 
 
-def save_share(path: Path, data: ClientData, held_out: dict[str, Samples]) -> None:
+def save_share(path: Path, data: ClientData, held_out: Mapping[str, SampleStore]) -> None:
     """`data` is a result of `ClientData.share`, whose samples are in the order of its clients."""
     splits = {"train": data.samples} | {name: held for name, held in held_out.items() if len(held)}
     save_splits(path, splits, offsets=torch.from_numpy(data.offsets))
 
 
-def load_share(path: Path, clients: Integers) -> tuple[ClientData, dict[str, Samples]]:
+def load_share(path: Path, clients: Integers) -> tuple[ClientData, dict[str, SampleStore]]:
     tensors = load_tensors(path, "Copy the device's bundle again.")
     splits = splits_in(tensors)
     if "train" not in splits or len(tensors.get("offsets", ())) != len(clients) + 1:

@@ -70,4 +70,5 @@ class Backend(ABC):
         """The clients whose one batch has the gradient that the stopping test has just taken."""
         traits = self.model.traits
         is_same = traits.same_in_both_modes and traits.leaves_no_trace
+        is_same &= run.batcher.has_fixed_samples and self.settings.autocast is None
         return np.asarray((run.steps_per_epoch == 1) & is_same)

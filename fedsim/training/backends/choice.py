@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fedsim.core.errors import InputError, abridge
 from fedsim.core.randomness import seeded
-from fedsim.data.samples import ClientData, Samples
+from fedsim.data.samples import ClientData, Samples, SampleStore
 from fedsim.training.backends.base import Backend
 from fedsim.training.backends.fused.backend import FusedBackend
 from fedsim.training.backends.fused.chains import chain_of
@@ -22,6 +22,7 @@ from fedsim.training.backends.vmap.exact_operations import EXACT_UNDER_VMAP
 from fedsim.training.local_training import LocalTraining
 from fedsim.training.model import Model
 from fedsim.training.objective import Terms
+from fedsim.training.position_tasks import PositionClassification, PositionRegression
 from fedsim.training.settings import ClientSettings
 from fedsim.training.trainer import Trainer
 
@@ -58,12 +59,18 @@ class BackendChoice:
 def choose_backend(
     wanted: BackendName | Literal["auto"],
     model: Model,
-    examples: Samples,
+    examples: SampleStore,
     settings: ClientSettings,
     on_gpu: bool,
 ) -> BackendChoice:
     if wanted == "loop":
         return _loop("one client at a time, as asked", model, examples)
+    if not isinstance(examples, Samples):
+        return _only_loop(wanted, "the inputs are not one tensor of one shape", model, examples)
+    if isinstance(model.task, PositionClassification | PositionRegression):
+        return _only_loop(wanted, "a sample has a target for each position", model, examples)
+    if settings.autocast is not None:
+        return _only_loop(wanted, "autocast would round differently", model, examples)
     chain = None if wanted == "vmap" else chain_of(model, examples.inputs)
     unfolded = sum(layer.work for layer in chain or [] if isinstance(layer, Convolution))
     work = unfolded if chain else model.traits.convolution_work
@@ -79,12 +86,18 @@ def choose_backend(
             return fused
     if wanted != "fused" and (obstacle := _obstacle_to_vmap(model, examples, settings)) is None:
         return BackendChoice("vmap", "batched across clients")
+    return _only_loop(wanted, obstacle, model, examples)
+
+
+def _only_loop(
+    wanted: str, obstacle: str | None, model: Model, examples: SampleStore
+) -> BackendChoice:
     if wanted != "auto":
         raise InputError(f'runtime.backend: "{wanted}" cannot serve: {obstacle}. Use "auto".')
     return _loop(f"not vmap: {obstacle}", model, examples)
 
 
-def require_gpu_support(model: Model, examples: Samples) -> None:
+def require_gpu_support(model: Model, examples: SampleStore) -> None:
     if reason := failure(lambda: _step_and_gradient(BackendChoice("loop", ""), model, examples)):
         raise InputError(
             f"runtime.device: the model or its loss fails on the GPU ({reason}). Create its "
@@ -111,7 +124,7 @@ def _obstacle_to_vmap(model: Model, examples: Samples, settings: ClientSettings)
         return disagreement(VmapBackend, model, examples, width)
 
 
-def _loop(reason: str, model: Model, examples: Samples) -> BackendChoice:
+def _loop(reason: str, model: Model, examples: SampleStore) -> BackendChoice:
     """Large convolutions are faster with the channels last, which `view` cannot bear, for one."""
     plain, faster = (BackendChoice("loop", reason, None, last) for last in (False, True))
     if model.traits.convolution_work <= _HEAVY_CONVOLUTIONS:
@@ -123,7 +136,9 @@ def _loop(reason: str, model: Model, examples: Samples) -> BackendChoice:
     return plain if first_difference(results[0], wanted) else faster
 
 
-def _step_and_gradient(choice: BackendChoice, model: Model, examples: Samples) -> dict[str, Tensor]:
+def _step_and_gradient(
+    choice: BackendChoice, model: Model, examples: SampleStore
+) -> dict[str, Tensor]:
     """Try a step. Return the gradient in evaluation mode, which does not depend on random masks."""
     backend = choice.build(model.copy_to(model.device), ClientSettings(batch_size="full"))
     data = ClientData.from_owners(examples, np.zeros(len(examples), np.int64), 1)

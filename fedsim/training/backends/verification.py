@@ -81,8 +81,7 @@ class _Trial:
         sizes = [2 * width, width + (width + 1) // 2]
         owners = np.repeat([0, 1], sizes)
         samples = examples[np.arange(len(owners)) % len(examples)]
-        tensors = (t.to(dtype) if t.is_floating_point() else t for t in samples.tensors)
-        self._data = ClientData.from_owners(Samples(*tensors), owners, 2)
+        self._data = ClientData.from_owners(samples.cast(dtype), owners, 2)
         self._settings = ClientSettings(batch_size=width)
         parameters, self._buffers = self._model.read()
         with seeded(0, "probe"):

@@ -5,17 +5,17 @@ always trains the same way. The copy's weights are perturbed, since a layer of z
 happens before it.
 """
 
-import random
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from fedsim.core.randomness import seeded
+from fedsim.core.randomness import global_generator_states, seeded
+from fedsim.data.samples import Collated, SampleStore
 from fedsim.training.copying import gradient_hooks
 from fedsim.training.module_with_loss import ModuleWithLoss, name_of
 from fedsim.training.probing.attributes import attributes, changed
@@ -28,7 +28,6 @@ from fedsim.training.probing.operations import (
 from fedsim.training.tasks import output_tensors
 
 _PERTURBATION = 0.1
-# Through these, Python can branch on the data, and so do what no probe has seen.
 _VALUE_READERS = {"item", "tolist", "numpy", "equal", "allclose", "nonzero", "is_nonzero"}
 _VALUE_READERS |= {"__bool__", "__int__", "__float__", "__index__", "__array__", "__contains__"}
 _SIZE_READERS = {"shape", "size", "__len__", "numel", "nelement", "unbind", "split", "chunk"}
@@ -40,6 +39,8 @@ class Traits:
     """The PyTorch functions that it calls, in either mode."""
     side_effect: str | None
     """What it does beside computing a loss and updating buffers, if anything, in words."""
+    may_branch: bool
+    """Python reads values of tensors, and so may do on other data what no probe has seen."""
     draws_random_numbers: bool
     mixes_examples: bool
     """An example's output depends on the rest of its batch, so padding would change it."""
@@ -67,7 +68,7 @@ class Traits:
     @property
     def leaves_no_trace(self) -> bool:
         """Whether a pass is known to change nothing but buffers, so that a copy can be reused."""
-        return self.side_effect is None and self.operations.isdisjoint(_VALUE_READERS)
+        return self.side_effect is None and not self.may_branch
 
     @property
     def is_thread_safe(self) -> bool:
@@ -93,26 +94,27 @@ def perturbed(weights: Tensor) -> Tensor:
 
 
 @torch.enable_grad()
-def find_traits(original: ModuleWithLoss, inputs: Tensor, targets: Tensor) -> Traits:
+def find_traits(original: ModuleWithLoss, examples: SampleStore) -> Traits:
     """Probe with a batch of an even size, at least four."""
-    probe, half = original.copy(), len(inputs) // 2
+    probe, size, half = original.copy(), len(examples), len(examples) // 2
+    batch, halves = examples.whole(), (examples[:half].whole(), examples[half:].whole())
     trainable = {name_of(n): p for n, p in probe.named_parameters() if p.requires_grad}
     with seeded(0, "probe"), torch.no_grad():
         for value in trainable.values():
             value.copy_(perturbed(value))
     values = _tensors(original) | {name: value.clone() for name, value in trainable.items()}
     at_first = attributes(probe)
-    first, second = (_run(probe, True, values, inputs, targets) for _ in range(2))
+    first, second = (_run(probe, True, values, batch) for _ in range(2))
     unreached = tuple(name for name, value in trainable.items() if value.grad is None)
-    evaluated = _run(probe, False, values, inputs, targets)
+    evaluated = _run(probe, False, values, batch)
     passes = first, evaluated
     with seeded(0, "probe"):
-        pointwise_norms, convolution_work = _watch_layers(probe.train().module, inputs)
-        kept = _bytes_kept(probe, inputs, targets)
-        kept_for_half = _bytes_kept(probe, inputs[:half], targets[:half])
+        pointwise_norms, convolution_work = _watch_layers(probe.train(), batch, size)
+        kept = _bytes_kept(probe, batch)
+        kept_for_half = _bytes_kept(probe, halves[0])
         is_users = any(map(_is_users, probe.modules()))
-        recomputes = is_users and _recomputes(probe, inputs, targets)
-        independent = _treats_examples_alone(probe.module, inputs)
+        recomputes = is_users and _recomputes(probe, batch)
+        independent = _treats_examples_alone(probe, batch, halves)
     changes = list(dict.fromkeys(name for one in passes for name in one.changed_tensors))
     moved = [path for one in passes for path in changed(at_first, one.attributes)]
     own = {id(value) for part in probe.modules() for value in vars(part).values()}
@@ -135,6 +137,7 @@ def find_traits(original: ModuleWithLoss, inputs: Tensor, targets: Tensor) -> Tr
     return Traits(
         operations=names,
         side_effect=next((effect for effect, found in effects.items() if found), None),
+        may_branch=not names.isdisjoint(_VALUE_READERS),
         draws_random_numbers=draws,
         mixes_examples=normalises or bool(changes) or not independent,
         reads_batch_size=bool(names & _SIZE_READERS) and is_users,
@@ -145,7 +148,7 @@ def find_traits(original: ModuleWithLoss, inputs: Tensor, targets: Tensor) -> Tr
         unreached=unreached,
         foreign_leaves=frozenset(lasting - own),
         pointwise_norms=pointwise_norms,
-        bytes_per_example=max((kept - kept_for_half) // half, inputs[0].nbytes),
+        bytes_per_example=max((kept - kept_for_half) // half, examples.sample_bytes),
         convolution_work=convolution_work,
     )
 
@@ -170,14 +173,13 @@ def _run(
     probe: ModuleWithLoss,
     training: bool,
     values: dict[str, Tensor],
-    inputs: Tensor,
-    targets: Tensor,
+    batch: Collated,
 ) -> _Pass:
     """A forward and a backward pass from these `values`, which are put back afterwards."""
     probe.train(training).zero_grad()
     versions = {name: value._version for name, value in _tensors(probe).items()}
     with seeded(0, "probe"):
-        generators, batch = _generator_states(), (inputs.clone(), targets.clone())
+        generators, batch = global_generator_states(), batch.clone()
         with Operations() as operations:
             loss = probe(*batch)
         nodes = list(backward_graph(loss))
@@ -185,7 +187,7 @@ def _run(
         leaves = [node.variable for node in nodes if hasattr(node, "variable")]
         unmarked = [leaf for leaf in leaves if leaf.grad is None]
         loss.backward()
-        draws = generators != _generator_states()
+        draws = generators != global_generator_states()
     value, now = float(loss.detach()), _tensors(probe)
     del loss, nodes
     for leaf in unmarked:  # one may be the user's own
@@ -214,13 +216,8 @@ def _equal(one: Tensor, other: Tensor) -> bool:
     )
 
 
-def _generator_states() -> tuple[object, ...]:
-    numpy_state: Any = np.random.get_state()
-    torch_state = torch.get_rng_state().numpy().tobytes()
-    return torch_state, random.getstate(), numpy_state[1].tobytes(), numpy_state[2:]
-
-
-def _watch_layers(module: nn.Module, inputs: Tensor) -> tuple[tuple[str, ...], int]:
+def _watch_layers(probe: ModuleWithLoss, batch: Collated, size: int) -> tuple[tuple[str, ...], int]:
+    module = probe.module
     kinds = _BatchNorm | nn.Conv1d | nn.Conv2d | nn.Conv3d
     names = {layer: name for name, layer in module.named_modules() if isinstance(layer, kinds)}
     pointwise_norms: list[str] = []
@@ -229,18 +226,18 @@ def _watch_layers(module: nn.Module, inputs: Tensor) -> tuple[tuple[str, ...], i
     def watch(layer: Any, _: object, output: Tensor) -> None:
         if not isinstance(layer, _BatchNorm):
             work.append(output.numel() * layer.weight[0].numel())
-        elif output.numel() == len(inputs) * layer.num_features:
+        elif output.numel() == size * layer.num_features:
             pointwise_norms.append(names[layer])
 
     hooks = [layer.register_forward_hook(watch) for layer in names]
     if hooks:
-        module(inputs.clone())
+        probe.task.call(module, *batch.clone())
     for hook in hooks:
         hook.remove()
-    return tuple(pointwise_norms), sum(work) // len(inputs)
+    return tuple(pointwise_norms), sum(work) // size
 
 
-def _bytes_kept(probe: ModuleWithLoss, inputs: Tensor, targets: Tensor) -> int:
+def _bytes_kept(probe: ModuleWithLoss, batch: Collated) -> int:
     sizes: list[int] = []
 
     def measure(tensor: Tensor) -> Tensor:
@@ -248,24 +245,28 @@ def _bytes_kept(probe: ModuleWithLoss, inputs: Tensor, targets: Tensor) -> int:
         return tensor.detach()
 
     with torch.autograd.graph.saved_tensors_hooks(measure, lambda tensor: tensor):
-        probe(inputs.clone(), targets.clone())
+        probe(*batch.clone())
     return sum(sizes)
 
 
-def _recomputes(probe: ModuleWithLoss, inputs: Tensor, targets: Tensor) -> bool:
+def _recomputes(probe: ModuleWithLoss, batch: Collated) -> bool:
     """Checkpointing works through hooks on saved tensors, or through a function of its own."""
     try:
         with torch.autograd.graph.disable_saved_tensors_hooks(CHECKPOINTING):
-            loss = probe(inputs.clone(), targets.clone())
+            loss = probe(*batch.clone())
     except RuntimeError:
         return True
     return any(node.name().startswith("Checkpoint") for node in backward_graph(loss))
 
 
-def _treats_examples_alone(module: nn.Module, inputs: Tensor) -> bool:
+def _treats_examples_alone(
+    probe: ModuleWithLoss, batch: Collated, halves: Sequence[Collated]
+) -> bool:
     """Whether the first and the second half of a batch get the outputs that they would alone."""
-    halves = inputs.chunk(2)
-    whole, *parts = (output_tensors(module(batch.clone())) for batch in (inputs, *halves))
+    if not isinstance(batch.inputs, Tensor) or probe.task.call.returns_loss:
+        return False  # no shortcut takes such a module, so it need not be known
+    outputs = (probe.task.call(probe.module, *each.clone()) for each in (batch, *halves))
+    whole, *parts = map(output_tensors, outputs)
     for together, *apart in zip(whole, *parts, strict=True):
         if not together.dim() or any(part.shape != together.chunk(2)[0].shape for part in apart):
             return False

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 from fedsim.strategies.fedadmm import FedADMM
+from hub_models import save_tiny
 from support import REPOSITORY, write_cifar, write_mnist, write_reviews
 
 from fedsim import InputError
@@ -121,7 +122,12 @@ def test_adam_has_a_default_rate_of_its_own(run):
     assert run({"client.optimizer": "adam", "rounds": 10}).summary["test_accuracy"] > 0.8
 
 
-@pytest.mark.parametrize("name", bundled_scenarios())
+MARKS = {"resnet18-cifar": pytest.mark.vision, "lora-imdb": pytest.mark.xdist_group("transformers")}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=MARKS.get(name, ())) for name in bundled_scenarios()]
+)
 def test_every_bundled_scenario_runs_shortened(name, run, tmp_path):
     document = load(name).document
     data, keys = (
@@ -130,7 +136,11 @@ def test_every_bundled_scenario_runs_shortened(name, run, tmp_path):
     )
     if data == "imdb":
         write_reviews(tmp_path / "reviews.csv", 30)
-        keys |= {"data.path": "reviews.csv", "data.length": 8}
+        keys |= {"data.path": "reviews.csv", "data.length": 8, "data.train_size": None}
+    if name == "lora-imdb":
+        keys |= {"model.name": save_tiny("gpt2")}
+    if name == "segmentation":
+        keys |= {"data.train_size": 40, "data.test_size": 10}
     if data in ("mnist", "fashion-mnist", "cifar10"):
         (write_cifar if data == "cifar10" else write_mnist)(tmp_path / "data")
         keys |= {"data.path": "data", "data.train_size": None}

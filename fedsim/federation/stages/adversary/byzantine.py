@@ -1,16 +1,16 @@
 """The `[adversary]` section: Byzantine clients, for a robust method to withstand."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
-import torch
 from pydantic import NonNegativeInt, PositiveFloat
 from torch import Tensor
 
 from fedsim.core.errors import InputError, abridge
 from fedsim.core.options import Options
 from fedsim.core.randomness import Integers, choose
-from fedsim.data.samples import Samples
+from fedsim.data.samples import SampleStore
 from fedsim.data.spec import DataSpec
 from fedsim.federation.stages.base import Descent, Stage
 from fedsim.training.local_training import LocalTraining
@@ -52,14 +52,14 @@ class LabelFlip(_Byzantine):
     """Clients that train on class K-1-k for class k, or on negated regression targets."""
 
     def targets(self, honest: Tensor, spec: DataSpec) -> Tensor:
-        if spec.kind == "objective":
-            raise InputError(
-                'adversary.kind: an analytic objective has no labels. Use "sign-flip".'
-            )
+        if spec.kind == "objective" or spec.next_token:
+            what = "a language model" if spec.next_token else "an analytic objective"
+            raise InputError(f'adversary.kind: {what} has no labels. Use "sign-flip".')
         if spec.binary_targets:
             is_one_hot = honest.shape[1] > 1 and bool((honest.sum(dim=1) == 1).all())
             return honest.flip(1) if is_one_hot else 1 - honest
-        return len(spec.classes) - 1 - honest if spec.classes else -honest
+        flipped = len(spec.classes) - 1 - honest if spec.classes else -honest
+        return flipped.where(honest != spec.ignore_index, honest) if spec.positions else flipped
 
 
 class SignFlip(_Byzantine):
@@ -98,13 +98,11 @@ class ByzantineClients(Stage):
             return {}
         return {"Byzantine": f"client {abridge(self.clients, limit=10)}"}
 
-    def poison(self, samples: Samples, owners: Integers, spec: DataSpec) -> Samples:
+    def poison(self, samples: SampleStore, owners: Integers, spec: DataSpec) -> SampleStore:
         if not len(self.clients):
             return samples
-        rows = torch.from_numpy(np.isin(owners, self.clients))
-        targets = samples.targets.clone()
-        targets[rows] = self.adversary.targets(targets[rows], spec)
-        return Samples(samples.inputs, targets)
+        change = partial(self.adversary.targets, spec=spec)
+        return samples.relabelled(change, np.isin(owners, self.clients))
 
     def after_descent(self, descent: Descent, result: Tensor) -> Tensor:
         training, start = descent.training, descent.start

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from fedsim.core.randomness import Integers
-from fedsim.data.samples import ClientData, Samples
+from fedsim.data.lazy.store import LazySamples
+from fedsim.data.samples import ClientData, Samples, SampleStore
 from fedsim.training.local_training import LocalTraining
 from fedsim.training.objective import Terms
 
@@ -30,8 +31,7 @@ def counted(training: LocalTraining, parameters: Tensor, steps: Integers) -> Ten
     if not any(counter.any() for counter in counters):
         return None
     first = training.initial_buffers(np.zeros(1, np.int64))
-    blank = Samples(*(t.new_zeros(2, *t.shape[1:]) for t in trainer.data.samples.tensors))
-    data = ClientData.from_owners(blank, np.zeros(2, np.int64), 1)
+    data = ClientData.from_owners(_blank(trainer.data.samples), np.zeros(2, np.int64), 1)
     probe = LocalTraining(
         replace(trainer, data=data), data.clients, np.zeros(1), first, training.round, training.lr
     )
@@ -39,3 +39,11 @@ def counted(training: LocalTraining, parameters: Tensor, steps: Integers) -> Ten
     before = first.integers.cpu()
     change = layout.join_buffers(probe.buffers, (1,)).integers.cpu() - before
     return before + torch.from_numpy(steps)[:, None] * change * layout.integers.join(counters)
+
+
+def _blank(samples: SampleStore) -> SampleStore:
+    """Two samples of zeros. Among structured inputs an integer may be a length, and so is one."""
+    two = samples[np.zeros(2, np.int64)]
+    if isinstance(two, LazySamples):
+        return two.mapped(lambda b: b.map(lambda t: torch.full_like(t, not t.is_floating_point())))
+    return Samples(*two.whole().map(torch.zeros_like))

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fedsim.core.errors import InputError
-from fedsim.data.samples import ClientData, Samples
+from fedsim.data.samples import ClientData, Samples, SampleStore
 from fedsim.federation.rounds import RoundResult
 from fedsim.federation.stages.base import Descent, Stage
 from fedsim.federation.stages.privacy.accounting import membership_advantage
@@ -35,7 +35,7 @@ class RiskEstimate(Stage):
         data: ClientData,
         client: int,
         rows: list[int],
-        test: Samples | None,
+        test: SampleStore | None,
     ) -> "RiskEstimate":
         if client >= len(data.clients) or max(rows) >= data.sizes[client]:
             raise InputError(
@@ -48,7 +48,12 @@ class RiskEstimate(Stage):
                 "of the client's. Set privacy.noise_multiplier and data.test_fraction above 0."
             )
         neighbour = data.share(np.array([client]))
-        for own, other in zip(neighbour.samples.tensors, test[: len(rows)].tensors, strict=True):
+        if not isinstance(samples := neighbour.samples, Samples):
+            raise InputError(
+                "privacy.risk_client: the estimate needs samples that are two tensors in memory. "
+                "Set data.in_memory = true, or remove it."
+            )
+        for own, other in zip(samples.tensors, test[: len(rows)].whole(), strict=True):
             own[rows] = other.cpu()
         return cls(mechanism, neighbour)
 

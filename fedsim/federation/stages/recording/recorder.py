@@ -20,6 +20,11 @@ from fedsim.training.local_training import LocalTraining
 
 def recording_stages(settings: RecordSettings, context: StageContext) -> list[Stage]:
     evaluator = context.evaluator
+    if settings.truth and context.spec.kind == "structured":
+        raise InputError(
+            "record.truth: only samples whose input is one tensor of one shape can be kept. Set "
+            "it to false."
+        )
     plan = settings.plan(evaluator.federation, context.scheduler.participants, evaluator.rounds)
     return [Recorder(plan, settings.truth)]
 
@@ -49,7 +54,7 @@ class Recorder(Stage):
             if client in chosen:
                 parts = {f"{UPDATE}/{client}": self._update(descent, result, row)}
                 if self.truth:
-                    inputs, labels = training.trainer.data.share(np.array([client])).samples.tensors
+                    inputs, labels = training.trainer.data.share(np.array([client])).samples.whole()
                     parts[f"{TRUTH}/{client}"] = {"inputs": inputs, "labels": labels}
                 training.attachments |= flatten(**parts)
         return result

@@ -75,7 +75,8 @@ class FusedBackend(StackedBackend):
         result = start.new_empty((len(stack), start.shape[-1]))
         weights = self.model.layout.parameters.split(result)
         passes = (run.steps / run.steps_per_epoch).mean() * (1 if tolerance is None else 2)
-        if self._prefers_sample_space(int(run.sizes.max()), float(passes)):
+        is_smaller = self._prefers_sample_space(int(run.sizes.max()), float(passes))
+        if is_smaller and run.batcher.has_fixed_samples:
             space = SampleSpace(self.beyond_matrix, run.batcher, run.clients, stack)
             trained = [torch.empty_like(weight) for weight in space.stack.weights]
             epochs = Epochs(self, space, replace(run, batcher=space.batcher))

@@ -61,7 +61,7 @@ def chain_of(model: Model, examples: Tensor) -> list[Layer] | None:
         return None
     if traits.mixes_examples or not traits.same_in_both_modes or not examples.is_floating_point():
         return None
-    if any(map(has_hooks, model.module.modules())):
+    if model.task.call.preprocess is not None or any(map(has_hooks, model.module.modules())):
         return None
     try:
         modules = list(_in_turn(model.module))

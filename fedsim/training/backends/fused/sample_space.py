@@ -37,7 +37,8 @@ class SampleSpace:
         self._drift = _drift(stack)
         self._drifted = None if self._drift is None else torch.bmm(self._inputs, self._drift.mT)
         self._drift_norms: Tensor | None = None
-        self.batcher = Batcher(_places(clients, sizes, samples.targets), self._start.dtype)
+        places = _places(clients, sizes, samples.targets)
+        self.batcher = Batcher(places, self._start.dtype, self._start.device)
         zero = self._start.new_zeros(len(stack), 1, 1)
         rest = stack.weights[1:]
         # In these coordinates the terms' gradient is curvature * (t, E) + (1, 0).

@@ -1,7 +1,7 @@
 """Plain PyTorch, one client after another. It takes any module, and defines the right answer."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import count
 
 import numpy as np
@@ -13,7 +13,7 @@ from fedsim.core.errors import InputError
 from fedsim.core.randomness import hashed, seed_global_generators
 from fedsim.training.backends.base import Backend
 from fedsim.training.backends.loop.optimizer import Optimizer
-from fedsim.training.batches import Batch
+from fedsim.training.batches import ClientBatch
 from fedsim.training.local_run import LocalProblem, LocalRun
 from fedsim.training.model import Model
 from fedsim.training.probing.attributes import changed
@@ -83,36 +83,45 @@ class _Client:
                 loss_sum += loss
                 self._step(optimizer)
                 continue
-            for window in run.windows(rows, epoch):
+            for batch in run.batches(rows[0], epoch):
                 self._zero_grad()
-                loss_sum += self._backward(window.batches[0])
+                loss_sum += self._backward(batch)
                 self._add_terms()
                 self._step(optimizer)
 
     def full_gradient(self) -> tuple[Tensor, Tensor]:
         """The loss and the objective's gradient on all the data, which is also left in `grad`."""
-        sizes = self._run.sizes[self._rows]
+        (row,), sizes = self._rows, self._run.sizes[self._rows]
         width, _ = self._backend.full_pass_shape(sizes)
         self._run.count_full_pass(self._rows)
         self._zero_grad()
-        slices = self._run.slices(self._rows, width)
-        losses = [self._backward(batch, float(batch.counts[0] / sizes[0])) for batch in slices]
+        losses, scored = [], 0
+        for batch in self._run.slices_of(row, width):
+            scored += (own := self.model.task.scored(batch.samples.targets))
+            losses.append(self._backward(batch, float(own / sizes[0])))
+        correction = float(sizes[0] / max(scored, 1))  # how many are scored is known only now
+        for parameter in self._parameters if correction != 1 else ():
+            parameter.grad = None if parameter.grad is None else correction * parameter.grad
         self._add_terms()
         gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in self._parameters]
-        return torch.stack(losses).sum(), self._packing.join(gradients)
+        return correction * torch.stack(losses).sum(), self._packing.join(gradients)
 
     def _zero_grad(self) -> None:
         for parameter in self._parameters:
             parameter.grad = None
 
-    def _backward(self, batch: Batch, share: float = 1.0) -> Tensor:
+    def _backward(self, batch: ClientBatch, share: float = 1.0) -> Tensor:
         model = self.model
-        model.set_mode(batch.training, int(batch.counts[0]))
+        if not model.task.scored(batch.samples.targets):  # whose mean would not be a number
+            return torch.zeros((), device=model.device)
+        model.set_mode(batch.training, batch.size)
         if not model.traits.is_thread_safe:
-            seed = int(hashed(0, "module", batch.seeds[0])[0])
+            seed = int(hashed(0, "module", batch.seed)[0])
             seed_global_generators(seed, model.device, self._run.wide_seeds)
+        autocasts = batch.training and self._settings.autocast is not None
         with torch.enable_grad():
-            loss: Tensor = model.with_loss(batch.inputs[0], batch.targets[0])
+            with torch.autocast(model.device.type, torch.bfloat16) if autocasts else nullcontext():
+                loss: Tensor = model.with_loss(*batch.samples)
             loss = loss if share == 1 else share * loss
             if loss.requires_grad:  # a module may skip all its layers on some batch
                 loss.backward()
@@ -124,8 +133,8 @@ class _Client:
         for parameter in self._parameters:
             if parameter.grad is not None and parameter.grad.is_sparse:
                 parameter.grad = parameter.grad.to_dense()
-            if parameter.grad is not None and self._settings.weight_decay:
-                parameter.grad = parameter.grad.add(parameter, alpha=self._settings.weight_decay)
+            if parameter.grad is not None and self._settings.l2_penalty:
+                parameter.grad = parameter.grad.add(parameter, alpha=self._settings.l2_penalty)
         if self._terms_gradient is not None:
             extras = self._packing.split(self._terms_gradient(self._packing.join(self._parameters)))
             for parameter, extra in zip(self._parameters, extras, strict=True):

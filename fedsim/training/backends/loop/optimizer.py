@@ -1,4 +1,4 @@
-"""`torch.optim`'s SGD and Adam, through its functions.
+"""`torch.optim`'s SGD, Adam and AdamW, through its functions.
 
 Its classes would import the compiler, which takes longer than a small run.
 """
@@ -16,11 +16,12 @@ from fedsim.training.settings import ADAM_BETAS, ADAM_EPSILON, ClientSettings
 class Optimizer:
     def __init__(self, parameters: list[Tensor], settings: ClientSettings, lr: float) -> None:
         self._parameters, self._settings = parameters, settings
-        self._options: dict[str, Any] = {"lr": lr, "weight_decay": 0, "maximize": False}
+        self._options: dict[str, Any] = {"lr": lr, "maximize": False}
+        self._options["weight_decay"] = settings.decoupled_decay  # an L2 penalty is in `grad`
         self._velocities: dict[Tensor, Tensor | None] = dict.fromkeys(parameters)
         self._moments = {
             p: (torch.zeros_like(p), torch.zeros_like(p), torch.zeros(()))
-            for p in (parameters if settings.optimizer == "adam" else [])
+            for p in (parameters if settings.optimizer != "sgd" else [])
         }
 
     @torch.no_grad()
@@ -28,11 +29,12 @@ class Optimizer:
         """A parameter without a gradient is passed over, and so is its state."""
         reached = [p for p in self._parameters if p.grad is not None]
         gradients = [p.grad for p in reached if p.grad is not None]
-        if self._settings.optimizer == "adam":
+        if self._settings.optimizer != "sgd":
             means, squares, steps = ([self._moments[p][k] for p in reached] for k in range(3))
             first, second = ADAM_BETAS
             options = {"beta1": first, "beta2": second, "eps": ADAM_EPSILON, **self._options}
-            adam(reached, gradients, means, squares, [], steps, amsgrad=False, **options)
+            options |= {"amsgrad": False, "decoupled_weight_decay": True}
+            adam(reached, gradients, means, squares, [], steps, **options)
             return
         velocities = [self._velocities[p] for p in reached]
         options = {"momentum": self._settings.momentum, **self._options}

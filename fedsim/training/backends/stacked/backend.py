@@ -52,7 +52,7 @@ class StackedBackend(Backend):
         """With `borrow_first`, the first weight is a view of `start`, and not to be changed."""
         packing = self.model.layout.parameters
         start = problem.start.expand(len(run.clients), packing.size)
-        curvature, offset = problem.terms.as_affine(self.settings.weight_decay, start)
+        curvature, offset = problem.terms.as_affine(self.settings.l2_penalty, start)
         return Stack(
             rows=np.arange(len(start)),
             weights=[

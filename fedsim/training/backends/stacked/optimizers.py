@@ -1,4 +1,4 @@
-"""SGD and Adam for a stack of clients.
+"""SGD, Adam and AdamW for a stack of clients.
 
 `torch.optim` cannot serve here: clients in one stack have taken different numbers of steps, and
 are clipped each by its own norm.
@@ -17,7 +17,7 @@ _CLIP_EPSILON = 1e-6  # as in torch.nn.utils.clip_grad_norm_
 
 
 def initial_moments(settings: ClientSettings, weights: list[Tensor]) -> list[Tensor]:
-    if settings.optimizer == "adam":
+    if settings.optimizer != "sgd":
         steps = weights[0].new_zeros(len(weights[0]), dtype=torch.float64)
         return [steps, *(torch.zeros_like(weight) for weight in 2 * weights)]
     return [torch.zeros_like(weight) for weight in weights] if settings.momentum else []
@@ -32,7 +32,9 @@ def step(settings: ClientSettings, lr: float, stack: Stack, gradients: Sequence[
     if settings.clip_norm is not None:
         factors = (settings.clip_norm / (norms(totals) + _CLIP_EPSILON)).clamp(max=1)
         totals = [total * per_client(factors, total) for total in totals]
-    if settings.optimizer == "adam":
+    if settings.optimizer != "sgd":
+        for weight in stack.weights if settings.decoupled_decay else ():
+            weight.mul_(1 - lr * settings.decoupled_decay)
         _adam(lr, stack, totals)
         return
     if settings.momentum:

@@ -1,0 +1,1 @@
+"""Samples that stay in a `Dataset` until a batch needs them."""

@@ -1,0 +1,104 @@
+"""Training only part of a model: `model.freeze`, and `model.lora` through peft."""
+
+import re
+import shutil
+import sys
+import warnings
+from collections.abc import Collection
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field, PositiveFloat, PositiveInt
+from torch import nn
+
+from fedsim.core.errors import InputError, abridge, blame_input
+from fedsim.core.extras import import_extra
+from fedsim.core.options import Options
+from fedsim.core.storage.atomic import atomic_folder
+
+
+class Lora(Options):
+    """Low-rank adaptation (Hu et al., ICLR 2022): a frozen matrix W acts as W + alpha/rank B A."""
+
+    rank: PositiveInt = 8
+    alpha: PositiveFloat = 8
+    dropout: float = Field(0.0, ge=0, lt=1)
+    layers: list[str] | None = Field(None, min_length=1)
+    """The names of the layers to adapt, or their endings."""
+
+
+def with_frozen(patterns: list[str], module: nn.Module) -> nn.Module:
+    """Each pattern in turn freezes what it matches, or after a "!" leaves that as it was."""
+    named = list(module.named_parameters(remove_duplicate=False))
+    frozen: set[nn.Parameter] = set()
+    for pattern in patterns:
+        bare = pattern.removeprefix("!")
+        found = {
+            v for name, v in named if fnmatchcase(name, bare) or fnmatchcase(name, f"{bare}.*")
+        }
+        if not found:
+            parts = dict.fromkeys(".".join(name.split(".")[:2]) for name, _ in named)
+            raise InputError(
+                f"model.freeze: '{bare}' matches no parameter. Their names begin with "
+                f"{abridge(parts, 15)}."
+            )
+        frozen = frozen | found if bare == pattern else frozen - found
+    for value in frozen:
+        value.requires_grad_(False)
+    _fix_statistics(module, frozen)
+    return module
+
+
+def with_lora(lora: Lora, new_parts: Collection[str], module: nn.Module) -> nn.Module:
+    """`new_parts`, such as a fitted head, have no weights to adapt, and train in full."""
+    peft = import_extra("peft", "model.lora")
+    config = peft.LoraConfig(
+        r=lora.rank,
+        lora_alpha=lora.alpha,
+        lora_dropout=lora.dropout,
+        target_modules=lora.layers or _usual_layers(peft, module, new_parts),
+        modules_to_save=list(new_parts) or None,
+    )
+    remedy = "Name dense, convolutional or embedding layers in model.lora.layers."
+    with blame_input("model.lora: peft cannot adapt it", remedy), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "fan_in_fan_out")  # which peft then sets itself
+        adapted: nn.Module = peft.get_peft_model(module, config)
+    # An adapter holds no running statistics, so it would not load to the model that was trained.
+    _fix_statistics(adapted, {v for v in adapted.parameters() if not v.requires_grad}, True)
+    for layer in adapted.modules():  # in evaluation, their fast paths would go round the adapters
+        if isinstance(layer, nn.TransformerEncoderLayer):
+            layer.activation_relu_or_gelu = 0
+        elif isinstance(layer, nn.TransformerEncoder):
+            layer.use_nested_tensor = False
+    return adapted
+
+
+def save_adapter(module: Any, folder: Path) -> None:
+    """If the module has one, as peft's own loader reads it."""
+    if "peft" in sys.modules and isinstance(module, sys.modules["peft"].PeftModel):
+        shutil.rmtree(folder, ignore_errors=True)
+        with atomic_folder(folder) as partial:
+            # Left to itself, peft would ask the hub whether the vocabulary has changed.
+            module.save_pretrained(str(partial), save_embedding_layers=False)
+
+
+def _usual_layers(peft: Any, module: nn.Module, new_parts: Collection[str]) -> str | None:
+    """peft's choice for an architecture that it knows, or else all dense and convolutional ones."""
+    architecture = getattr(getattr(module, "config", None), "model_type", None)
+    if architecture in peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING:
+        return None
+    return "|".join(  # a list would also match the names' endings
+        re.escape(name)
+        for name, layer in module.named_modules()
+        if type(layer) is nn.Linear or (type(layer) is nn.Conv2d and layer.groups == 1)
+        if not any(f"{name}.".startswith(f"{part}.") for part in new_parts)
+    )
+
+
+def _fix_statistics(module: nn.Module, frozen: set[nn.Parameter], bare_too: bool = False) -> None:
+    """Of the normalisation layers whose parameters are all frozen, or with `bare_too` are none."""
+    for layer in module.modules():
+        own = set(layer.parameters())
+        if getattr(layer, "track_running_stats", False) and own <= frozen and (own or bare_too):
+            layer.eval()

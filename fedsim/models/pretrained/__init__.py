@@ -1,0 +1,1 @@
+"""Models of Hugging Face, timm and torchvision, with their heads fitted to the data."""

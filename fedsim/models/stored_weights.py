@@ -1,0 +1,49 @@
+"""A model's weights as a run folder holds them. Frozen ones may be left with their source."""
+
+import hashlib
+from collections.abc import Collection
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from fedsim.core.errors import InputError, abridge
+
+
+class StoredWeights(NamedTuple):
+    tensors: dict[str, Tensor]
+    frozen_checksum: str | None = None
+    """Of the `state_dict`'s other tensors, which building the model brings."""
+
+
+def checksum_of_the_rest(module: nn.Module, stored: Collection[str]) -> str:
+    """The SHA-256 of the module's tensors that are not stored, by their names and in float32."""
+    digest = hashlib.sha256()
+    for name, value in sorted(module.state_dict().items()):
+        if name not in stored and isinstance(value, Tensor):
+            digest.update(name.encode())
+            digest.update(value.float().contiguous().numpy().data)
+    return digest.hexdigest()
+
+
+def load_weights(module: nn.Module, weights: StoredWeights) -> None:
+    start = weights.tensors
+    shapes = {
+        name: start.get(name, torch.empty(0)).shape if is_lazy(value) else value.shape
+        for name, value in module.state_dict().items()
+        if isinstance(value, Tensor) and (name in start or weights.frozen_checksum is None)
+    }
+    stored = {name: value.shape for name, value in start.items()}
+    if changed := sorted({name for name, _ in shapes.items() ^ stored.items()}):
+        raise InputError(
+            f"model.name: the model is not the one that this run began with ({abridge(changed)} "
+            "differ). Put the old model back, or start a new run."
+        )
+    if weights.frozen_checksum and weights.frozen_checksum != checksum_of_the_rest(module, start):
+        raise InputError(
+            "model.name: its frozen weights are not those that this run began with, and the run "
+            "folder holds only their checksum. Put back the source that run.json names under "
+            '"frozen", or start a new run.'
+        )
+    module.load_state_dict(start, strict=False)
