@@ -98,7 +98,9 @@ def survey(reader: Reader, in_memory: bool | None) -> Survey:
         require_memory(2 * size * sample_bytes, "data.in_memory: the samples", "Set it to false.")
     elif values > MOST_VALUES_IN_MEMORY:
         logger.warning("Checking the %s %s samples once.", f"{size:,}", reader.split)
-    blocks, labels, checksum, total = [], [], 0, 0
+    # Plain numbers, since a small tensor kept from each block stops its memory from being reused.
+    labels: list[float] = []
+    blocks, label_type, checksum, total = [], first.targets.dtype, 0, 0
     for start in range(0, size, step):
         samples, batch, padded, draws = _read_block(reader, start, min(size, start + step))
         found.add(batch, len(samples))
@@ -109,11 +111,13 @@ def survey(reader: Reader, in_memory: bool | None) -> Survey:
             reader.is_random, reader.reopen, found.is_repeatable = True, None, False
         if isinstance(samples[0], Mapping) and collation.client_column in samples[0]:
             found.clients += [sample[collation.client_column] for sample in samples]
+        if batch.targets.dtype != label_type:
+            label_type = torch.promote_types(label_type, batch.targets.dtype)
         if collation.collate is None:
-            labels.append(_labels(batch.targets, len(samples)))
+            labels += _labels(batch.targets, len(samples))
         else:  # which may reorder a batch
             with seeded(0, "survey", start):
-                labels += [_labels(collation([sample]).targets, 1) for sample in samples]
+                labels += [_labels(collation([sample]).targets, 1)[0] for sample in samples]
         keeps &= found.has_one_input and not found.ragged and (in_memory or not reader.is_random)
         if keeps:
             blocks.append(batch)
@@ -125,7 +129,8 @@ def survey(reader: Reader, in_memory: bool | None) -> Survey:
     reader.is_large = total > _LOADED_ELSEWHERE_FROM_BYTES
     reader.reopen = reader.reopen if values > MOST_VALUES_IN_MEMORY else None
     checksum *= found.is_repeatable
-    found.store = LazySamples(reader, np.arange(size), torch.cat(labels), total // size, checksum)
+    known = torch.tensor(labels, dtype=label_type)
+    found.store = LazySamples(reader, np.arange(size), known, total // size, checksum)
     return found
 
 
@@ -160,11 +165,11 @@ def _is_repeatable(reader: Reader, count: int, checksum: int) -> bool:
     return False
 
 
-def _labels(targets: Tensor, count: int) -> Tensor:
+def _labels(targets: Tensor, count: int) -> list[float]:
     """The first number of each target, which is all that a partition looks at."""
     if len(targets) != count or not targets.numel():
-        return targets.new_zeros(count)
-    return targets.reshape(count, -1)[:, 0].clone()
+        return [0] * count
+    return targets.reshape(count, -1)[:, 0].tolist()
 
 
 def _widened(span: tuple[float, float], values: Tensor) -> tuple[float, float]:
