@@ -9,6 +9,7 @@ import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 
@@ -20,6 +21,8 @@ class Timed:
     memory: list
     """Pairs of a moment and the GB of all its processes, shared pages counted once."""
     output: str
+    metrics: list = None
+    """The lines of a fedsim run's metrics."""
 
     def seconds(self, without_last=False):
         """The mean of the rounds after the first. In the last, fedsim evaluates."""
@@ -80,10 +83,13 @@ def timed(command, environment=None):
     return result
 
 
-def fedsim_run(scenario, keys):
+def fedsim_run(scenario, keys, environment=None):
     with tempfile.TemporaryDirectory() as out:
         settings = [f"--set={key}={json.dumps(value)}" for key, value in keys.items()]
-        return timed([sys.executable, "-m", "fedsim", "run", scenario, "--out", out, *settings])
+        command = [sys.executable, "-m", "fedsim", "run", scenario, "--out", out, *settings]
+        run = timed(command, environment)
+        run.metrics = list(map(json.loads, Path(out, "metrics.jsonl").read_text().splitlines()))
+        return run
 
 
 def row(*cells):

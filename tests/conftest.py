@@ -32,9 +32,13 @@ def libraries_out_of_the_collectors_way():
 
 
 @pytest.fixture(autouse=True)
-def scratch_folder(tmp_path, monkeypatch):
+def scratch_folder(tmp_path, tmp_path_factory, monkeypatch):
+    """Each test has an empty cache but for the kernels, or each process would compile them."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("FEDSIM_CACHE", str(tmp_path / "cache"))
+    cache, kernels = tmp_path_factory.mktemp("cache"), tmp_path_factory.getbasetemp() / "kernels"
+    kernels.mkdir(exist_ok=True)
+    (cache / "kernels").symlink_to(kernels)
+    monkeypatch.setenv("FEDSIM_CACHE", str(cache))
 
 
 @pytest.fixture(autouse=True)

@@ -4,13 +4,13 @@ python plain_loop.py WORKLOAD FOLDER [METHOD EPOCHS ROUNDS]
 """
 
 import json
+import os
 import sys
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch.nn.functional import cross_entropy
-from torch.nn.utils import parameters_to_vector
 from workloads import (
     LEARNING_RATE,
     WORKLOADS,
@@ -22,10 +22,17 @@ from workloads import (
     share,
 )
 
+
+def parameters_to_vector(tensors):
+    return torch.cat([tensor.reshape(-1) for tensor in tensors])
+
+
 workload, folder = WORKLOADS[sys.argv[1]], sys.argv[2]
 method, epochs, rounds = sys.argv[3:] or ("fedavg", 1, workload.rounds)
 torch.manual_seed(0)
 model = network(workload.model)
+if os.environ.get("BENCHMARK_CHANNELS_LAST"):
+    model.to(memory_format=torch.channels_last)
 parameters = list(model.parameters())
 optimizer = torch.optim.SGD(parameters, lr=LEARNING_RATE)
 z = parameters_to_vector(parameters).detach()

@@ -1,6 +1,7 @@
 """What the rivals share: the workloads, models and data. It needs only PyTorch."""
 
 import functools
+import itertools
 import os
 import sys
 from typing import NamedTuple
@@ -26,10 +27,19 @@ WORKLOADS = {
     "mlp": Workload("mlp", 1000, 100, 10, 8),
     "lenet": Workload("lenet", 1000, 100, 10, 6),
     "cnn": Workload("cnn", 100, 10, 50, 4),
+    "resnet": Workload("resnet", 1000, 4, 20, 5),
 }
 
 
-def network(name):
+def network(architecture):
+    if architecture == "resnet":
+        return resnet18().to(DEVICE)
+    if architecture == "pfl":
+        convolutions = nn.Conv2d(3, 32, 3), nn.ReLU(), nn.Conv2d(32, 64, 3), nn.ReLU()
+        pooled = nn.MaxPool2d(2), nn.Dropout(0.25), nn.Flatten()
+        dense = nn.Linear(12544, 128), nn.ReLU(), nn.Dropout(0.5), nn.Linear(128, 10)
+        return nn.Sequential(*convolutions, *pooled, *dense).to(DEVICE)
+    name, _, dropout = architecture.partition("-")
     filters, widths = {
         "linear": ([], [784, 10]),
         "mlp": ([], [784, 64, 10]),
@@ -37,8 +47,45 @@ def network(name):
         "cnn": ([(1, 32), (32, 64)], [1024, 512, 10]),
     }[name]
     layers = [m for f in filters for m in (nn.Conv2d(*f, 5), nn.ReLU(), nn.MaxPool2d(2))]
-    dense = [m for k in range(len(widths) - 1) for m in (nn.Linear(*widths[k : k + 2]), nn.ReLU())]
-    return nn.Sequential(*layers, nn.Flatten(), *dense[:-1]).to(DEVICE)
+    layers += [nn.Flatten(), nn.Linear(*widths[:2])]
+    for before, after in itertools.pairwise(widths[1:]):
+        layers += [nn.ReLU(), *[nn.Dropout(0.5)] * bool(dropout), nn.Linear(before, after)]
+    return nn.Sequential(*layers).to(DEVICE)
+
+
+def normalised(inputs, outputs, size=3, stride=1):
+    convolution = nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
+    return nn.Sequential(convolution, nn.GroupNorm(2, outputs))
+
+
+class Block(nn.Module):
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        stride = outputs // inputs
+        first, second = normalised(inputs, outputs, 3, stride), normalised(outputs, outputs)
+        self.branch = nn.Sequential(first, nn.ReLU(), second)
+        self.shortcut = nn.Identity() if stride == 1 else normalised(inputs, outputs, 1, stride)
+
+    def forward(self, x):
+        return (self.branch(x) + self.shortcut(x)).relu()
+
+
+def resnet18():
+    """With GroupNorm, and the stem for small images."""
+    blocks = [
+        Block(*pair) for pair in itertools.pairwise([64, 64, 64, 128, 128, 256, 256, 512, 512])
+    ]
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 10)
+    return nn.Sequential(normalised(1, 64), nn.ReLU(), *blocks, *head)
+
+
+def random_cifar():
+    """CIFAR-10's shapes, which is all that a timing needs."""
+    generator = torch.Generator().manual_seed(0)
+    return {
+        split: (torch.randn(size, 3, 32, 32, generator=generator), torch.arange(size) % 10)
+        for split, size in (("train", 50_000), ("test", 10_000))
+    }
 
 
 @functools.cache

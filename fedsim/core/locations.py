@@ -1,9 +1,15 @@
-"""Distinguishing the user's own Python files from installed ones."""
+"""Where things are: the user's cache, and her own Python files as against installed ones."""
 
+import os
 import site
 import sysconfig
 from functools import cache
 from pathlib import Path
+
+
+def cache_folder(name: str) -> Path:
+    root = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(os.environ.get("FEDSIM_CACHE") or Path(root) / "fedsim") / name
 
 
 @cache

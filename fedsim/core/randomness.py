@@ -18,10 +18,11 @@ from numpy.typing import ArrayLike, NDArray
 
 Integers = NDArray[np.int64]
 
-_GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)
+GOLDEN_GAMMA = 0x9E3779B97F4A7C15
+SPLITMIX_ROUNDS, SPLITMIX_SHIFT = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)), 31
 # The state of PyTorch's CPU generator holds the Mersenne Twister's 624 words, 8 bytes each, here.
 _TWISTER_BYTES = slice(24, 24 + 8 * 624)
-_TWISTER_STEPS = np.arange(624, dtype=np.uint64) * _GOLDEN_GAMMA
+_TWISTER_STEPS = np.arange(624, dtype=np.uint64) * np.uint64(GOLDEN_GAMMA)
 
 GLOBAL_GENERATORS_LOCK = threading.RLock()
 """Held by a thread that lets the user's data code draw, while other threads train."""
@@ -29,18 +30,25 @@ GLOBAL_GENERATORS_LOCK = threading.RLock()
 
 def hashed(seed: int, purpose: str, *counters: ArrayLike) -> NDArray[np.uint64]:
     """64 random bits for each element of the broadcast `counters`; at least one dimension."""
-    bits = _mix(np.array([seed], dtype=np.uint64))
+    bits = _mix(int(seed))
     for counter in (zlib.crc32(purpose.encode()), *counters):
-        bits = _mix(bits ^ np.asarray(counter).astype(np.uint64))
-    return bits
+        if isinstance(bits, int) and isinstance(counter, int):  # far quicker than an array of one
+            bits = _mix(bits ^ counter % 2**64)
+        else:
+            bits = _mix(np.uint64(bits) ^ np.atleast_1d(counter).astype(np.uint64))
+    return np.array(bits, np.uint64, ndmin=1)
 
 
-def _mix(bits: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """The SplitMix64 step (Steele, Lea and Flood 2014)."""
-    bits = bits + _GOLDEN_GAMMA
-    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return bits ^ (bits >> np.uint64(31))
+def _mix(bits: Any) -> Any:
+    """The SplitMix64 step (Steele, Lea and Flood 2014), of an integer or of an array of uint64."""
+
+    def wrapped(value: Any) -> Any:
+        return value % 2**64 if isinstance(value, int) else value
+
+    bits = wrapped(bits + GOLDEN_GAMMA)
+    for shift, factor in SPLITMIX_ROUNDS:
+        bits = wrapped((bits ^ (bits >> shift)) * factor)
+    return bits ^ (bits >> SPLITMIX_SHIFT)
 
 
 def uniform(seed: int, purpose: str, *counters: ArrayLike) -> NDArray[np.float64]:
@@ -110,10 +118,14 @@ def global_generator_states() -> tuple[object, ...]:
 def borrowed_global_generators(device: torch.device) -> Iterator[None]:
     """Put the global generators back afterwards, so that the caller's own draws are unaffected."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
+    torch_state = torch.get_rng_state()
+    gpu_state = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
     try:
-        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-            yield
+        yield
     finally:
+        torch.set_rng_state(torch_state)
+        if gpu_state is not None:
+            torch.cuda.set_rng_state(gpu_state, device)
         random.setstate(python_state)
         np.random.set_state(numpy_state)
 

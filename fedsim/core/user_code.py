@@ -95,6 +95,11 @@ def imports_from_elsewhere(file: Path) -> dict[str, str]:
     return {name: f"{checksum:08x}" for name, (path, checksum) in modules if path not in beside}
 
 
+def has_run() -> bool:
+    """Whether this process has loaded any file of the user's."""
+    return any(name.startswith(LOADED_PREFIX) for name in list(sys.modules))
+
+
 def announce(document: object) -> None:
     """Log which code is about to run, since a run folder may come from someone else."""
     if is_reference(document):

@@ -1,16 +1,10 @@
 """Fetching a public data set into the user's cache."""
 
-import os
 from pathlib import Path
 
 from fedsim.core.errors import InputError
 
 _TIMEOUT_SECONDS = 20
-
-
-def cache_folder(name: str) -> Path:
-    root = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(os.environ.get("FEDSIM_CACHE") or Path(root) / "fedsim") / name
 
 
 def download(base_url: str, checksums: dict[str, str], folder: Path) -> None:

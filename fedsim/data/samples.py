@@ -115,7 +115,7 @@ class Samples(SampleStore):
             yield Collated(self.inputs.index_select(0, rows), self.targets.index_select(0, rows))
 
     def to(self, device: torch.device) -> Self:
-        return type(self)(self.inputs.to(device), self.targets.to(device))
+        return type(self)(*(values.to(device).contiguous() for values in self.tensors))
 
     def cast(self, dtype: torch.dtype) -> Self:
         return type(self)(*(floats_as(dtype, values) for values in self.tensors))

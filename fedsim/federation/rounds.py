@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, StrEnum
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -52,16 +53,16 @@ class Responses:
     scores: list[Scores] = field(default_factory=list)
     """Of the model that was sent, where devices evaluate it while they train."""
 
-    @property
+    @cached_property
     def accepted(self) -> Integers:
         return self._clients(lambda report: report.accepted)
 
-    @property
+    @cached_property
     def late(self) -> Integers:
         """On the simulated clock."""
         return self._clients(lambda report: report.late)
 
-    @property
+    @cached_property
     def rejected(self) -> Integers:
         """Those whose update was not finite."""
         return self._clients(lambda report: ~(report.accepted | report.late))

@@ -126,7 +126,7 @@ def assemble(
             )
     examples = _examples(data, spec, dtype)
     with blame_input("model.name: a training step failed", "Correct the module or its loss."):
-        traits = find_traits(with_loss, examples)
+        traits = find_traits(with_loss, examples, may_hash=format > 1)
     _check_traits(traits, built.module, user_loss)
     if with_loss.constants.intersection(traits.changed_tensors):
         raise InputError("model.freeze: the model changes weights that are frozen. Freeze others.")

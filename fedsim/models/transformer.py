@@ -86,7 +86,7 @@ class Transformer(TextModel):
     feed_forward: PositiveInt = 64
     """The width of the feed-forward layers."""
     dropout: float = Field(0.0, ge=0, lt=1)
-    """On each block's two branches. With dropout, clients train one at a time."""
+    """On each block's two branches."""
 
     @model_validator(mode="after")
     def _heads_divide_the_dimension(self) -> Self:

@@ -20,12 +20,14 @@ from fedsim.federation.node.node import Node, NodeSetup
 class Host:
     app: ClientApp
     contexts: dict[int, Context]
+    is_users: bool = True
+    """A user's mods change the records that they are given, and her apps reuse those they send."""
 
     @classmethod
     def of_node(cls, node_id: int, setup: NodeSetup, device: torch.device) -> "Host":
         node = Node(setup, device)
         context = Context(RUN_ID, node_id, {}, RecordDict(), {})
-        return cls(build_client_app(lambda _: node), {node_id: context})
+        return cls(build_client_app(lambda _: node), {node_id: context}, is_users=False)
 
     @classmethod
     def of_app(cls, app: ClientApp, contexts: list[Context]) -> "Host":
@@ -36,8 +38,9 @@ class Host:
 
     def _reply(self, message: Message) -> Message:
         try:
-            # Mods change the records that they are given, and apps reuse the ones that they send.
             context = self.contexts[message.metadata.dst_node_id]
+            if not self.is_users:
+                return self.app(message, context)
             return detached(self.app(detached(message, {}), context), {})
         except (InputError, RunError) as error:
             return Message(Error(CLIENT_APP_RAISED, str(error)), reply_to=message)

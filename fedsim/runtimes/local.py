@@ -14,7 +14,7 @@ from fedsim.runtimes.runtime import HostingRuntime
 
 class LocalGrid(SimulatedGrid):
     def __init__(self, host: Host) -> None:
-        super().__init__(host.contexts)
+        super().__init__(host.contexts, copies_messages=host.is_users)
         self._host = host
 
     def deliver(self, messages: list[Message]) -> list[Message]:

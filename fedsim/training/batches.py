@@ -13,6 +13,9 @@ from fedsim.data.augmentation import Augmentation
 from fedsim.data.lazy.store import LazySamples
 from fedsim.data.samples import ClientData, Collated, Request, Samples, Seeds
 
+# Samples that must be loaded or augmented first are made ready this much at a time.
+_WINDOW_BYTES = 16 * 2**20
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -32,13 +35,17 @@ class Batch:
         return bool(self.counts.min() < self.inputs.shape[1])
 
 
-@dataclass(frozen=True)
-class Window:
-    """The samples of some steps in a row, for the clients that take the first of them."""
+class Selection(NamedTuple):
+    """The samples of some steps in a row, for the first so many clients of a pass."""
 
     inputs: Tensor
-    batches: list[Batch]
-    """Views of `inputs`, one after the other along its second axis."""
+    targets: Tensor
+    rows: Integers
+    """For each client, where its samples are in those two."""
+    counts: Integers
+    """How many of its `rows` are real."""
+    seeds: Seeds
+    """Those of the first step."""
 
 
 class ClientBatch(NamedTuple):
@@ -71,6 +78,11 @@ class Batcher:
         is_random = isinstance(store, LazySamples) and store.reader.is_random
         return self._augmentation is None and not is_random
 
+    @property
+    def is_resident(self) -> bool:
+        """Whether training can read the samples where they lie."""
+        return isinstance(self._data.samples, Samples) and self._augmentation is None
+
     def of_client(
         self, client: int, steps: int, width: int, seed: np.uint64, training: bool
     ) -> Iterator[ClientBatch]:
@@ -86,46 +98,58 @@ class Batcher:
             yield ClientBatch(batch, len(request.rows), own, training)
 
     def one_pass(
+        self, clients: Integers, steps: Integers, width: int, seeds: Seeds, training: bool
+    ) -> Iterator[Batch]:
+        """A batch for each step, of the clients that take it. `steps` must be descending."""
+        for window in self._copied(clients, steps, width, seeds, training, 1):
+            shape, counts = window.rows.shape, window.counts
+            shares = (np.arange(shape[1]) < counts[:, None]) / counts[:, None]
+            weights = torch.from_numpy(shares).to(self._device, self._dtype, non_blocking=True)
+            inputs, targets = (values.unflatten(0, shape) for values in window[:2])
+            yield Batch(inputs, targets, counts, weights, window.seeds, training)
+
+    def selections(
         self,
         clients: Integers,
         steps: Integers,
         width: int,
         seeds: Seeds,
         training: bool,
-        span: int = 1,
-    ) -> Iterator[Window]:
-        """Windows of `span` steps. `steps` must be descending."""
-        rows, sample_seeds, sizes = self._order(clients, width, seeds, training)
-        places = np.arange(rows.shape[1])
-        counts = np.clip(sizes - width * np.arange(-(-len(places) // width))[:, None], 1, width)
-        shares = (places < sizes[:, None]) / counts[places // width].T
-        weights = torch.from_numpy(shares).to(self._device, self._dtype)
-        active = (steps > np.arange(steps[0])[:, None]).sum(axis=1).tolist()
-        step_seeds = seeds + np.arange(steps[0], dtype=np.uint64)[:, None]
-        widths = [int(counts[step, :count].max()) for step, count in enumerate(active)]
-        windows = [range(first, min(first + span, steps[0])) for first in range(0, steps[0], span)]
-        parts = [
-            np.s_[: active[taken[0]], taken[0] * width : taken[-1] * width + widths[taken[-1]]]
-            for taken in windows
-        ]
-        gathered = self._gather(rows, sample_seeds if training else None, parts)
-        for taken, (inputs, targets) in zip(windows, gathered, strict=True):
-            batches = []
-            for step in taken:
-                at, count, filled = (step - taken[0]) * width, active[step], widths[step]
-                own = slice(count), slice(at, at + filled)
-                share = weights[:count, step * width : step * width + filled]
-                real, own_seeds = counts[step, :count], step_seeds[step, :count]
-                if training and self._augmentation is not None:
-                    self._augmentation.of_stack(inputs[own], own_seeds, real)
-                batches.append(Batch(inputs[own], targets[own], real, share, own_seeds, training))
-            yield Window(inputs, batches)
+        span: int,
+    ) -> Iterator[Selection]:
+        """The same pass, up to `span` steps at a time. Samples that are ready are not copied."""
+        store = self._data.samples
+        if not isinstance(store, Samples) or (training and not self.is_resident):
+            fitting = _WINDOW_BYTES // (len(clients) * width * store.sample_bytes)
+            yield from self._copied(clients, steps, width, seeds, training, min(span, fitting or 1))
+            return
+        rows, _, sizes = self._order(clients, width, seeds, training)
+        for step, part, counts in _windows(sizes, steps, width, span):
+            yield Selection(*store.tensors, rows[part], counts, seeds[part[0]] + np.uint64(step))
 
-    def whole(self, clients: Integers) -> tuple[Samples, Integers]:
-        """All their samples, `[clients, most, ...]` and padded as a batch is, and their sizes."""
-        rows, _, sizes = self._order(clients, 1, np.zeros(len(clients), np.uint64), False)
-        (tensors,) = self._gather(rows, None, [np.s_[:, :]])
-        return Samples(*tensors), sizes
+    def _copied(
+        self,
+        clients: Integers,
+        steps: Integers,
+        width: int,
+        seeds: Seeds,
+        training: bool,
+        span: int,
+    ) -> Iterator[Selection]:
+        rows, sample_seeds, sizes = self._order(clients, width, seeds, training)
+        windows = list(_windows(sizes, steps, width, span))
+        parts = [part for _, part, _ in windows]
+        gathered = self._gather(rows, sample_seeds if training else None, parts)
+        for (step, part, counts), (inputs, targets) in zip(windows, gathered, strict=True):
+            places = np.arange(len(inputs)).reshape(len(counts), -1)
+            own_seeds = seeds[part[0]] + np.uint64(step)
+            if training and self._augmentation is not None:
+                for taken, batch in enumerate(inputs.unflatten(0, places.shape).split(width, 1)):
+                    real = (counts - taken * width).clip(0, width)
+                    active = np.s_[: np.count_nonzero(real)]
+                    step_seeds = own_seeds[active] + np.uint64(taken)
+                    self._augmentation.of_stack(batch[active], step_seeds, real[active])
+            yield Selection(inputs, targets, places, counts, own_seeds)
 
     def _order(
         self, clients: Integers, width: int, seeds: Seeds, training: bool
@@ -150,20 +174,26 @@ class Batcher:
 
     def _gather(
         self, rows: Integers, seeds: Seeds | None, parts: list[tuple[slice, slice]]
-    ) -> Iterator[tuple[Tensor, Tensor]]:
-        """The inputs and the targets of each of these parts of `rows`, in its shape."""
+    ) -> Iterator[Collated]:
+        """The samples of each of these parts of `rows`, one client's after another's."""
         store = self._data.samples
         if isinstance(store, Samples):
             # Sent to a GPU once for the whole pass, so that no step waits for a copy.
             order = torch.from_numpy(rows).to(self._device)
             chosen = (order[part].reshape(-1) for part in parts)
-            batches: Iterator[Collated]
-            batches = (Collated(*(t.index_select(0, own) for t in store.tensors)) for own in chosen)
-        else:
-            batches = store.batches(
-                Request(rows[part].ravel(), None if seeds is None else seeds[part].ravel())
-                for part in parts
-            )
-        for part, (inputs, targets) in zip(parts, batches, strict=True):
-            shape = rows[part].shape
-            yield inputs.unflatten(0, shape), targets.unflatten(0, shape)
+            return (Collated(*(t.index_select(0, own) for t in store.tensors)) for own in chosen)
+        return store.batches(
+            Request(rows[part].ravel(), None if seeds is None else seeds[part].ravel())
+            for part in parts
+        )
+
+
+def _windows(
+    sizes: Integers, steps: Integers, width: int, span: int
+) -> Iterator[tuple[int, tuple[slice, slice], Integers]]:
+    """For each `span` steps: the first, their part of the clients' rows, and each one's count."""
+    ends = np.minimum(sizes, steps * width)
+    for step in range(0, steps[0], span):
+        first = step * width
+        counts = np.minimum(ends[: np.count_nonzero(steps > step)] - first, span * width)
+        yield step, np.s_[: len(counts), first : first + counts.max()], counts

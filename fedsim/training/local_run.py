@@ -9,8 +9,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedsim.core.randomness import Integers, hashed
-from fedsim.training.batches import Batch, Batcher, ClientBatch, Window
+from fedsim.training.batches import Batch, Batcher, ClientBatch, Selection
 from fedsim.training.objective import Terms
+
+_Pass = tuple[Integers, Integers, int, NDArray[np.uint64], bool]
 
 
 @dataclass(frozen=True)
@@ -65,19 +67,32 @@ class LocalRun:
         """Zero or less for a client that has finished."""
         return (self.steps - epoch * self.steps_per_epoch).clip(max=self.steps_per_epoch)
 
-    def windows(self, rows: Integers, epoch: int, span: int = 1) -> Iterator[Window]:
-        """An epoch's batches, `span` at a time. The clients with the most steps must come first."""
-        steps, seeds = self.steps_in(epoch)[rows], hashed(epoch, "epoch", self.batch_seeds[rows])
-        return self.batcher.one_pass(self.clients[rows], steps, self.width, seeds, True, span)
+    def stacked_batches(self, rows: Integers, epoch: int) -> Iterator[Batch]:
+        """An epoch's batches. The clients with the most steps must come first."""
+        return self.batcher.one_pass(*self._epoch(rows, epoch))
 
     def slices(self, rows: Integers, width: int) -> Iterator[Batch]:
         """All the samples in their order, for evaluation mode. The largest must come first."""
-        count, seeds = -(-self.sizes[rows] // width), self.full_pass_seeds[rows]
-        for window in self.batcher.one_pass(self.clients[rows], count, width, seeds, False):
-            yield from window.batches
+        return self.batcher.one_pass(*self._full_pass(rows, width))
+
+    def selections(self, rows: Integers, epoch: int, span: int) -> Iterator[Selection]:
+        """`stacked_batches`, up to `span` steps at a time."""
+        return self.batcher.selections(*self._epoch(rows, epoch), span)
+
+    def full_selections(self, rows: Integers, width: int) -> Iterator[Selection]:
+        """`slices`, as many at a time as are at hand."""
+        return self.batcher.selections(*self._full_pass(rows, width), int(self.sizes.max()))
+
+    def _epoch(self, rows: Integers, epoch: int) -> _Pass:
+        seeds = hashed(epoch, "epoch", self.batch_seeds[rows])
+        return self.clients[rows], self.steps_in(epoch)[rows], self.width, seeds, True
+
+    def _full_pass(self, rows: Integers, width: int) -> _Pass:
+        count = -(-self.sizes[rows] // width)
+        return self.clients[rows], count, width, self.full_pass_seeds[rows], False
 
     def batches(self, row: int, epoch: int) -> Iterator[ClientBatch]:
-        """One client's part of `windows`."""
+        """One client's part of `stacked_batches`."""
         steps, (seed,) = self.steps_in(epoch)[row], hashed(epoch, "epoch", self.batch_seeds[row])
         return self.batcher.of_client(self.clients[row], steps, self.width, seed, True)
 

@@ -1,6 +1,7 @@
 """A module and its task, as a function of flat parameters."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -9,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedsim.data.samples import Request, SampleStore
+from fedsim.data.samples import Request, SampleStore, Seeds
+from fedsim.training.dropout import HashedDropout
 from fedsim.training.layout import Buffers, Layout
 from fedsim.training.module_with_loss import ModuleWithLoss, is_of_loss, name_of
 from fedsim.training.probing.traits import Traits
@@ -42,6 +44,16 @@ class Model:
         """Whether a batch can be padded or cut without changing any example's loss."""
         traits = self.traits
         return self.task.per_example and not (traits.mixes_examples or traits.reads_batch_size)
+
+    @property
+    def evaluation_size(self) -> int:
+        example = self.traits.bytes_per_example
+        usual = min(max(64, _EVALUATION_BYTES // example), 1 + _MOST_EVALUATION_BYTES // example)
+        return self.evaluation_batch_size or usual
+
+    def dropout(self, seeds: Seeds, row: Tensor | int = 0) -> AbstractContextManager[object]:
+        """For one forward pass of the client at `row` of `seeds`."""
+        return HashedDropout(seeds, row) if self.traits.has_hashed_dropout else nullcontext()
 
     def copy_to(self, device: torch.device) -> "Model":
         """The copy shares the frozen parameters that training leaves alone."""
@@ -143,9 +155,7 @@ class Model:
     @torch.no_grad()
     def predictions(self, samples: SampleStore) -> Iterator[tuple[Any, Tensor]]:
         """The outputs in evaluation mode and the targets, batch by batch."""
-        example = self.traits.bytes_per_example
-        usual = min(max(64, _EVALUATION_BYTES // example), 1 + _MOST_EVALUATION_BYTES // example)
-        size, rows = self.evaluation_batch_size or usual, np.arange(len(samples))
+        size, rows = self.evaluation_size, np.arange(len(samples))
         self.set_mode(False, size)
         self.with_loss.follow_settings()
         for batch in samples.batches(Request(rows[start : start + size]) for start in rows[::size]):

@@ -67,14 +67,16 @@ class Terms:
     def as_affine(self, weight_decay: float, like: Tensor) -> tuple[Tensor | None, Tensor | None]:
         """(c, o) such that weight decay, pull and linear term have the gradient c u + o.
 
-        `like` is `[clients, P]`; c is `[clients]` and o `[clients, P]`, or None where zero.
+        `like` is `[clients, P]`; c is `[clients]` and o broadcasts to `like`. None stands for zero.
         """
         curvature = like.new_full((len(like), 1), weight_decay) if weight_decay else None
         offset = None if self.linear is None else self.linear.to(like)
         if self.pull is not None:
             strength = torch.as_tensor(self.pull.strength, dtype=like.dtype, device=like.device)
-            strength = strength.reshape(-1, 1).expand(len(like), 1)
+            strength, toward = strength.reshape(-1, 1), self.pull.toward.to(like)
             curvature = strength if curvature is None else curvature + strength
-            toward = -strength * self.pull.toward.to(like)
-            offset = toward if offset is None else toward.add_(offset)
+            curvature = curvature.expand(len(like), 1)
+            offset = (
+                -strength * toward if offset is None else offset.addcmul(strength, toward, value=-1)
+            )
         return None if curvature is None else curvature[:, 0], offset

@@ -18,6 +18,7 @@ from fedsim.core.options import Options
 from fedsim.core.randomness import Integers
 
 ADAM_BETAS, ADAM_EPSILON = (0.9, 0.999), 1e-8
+CLIP_EPSILON = 1e-6  # as in torch.nn.utils.clip_grad_norm_
 _MOST_EPOCHS = 10**9
 _OPTIMIZER_DEFAULTS = {"adam": {"lr": 0.001}, "adamw": {"lr": 0.001, "weight_decay": 0.01}}
 

@@ -46,15 +46,16 @@ def repeated():
 @pytest.mark.parametrize(
     ("build", "backend"),
     [
-        (lambda: nn.Sequential(nn.Linear(5, 4), nn.ReLU(), nn.Linear(4, 3)), "fused"),
-        (lambda: nn.LazyLinear(3), "fused"),
-        (lambda: nn.Sequential(nn.Linear(5, 4), nn.GELU(), nn.Linear(4, 3)), "vmap"),
+        (lambda: nn.Sequential(nn.Linear(5, 4), nn.ReLU(), nn.Linear(4, 3)), "compiled"),
+        (lambda: nn.LazyLinear(3), "compiled"),
+        (lambda: nn.Sequential(nn.Linear(5, 4), nn.Mish(), nn.Linear(4, 3)), "vmap"),
         (lambda: nn.Sequential(nn.BatchNorm1d(5), nn.Linear(5, 3)), "vmap"),
         (hooked, "vmap"),
-        (partly_frozen, "vmap"),
+        (partly_frozen, "compiled"),
         (repeated, "vmap"),
         (lambda: nn.Sequential(nn.BatchNorm1d(5, momentum=None), nn.Linear(5, 3)), "loop"),
-        (lambda: nn.Sequential(nn.Dropout(0.2), nn.Linear(5, 3)), "loop"),
+        (lambda: nn.Sequential(nn.Dropout(0.2), nn.Linear(5, 3)), "compiled"),
+        (lambda: nn.Sequential(nn.AlphaDropout(0.2), nn.Linear(5, 3)), "loop"),
         (lambda: Jittering(5, 3), "loop"),
         (lambda: Branching(5, 3), "loop"),
         (Recurrent, "loop"),
@@ -69,11 +70,11 @@ def test_the_chosen_back_end_is_named_and_equals_the_loop(build, backend, run, c
 
 
 def test_a_back_end_that_cannot_work_is_refused_with_the_reason(run):
-    dropout = nn.Sequential(nn.Dropout(0.2), nn.Linear(5, 3))
     with pytest.raises(fedsim.InputError, match="draws random numbers"):
-        run({"runtime.backend": "vmap"}, model=dropout, data=blobs())
-    with pytest.raises(fedsim.InputError, match="dense layers"):
-        run({"runtime.backend": "fused", "model.name": "resnet"})
+        run({"runtime.backend": "vmap"}, model=Jittering(5, 3), data=blobs())
+    for backend in ("fused", "compiled"):
+        with pytest.raises(fedsim.InputError, match="dense layers"):
+            run({"runtime.backend": backend, "model.name": "resnet"})
 
 
 def test_dropout_is_seeded_for_each_client(run):

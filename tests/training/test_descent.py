@@ -14,9 +14,7 @@ from torch.nn.utils import clip_grad_norm_, parameters_to_vector
 from fedsim import Cohort, Pull
 from fedsim.data.samples import ClientData, Samples
 from fedsim.training.backends import base
-from fedsim.training.backends.choice import BackendChoice
-from fedsim.training.backends.fused import backend as fused
-from fedsim.training.backends.fused.chains import chain_of
+from fedsim.training.backends.choice import choose_backend
 from fedsim.training.layout import Layout
 from fedsim.training.local_training import LocalTraining
 from fedsim.training.model import Model
@@ -53,16 +51,17 @@ def convolutional():
     return nn.Sequential(*first, *second, nn.Flatten(), nn.Linear(12, 3))
 
 
+EVERY = "loop", "vmap", "fused", "compiled"
 # name: (module, the user's loss, back ends)
 CASES = {
-    "dense": (dense, None, ("loop", "vmap", "fused")),
-    "deferred": (dense, None, ("fused",)),
+    "dense": (dense, None, EVERY),
     "batch norm": (normalised, None, ("loop", "vmap")),
-    "convolution": (convolutional, None, ("loop", "vmap", "fused")),
+    "convolution": (convolutional, None, EVERY),
     "mixes examples": (lambda: Centring(4, 3), None, ("loop", "vmap")),
     "batch-wide loss": (dense, worst_example, ("loop", "vmap")),
 }
 CPU = torch.device("cpu")
+CHOICES = {}
 OPTIMISERS = [
     {},
     {"weight_decay": 0.1},
@@ -93,11 +92,10 @@ class Setting:
         self.start, self.buffers = self.model.read()
 
     def training(self, backend, clients, epochs):
-        chain = chain_of(self.model, self.examples.inputs) if backend == "fused" else None
-        built = BackendChoice(backend, "", chain).build(self.model.copy_to(CPU), self.options)
+        if (key := (self.case, backend)) not in CHOICES:
+            CHOICES[key] = choose_backend(backend, self.model, self.examples, self.options, False)
+        built = CHOICES[key].build(self.model.copy_to(CPU), self.options)
         assert type(built).__name__.lower() == f"{backend}backend"
-        if self.case == "deferred":  # as if the first layer were wide
-            built._defers = self.options.is_plain_sgd
         trainer = Trainer(built, self.data, 0)
         epochs = np.array(epochs, dtype=float)
         return LocalTraining(trainer, np.array(clients), epochs, self.buffers, 1, self.options.lr)
@@ -141,11 +139,6 @@ class Setting:
         return module, steps
 
 
-@pytest.fixture(autouse=True)
-def short_windows(monkeypatch):
-    monkeypatch.setattr(fused, "_WINDOW_SAMPLES", 8)
-
-
 @pytest.mark.parametrize("case", CASES)
 @settings(max_examples=20)
 @given(
@@ -162,8 +155,6 @@ def test_a_cohort_trains_as_its_clients_would_alone(
     case, clients, batch_size, optimiser, pulled, penalised, tolerance
 ):
     sizes, epochs = zip(*clients, strict=True)
-    if case == "deferred":
-        optimiser, penalised = {"weight_decay": optimiser.get("weight_decay", 0)}, False
     setting = Setting(case, sizes, batch_size=batch_size, **optimiser)
     anchors, linear = 0.1 * torch.randn(2, len(sizes), len(setting.start)).double()
     strengths = torch.linspace(0.5, 2, len(sizes)).double()[:, None]
@@ -204,7 +195,7 @@ def test_a_fraction_of_an_epoch_is_rounded_to_steps(epochs, steps):
     assert len(Setting("dense", [20], batch_size=2).batches(0, epochs)) == steps
 
 
-@pytest.mark.parametrize("backend", ["loop", "vmap", "fused"])
+@pytest.mark.parametrize("backend", EVERY)
 def test_a_full_gradient_taken_in_slices_is_the_whole_one(backend, monkeypatch):
     monkeypatch.setitem(base.CHUNK_BYTES, "cpu", 1)
     setting = Setting("dense", [2, 11, 7], batch_size=3, weight_decay=0.2)
@@ -215,7 +206,7 @@ def test_a_full_gradient_taken_in_slices_is_the_whole_one(backend, monkeypatch):
         torch.testing.assert_close(found, wanted + 0.2 * setting.start)
 
 
-@pytest.mark.parametrize("backend", ["loop", "vmap", "fused"])
+@pytest.mark.parametrize("backend", EVERY)
 def test_with_one_batch_the_stopping_test_and_the_step_share_one_gradient(backend):
     training = Setting("dense", [7, 9], batch_size=8).training(backend, [0, 1], [5, 5])
     Cohort(training, {}, {}).descend(torch.ones(training._layout.parameters.size), tolerance=0)

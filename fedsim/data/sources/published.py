@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import ClassVar
 
 from fedsim.core.errors import InputError
-from fedsim.data.download import cache_folder, download
+from fedsim.core.locations import cache_folder
+from fedsim.data.download import download
 from fedsim.data.samples import Samples
 from fedsim.data.source import DataSource, RawData, Wanted
 from fedsim.data.spec import DataSpec, Scaling

@@ -6,8 +6,8 @@ from typing import Any
 
 from fedsim.core.errors import InputError, blame_input, suggest
 from fedsim.core.extras import import_extra
+from fedsim.core.locations import cache_folder
 from fedsim.core.options import NamedOptions
-from fedsim.data.download import cache_folder
 from fedsim.data.inference import raw_data, with_class_names
 from fedsim.data.lazy.collation import Collation
 from fedsim.data.lazy.reader import Reader

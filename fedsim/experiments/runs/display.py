@@ -84,10 +84,12 @@ class Display:
 
     def advance(self, row: dict[str, Any], before: dict[str, float] | None = None) -> None:
         """`before` holds late metrics of the round before."""
+        if self._console.quiet:
+            return
         text = _in_a_line(row) + (f"  (before it: {_in_a_line(before)})" if before else "")
         if self._bar is None:
             line = f"round {row['round']}/{self._rounds}  {text}  {row['seconds']:.3f} s"
-            self._console.out(line, highlight=False)
+            print(line, file=self._console.file, flush=True)  # rich takes longer than a small round
             return
         if any(f"{split}_loss" in row for split in _HELD_OUT):
             self._evaluated = text

@@ -2,10 +2,12 @@
 
 import logging
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
 
+from fedsim.core import user_code
 from fedsim.core.errors import blame_input
 from fedsim.core.limits import within_memory
 from fedsim.core.randomness import Integers
@@ -13,6 +15,7 @@ from fedsim.core.storage.formats import FORMAT
 from fedsim.data.augmentation import Augmentation
 from fedsim.data.dataset import Dataset, load_dataset
 from fedsim.data.remote import Remote
+from fedsim.data.reuse import reused
 from fedsim.data.samples import ClientData, SampleStore
 from fedsim.data.spec import DataSpec
 from fedsim.experiments.runs.fingerprints import Fingerprints
@@ -33,7 +36,7 @@ from fedsim.federation.trial_round import run_trial_round
 from fedsim.models.assembly import Assembled, assemble
 from fedsim.models.stored_weights import StoredWeights
 from fedsim.runtimes.superlink.apps import Blueprint
-from fedsim.training.backends.choice import choose_backend
+from fedsim.training.backends.choice import choose_backend, evaluation_backend
 
 logger = logging.getLogger(__name__)
 
@@ -99,7 +102,12 @@ class Experiment:
             choose_backend(wanted, model, assembled.examples, scenario.client, on_gpu=False)
 
         byzantine = scenario.adversary.controlled(clients, scenario.seed)
-        samples = byzantine.poison(data.spec.prepare(data.train, layout.dtype), owners, data.spec)
+
+        def prepared(split: str, raw: SampleStore) -> SampleStore:
+            settings = data.spec, layout.dtype
+            return reused(split, partial(data.spec.prepare, raw, layout.dtype), settings, raw)
+
+        samples = byzantine.poison(prepared("train", data.train), owners, data.spec)
         server = scenario.server
         if scenario.strategy.pools_data:
             owners, clients, server = np.zeros_like(owners), 1, server.for_one_client()
@@ -116,12 +124,14 @@ class Experiment:
         require_room_for_training(scenario, federation, model.traits.bytes_per_example)
         device, strategy = scenario.runtime.device_here(), scenario.strategy
         held_out = {
-            split: data.spec.prepare(held, layout.dtype).to(device)
-            for split, held in data.held_out.items()
+            split: prepared(split, held).to(device) for split, held in data.held_out.items()
         }
         metrics = _whole_set_metrics(scenario, assembled, held_out)
+        backend = evaluation_backend(
+            scenario.runtime.backend, model, assembled.examples, scenario.client, device
+        )
         evaluator = Evaluator(
-            model.copy_to(device), held_out, federation, strategy, server, scenario.rounds, metrics
+            backend, held_out, federation, strategy, server, scenario.rounds, metrics
         )
         scheduler = build_scheduler(scenario, evaluator, remote is not None)
         sections = {name: getattr(scenario, name, None) for name in SECTIONS}
@@ -200,7 +210,10 @@ def _whole_set_metrics(
 
 def split_data(scenario: Scenario, format: int = FORMAT) -> tuple[Dataset, Integers, int]:
     """The data, the owner of each training sample, and the number of clients."""
-    data = load_dataset(scenario.data, scenario.wanted_of_data(format))
+    given = scenario.data, scenario.wanted_of_data(format)
+    load = partial(load_dataset, *given)
+    # A user's function may give other data when it is asked again, which a sweep must find out.
+    data = load() if user_code.has_run() else reused("data", load, given)
     owners, clients = scenario.partition.split(data, scenario.seed)
     if len(rows := np.flatnonzero(owners >= 0)) < len(owners):
         logger.warning("The partition leaves %s samples unused.", f"{len(owners) - len(rows):,}")

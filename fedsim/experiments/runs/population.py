@@ -66,10 +66,8 @@ def label_counts(experiment: Experiment, clients: Integers) -> Integers:
 
 
 def _score(experiment: Experiment, state: ServerState, client: int) -> dict[str, float]:
-    model, shared = (
-        experiment.coordinator.evaluator.model,
-        experiment.scenario.strategy.shares_model,
-    )
+    backend = experiment.coordinator.evaluator.backend
+    shared = experiment.scenario.strategy.shares_model
     parameters, buffers = (state.model, state.buffers) if shared else state.own_model(client)
     samples = experiment.setup.data.share(np.array([client])).samples
-    return model.task.metrics(model.score(parameters, buffers, samples))
+    return backend.model.task.metrics(backend.score(parameters, buffers, samples))

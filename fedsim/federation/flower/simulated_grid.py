@@ -18,7 +18,9 @@ FIRST_NODE_ID = 2  # Flower reserves 0 and 1
 class SimulatedGrid(Grid):
     """Pushed messages are delivered together, when a reply is first asked for."""
 
-    def __init__(self, node_ids: Iterable[int]) -> None:
+    def __init__(self, node_ids: Iterable[int], copies_messages: bool = True) -> None:
+        """Messages need no copying if their sender leaves them alone, as fedsim's own does."""
+        self._copies_messages = copies_messages
         self._run = begin_run(RUN_ID)
         self._node_ids = dict.fromkeys(node_ids)
         self._numbers = count(1)
@@ -55,7 +57,9 @@ class SimulatedGrid(Grid):
         for message in pushed:
             set_message_id(message, str(next(self._numbers)))
             if message.metadata.dst_node_id in self._node_ids:
-                self._waiting.append(detached(message, copies))
+                self._waiting.append(
+                    detached(message, copies) if self._copies_messages else message
+                )
             else:
                 reply = Message(Error(NODE_UNAVAILABLE, "no such node"), reply_to=message)
                 self._replies[message.metadata.message_id] = reply

@@ -1,5 +1,6 @@
 """Adding up a node's updates chunk by chunk, so that memory follows the chunk."""
 
+import math
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
@@ -11,7 +12,7 @@ from torch import Tensor
 from fedsim.core.randomness import Integers
 from fedsim.federation.messages import Report
 from fedsim.federation.stages.base import Outgoing
-from fedsim.training.backends.fused.factored import Factored
+from fedsim.training.backends.compiled.summed import Summed
 from fedsim.training.layout import Buffers
 
 _ARRAYS = {"clients": np.int64, "sizes": np.int64, "accepted": np.bool_, "late": np.bool_}
@@ -46,11 +47,11 @@ class UpdateAccumulator:
         if floats is not None:
             floats = floats.to(sent)
             # An unchanged buffer may hold infinities, as an attention mask does.
-            rows.append(torch.where(floats == sent, 0, floats - sent))
+            rows.append(torch.where(floats == sent, 0, floats - sent) if sent.numel() else floats)
         accepted = ~late
         sums = [_weighted_sum(values, sizes * accepted) for values in rows]
         # A sum is finite only if every term is, so as a rule no single row needs a look.
-        if not all(tensor.sum().isfinite() for tensor in [*sums, *kept]):
+        if not all(math.isfinite(tensor.detach().sum()) for tensor in [*sums, *kept]):
             accepted = accepted & _finite_rows([*rows, *kept])
             sums = [_weighted_sum(v[np.flatnonzero(accepted)], sizes[accepted]) for v in rows]
         good, send = rows_where(accepted), outgoing.send if accepted.any() else {}
@@ -110,12 +111,13 @@ def rows_where(chosen: NDArray[np.bool_]) -> slice | Integers:
 
 
 def _weighted_sum(rows: Tensor, sizes: Integers) -> Tensor:
+    if isinstance(rows, Summed) and (known := rows.known_sum(sizes)) is not None:
+        return known
     dtype = torch.promote_types(rows.dtype, torch.float32)
     factors = torch.from_numpy(sizes).to(rows.device, dtype)
-    if isinstance(rows, Factored):
-        return rows.weighted_sum(factors)
-    total: Tensor = torch.tensordot(factors, rows.detach().to(dtype), dims=1)
-    return total
+    return (factors @ rows.detach().to(dtype).reshape(len(rows), rows.shape[1:].numel())).view(
+        rows.shape[1:]
+    )
 
 
 def _joined(parts: Iterable[dict[str, Tensor]]) -> dict[str, Tensor]:

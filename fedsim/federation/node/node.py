@@ -154,7 +154,7 @@ class Node:
 
         def evaluate() -> Scores:
             return {
-                split: self.trainer.model.score(broadcast.parameters, broadcast.buffers, samples)
+                split: self.trainer.backend.score(broadcast.parameters, broadcast.buffers, samples)
                 for split, samples in self._splits.items()
             }
 

@@ -38,6 +38,6 @@ class SynchronousScheduler(Scheduler):
         # Real devices that did not answer may yet have good updates.
         if not accepted and len(responses.rejected) and not responses.dropped:
             return Outcome.NO_FINITE_UPDATE
-        with_data = int(self.federation.sizes[schedule.cohort].count_nonzero())
+        with_data = int(np.count_nonzero(self.federation.sizes.numpy()[schedule.cohort]))
         quorum = max(1, min(self.settings.quorum, with_data))
         return Outcome.UPDATED if accepted >= quorum else Outcome.VOID

@@ -104,7 +104,8 @@ class Coordinator:
 
 def _merged(before: Buffers, reports: list[Report]) -> Buffers:
     """Floats take the weighted mean, past any server optimiser; counters take the largest."""
-    if not (reports := [report for report in reports if report.weight]):
+    reports = [report for report in reports if report.weight]
+    if not reports or not any(map(len, before)):
         return before
     weight = sum(report.weight for report in reports)
     change = sum(report.buffers.floats.double() * (report.weight / weight) for report in reports)

@@ -18,6 +18,7 @@ from fedsim.federation.server.state import ServerState
 from fedsim.federation.server.whole_set_metrics import WholeSetMetrics
 from fedsim.federation.settings import ServerSettings
 from fedsim.federation.strategy import Federation, Strategy
+from fedsim.training.backends.base import Backend
 from fedsim.training.layout import Buffers
 from fedsim.training.model import Model
 from fedsim.training.tasks import added
@@ -28,13 +29,17 @@ _METRICS = ("loss", "accuracy", "rmse", "gap", "perplexity")
 
 @dataclass(frozen=True)
 class Evaluator:
-    model: Model
+    backend: Backend
     held_out: dict[str, SampleStore]
     federation: Federation
     strategy: Strategy
     settings: ServerSettings
     rounds: int
     whole_set_metrics: WholeSetMetrics | None = None
+
+    @property
+    def model(self) -> Model:
+        return self.backend.model
 
     @property
     def device(self) -> torch.device:
@@ -102,18 +107,18 @@ class Evaluator:
     def _measure(
         self, parameters: Tensor, buffers: Buffers, nodes: Nodes | None
     ) -> dict[str, float]:
-        parameters = parameters.to(self.model.layout.dtype)
+        parameters, task = parameters.to(self.model.layout.dtype), self.model.task
         scores: list[Scores] = []
         further: dict[str, float] = {}
         for split, samples in self.held_out.items():
-            model = self.model.at(parameters, buffers)
-            batches: Iterable[tuple[Any, Tensor]] = model.predictions(samples)
+            batches: Iterable[tuple[Any, Tensor]]
+            batches = self.backend.predictions(parameters, buffers, samples)
             if self.whole_set_metrics is not None:
                 batches = list(batches)
-                found = self.whole_set_metrics(model.task, batches)
+                found = self.whole_set_metrics(task, batches)
                 further |= {f"{split}_{name}": value for name, value in found.items()}
             with torch.no_grad():
-                scores.append({split: added(model.task.score(*batch) for batch in batches)})
+                scores.append({split: added(task.score(*batch) for batch in batches)})
         if self.asks_clients and nodes is not None:
             scores += nodes.score(Broadcast(parameters, buffers, {}))
         return further | self.pool(scores)

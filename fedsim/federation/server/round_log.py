@@ -5,7 +5,6 @@ from collections.abc import Collection
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -34,12 +33,15 @@ class RoundLog:
         reports = [report for report in responses.reports if len(report.clients)]
         clients = np.concatenate([np.empty(0, np.int64), *(report.clients for report in reports)])
         order = np.argsort(clients)
-        accepted = np.isin(clients[order], responses.accepted)
+        accepted = np.concatenate([np.empty(0, np.bool_), *(r.accepted for r in reports)])[order]
         work = _columns([report.work for report in reports], order)
         logs = _columns([report.logs for report in reports], order)
 
         row: dict[str, Any] = {"round": schedule.round, "lr": schedule.lr, "cohort": len(clients)}
-        row |= {name: _whole_if_possible(float(np.sum(work.get(name, 0)))) for name in SUMMED}
+        row |= {
+            name: _whole_if_possible(float(work[name].sum()) if name in work else 0)
+            for name in SUMMED
+        }
         row |= _means({name: v for name, v in work.items() if name not in SUMMED}, accepted)
         simulated = {
             DropReason.OFFLINE: schedule.cohort[~schedule.online].tolist(),
@@ -73,7 +75,7 @@ class RoundLog:
 
 def _columns(parts: list[dict[str, Tensor]], order: NDArray[np.intp]) -> dict[str, Any]:
     names = parts[0] if parts else ()
-    return {name: torch.cat([part[name] for part in parts]).numpy()[order] for name in names}
+    return {name: np.concatenate([part[name].numpy() for part in parts])[order] for name in names}
 
 
 def _means(columns: dict[str, Any], accepted: NDArray[np.bool_]) -> dict[str, float]:

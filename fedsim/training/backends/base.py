@@ -1,8 +1,10 @@
 """The interface that every back end implements: a whole local run."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,9 +12,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedsim.core.randomness import Integers
+from fedsim.data.samples import SampleStore
+from fedsim.training.layout import Buffers
 from fedsim.training.local_run import LocalProblem, LocalRun
 from fedsim.training.model import Model
 from fedsim.training.settings import ClientSettings
+from fedsim.training.tasks import added
 
 # A CPU's chunk should stay in its cache. This is a constant, not read from the machine, because
 # the chunks decide the order of floating-point sums.
@@ -41,6 +46,18 @@ class Backend(ABC):
     @abstractmethod
     def gradient(self, run: LocalRun, problem: LocalProblem) -> Tensor:
         """The gradient at the start on all of each client's data, `[clients, P]`."""
+
+    def predictions(
+        self, parameters: Tensor, buffers: Buffers, samples: SampleStore
+    ) -> Iterator[tuple[Any, Tensor]]:
+        """The outputs in evaluation mode and the targets, batch by batch."""
+        return self.model.at(parameters, buffers).predictions(samples)
+
+    @torch.no_grad()
+    def score(self, parameters: Tensor, buffers: Buffers, samples: SampleStore) -> dict[str, float]:
+        """As `Model.score`."""
+        batches = self.predictions(parameters, buffers, samples)
+        return added(self.model.task.score(*batch) for batch in batches)
 
     def process_settings(self) -> AbstractContextManager[object]:
         """What must hold, in the whole process, while this back end is at work."""

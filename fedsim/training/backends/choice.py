@@ -2,7 +2,9 @@
 
 import warnings
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -12,48 +14,54 @@ from fedsim.core.errors import InputError, abridge
 from fedsim.core.randomness import seeded
 from fedsim.data.samples import ClientData, Samples, SampleStore
 from fedsim.training.backends.base import Backend
-from fedsim.training.backends.fused.backend import FusedBackend
-from fedsim.training.backends.fused.chains import chain_of
-from fedsim.training.backends.fused.layers import Convolution, Layer
+from fedsim.training.backends.chains import chain_of
+from fedsim.training.backends.compiled.backend import CompiledBackend, can_compile
+from fedsim.training.backends.compiled.llvm.target import Target
+from fedsim.training.backends.fused.backend import FusedBackend, batched_layers
 from fedsim.training.backends.loop.backend import LoopBackend
-from fedsim.training.backends.verification import disagreement, failure, first_difference, named
+from fedsim.training.backends.verification import (
+    BackendFactory,
+    disagreement,
+    failure,
+    first_difference,
+    named,
+)
 from fedsim.training.backends.vmap.backend import VmapBackend
 from fedsim.training.backends.vmap.exact_operations import EXACT_UNDER_VMAP
 from fedsim.training.local_training import LocalTraining
 from fedsim.training.model import Model
+from fedsim.training.module_with_loss import ModuleWithLoss
 from fedsim.training.objective import Terms
 from fedsim.training.position_tasks import PositionClassification, PositionRegression
 from fedsim.training.settings import ClientSettings
 from fedsim.training.trainer import Trainer
 
-BackendName = Literal["fused", "vmap", "loop"]
+BackendName = Literal["compiled", "fused", "vmap", "loop"]
 
 # Past this many multiplications an example, a CPU is kept busy by one client's convolutions, and
 # the grouped ones that vmap turns them into are slower.
 _HEAVY_CONVOLUTIONS = 2_000_000
 # Under vmap a module may act on its batch's size, so the trial takes the real one if it is cheap.
 _TRIAL_WIDTHS, _TRIAL_BYTES = (4, 64), 2**20
+_COMPILED_TAKES = (
+    "it takes only a chain of dense layers, 2-d convolutions, pooling, the usual activations and "
+    "dropout, with a built-in loss"
+)
+_FUSED_TAKES = (
+    "it takes only a chain of trainable dense layers, convolutions, max-pooling, ReLU, Tanh, "
+    "Sigmoid and dropout, with a built-in loss"
+)
 
 
 @dataclass(frozen=True)
 class BackendChoice:
     name: BackendName
     reason: str
-    chain: list[Layer] | None = None
-    channels_last: bool = False
+    build: BackendFactory = LoopBackend
+    """The back end takes the model for its own."""
 
-    def build(self, model: Model, settings: ClientSettings) -> Backend:
-        """The back end takes `model` for its own."""
-        if self.chain is not None:
-            return FusedBackend(model, settings, self.chain)
-        if self.name == "vmap":
-            return VmapBackend(model, settings)
-        for parameter in model.module.parameters() if self.channels_last else []:
-            if parameter.requires_grad and parameter.dim() == 4:
-                # A convolution's output takes its filters' layout, and so does all that follows.
-                laid_out = torch.empty_like(parameter, memory_format=torch.channels_last)
-                parameter.data = laid_out.copy_(parameter.detach())
-        return LoopBackend(model, settings)
+
+_TRIED: WeakKeyDictionary[ModuleWithLoss, BackendChoice | str] = WeakKeyDictionary()
 
 
 def choose_backend(
@@ -65,28 +73,66 @@ def choose_backend(
 ) -> BackendChoice:
     if wanted == "loop":
         return _loop("one client at a time, as asked", model, examples)
-    if not isinstance(examples, Samples):
-        return _only_loop(wanted, "the inputs are not one tensor of one shape", model, examples)
-    if isinstance(model.task, PositionClassification | PositionRegression):
-        return _only_loop(wanted, "a sample has a target for each position", model, examples)
-    if settings.autocast is not None:
-        return _only_loop(wanted, "autocast would round differently", model, examples)
-    chain = None if wanted == "vmap" else chain_of(model, examples.inputs)
-    unfolded = sum(layer.work for layer in chain or [] if isinstance(layer, Convolution))
-    work = unfolded if chain else model.traits.convolution_work
-    if wanted == "auto" and not on_gpu and work > _HEAVY_CONVOLUTIONS:
+    if obstacle := _obstacle_to_batching(model, examples, settings):
+        return _only_loop(wanted, obstacle, model, examples)
+    assert isinstance(examples, Samples)
+    if wanted in ("auto", "compiled"):
+        found = "it runs on a CPU, not on a GPU" if on_gpu else _compiled(model, examples)
+        if isinstance(found, BackendChoice):
+            return found
+        obstacle = found
+    if wanted == "auto" and not on_gpu and model.traits.convolution_work > _HEAVY_CONVOLUTIONS:
         return _loop("large convolutions gain nothing from batching on a CPU", model, examples)
-    obstacle: str | None = (
-        "it takes only a chain of trainable dense layers, convolutions, max-pooling, ReLU, Tanh "
-        "and Sigmoid, with a built-in loss"
-    )
-    if chain is not None:
-        fused = BackendChoice("fused", "layers as batched products across clients", chain)
-        if (obstacle := disagreement(fused.build, model, examples, _TRIAL_WIDTHS[0])) is None:
-            return fused
-    if wanted != "fused" and (obstacle := _obstacle_to_vmap(model, examples, settings)) is None:
-        return BackendChoice("vmap", "batched across clients")
+    if wanted in ("auto", "fused"):
+        obstacle = _FUSED_TAKES
+        if (chain := chain_of(model, examples.inputs)) and (layers := batched_layers(chain, model)):
+            fused = partial(FusedBackend, chain=layers)
+            if (obstacle := disagreement(fused, model, examples, _TRIAL_WIDTHS[0])) is None:
+                return BackendChoice("fused", "layers as batched products across clients", fused)
+    if wanted in ("auto", "vmap") and not (
+        obstacle := _obstacle_to_vmap(model, examples, settings)
+    ):
+        return BackendChoice("vmap", "batched across clients", VmapBackend)
     return _only_loop(wanted, obstacle, model, examples)
+
+
+def evaluation_backend(
+    wanted: BackendName | Literal["auto"],
+    model: Model,
+    examples: SampleStore,
+    settings: ClientSettings,
+    device: torch.device,
+) -> Backend:
+    """For `predictions` alone, on a copy of `model`. Only compiled kernels make those faster."""
+    build: BackendFactory = LoopBackend
+    may_compile = wanted in ("auto", "compiled") and device.type == "cpu"
+    if may_compile and not _obstacle_to_batching(model, examples, settings):
+        assert isinstance(examples, Samples)
+        found = _compiled(model, examples)
+        build = found.build if isinstance(found, BackendChoice) else build
+    return build(model.copy_to(device), settings)
+
+
+def _obstacle_to_batching(
+    model: Model, examples: SampleStore, settings: ClientSettings
+) -> str | None:
+    if not isinstance(examples, Samples):
+        return "the inputs are not one tensor of one shape"
+    if isinstance(model.task, PositionClassification | PositionRegression):
+        return "a sample has a target for each position"
+    return "autocast would round differently" if settings.autocast else None
+
+
+def _compiled(model: Model, examples: Samples) -> BackendChoice | str:
+    """The choice, or what is in its way. A server and a node in one process share the trial."""
+    if model.with_loss not in _TRIED:
+        found: BackendChoice | str = _COMPILED_TAKES
+        if (chain := chain_of(model, examples.inputs)) and can_compile(chain, model):
+            build = partial(CompiledBackend, chain=chain, target=Target.of_host())
+            obstacle = disagreement(build, model, examples, _TRIAL_WIDTHS[0])
+            found = obstacle or BackendChoice("compiled", "kernels for this processor", build)
+        _TRIED[model.with_loss] = found
+    return _TRIED[model.with_loss]
 
 
 def _only_loop(
@@ -107,7 +153,7 @@ def require_gpu_support(model: Model, examples: SampleStore) -> None:
 
 def _obstacle_to_vmap(model: Model, examples: Samples, settings: ClientSettings) -> str | None:
     traits = model.traits
-    if traits.draws_random_numbers:
+    if traits.draws_random_numbers and not traits.has_hashed_dropout:
         return "the module draws random numbers, and each client needs its own seed"
     if traits.side_effect:
         return f"the module {traits.side_effect}"
@@ -126,7 +172,7 @@ def _obstacle_to_vmap(model: Model, examples: Samples, settings: ClientSettings)
 
 def _loop(reason: str, model: Model, examples: SampleStore) -> BackendChoice:
     """Large convolutions are faster with the channels last, which `view` cannot bear, for one."""
-    plain, faster = (BackendChoice("loop", reason, None, last) for last in (False, True))
+    plain, faster = BackendChoice("loop", reason), BackendChoice("loop", reason, _channels_last)
     if model.traits.convolution_work <= _HEAVY_CONVOLUTIONS:
         return plain
     results: list[dict[str, Tensor]] = []
@@ -134,6 +180,15 @@ def _loop(reason: str, model: Model, examples: SampleStore) -> BackendChoice:
         return plain
     wanted = _step_and_gradient(plain, model, examples[:2])
     return plain if first_difference(results[0], wanted) else faster
+
+
+def _channels_last(model: Model, settings: ClientSettings) -> Backend:
+    for parameter in model.module.parameters():
+        if parameter.requires_grad and parameter.dim() == 4:
+            # A convolution's output takes its filters' layout, and so does all that follows.
+            laid_out = torch.empty_like(parameter, memory_format=torch.channels_last)
+            parameter.data = laid_out.copy_(parameter.detach())
+    return LoopBackend(model, settings)
 
 
 def _step_and_gradient(

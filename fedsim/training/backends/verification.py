@@ -33,7 +33,7 @@ def disagreement(build: BackendFactory, model: Model, examples: Samples, width: 
 
     Two clients with different, perturbed weights take a gradient in evaluation mode, and two steps
     in training mode with batches of `width`, one of them short. Their gradients, losses, steps and
-    buffers are compared: in float64, unless the module cannot run in it.
+    buffers are compared, and so is an evaluation: in float64, unless the module cannot run in it.
     """
     trial = _Trial(model, examples, width, torch.float64)
     if failure(trial.run_loop) and model.layout.dtype != torch.float64:
@@ -105,4 +105,7 @@ class _Trial:
         for name, value in zip(layout.buffer_names, training.buffers, strict=True):
             finite = value.to(layout.dtype).nan_to_num(0, 0, 0)  # a mask may hold infinities
             results[f"the buffer '{name}'"] = finite
+        with seeded(0, "probe"):
+            scores = backend.score(self._start[0], self._buffers, self._data.samples)
+        results["the evaluation"] = torch.tensor(scores["loss"], dtype=layout.dtype)
         return results | {"the loss": training.work.loss_sum.to(layout.dtype)}

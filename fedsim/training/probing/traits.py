@@ -6,6 +6,7 @@ happens before it.
 """
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from fedsim.core.randomness import global_generator_states, seeded
 from fedsim.data.samples import Collated, SampleStore
 from fedsim.training.copying import gradient_hooks
+from fedsim.training.dropout import HashedDropout
 from fedsim.training.module_with_loss import ModuleWithLoss, name_of
 from fedsim.training.probing.attributes import attributes, changed
 from fedsim.training.probing.operations import (
@@ -42,6 +44,8 @@ class Traits:
     may_branch: bool
     """Python reads values of tensors, and so may do on other data what no probe has seen."""
     draws_random_numbers: bool
+    has_hashed_dropout: bool
+    """All that it draws are dropout's masks in training, which `HashedDropout` then supplies."""
     mixes_examples: bool
     """An example's output depends on the rest of its batch, so padding would change it."""
     reads_batch_size: bool
@@ -73,7 +77,7 @@ class Traits:
     @property
     def is_thread_safe(self) -> bool:
         """The global generators cannot be seeded for two clients at once."""
-        return self.leaves_no_trace and not self.draws_random_numbers
+        return self.leaves_no_trace and (self.has_hashed_dropout or not self.draws_random_numbers)
 
 
 @dataclass(frozen=True)
@@ -94,8 +98,8 @@ def perturbed(weights: Tensor) -> Tensor:
 
 
 @torch.enable_grad()
-def find_traits(original: ModuleWithLoss, examples: SampleStore) -> Traits:
-    """Probe with a batch of an even size, at least four."""
+def find_traits(original: ModuleWithLoss, examples: SampleStore, may_hash: bool = True) -> Traits:
+    """Probe with a batch of an even size, at least four. `may_hash` allows `has_hashed_dropout`."""
     probe, size, half = original.copy(), len(examples), len(examples) // 2
     batch, halves = examples.whole(), (examples[:half].whole(), examples[half:].whole())
     trainable = {name_of(n): p for n, p in probe.named_parameters() if p.requires_grad}
@@ -114,7 +118,9 @@ def find_traits(original: ModuleWithLoss, examples: SampleStore) -> Traits:
         kept_for_half = _bytes_kept(probe, halves[0])
         is_users = any(map(_is_users, probe.modules()))
         recomputes = is_users and _recomputes(probe, batch)
-        independent = _treats_examples_alone(probe, batch, halves)
+        with HashedDropout(None) if first.draws else nullcontext():
+            independent = _treats_examples_alone(probe, batch, halves)
+        is_dropout = first.draws and not evaluated.draws and _draws_only_masks(probe, batch)
     changes = list(dict.fromkeys(name for one in passes for name in one.changed_tensors))
     moved = [path for one in passes for path in changed(at_first, one.attributes)]
     own = {id(value) for part in probe.modules() for value in vars(part).values()}
@@ -134,11 +140,17 @@ def find_traits(original: ModuleWithLoss, examples: SampleStore) -> Traits:
     normalises = any(isinstance(layer, _BatchNorm) for layer in probe.modules())
     same_passes = (first.loss, first.operations) == (evaluated.loss, evaluated.operations)
     names = frozenset(first.operations + evaluated.operations + [CHECKPOINTING] * recomputes)
+    side_effect = next((effect for effect, found in effects.items() if found), None)
+    # A pass that is repeated for the backward one would count its calls of dropout twice.
+    is_seen_whole = not side_effect and names.isdisjoint(
+        {*_VALUE_READERS, CHECKPOINTING, CUSTOM_FUNCTION}
+    )
     return Traits(
         operations=names,
-        side_effect=next((effect for effect, found in effects.items() if found), None),
+        side_effect=side_effect,
         may_branch=not names.isdisjoint(_VALUE_READERS),
         draws_random_numbers=draws,
+        has_hashed_dropout=may_hash and is_dropout and is_seen_whole,
         mixes_examples=normalises or bool(changes) or not independent,
         reads_batch_size=bool(names & _SIZE_READERS) and is_users,
         same_in_both_modes=same_passes and not (changes or draws),
@@ -247,6 +259,15 @@ def _bytes_kept(probe: ModuleWithLoss, batch: Collated) -> int:
     with torch.autograd.graph.saved_tensors_hooks(measure, lambda tensor: tensor):
         probe(*batch.clone())
     return sum(sizes)
+
+
+def _draws_only_masks(probe: ModuleWithLoss, batch: Collated) -> bool:
+    if not isinstance(batch.inputs, Tensor):
+        return False  # no batched back end takes such a module, so PyTorch's own masks serve
+    generators = global_generator_states()
+    with HashedDropout(None):
+        probe(*batch.clone())
+    return generators == global_generator_states()
 
 
 def _recomputes(probe: ModuleWithLoss, batch: Collated) -> bool:

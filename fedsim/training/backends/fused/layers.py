@@ -14,6 +14,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedsim.training.backends.stacked.gradients import Gradient, Product
+from fedsim.training.batches import Batch
+from fedsim.training.dropout import masks
 
 Pair = tuple[int, int]
 
@@ -35,18 +37,11 @@ class Layer(ABC):
         """The error at the input."""
 
 
-def times_transposed(x: Tensor, weight: Tensor) -> Tensor:
-    """x @ weight.mT, as one large product if all clients still share the weight."""
-    if weight.stride(0) == 0 and x.is_contiguous():
-        return x @ weight[0].T.contiguous()
-    return torch.bmm(x, weight.mT)
-
-
 class Dense(Layer):
     weights = 1
 
     def forward(self, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-        return times_transposed(x, weight), x
+        return torch.bmm(x, weight.mT), x
 
     def gradient(self, error: Tensor, kept: Tensor) -> Gradient:
         return Product(error.mT, kept)
@@ -83,13 +78,34 @@ class Activation(Layer):
 
 
 @dataclass(frozen=True)
+class Dropout(Layer):
+    """It is given its masks as if they were its weights."""
+
+    call: int
+    rate: float
+    shape: tuple[int, ...]
+    """That of a sample's mask."""
+
+    def masks_for(self, batch: Batch) -> Tensor | None:
+        if not batch.training:
+            return None
+        shape = batch.inputs.shape[1], *self.shape
+        drawn = masks(batch.seeds, self.call, self.rate, shape, batch.shares)
+        return drawn.permute(0, 2, 3, 4, 1) if len(self.shape) == 3 else drawn
+
+    def forward(self, x: Tensor, weight: Tensor | None) -> tuple[Tensor, None]:
+        return x if weight is None else x * weight, None
+
+    def backward(self, error: Tensor, kept: None, weight: Tensor | None) -> Tensor:
+        return error if weight is None else error * weight
+
+
+@dataclass(frozen=True)
 class Convolution(Layer):
     """A product of the filters with the unfolded patches."""
 
     stride: Pair
     padding: Pair
-    work: int
-    """Multiplications for each example."""
 
     weights = 1
     takes_images = True

@@ -119,8 +119,11 @@ class _Client:
             seed = int(hashed(0, "module", batch.seed)[0])
             seed_global_generators(seed, model.device, self._run.wide_seeds)
         autocasts = batch.training and self._settings.autocast is not None
+        precision = (
+            torch.autocast(model.device.type, torch.bfloat16) if autocasts else nullcontext()
+        )
         with torch.enable_grad():
-            with torch.autocast(model.device.type, torch.bfloat16) if autocasts else nullcontext():
+            with precision, model.dropout(np.array([batch.seed])):
                 loss: Tensor = model.with_loss(*batch.samples)
             loss = loss if share == 1 else share * loss
             if loss.requires_grad:  # a module may skip all its layers on some batch

@@ -4,41 +4,29 @@ Within an epoch they are ordered by the steps that they have left, so those stil
 always the first rows of the stack; between epochs, those who have finished leave it.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import count
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fedsim.core.randomness import Integers
-from fedsim.training.backends.base import Backend
 from fedsim.training.backends.stacked import optimizers
 from fedsim.training.backends.stacked.gradients import Gradient, dense
-from fedsim.training.backends.stacked.stack import Stack, per_client
-from fedsim.training.batches import Batch, Window
+from fedsim.training.backends.stacked.stack import Stack, norms, per_client
+from fedsim.training.batches import Batch
 from fedsim.training.local_run import LocalRun
 
-
-class Differentiator(Protocol):
-    def gradients(
-        self, weights: list[Tensor], buffers: list[Tensor], batch: Batch
-    ) -> tuple[Tensor, Sequence[Gradient]]:
-        """Each client's mean loss on its batch, and that loss's gradient for each weight.
-
-        Every tensor has a leading client axis. `buffers` are updated in place.
-        """
-
-    def norms(self, rows: Integers, gradients: Sequence[Tensor]) -> Tensor:
-        """The norm of each gradient, for the clients at these `rows` of the chunk."""
+if TYPE_CHECKING:
+    from fedsim.training.backends.stacked.backend import StackedBackend
 
 
 @dataclass(frozen=True)
 class Epochs:
-    backend: Backend
-    source: Differentiator
+    backend: "StackedBackend"
     run: LocalRun
     penalty: Callable[[Stack], list[Tensor]] | None = None
     """The gradient of a strategy's own function."""
@@ -53,7 +41,7 @@ class Epochs:
             if tolerance is not None and len(stack):
                 losses, gradients = self.full_gradients(stack)
                 gradients = self._with_penalty(gradients, stack)
-                residual = self.source.norms(stack.rows, stack.with_terms(gradients))
+                residual = norms(stack.with_terms(gradients))
                 if threshold is None:
                     threshold = torch.empty_like(tolerance)
                     threshold[stack.rows] = tolerance[stack.rows] * residual
@@ -70,8 +58,8 @@ class Epochs:
                 break
             loss_sum = run.work.loss_sum.new_zeros(len(stack))
             run.count_steps(stack.rows, steps[stack.rows])
-            for window in self._windows(stack.rows, epoch):
-                self._train_on(window, stack.first(len(window.inputs)), loss_sum)
+            for batch in run.stacked_batches(stack.rows, epoch):
+                self._train_on(batch, stack.first(len(batch.counts)), loss_sum)
             run.work.loss_sum[stack.rows] += loss_sum
 
     def full_gradients(self, stack: Stack) -> tuple[Tensor, list[Tensor]]:
@@ -90,7 +78,7 @@ class Epochs:
         totals: list[Tensor] = []
         for batch in self.run.slices(stack.rows, width):
             active = stack.first(len(batch.counts))
-            losses, parts = self.source.gradients(active.weights, active.buffers, batch)
+            losses, parts = self.backend.gradients(active.weights, active.buffers, batch)
             values = [losses, *map(dense, parts)]
             if slices[0] == 1:
                 return values[0], values[1:]
@@ -113,12 +101,8 @@ class Epochs:
             return stack.first(len(going)), slice(len(going))
         return stack[going], going
 
-    def _windows(self, rows: Integers, epoch: int) -> Iterator[Window]:
-        return self.run.windows(rows, epoch)
-
-    def _train_on(self, window: Window, stack: Stack, loss_sum: Tensor) -> None:
-        (batch,) = window.batches
-        losses, parts = self.source.gradients(stack.weights, stack.buffers, batch)
+    def _train_on(self, batch: Batch, stack: Stack, loss_sum: Tensor) -> None:
+        losses, parts = self.backend.gradients(stack.weights, stack.buffers, batch)
         if self.penalty is not None:
             parts = self._with_penalty(list(map(dense, parts)), stack)
         loss_sum[: len(stack)] += losses

@@ -11,9 +11,7 @@ from torch import Tensor
 
 from fedsim.training.backends.stacked.gradients import Gradient, add_to, dense
 from fedsim.training.backends.stacked.stack import Stack, norms, per_client
-from fedsim.training.settings import ADAM_BETAS, ADAM_EPSILON, ClientSettings
-
-_CLIP_EPSILON = 1e-6  # as in torch.nn.utils.clip_grad_norm_
+from fedsim.training.settings import ADAM_BETAS, ADAM_EPSILON, CLIP_EPSILON, ClientSettings
 
 
 def initial_moments(settings: ClientSettings, weights: list[Tensor]) -> list[Tensor]:
@@ -30,7 +28,7 @@ def step(settings: ClientSettings, lr: float, stack: Stack, gradients: Sequence[
         return
     totals = stack.with_terms([dense(gradient) for gradient in gradients])
     if settings.clip_norm is not None:
-        factors = (settings.clip_norm / (norms(totals) + _CLIP_EPSILON)).clamp(max=1)
+        factors = (settings.clip_norm / (norms(totals) + CLIP_EPSILON)).clamp(max=1)
         totals = [total * per_client(factors, total) for total in totals]
     if settings.optimizer != "sgd":
         for weight in stack.weights if settings.decoupled_decay else ():

@@ -38,10 +38,6 @@ class Stack:
     def first(self, count: int) -> "Stack":
         return self if count == len(self) else self[:count]
 
-    def beyond_first(self) -> "Stack":
-        """Without the first weight. For plain SGD, which has no moments."""
-        return Stack(self.rows, self.weights[1:], self.buffers, [], self.curvature, self.offset[1:])
-
     def with_terms(self, gradients: Sequence[Tensor]) -> list[Tensor]:
         """The objective's gradient, given the data's."""
         totals = list(gradients)

@@ -31,12 +31,18 @@ class VmapBackend(StackedBackend):
         leaves = [weight.detach().requires_grad_() for weight in weights]
         own_buffers = [buffer.clone() for buffer in buffers]
         pads = PADDED_EMBEDDING in self.model.traits.operations
+
+        def loss(row: Tensor | int, *tensors: Any) -> tuple[Tensor, list[Tensor]]:
+            with self.model.dropout(batch.seeds, row):
+                return self.model.loss(*tensors)
+
         with torch.enable_grad(), _FixedPaddingRows() if pads else nullcontext():
             if len(batch.counts) > 1:
-                losses, own_buffers = torch.vmap(self.model.loss)(leaves, own_buffers, *arguments)
+                rows = torch.arange(len(batch.counts), device=batch.inputs.device)
+                losses, own_buffers = torch.vmap(loss)(rows, leaves, own_buffers, *arguments)
             else:  # PyTorch's own kernels are faster
                 alone = [leaf[0] for leaf in leaves], [buffer[0] for buffer in own_buffers]
-                losses, own_buffers = self.model.loss(*alone, *(part[0] for part in arguments))
+                losses, own_buffers = loss(0, *alone, *(part[0] for part in arguments))
             gradients = list(torch.autograd.grad(losses.sum(), leaves, materialize_grads=True))
         for buffer, value in zip(buffers, own_buffers, strict=True):
             buffer.copy_(value.detach())

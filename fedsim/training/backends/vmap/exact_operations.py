@@ -32,6 +32,7 @@ _LAYERS = """
     group_norm instance_norm rms_norm normalize cosine_similarity max_pool1d max_pool2d avg_pool1d
     avg_pool2d adaptive_avg_pool1d adaptive_avg_pool2d adaptive_max_pool2d interpolate
     scaled_dot_product_attention multi_head_attention_forward dropout dropout1d dropout2d
+    dropout3d
     relu relu6 leaky_relu prelu elu selu celu gelu silu mish glu tanh sigmoid log_sigmoid hardtanh
     hardsigmoid hardswish threshold softplus softsign softmax log_softmax
 """

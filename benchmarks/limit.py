@@ -1,0 +1,118 @@
+"""Whole rounds of `fedsim run`, as multiples of the time that their arithmetic takes the best BLAS.
+
+python benchmarks/limit.py [--data FOLDER] [--backend NAME] [--cases NAME...]
+"""
+
+import argparse
+import os
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from rivals.workloads import LEARNING_RATE, WORKLOADS, Workload, network
+from timing import fedsim_run, header, row
+from torch.utils.flop_counter import FlopCounterMode
+
+from fedsim.training.backends.compiled.llvm.target import Target
+
+OWN = Path(__file__).parent / "rivals" / "workloads.py"
+SECONDS_A_CASE = 10
+HARD = {"partition.kind": "dirichlet", "partition.alpha": 0.5, "client.momentum": 0.5}
+SCAFFOLD, INSA = (
+    {"strategy.name": "scaffold"},
+    {"strategy.name": "fedadmm-insa", "client.epochs": 5},
+)
+PFL = {"data.name": f"{OWN}:random_cifar", "data.path": None, "server.evaluate_every": 10}
+
+
+class Case(NamedTuple):
+    workload: Workload
+    keys: dict = {}
+    image: tuple = (1, 28, 28)
+
+
+def with_dropout(name):
+    return WORKLOADS[name]._replace(model=f"{name}-dropout")
+
+
+CASES = {
+    **{name: Case(WORKLOADS[name]) for name in ("logreg", "mlp", "lenet", "cnn")},
+    "mlp-scaffold": Case(with_dropout("mlp"), HARD | SCAFFOLD),
+    "mlp-insa": Case(with_dropout("mlp"), HARD | INSA),
+    "lenet-scaffold": Case(with_dropout("lenet"), HARD | SCAFFOLD),
+    "lenet-insa": Case(with_dropout("lenet"), HARD | INSA),
+    "niid-bench": Case(
+        Workload("lenet", 10, 10, 64, 0), HARD | {"client.momentum": 0.9, "client.lr": 0.01}
+    ),
+    "pfl-cifar": Case(Workload("pfl", 1000, 50, 10, 0), PFL | {"client.lr": 0.1}, (3, 32, 32)),
+}
+
+
+def sgemm_rates():
+    """The best of many tries, to outlast a neighbour's burst on a shared machine."""
+    matrix, rates = np.random.default_rng(0).random((2000, 2000), np.float32), {}
+    for library, operand in {"NumPy": matrix, "PyTorch": torch.from_numpy(matrix)}.items():
+        times = []
+        for _ in range(40):
+            started = time.perf_counter()
+            operand @ operand
+            times.append(time.perf_counter() - started)
+        rates[library] = 2 * len(matrix) ** 3 / min(times)
+    return rates
+
+
+def operations(model, image):
+    """For a sample's outputs, and for its gradient."""
+    with FlopCounterMode(display=False) as counter:
+        outputs = network(model)(torch.zeros(1, *image))
+        forward = counter.get_total_flops()
+        outputs.sum().backward()
+    return forward, counter.get_total_flops()
+
+
+def measured(case, options, rate, environment):
+    workload = case.workload
+    keys = {
+        "model.name": f"{OWN}:network",
+        "model.architecture": workload.model,
+        "partition.clients": workload.clients,
+        "server.clients_per_round": workload.cohort,
+        "server.evaluate_every": 0,
+        "client.batch_size": workload.batch_size,
+        "client.lr": LEARNING_RATE,
+        "runtime.device": "cpu",
+        "runtime.backend": options.backend,
+        "data.path": options.data,
+    }
+    keys = {key: value for key, value in (keys | case.keys).items() if value is not None}
+    forward, both = operations(workload.model, case.image)
+    guess = 2 * both * 60_000 * workload.cohort / workload.clients / rate + 0.005
+    guess *= keys.get("client.epochs", 1)
+    rounds = max(int(SECONDS_A_CASE / guess), keys["server.evaluate_every"], 4) + 2
+    run = fedsim_run("fashion-mlp", keys | {"rounds": rounds}, environment)
+    timed = run.metrics[1:-1]
+    gradients = sum(line["gradient_evaluations"] for line in timed)
+    predictions = 10_000 * sum("test_loss" in line for line in timed)
+    return run.seconds(without_last=True), (gradients * both + predictions * forward) / len(timed)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--data", help="the folder with Fashion-MNIST; default: download it")
+    parser.add_argument("--backend", default="auto")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    options, rates = parser.parse_known_args()[0], sgemm_rates()
+    print("sgemm:", ", ".join(f"{name} {rate / 1e9:.0f} GFLOP/s" for name, rate in rates.items()))
+    rate, widest = max(rates.values()), Target.of_host().vector_bits
+    header("Case", "Vector bits", "Seconds a round", "Arithmetic", "Times the limit")
+    for bits in [widest, 256] if widest > 256 else [widest]:
+        for name in options.cases:
+            environment = os.environ | {"FEDSIM_VECTOR_BITS": str(bits)}
+            seconds, work = measured(CASES[name], options, rate, environment)
+            row(name, bits, seconds, work / rate, seconds * rate / work)
+
+
+if __name__ == "__main__":
+    main()

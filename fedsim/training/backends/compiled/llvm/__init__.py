@@ -1,0 +1,1 @@
+"""From Python functions to machine code. Only this package knows LLVM."""

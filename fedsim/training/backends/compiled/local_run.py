@@ -1,0 +1,166 @@
+"""A local run as jobs: one for each client and pass over its data, or window of such a pass."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fedsim.core.randomness import Integers
+from fedsim.training.backends.compiled.machine import Machine, addresses
+from fedsim.training.backends.compiled.network import Routine
+from fedsim.training.backends.compiled.program import JOB, Memory
+from fedsim.training.batches import Selection
+from fedsim.training.local_run import LocalProblem, LocalRun
+from fedsim.training.settings import ClientSettings
+
+
+class CompiledRun:
+    """Between jobs, a client's weights wait in `result` and its optimiser's state in `moments`."""
+
+    def __init__(
+        self, machine: Machine, settings: ClientSettings, run: LocalRun, problem: LocalProblem
+    ) -> None:
+        self._machine, self._settings, self._run = machine, settings, run
+        self._penalty = problem.terms.penalty
+        self._starts = _by_rows(problem.start, (len(run.clients), machine.size))
+        self._result = self._new_rows()
+        curvature, offset = problem.terms.as_affine(settings.l2_penalty, self._starts)
+        self._curvature = (
+            np.zeros(len(run.clients)) if curvature is None else curvature.numpy(force=True).copy()
+        )
+        self._offset = None if offset is None else _by_rows(offset, self._starts.shape)
+        self._taken = np.zeros(len(run.clients), np.int64)
+        self._pointed_to: object = None
+        """What the latest jobs have addresses of, which must outlive them."""
+        self._moments = self._starts.new_empty(len(run.clients), machine.moments)
+
+    def descend(self, tolerance: Tensor | None, test_gives_step: NDArray[np.bool_]) -> Tensor:
+        run, threshold = self._run, None
+        rows = np.argsort(-run.sizes, kind="stable")
+        for epoch in range(int(run.steps.max())):
+            steps = run.steps_in(epoch)
+            rows = training = rows[steps[rows] > 0]
+            if tolerance is not None and len(rows):
+                jobs, gradients = self._differentiate(rows, bool(test_gives_step[rows].any()))
+                if threshold is None:
+                    threshold = np.empty(len(run.clients))
+                    threshold[rows] = tolerance.numpy(force=True)[rows] * jobs["norm"]
+                goes_on = ~(jobs["norm"] <= threshold[rows])
+                if (reuses := goes_on & test_gives_step[rows]).any():
+                    self._step_along(gradients, rows[reuses], jobs["loss"][reuses])
+                rows, training = rows[goes_on], rows[goes_on & ~reuses]
+            if not len(rows):
+                break
+            run.count_steps(rows, steps[rows])
+            if len(training):
+                self._train(training[np.argsort(-steps[training], kind="stable")], epoch)
+        return self._weights()
+
+    def sum_of_changes(self, groups: int, keeps: bool) -> tuple[Tensor, Tensor, Tensor | None]:
+        """One uncounted epoch on resident samples, which may be repeated.
+
+        Returns the sum of size * (result - start), the losses, and the results if it `keeps` them.
+        """
+        run, sums = self._run, self._starts.new_zeros(groups, self._machine.size)
+        rows = np.argsort(-run.steps, kind="stable")
+        (selection,) = run.selections(rows, 0, int(run.steps.max()))
+        jobs, results = self._jobs(rows, selection), self._new_rows() if keeps else None
+        jobs["sum"], jobs["weight"] = (
+            addresses(sums, np.arange(len(rows)) % groups),
+            run.sizes[rows],
+        )
+        jobs["result"] = 0 if results is None else addresses(results, rows)
+        self._machine.run(Routine.TRAIN, jobs, groups)
+        return sums.sum(dim=0), torch.from_numpy(jobs["loss"][np.argsort(rows)]), results
+
+    def gradient(self) -> Tensor:
+        _, gradients = self._differentiate(np.argsort(-self._run.sizes, kind="stable"), True)
+        decay = self._settings.l2_penalty
+        return gradients.add_(self._starts, alpha=decay) if decay else gradients
+
+    def _train(self, rows: Integers, epoch: int) -> None:
+        run = self._run
+        # A strategy's own function is differentiated by PyTorch, between the steps.
+        span = 1 if self._penalty else int(run.steps_per_epoch.max())
+        for selection in run.selections(rows, epoch, span):
+            own = rows[: len(selection.counts)]
+            jobs = self._jobs(own, selection)
+            self._take_steps(Routine.TRAIN, jobs, own, -(-selection.counts // run.width))
+            run.work.loss_sum.numpy()[own] += jobs["loss"]
+
+    def _step_along(self, gradients: Tensor, rows: Integers, losses: Memory) -> None:
+        jobs = self._jobs(rows)
+        jobs["gradient_in"] = addresses(gradients, rows)
+        jobs["step"] += 1
+        self._take_steps(Routine.STEP, jobs, rows, np.ones_like(rows))
+        self._run.work.loss_sum.numpy()[rows] += losses
+        self._run.count_full_pass(rows, -1)
+
+    def _take_steps(self, routine: Routine, jobs: Memory, rows: Integers, steps: Integers) -> None:
+        jobs["result"] = addresses(self._result, rows)
+        if self._machine.moments:
+            kept = addresses(self._moments, rows)
+            jobs["moments_in"] = kept * (self._taken[rows] > 0)
+            jobs["moments_out"] = kept * (self._taken[rows] + steps < self._run.steps[rows])
+        self._machine.run(routine, jobs)
+        self._taken[rows] += steps
+
+    def _differentiate(self, rows: Integers, keeps: bool) -> tuple[Memory, Tensor]:
+        """Each client's last job, with its loss and norm, and if it `keeps` them the gradients.
+
+        The largest client must come first.
+        """
+        run, gradients = self._run, self._new_rows()
+        run.count_full_pass(rows)
+        last, done = np.zeros(len(rows), JOB), 0
+        for selection in run.full_selections(rows, self._machine.slice):
+            own = rows[: len(selection.counts)]
+            jobs = self._jobs(own, selection)
+            kept, sizes = addresses(gradients, own), run.sizes[own]
+            jobs["training"], jobs["width"], jobs["remaining"] = 0, sizes, sizes
+            jobs["slice"], jobs["loss"] = self._machine.slice, last["loss"][: len(own)]
+            jobs["gradient_in"], jobs["accumulates"] = kept * (done > 0), done > 0
+            jobs["gradient_out"] = kept * (keeps | (done + selection.counts < sizes))
+            self._machine.run(Routine.DIFFERENTIATE, jobs)
+            last[: len(own)], done = jobs, done + selection.counts[0]
+        return last, gradients
+
+    def _jobs(self, rows: Integers, selection: Selection | None = None) -> Memory:
+        """For training, and valid until the next call."""
+        jobs, offset, inputs = np.zeros(len(rows), JOB), self._offset, None
+        has_moved = self._taken[rows] > 0
+        jobs["start"] = np.where(
+            has_moved, *(addresses(t, rows) for t in (self._result, self._starts))
+        )
+        jobs["step"], jobs["curvature"] = self._taken[rows], self._curvature[rows]
+        jobs["training"], jobs["slice"] = 1, self._machine.capacity
+        jobs["minus_lr"], jobs["width"] = -self._run.lr, self._run.width
+        if self._penalty is not None:
+            with torch.enable_grad():
+                leaf = self._weights().clone().requires_grad_()
+                (extra,) = torch.autograd.grad(self._penalty(leaf).sum(), leaf)
+            offset = (extra if offset is None else extra + offset).contiguous()
+        if offset is not None:
+            jobs["offset"] = addresses(offset, rows)
+        if selection is not None:
+            inputs = self._machine.checked(selection.inputs), selection.targets.contiguous()
+            jobs["inputs"], jobs["targets"] = (values.data_ptr() for values in inputs)
+            jobs["rows"] = addresses(torch.from_numpy(selection.rows), np.arange(len(rows)))
+            jobs["samples"] = jobs["remaining"] = selection.counts
+            jobs["seed"] = selection.seeds
+        self._pointed_to = offset, inputs
+        return jobs
+
+    def _new_rows(self) -> Tensor:
+        return self._starts.new_empty(self._starts.shape)
+
+    def _weights(self) -> Tensor:
+        if len(unmoved := np.flatnonzero(self._taken == 0)):
+            self._result[unmoved] = self._starts[unmoved]
+        return self._result
+
+
+def _by_rows(values: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """`[clients, P]` whose rows are contiguous, and may all be one."""
+    values = values.detach().expand(shape)
+    return values if values.stride(1) == 1 else values.contiguous()

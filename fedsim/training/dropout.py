@@ -1,0 +1,124 @@
+"""Dropout whose masks are a hash of the client's step, so that every back end draws the same.
+
+The n-th dropout call of a step has the key `hashed(n, "dropout", seed)`. Whether it keeps a value
+depends on that key and on the value's place in the mask, counted row by row.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import count
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from fedsim.core.randomness import hashed
+from fedsim.data.samples import Seeds
+
+PURPOSE = "dropout"
+# Multipliers and shifts: the golden ratio, and then Wellons's `lowbias32`.
+MASK_ROUNDS = (0x9E3779B1, 16), (0x7FEB352D, 15), (0x846CA68B, 16)
+MASK_BITS = 24
+
+# Those that drop whole channels, with the number of axes of their batches.
+_OF_CHANNELS = {functional.dropout1d: 3, functional.dropout2d: 4, functional.dropout3d: 5}
+
+
+def threshold_and_scale(rate: float) -> tuple[int, float]:
+    """A value is kept, times the scale, if its random bits reach the threshold."""
+    return round(rate * 2**MASK_BITS), 1 / (1 - rate) if rate < 1 else 0.0
+
+
+def masks(seeds: Seeds, call: int, rate: float, shape: Sequence[int], like: Tensor) -> Tensor:
+    """`[clients, *shape]` of zeros and of 1 / (1 - rate), with the type and device of `like`."""
+    keys = hashed(call, PURPOSE, seeds)
+    halves = np.stack([keys, keys >> np.uint64(32), 0 * keys]).astype(np.uint32).view(np.int32)
+    bits = torch.arange(math.prod(shape), dtype=torch.int32, device=like.device)
+    on_device = torch.from_numpy(halves).to(like.device, non_blocking=True)
+    for half, (factor, shift) in zip(on_device, MASK_ROUNDS, strict=True):
+        bits = (bits ^ half[:, None]).mul_(int(np.uint32(factor).view(np.int32)))
+        bits ^= _shifted(bits, shift)
+    threshold, scale = threshold_and_scale(rate)
+    is_kept = _shifted(bits, 32 - MASK_BITS) >= threshold
+    return is_kept.to(like.dtype).mul_(scale).view(len(seeds), *shape)
+
+
+def _shifted(bits: Tensor, shift: int) -> Tensor:
+    """With zeros shifted in."""
+    return (bits >> shift).bitwise_and_(2 ** (32 - shift) - 1)
+
+
+class HashedDropout(TorchFunctionMode):
+    """Replaces PyTorch's dropout, also that of attention, in one forward pass.
+
+    The pass is that of the client at `row` of `seeds`; under `vmap`, `row` is a batched tensor.
+    Without seeds nothing is dropped.
+    """
+
+    def __init__(self, seeds: Seeds | None, row: Tensor | int = 0) -> None:
+        super().__init__()
+        self._seeds, self._row, self._calls = seeds, row, count()
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is functional.dropout:
+            return self._dropout(args[0], args[0].shape, **kwargs)
+        if func in _OF_CHANNELS and _OF_CHANNELS[func] == args[0].dim():
+            return self._dropout(
+                args[0], (*args[0].shape[:2], *[1] * (args[0].dim() - 2)), **kwargs
+            )
+        if func is functional.scaled_dot_product_attention:
+            return self._attention(*args, **kwargs)
+        if func is functional.multi_head_attention_forward and _can_look_inside():
+            with self:
+                return torch.overrides.redispatch_function(func, types, args, kwargs)
+        return func(*args, **kwargs)
+
+    def _dropout(
+        self,
+        x: Tensor,
+        shape: Sequence[int],
+        p: float,
+        training: bool = True,
+        inplace: bool = False,
+    ) -> Tensor:
+        if not 0 <= p <= 1:
+            raise ValueError(f"dropout probability has to be between 0 and 1, but got {p}")
+        if self._seeds is None or not (training and p):
+            return x
+        mask = masks(self._seeds, next(self._calls), p, shape, x)[self._row]
+        return x.mul_(mask) if inplace else x * mask
+
+    def _attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        **options: Any,
+    ) -> Tensor:
+        given = query, key, value, attn_mask
+        if not dropout_p or options.get("enable_gqa"):
+            return functional.scaled_dot_product_attention(*given, dropout_p, is_causal, **options)
+        # Attending to an identity matrix gives the weights, by PyTorch's own rules for masks.
+        identity = torch.eye(key.shape[-2], dtype=value.dtype, device=value.device)
+        weights = functional.scaled_dot_product_attention(
+            query, key, identity.expand(*key.shape[:-1], -1), attn_mask, 0.0, is_causal, **options
+        )
+        return self._dropout(weights, weights.shape, dropout_p) @ value
+
+
+def _can_look_inside() -> bool:
+    """An older PyTorch cannot, and then attention's dropout sends the module to the loop."""
+    return hasattr(torch.overrides, "redispatch_function")

@@ -1,0 +1,340 @@
+"""The compiled back end against PyTorch, on chains and shapes that nobody chose."""
+
+import math
+import os
+import re
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+from support import assert_agree, assert_identical, blobs
+from torch import nn
+from torch.nn import functional
+
+import fedsim
+from fedsim.data.samples import ClientData, Samples
+from fedsim.training import batches
+from fedsim.training.backends.chains import chain_of
+from fedsim.training.backends.compiled import machine, views
+from fedsim.training.backends.compiled.backend import CompiledBackend, can_compile
+from fedsim.training.backends.compiled.llvm.library import Library, optimised_module
+from fedsim.training.backends.compiled.llvm.target import Target
+from fedsim.training.backends.compiled.program import KERNELS
+from fedsim.training.backends.loop.backend import LoopBackend
+from fedsim.training.layout import Layout
+from fedsim.training.local_training import LocalTraining
+from fedsim.training.model import Model
+from fedsim.training.module_with_loss import ModuleWithLoss
+from fedsim.training.objective import Pull, Terms
+from fedsim.training.probing.traits import find_traits
+from fedsim.training.settings import ClientSettings
+from fedsim.training.tasks import Classification, Regression
+from fedsim.training.trainer import Trainer
+
+CPU = torch.device("cpu")
+HOST = Target.of_host()
+# LLVM splits vectors that are too wide, so any processor runs the tiles of AVX-512, AVX2 and NEON.
+TARGETS = {
+    f"{bits} bits, {registers} registers": replace(HOST, vector_bits=bits, registers=registers)
+    for bits, registers in ((512, 32), (256, 16), (128, 32))
+}
+ACTIVATIONS = [
+    nn.ReLU(inplace=True),
+    nn.ReLU6(),
+    nn.Hardtanh(-0.3, 0.6),
+    nn.LeakyReLU(0.2),
+    nn.ELU(0.7),
+    nn.SELU(),
+    nn.Sigmoid(),
+    nn.Tanh(),
+    nn.SiLU(),
+    nn.Softplus(2, 3),
+    nn.GELU(),
+    nn.GELU("tanh"),
+]
+OPTIMISERS = [
+    {},
+    {"weight_decay": 0.1},
+    {"momentum": 0.8, "clip_norm": 0.5},
+    {"optimizer": "adamw", "lr": 0.001},
+]
+
+
+def model_of(module, task, samples):
+    with_loss = ModuleWithLoss(module, task)
+    trained = {name: value for name, value in module.named_parameters() if value.requires_grad}
+    layout = Layout(trained, {}, samples.inputs.dtype)
+    return Model(with_loss, find_traits(with_loss, samples[:4]), layout, CPU)
+
+
+def compiled(model, samples, options, target=HOST):
+    chain = chain_of(model, samples.inputs[:4])
+    assert can_compile(chain, model)
+    return CompiledBackend(model.copy_to(CPU), options, chain, target)
+
+
+def results(backend, samples, sizes, start):
+    data = ClientData.from_owners(samples, np.repeat(np.arange(len(sizes)), sizes), len(sizes))
+    _, buffers = backend.model.read()
+    epochs, lr = np.full(len(sizes), 1.5), backend.settings.lr
+    training = LocalTraining(Trainer(backend, data, 0), data.clients, epochs, buffers, 1, lr)
+    trained = training.descend(start, Terms(Pull(0.5 * start, 0.1)), None)
+    outputs = torch.cat([found for found, _ in backend.predictions(start, buffers, samples)])
+    return [trained, training.gradient(start), training.work.loss_sum, outputs]
+
+
+pairs = lambda least, most: st.tuples(st.integers(least, most), st.integers(least, most))  # noqa: E731
+pointwise = st.sampled_from([*ACTIVATIONS, nn.Dropout(0.3), nn.Identity()])
+on_images = st.one_of(
+    pointwise,
+    st.just(nn.Dropout2d(0.4)),
+    st.builds(nn.MaxPool2d, pairs(2, 3), pairs(1, 3), pairs(0, 1), ceil_mode=st.booleans()),
+    st.builds(nn.AvgPool2d, pairs(2, 3), pairs(1, 3), pairs(0, 1), st.booleans(), st.booleans()),
+    st.builds(nn.AdaptiveAvgPool2d, pairs(1, 5)),
+)
+convolutions = st.builds(
+    dict,
+    out_channels=st.sampled_from([1, 3, 8, 19, 37]),
+    kernel_size=pairs(1, 4),
+    bias=st.booleans(),
+).flatmap(
+    lambda shape: st.one_of(
+        st.fixed_dictionaries({"stride": pairs(1, 3), "padding": pairs(0, 2)}),
+        st.sampled_from([{}, {"padding": "same"}]),
+    ).map(lambda rest: shape | rest)
+)
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("target", TARGETS)
+@settings(max_examples=int(os.environ.get("FEDSIM_TEST_CHAINS", 30)))
+@given(
+    image=st.tuples(st.integers(1, 3), st.integers(5, 9), st.integers(5, 9)),
+    blocks=st.lists(st.tuples(st.lists(on_images, max_size=2), convolutions), max_size=2),
+    middle=st.lists(on_images, max_size=2),
+    hidden=st.lists(st.tuples(st.sampled_from([1, 7, 32, 75]), pointwise), max_size=2),
+    frozen=st.sets(st.integers(0, 5), max_size=3),
+    regresses=st.booleans(),
+    sizes=st.lists(st.integers(4, 23), min_size=1, max_size=3),
+    batch_size=st.sampled_from([1, 5, 13, "full"]),
+    optimiser=st.sampled_from(OPTIMISERS),
+)
+def test_any_chain_trains_and_predicts_as_in_the_loop(
+    target, image, blocks, middle, hidden, frozen, regresses, sizes, batch_size, optimiser
+):
+    torch.manual_seed(0)
+    layers = [layer for rest, options in blocks for layer in (*rest, nn.LazyConv2d(**options))]
+    layers += [*middle, nn.Flatten()]
+    layers += [layer for width, after in hidden for layer in (nn.LazyLinear(width), after)]
+    module = nn.Sequential(*layers, nn.LazyLinear(3)).double()
+    inputs = torch.randn(sum(sizes), *image, dtype=torch.float64)
+    try:
+        module(inputs.clone()).sum().backward()
+    except RuntimeError:
+        assume(False)  # the images have run out, or PyTorch needs what a layer overwrote
+    for place, parameter in enumerate(list(module.parameters())[:-1]):
+        parameter.requires_grad_(place not in frozen)
+    targets = (
+        torch.randn(len(inputs), 3).double() if regresses else torch.randint(3, (len(inputs),))
+    )
+    samples, task = Samples(inputs, targets), Regression() if regresses else Classification()
+    model = model_of(module, task, samples)
+    options = ClientSettings(**{"batch_size": batch_size, "lr": 0.01} | optimiser)
+    start, _ = model.read()
+    found = results(compiled(model, samples, options, TARGETS[target]), samples, sizes, start)
+    wanted = results(LoopBackend(model.copy_to(CPU), options), samples, sizes, start)
+    torch.testing.assert_close(found, wanted, rtol=1e-8, atol=1e-9)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("optimiser", OPTIMISERS[::2])
+def test_blocks_slices_and_float32_change_only_the_rounding(target, optimiser, monkeypatch):
+    monkeypatch.setattr(views, "_LONGEST_RUN", 32)
+    monkeypatch.setattr(views, "_BLOCK_BYTES", 2048)
+    monkeypatch.setattr(machine, "_MOST_ACTIVATION_BYTES", 40_000)
+    torch.manual_seed(0)
+    first = nn.Conv2d(3, 40, 3), nn.Tanh(), nn.Conv2d(40, 9, 2), nn.Dropout(0.2), nn.AvgPool2d(2)
+    module = nn.Sequential(*first, nn.Flatten(), nn.Linear(36, 256), nn.GELU(), nn.Linear(256, 70))
+    samples = Samples(torch.randn(60, 3, 7, 7), torch.arange(60))
+    model = model_of(module, Classification(), samples)
+    options, (start, _) = ClientSettings(batch_size=17, **optimiser), model.read()
+    backend = compiled(model, samples, options, TARGETS[target])
+    assert backend._machine.capacity < 17
+    found = results(backend, samples, [41, 19], start)
+    wanted = results(LoopBackend(model.copy_to(CPU), options), samples, [41, 19], start)
+    torch.testing.assert_close(found, wanted, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
+def test_activations_are_pytorchs_over_the_whole_range(activation, dtype):
+    sizes = torch.cat([torch.logspace(-30, 10, 400), torch.linspace(0, 9, 400)])
+    inputs = torch.cat([sizes, -sizes, torch.tensor([math.nan])]).to(dtype)[:, None]
+    module = nn.Sequential(nn.Linear(1, 1, bias=False), activation).to(dtype)
+    samples = Samples(inputs, torch.zeros_like(inputs))
+    backend = compiled(model_of(module, Regression(), samples), samples, ClientSettings())
+    ((found, _),) = backend.predictions(torch.ones(1), None, samples)
+    wanted, rounding = activation(inputs.double()), 8 * torch.finfo(dtype).eps
+    torch.testing.assert_close(found.double(), wanted, rtol=rounding, atol=rounding, equal_nan=True)
+
+
+class Example(nn.Module):
+    """As PyTorch's example for MNIST is written."""
+
+    def __init__(self):
+        super().__init__()
+        self.head, self.conv, self.drop = nn.Linear(27, 10), nn.Conv2d(1, 3, 3), nn.Dropout2d(0.25)
+
+    def forward(self, x):
+        x = self.drop(functional.max_pool2d(functional.leaky_relu(self.conv(x), 0.1), 2))
+        x = functional.dropout(torch.flatten(x, 1), 0.5, self.training)
+        return functional.log_softmax(self.head(x), dim=1)
+
+
+class SteeperInTraining(Example):
+    def forward(self, x):
+        x = functional.leaky_relu(self.conv(x), 0.5 if self.training else 0.1)
+        return self.head(functional.max_pool2d(x, 2).flatten(1))
+
+
+class AlwaysDropping(Example):
+    def forward(self, x):
+        return self.head(functional.dropout(functional.max_pool2d(self.conv(x), 2).flatten(1)))
+
+
+SMALL = {"rounds": 2, "data.train_size": 90, "partition.kind": "quantity", "partition.clients": 5}
+
+
+@pytest.mark.parametrize(
+    ("build", "backend"),
+    [(Example, "compiled"), (SteeperInTraining, "vmap"), (AlwaysDropping, "loop")],
+)
+def test_a_users_class_is_compiled_only_if_both_modes_are_one_chain(build, backend, run, capsys):
+    model = build().double()
+    chosen = fedsim.run({}, overrides=SMALL, model=model, out="chosen")
+    assert f"training    {backend} on " in capsys.readouterr().err
+    loop = run(SMALL | {"runtime.backend": "loop"}, model=model)
+    assert_agree(chosen.folder, loop.folder, 1e-12)
+    for name in ("test_loss", "test_accuracy", "local_loss"):
+        assert chosen.metrics[-1][name] == pytest.approx(loop.metrics[-1][name], abs=1e-12)
+
+
+class Digits(torch.utils.data.Dataset):
+    inputs, labels = blobs(150, 64)
+
+    def __len__(self):
+        return len(self.labels)
+
+    def __getitem__(self, index):
+        return self.inputs[index].view(1, 8, 8), self.labels[index]
+
+
+@pytest.mark.parametrize("window", [1, 2**20])
+@pytest.mark.parametrize("keys", [{"data.augment": ["crop", "flip"]}, {"data.in_memory": False}])
+def test_samples_that_come_window_by_window_train_as_in_the_loop(keys, window, run, monkeypatch):
+    monkeypatch.setattr(batches, "_WINDOW_BYTES", window)
+    keys = SMALL | keys | {"client.epochs": 2.5, "client.momentum": 0.5, "client.batch_size": 7}
+    keys |= {"strategy.name": "fedadmm-insa", "strategy.convexity": 0.1}
+    live = {"model": Example().double(), "data": Digits()}
+    fast, loop = (run(keys | {"runtime.backend": b}, **live) for b in ("compiled", "loop"))
+    assert_agree(fast.folder, loop.folder, 1e-12)
+    for work in ("local_steps", "criterion_evaluations"):
+        assert fast.summary[work] == loop.summary[work]
+
+
+@pytest.mark.parametrize("keys", [{}, {"client.momentum": 0.5}])
+def test_a_client_that_overflows_leaves_nothing_behind_for_the_next(keys, run):
+    inputs, labels = blobs(20, 27)
+    inputs[:5] *= 1e30
+    inputs = inputs.view(20, 3, 3, 3)
+    data = {"train": (inputs, labels), "client": [0] * 11 + [1] * 9}
+    data["test"] = inputs[11:], labels[11:]
+    layers = (
+        nn.Conv2d(3, 3, 2),
+        nn.SiLU(),
+        nn.Flatten(),
+        nn.Linear(12, 5),
+        nn.ELU(),
+        nn.Linear(5, 3),
+    )
+    keys = keys | {"partition.kind": "column", "rounds": 1, "client.batch_size": 5}
+    keys |= {"runtime.backend": "compiled", "data.standardize": False}
+    live = {"model": nn.Sequential(*layers), "data": data}
+    both, alone = run(keys, **live), run(keys | {"server.cohorts": [[1]]}, **live)
+    assert both.metrics[0]["rejected"] == [0]
+    assert_agree(both.folder, alone.folder, 0)
+
+
+def test_threads_that_share_a_chunk_give_the_bits_of_one(run, monkeypatch):
+    monkeypatch.setattr(machine, "_WORTH_A_THREAD", 1)
+    monkeypatch.setattr("fedsim.training.process.allocated_cpus", lambda: 3)
+    networks, original = set(), machine.Network.programs
+    monkeypatch.setattr(machine.Network, "programs", lambda *a: networks.add(a[0]) or original(*a))
+    keys, model = {"rounds": 3, "partition.kind": "quantity"}, Example()
+    one, alone = run(keys, model=model), len(networks)
+    torch.set_num_threads(3)
+    try:
+        three = run(keys, model=model)
+    finally:
+        torch.set_num_threads(1)
+    assert len(networks) > 2 * alone
+    assert_agree(one.folder, three.folder, 0)
+
+
+def test_runs_that_race_for_an_empty_cache_give_the_bits_of_a_warm_one(run, tmp_path, monkeypatch):
+    warm = run({"rounds": 2}, "demo")
+    monkeypatch.setenv("FEDSIM_CACHE", str(tmp_path / "empty"))
+    command = [sys.executable, "-m", "fedsim", "run", "demo", "--set=rounds=2", "--out"]
+    racing = [subprocess.Popen([*command, name], stderr=subprocess.DEVNULL) for name in "ab"]
+    assert [process.wait(300) for process in racing] == [0, 0]
+    for name in "ab":
+        assert_identical(name, warm.folder)
+    assert len(list((tmp_path / "empty/kernels").iterdir())) == 2  # float32 and float64
+
+
+def test_a_cache_is_used_mended_if_damaged_and_done_without_if_it_cannot_be_written(monkeypatch):
+    emitted = []
+    kernels = {"nothing": lambda k: emitted.append(k)}
+    monkeypatch.setenv("FEDSIM_CACHE", "own")
+
+    def compilations():
+        assert Library(kernels, HOST, 32).addresses["nothing"]
+        return len(emitted)
+
+    assert [compilations(), compilations()] == [1, 1]
+    (path,) = Path("own/kernels").iterdir()
+    whole = path.read_bytes()
+    path.write_bytes(whole[:-9])
+    assert [compilations(), compilations(), path.read_bytes()] == [2, 2, whole]
+    monkeypatch.setenv("FEDSIM_CACHE", str(path))
+    assert [compilations(), compilations()] == [3, 4]
+
+
+@pytest.mark.parametrize(
+    ("target", "instruction"),
+    [
+        (Target("x86_64-linux-gnu", "skylake-avx512", "", 512, 32), r"vfmadd231ps\s.*%zmm"),
+        (Target("aarch64-linux-gnu", "neoverse-n1", "", 128, 32), r"fmla\s+v\d+\.4s"),
+    ],
+    ids=["AVX-512", "NEON"],
+)
+def test_the_product_compiles_to_other_processors_own_vectors(target, instruction):
+    module = optimised_module({"product": KERNELS["fedsim_product"]}, target, 32)
+    assert len(re.findall(instruction, target.machine().emit_assembly(module))) >= 6 * 4
+
+
+def test_the_environment_can_narrow_the_vectors(monkeypatch):
+    monkeypatch.setenv("FEDSIM_VECTOR_BITS", "256")
+    assert Target.of_host().vector_bits <= 256
+    assert "+avx512f" not in Target.of_host().features
+    monkeypatch.setenv("FEDSIM_VECTOR_BITS", "128")
+    assert Target.of_host().vector_bits == 128
+    monkeypatch.setenv("FEDSIM_VECTOR_BITS", "avx2")
+    with pytest.raises(fedsim.InputError, match="128, 256 or 512"):
+        fedsim.run({}, out="refused")
