@@ -20,8 +20,9 @@ lint: install
 	$(BIN)/lint-imports
 	$(BIN)/mypy
 
+# One worker more than the cores, because tests of real processes spend much time waiting.
 pytest: install
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+	$(BIN)/pytest --numprocesses 3 --dist loadgroup
 
 test: install
 	$(MAKE) --jobs 2 lint pytest
@@ -45,6 +46,7 @@ docs: install
 
 bench: install .venv-pfl
 	$(BIN)/python benchmarks/compare.py --pfl .venv-pfl/bin/python $(ARGS)
+	$(BIN)/python benchmarks/limit.py $(ARGS)
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/deployment.py
 	$(BIN)/python benchmarks/tables.py

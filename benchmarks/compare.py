@@ -8,14 +8,12 @@ import json
 import os
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
 import torch
-from rivals.workloads import LEARNING_RATE, WORKLOADS, network
+from rivals.workloads import LEARNING_RATE, WORKLOADS
 from timing import fedsim_run, header, row, timed
-from torch.utils.flop_counter import FlopCounterMode
 
 from fedsim.data.dataset import load_dataset
 from fedsim.data.partitions import Dirichlet
@@ -25,6 +23,7 @@ from fedsim.experiments.scenario.sections import STRATEGY
 
 RIVALS = Path(__file__).parent / "rivals"
 LONG_ENOUGH_FOR_A_CHECKPOINT = 35
+SMALL = ["logreg", "mlp", "lenet", "cnn"]
 UNEQUAL = {"partition.kind": "dirichlet", "partition.alpha": 0.1}
 
 
@@ -44,26 +43,12 @@ def export(data_path, folder):
     Path(folder, "ray_bootstrap_config.yaml").write_text("{}")  # or Ray probes cloud services
 
 
-def sgemm_rate():
-    matrix, times = torch.randn(2000, 2000), []
-    for _ in range(40):  # long enough to outlast a neighbour's burst on a shared machine
-        started = time.perf_counter()
-        matrix @ matrix
-        times.append(time.perf_counter() - started)
-    return 2 * len(matrix) ** 3 / min(times)
-
-
-def operations(workload):
-    with FlopCounterMode(display=False) as counter:
-        network(workload.model)(torch.zeros(1, 1, 28, 28)).sum().backward()
-    return counter.get_total_flops() * 60_000 * workload.cohort / workload.clients
-
-
 def fedsim(options, workload, rounds, **keys):
     keys = {"runtime.device": "cpu"} | keys
     keys |= {
         "rounds": rounds,
-        "model.name": workload.model,
+        "model.name": f"{RIVALS / 'workloads.py'}:network",
+        "model.architecture": workload.model,
         "partition.clients": workload.clients,
         "server.clients_per_round": workload.cohort,
         "server.evaluate_every": 0,
@@ -81,8 +66,6 @@ def rivals(options, folder):
         "pfl": (options.pfl, "pfl_research.py"),
         "Flower": (sys.executable, "flower_simulator.py"),
     }
-    rate = sgemm_rate()
-    print(f"sgemm: {rate / 1e9:.0f} GFLOP/s")
     header("Workload", "Contender", "Seconds a round", "Times fedsim's", "Accuracy", "Peak GB")
     for name in options.workloads:
         workload = WORKLOADS[name]
@@ -90,19 +73,20 @@ def rivals(options, folder):
         rounds = 3 + int(LONG_ENOUGH_FOR_A_CHECKPOINT / short.seconds(without_last=True))
         long = fedsim(options, workload, rounds)
         ours = long.seconds(without_last=True)
-        row(
-            name,
-            "arithmetic",
-            operations(workload) / rate,
-            operations(workload) / rate / ours,
-            "",
-            "",
-        )
         row(name, "fedsim", ours, 1, short.accuracy, long.peak)
         for rival, (python, script) in programs.items():
             if python:
                 run = timed([python, RIVALS / script, name, folder], os.environ | offline)
                 row(name, rival, run.seconds(), run.seconds() / ours, run.accuracy, run.peak)
+
+
+def resnet(options, folder):
+    header("ResNet-18 with GroupNorm", "Seconds a round")
+    workload = WORKLOADS["resnet"]
+    row("fedsim", fedsim(options, workload, workload.rounds + 1).seconds(without_last=True))
+    command = [sys.executable, RIVALS / "plain_loop.py", "resnet", folder]
+    for name, keys in {"plain loop": {}, "channels last": {"BENCHMARK_CHANNELS_LAST": "1"}}.items():
+        row(name, timed(command, os.environ | keys).seconds())
 
 
 def methods(options, folder):
@@ -155,13 +139,13 @@ def gpu(options, folder):
 
 
 def main():
-    suites = {suite.__name__: suite for suite in (rivals, methods, savings, ray, gpu)}
+    suites = {suite.__name__: suite for suite in (rivals, resnet, methods, savings, ray, gpu)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", help="the folder with Fashion-MNIST; default: download it")
     parser.add_argument(
         "--pfl", help="the Python of an environment with pfl; default: leave it out"
     )
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--workloads", nargs="+", choices=SMALL, default=SMALL)
     parser.add_argument("--suites", nargs="+", choices=suites, default=list(suites))
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

@@ -4,12 +4,13 @@ python benchmarks/limit.py [--data FOLDER] [--backend NAME] [--cases NAME...]
 """
 
 import argparse
+import json
 import os
-import time
+import subprocess
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from rivals.workloads import LEARNING_RATE, WORKLOADS, Workload, network
 from timing import fedsim_run, header, row
@@ -19,6 +20,9 @@ from fedsim.training.backends.compiled.llvm.target import Target
 
 OWN = Path(__file__).parent / "rivals" / "workloads.py"
 SECONDS_A_CASE = 10
+# As on a processor without AVX-512, for fedsim and for each BLAS.
+AVX2 = {"FEDSIM_VECTOR_BITS": "256", "OPENBLAS_CORETYPE": "Haswell"}
+AVX2 |= {"ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"}
 HARD = {"partition.kind": "dirichlet", "partition.alpha": 0.5, "client.momentum": 0.5}
 SCAFFOLD, INSA = (
     {"strategy.name": "scaffold"},
@@ -50,17 +54,11 @@ CASES = {
 }
 
 
-def sgemm_rates():
-    """The best of many tries, to outlast a neighbour's burst on a shared machine."""
-    matrix, rates = np.random.default_rng(0).random((2000, 2000), np.float32), {}
-    for library, operand in {"NumPy": matrix, "PyTorch": torch.from_numpy(matrix)}.items():
-        times = []
-        for _ in range(40):
-            started = time.perf_counter()
-            operand @ operand
-            times.append(time.perf_counter() - started)
-        rates[library] = 2 * len(matrix) ** 3 / min(times)
-    return rates
+def best_rate(environment):
+    command = [sys.executable, Path(__file__).with_name("sgemm.py")]
+    rates = json.loads(subprocess.check_output(command, env=environment))
+    print("\nsgemm:", ", ".join(f"{name} {rate / 1e9:.0f} GFLOP/s" for name, rate in rates.items()))
+    return max(rates.values())
 
 
 def operations(model, image):
@@ -103,15 +101,15 @@ def main():
     parser.add_argument("--data", help="the folder with Fashion-MNIST; default: download it")
     parser.add_argument("--backend", default="auto")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    options, rates = parser.parse_known_args()[0], sgemm_rates()
-    print("sgemm:", ", ".join(f"{name} {rate / 1e9:.0f} GFLOP/s" for name, rate in rates.items()))
-    rate, widest = max(rates.values()), Target.of_host().vector_bits
-    header("Case", "Vector bits", "Seconds a round", "Arithmetic", "Times the limit")
-    for bits in [widest, 256] if widest > 256 else [widest]:
+    options = parser.parse_known_args()[0]
+    widths = [{}, AVX2] if Target.of_host().vector_bits > 256 else [{}]
+    for environment in (os.environ | width for width in widths):
+        rate = best_rate(environment)
+        bits = environment.get("FEDSIM_VECTOR_BITS") or Target.of_host().vector_bits
+        header(f"With {bits} bits", "Seconds a round", "Arithmetic", "Times the limit")
         for name in options.cases:
-            environment = os.environ | {"FEDSIM_VECTOR_BITS": str(bits)}
             seconds, work = measured(CASES[name], options, rate, environment)
-            row(name, bits, seconds, work / rate, seconds * rate / work)
+            row(name, seconds, work / rate, seconds * rate / work)
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ from fedsim.training.backends.choice import BackendName
 
 class Runtime(Options):
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    """Where clients train. "auto" is CUDA where there is one."""
+    """Where clients train. "auto" is CUDA where there is one, unless `backend` is "compiled"."""
     backend: Literal["auto", BackendName] = "auto"
     """How gradients are computed. "auto" chooses by the module's structure."""
     workers: PositiveInt | None = None
@@ -45,8 +45,12 @@ class Runtime(Options):
     def describe(self, grid: Grid) -> str:
         """A few words for the start-up summary."""
 
+    @property
+    def wants_gpu(self) -> bool:
+        return self.device == "cuda" or (self.device == "auto" and self.backend != "compiled")
+
     def device_here(self) -> torch.device:
-        use_cuda = self.device != "cpu" and torch.cuda.is_available()
+        use_cuda = self.wants_gpu and torch.cuda.is_available()
         return torch.device("cuda" if use_cuda else "cpu")
 
     def require_gpu_if_asked(self, found: bool) -> None:

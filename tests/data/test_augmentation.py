@@ -63,7 +63,7 @@ def test_cutout_blanks_a_square_around_any_pixel():
     assert torch.equal(outcomes([{"name": "cutout", "size": 3}])[0], wanted.unique(dim=0))
 
 
-@pytest.mark.parametrize("backend", ["fused", "vmap", "loop"])
+@pytest.mark.parametrize("backend", ["compiled", "fused", "vmap", "loop"])
 def test_a_function_changes_training_and_not_evaluation(backend, run):
     Path("own.py").write_text(FUNCTIONS)
     (inputs, labels), model = blobs(12), nn.Linear(5, 3).double()
@@ -93,13 +93,12 @@ def test_every_back_end_and_a_resumed_run_meet_the_same_batches(augment, more, r
         "partition.clients": 5,
     }
     keys = plain | more | {"data.augment": augment}
-    loop, vmap, fused = (
-        run(keys | {"runtime.backend": b}, model=model) for b in ("loop", "vmap", "fused")
-    )
-    assert_agree(loop.folder, vmap.folder, 1e-12)
-    assert_agree(loop.folder, fused.folder, 1e-12)
+    loop = run(keys | {"runtime.backend": "loop"}, model=model)
+    for backend in ("vmap", "fused", "auto"):
+        fast = run(keys | {"runtime.backend": backend}, model=model)
+        assert_agree(loop.folder, fast.folder, 1e-12)
     stopped = run(keys, model=model, stop_after=1)
-    assert_identical(fedsim.resume(stopped.folder, model=model, quiet=True).folder, fused.folder)
+    assert_identical(fedsim.resume(stopped.folder, model=model, quiet=True).folder, fast.folder)
     assert loop.summary["test_loss"] != run(plain | more, model=model).summary["test_loss"]
 
 

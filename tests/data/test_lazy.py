@@ -42,7 +42,7 @@ def in_other_processes(monkeypatch):
     return lambda: monkeypatch.setattr(survey, "_LOADED_ELSEWHERE_FROM_BYTES", 0)
 
 
-@pytest.mark.parametrize("backend", ["fused", "vmap", "loop"])
+@pytest.mark.parametrize("backend", ["compiled", "fused", "vmap", "loop"])
 def test_samples_on_demand_give_the_bits_of_those_in_memory(backend, run, in_other_processes):
     keys = KEYS | {
         "runtime.backend": backend,

@@ -264,6 +264,7 @@ def assert_sums_agree(site, folder):
         )
 
 
+@pytest.mark.slow
 def test_a_killed_device_and_then_a_killed_server_change_nothing(site, run):
     keys = {"strategy.name": "fedadmm-insa", "client.epochs": 2, "rounds": 9}
     folder = site.begin("crashes", keys)

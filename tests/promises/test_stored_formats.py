@@ -36,6 +36,11 @@ def test_a_stopped_run_resumes_to_the_model_that_its_release_reached(folder):
     assert_agree(folder, f"finished/{folder}")
 
 
+def test_a_stopped_run_goes_on_with_the_dropout_masks_of_its_release():
+    fedsim.resume("dropout", overrides={"model.name": "dropping.py:network"}, quiet=True)
+    assert_agree("dropout", "finished/dropout")
+
+
 def test_a_sweep_goes_on_and_its_runs_are_reported():
     assert invoke("sweep", "sweep.toml", "--out=sweep", "--set=runtime.workers=1").exit_code == 0
     assert_agree("sweep/seed=1", "finished/sweep/seed=1")

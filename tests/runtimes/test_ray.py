@@ -121,6 +121,7 @@ def test_the_loop_vmap_and_ray_with_one_and_two_workers_agree(one_ray, run):
                 assert row["clients"][name] == expected["clients"][name]
 
 
+@pytest.mark.slow
 def test_a_random_dataset_too_large_to_send_is_opened_by_each_worker(one_ray, run, monkeypatch):
     monkeypatch.setattr(survey, "MOST_VALUES_IN_MEMORY", 1000)
     monkeypatch.setattr(survey, "_LOADED_ELSEWHERE_FROM_BYTES", 0)
@@ -145,6 +146,7 @@ def test_an_array_that_is_mapped_from_a_file_is_not_sent():
     assert (pickle.loads(packed) == values).all()
 
 
+@pytest.mark.slow
 def test_a_dead_actor_is_replaced_and_the_result_is_unchanged(own_code, one_ray, run, caplog):
     unbroken = run(own_code | RAY, "demo")
     stopped = run(own_code | RAY | {"strategy.die_in_round": 4}, "demo", stop_after=2)

@@ -23,7 +23,7 @@ def logging_the_model(name, **options):
     return Logged(**options)
 
 
-@pytest.mark.parametrize("backend", ["loop", "vmap", "fused"])
+@pytest.mark.parametrize("backend", ["loop", "vmap", "fused", "compiled"])
 @pytest.mark.parametrize("case", PUBLISHED["cases"], ids=lambda case: case["strategy"])
 def test_the_authors_trajectories(case, backend, run):
     inputs, targets = (

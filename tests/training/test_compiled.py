@@ -1,7 +1,6 @@
 """The compiled back end against PyTorch, on chains and shapes that nobody chose."""
 
 import math
-import os
 import re
 import subprocess
 import sys
@@ -19,6 +18,7 @@ from torch.nn import functional
 
 import fedsim
 from fedsim.data.samples import ClientData, Samples
+from fedsim.runtimes.local import LocalRuntime
 from fedsim.training import batches
 from fedsim.training.backends.chains import chain_of
 from fedsim.training.backends.compiled import machine, views
@@ -113,7 +113,7 @@ convolutions = st.builds(
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize("target", TARGETS)
-@settings(max_examples=int(os.environ.get("FEDSIM_TEST_CHAINS", 30)))
+@settings(max_examples=30)
 @given(
     image=st.tuples(st.integers(1, 3), st.integers(5, 9), st.integers(5, 9)),
     blocks=st.lists(st.tuples(st.lists(on_images, max_size=2), convolutions), max_size=2),
@@ -327,6 +327,12 @@ def test_a_cache_is_used_mended_if_damaged_and_done_without_if_it_cannot_be_writ
 def test_the_product_compiles_to_other_processors_own_vectors(target, instruction):
     module = optimised_module({"product": KERNELS["fedsim_product"]}, target, 32)
     assert len(re.findall(instruction, target.machine().emit_assembly(module))) >= 6 * 4
+
+
+def test_asking_for_the_kernels_keeps_a_run_off_the_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert LocalRuntime().device_here().type == "cuda"
+    assert LocalRuntime(backend="compiled").device_here() == CPU
 
 
 def test_the_environment_can_narrow_the_vectors(monkeypatch):

@@ -51,12 +51,13 @@ def test_a_users_class_is_compiled_if_it_is_a_chain(build, backend, run, capsys)
 def test_channels_last_changes_nothing_and_is_left_out_where_it_fails(
     build, channels_last, run, monkeypatch
 ):
-    calls = counting(monkeypatch, choice, "_channels_last")
+    chosen, choose = [], choice._loop
+    monkeypatch.setattr(choice, "_loop", lambda *a: chosen.append(choose(*a)) or chosen[-1])
     model = build().double()
     plain = run(SMALL | {"runtime.backend": "loop"}, model=model)
     monkeypatch.setattr(choice, "_HEAVY_CONVOLUTIONS", 0)
     assert_agree(run(SMALL | {"runtime.backend": "loop"}, model=model).folder, plain.folder, 1e-12)
-    assert (len(calls) > 1) == channels_last  # the first is the trial
+    assert (chosen[-1].build is choice._channels_last) == channels_last
 
 
 @pytest.mark.parametrize("backend", ["compiled", "fused", "vmap", "loop"])
@@ -80,12 +81,6 @@ def test_chunks_on_several_threads_give_the_bits_of_one(backend, run, monkeypatc
         torch.set_num_threads(1)
     assert len(threads) > 1
     assert_agree(one.folder, two.folder, 0)
-
-
-def counting(monkeypatch, owner, method):
-    calls, original = [], getattr(owner, method)
-    monkeypatch.setattr(owner, method, lambda *a: calls.append(a) or original(*a))
-    return calls
 
 
 @pytest.mark.parametrize("backend", ["compiled", "fused"])

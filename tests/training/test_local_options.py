@@ -16,7 +16,7 @@ def network():
     return nn.Sequential(nn.Linear(5, 4), nn.Tanh(), nn.Linear(4, 3))
 
 
-@pytest.mark.parametrize("backend", ["fused", "vmap", "loop"])
+@pytest.mark.parametrize("backend", ["compiled", "fused", "vmap", "loop"])
 @pytest.mark.parametrize("decay", [{}, {"weight_decay": 0.3}])
 def test_adamw_is_pytorchs(backend, decay, run):
     keys = {"client.optimizer": "adamw", "client.steps": 4, "runtime.backend": backend}

@@ -95,7 +95,7 @@ def test_each_awkward_part_trains_as_in_plain_pytorch(name, federated):
 )
 def test_every_back_end_that_takes_a_module_agrees_with_torch_optim(names, options, federated):
     wanted, trained = plain_round(chain(*names), options), []
-    for backend in ("loop", "vmap", "fused"):
+    for backend in ("loop", "vmap", "fused", "compiled"):
         with suppress(fedsim.InputError):
             result = federated(made(chain(*names)), options, {"runtime.backend": backend})
             trained.append(backend)
@@ -122,12 +122,16 @@ class Probe(Layered):
 
 @pytest.mark.parametrize(
     ("build", "backend", "name"),
-    [(Probe, "fused", "layer.weight"), (chain("ActivationHook"), "vmap", "0.weight")],
+    [
+        (Probe, "fused", "layer.weight"),
+        (Probe, "compiled", "layer.weight"),
+        (chain("ActivationHook"), "vmap", "0.weight"),
+    ],
 )
 def test_the_trial_catches_what_a_list_of_operations_lets_through(
     build, backend, name, federated, monkeypatch
 ):
-    for module, table in (("fused.chains", "_OPERATIONS"), ("choice", "EXACT_UNDER_VMAP")):
+    for module, table in (("chains", "_OPERATIONS"), ("choice", "EXACT_UNDER_VMAP")):
         extra = {"requires_grad", "register_hook"}
         path = f"fedsim.training.backends.{module}.{table}"
         monkeypatch.setattr(path, choice.EXACT_UNDER_VMAP | extra)

@@ -30,7 +30,7 @@ def on_cluster(
         from fedsim.runtimes.ray.tasks import as_tasks
 
         runtime.require_gpu_if_asked(cluster.gpus > 0)
-        plan = cluster.plan(runtime.workers, cells, runtime.device != "cpu")
+        plan = cluster.plan(runtime.workers, cells, runtime.wants_gpu)
         local_outcomes: list[tuple[Job, JobOutcome]] = []
 
         def payloads() -> Iterator[tuple[Job, bytes]]:

@@ -32,9 +32,7 @@ class RayRuntime(HostingRuntime):
             from fedsim.runtimes.ray.grid import RayGrid
 
             self.require_gpu_if_asked(cluster.gpus > 0)
-            with RayGrid(
-                hosting, cluster.plan(self.workers, clients, self.device != "cpu")
-            ) as grid:
+            with RayGrid(hosting, cluster.plan(self.workers, clients, self.wants_gpu)) as grid:
                 yield grid
 
     def describe(self, grid: Grid) -> str:

@@ -122,7 +122,7 @@ def test_adam_has_a_default_rate_of_its_own(run):
     assert run({"client.optimizer": "adam", "rounds": 10}).summary["test_accuracy"] > 0.8
 
 
-MARKS = {"resnet18-cifar": pytest.mark.vision, "lora-imdb": pytest.mark.xdist_group("transformers")}
+MARKS = {"resnet18-cifar": pytest.mark.vision, "lora-imdb": pytest.mark.slow}
 
 
 @pytest.mark.parametrize(

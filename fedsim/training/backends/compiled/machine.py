@@ -97,4 +97,4 @@ class Machine:
 def addresses(table: Tensor, rows: Memory) -> Memory:
     """Of these rows. One vector stands for all of them."""
     stride = table.stride(0) * table.itemsize if table.dim() > 1 else 0
-    return np.add(table.data_ptr(), stride * rows)
+    return np.asarray(table.data_ptr() + stride * rows)
