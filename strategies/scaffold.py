@@ -50,9 +50,11 @@ class Scaffold(Strategy):
         delta = cohort.descend(z, linear=common - own).sub_(z)
         if self.control == "steps" or (self.control is None and cohort.settings.is_plain_sgd):
             change = torch.addcdiv(-common, delta, cohort.steps * cohort.lr, value=-1)
+            renewed = own.add_(change)
         else:
-            change = cohort.gradient(z) - own
-        return Update(send={"delta": delta, "control": change}, keep={"control": own.add_(change)})
+            renewed = cohort.gradient(z)
+            change = torch.sub(renewed, own, out=own)
+        return Update(send={"delta": delta, "control": change}, keep={"control": renewed})
 
     def aggregate(self, server: Server, replies: Replies) -> Aggregate:
         return Aggregate(

@@ -107,7 +107,10 @@ class Samples(SampleStore):
         return len(self.inputs)
 
     def __getitem__(self, index: slice | Integers) -> Self:
-        return type(self)(self.inputs[index], self.targets[index])
+        if isinstance(index, slice):
+            return type(self)(self.inputs[index], self.targets[index])
+        rows = torch.as_tensor(index, device=self.inputs.device)
+        return type(self)(*(values.index_select(0, rows) for values in self.tensors))
 
     def batches(self, requests: Iterable[Request]) -> Iterator[Collated]:
         for request in requests:

@@ -17,10 +17,11 @@ from fedsim.training.model import Model
 from fedsim.training.settings import ClientSettings
 
 # These decide the order of sums, so none is read from the machine.
-# A batch whose activations are larger goes through the network in slices.
 _MOST_ACTIVATION_BYTES = 8 * 2**20
 # Where the slices are ours to choose, they have this many samples, and these bytes if they can.
 _SLICE_SAMPLES, _SLICE_BYTES = (12, 96), 128 * 2**10
+# A batch that is larger than so many slices is cut into them, to stay in the cache.
+_SLICES_IN_A_BATCH = 3
 # Waking a thread takes as long as this many multiplications.
 _WORTH_A_THREAD = 500_000
 _SLICES_PER_PREDICTION_JOB = 8
@@ -39,7 +40,7 @@ class Machine:
         # Each slice reads all the weights, so it may as well be as large as they are.
         wanted = max(_SLICE_BYTES, weights * self.dtype.itemsize) // sample_bytes
         self.slice = min(int(np.clip(wanted, *_SLICE_SAMPLES)), most)
-        batch = settings.batch_size
+        batch, most = settings.batch_size, min(most, _SLICES_IN_A_BATCH * self.slice)
         self.capacity = max(self.slice, 0 if batch == "full" or batch > most else batch)
         self._work = sum(
             link.layer.get_parameter("weight").numel() * math.prod(link.after[1:])

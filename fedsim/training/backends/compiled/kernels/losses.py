@@ -14,6 +14,8 @@ from fedsim.training.backends.compiled.llvm.emitter import (
 )
 from fedsim.training.backends.compiled.program import kernel
 
+_LARGE_PRODUCT = 1e30
+
 
 @kernel
 def cross_entropy(
@@ -30,20 +32,26 @@ def cross_entropy(
     total: Doubles,
 ) -> None:
     weight = share.to(k.real)
+    # A logarithm is a slow call, so one is taken of the product of many samples' norms.
+    norms, margins = Variable(k.constant(1, DOUBLE)), Variable(k.constant(0, DOUBLE))
     for sample in k.range(0, samples):
         own, error = logits + sample * pitch, errors + sample * pitch
         label = labels[rows[first + sample]]
-        top, chosen = Variable(own[0]), Variable(own[0])
+        top = Variable(own[0])
         for place in k.range(1, classes):
             top.value = k.maximum(top.value, own[place])
-            chosen.value = k.where(place.equals(label), own[place], chosen.value)
         powers = Variable(k.splat(0))
         for place in k.range(0, classes, k.lanes):
             is_class = k.places(place) < classes.to(WORD)
             power = k.where(is_class, exp(k, own.vector(place) - top.value), 0)
             error[place], powers.value = power, powers.value + power
         norm = k.sum_of_lanes(powers.value)
-        total[0] += share * (k.math("log", norm) + (top.value - chosen.value)).to(DOUBLE)
+        chosen = own[k.minimum(k.maximum(label, 0), classes - 1)]
+        margins.value += (top.value - chosen).to(DOUBLE)
+        norms.value *= norm.to(DOUBLE)
+        with k.when((norms.value > _LARGE_PRODUCT) | sample.equals(samples - 1)):
+            total[0] += share * (k.math("log", norms.value) + margins.value)
+            norms.value, margins.value = k.constant(1, DOUBLE), k.constant(0, DOUBLE)
         for place in k.range(0, classes, k.lanes):
             pull = k.where(k.places(place).equals(label.to(WORD)), -weight, 0)
             error[place] = k.fma(error.vector(place), weight / norm, pull)
