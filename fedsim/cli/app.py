@@ -5,6 +5,7 @@ import gc
 import json
 import logging
 import math
+import os
 import sys
 from importlib.metadata import entry_points, version
 from pathlib import Path
@@ -173,4 +174,7 @@ for _entry in sorted(entry_points(group="fedsim.commands"), key=lambda entry: en
 
 def main() -> None:
     atexit.register(gc.freeze)  # or the last collection would search all of PyTorch
+    if Path("/sys/kernel/mm/transparent_hugepage").exists():
+        # PyTorch reads this only once. Huge pages spare a large model's copies most page faults.
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     app(prog_name="fedsim")

@@ -1,5 +1,7 @@
 """What the cohort sent, as a strategy sees it on the server."""
 
+from functools import reduce
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -44,5 +46,5 @@ class Replies:
         return rows if (np.diff(self._order) > 0).all() else rows[self._order]
 
     def _weighted(self, name: str) -> Tensor:
-        parts = [report.means[name].double() * report.weight for report in self._reports]
-        return sum(parts[1:], parts[0])
+        parts = (r.means[name].to(torch.float64, copy=True).mul_(r.weight) for r in self._reports)
+        return reduce(Tensor.add_, parts)

@@ -16,6 +16,7 @@ from fedsim.training.backends.compiled.summed import Summed
 from fedsim.training.layout import Buffers
 
 _ARRAYS = {"clients": np.int64, "sizes": np.int64, "accepted": np.bool_, "late": np.bool_}
+_PIECE = 2**18
 _NO_INTEGERS = torch.empty(0, dtype=torch.int64)
 
 
@@ -76,9 +77,9 @@ class UpdateAccumulator:
         for name, value in chunk.means.items():
             self._dtypes[name] = value.dtype
             if name in self._totals:
-                self._totals[name] += value
+                _add_in_pieces(self._totals[name], value)
             else:
-                self._totals[name] = value.double()
+                self._totals[name] = value.double().contiguous()
         if chunk.accepted.any():
             self._floats = self._floats + chunk.buffers.floats.double()
         self._chunks.append(replace(chunk, means={}))
@@ -108,6 +109,13 @@ class UpdateAccumulator:
 def rows_where(chosen: NDArray[np.bool_]) -> slice | Integers:
     """A slice if it is all of them, which copies nothing."""
     return slice(None) if chosen.all() else np.flatnonzero(chosen)
+
+
+def _add_in_pieces(total: Tensor, values: Tensor) -> None:
+    """On a CPU, PyTorch would first copy all of `values` to the precision of `total`."""
+    size = _PIECE if total.is_cpu else total.numel() + 1
+    for own, more in zip(total.view(-1).split(size), values.reshape(-1).split(size), strict=True):
+        own += more
 
 
 def _weighted_sum(rows: Tensor, sizes: Integers) -> Tensor:
