@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from rivals.workloads import LEARNING_RATE, WORKLOADS
-from timing import fedsim_run, header, row, timed
+from timing import fedsim_run, header, in_turns, row, timed
 
 from fedsim.data.dataset import load_dataset
 from fedsim.data.partitions import Dirichlet
@@ -81,12 +81,18 @@ def rivals(options, folder):
 
 
 def resnet(options, folder):
-    header("ResNet-18 with GroupNorm", "Seconds a round")
     workload = WORKLOADS["resnet"]
-    row("fedsim", fedsim(options, workload, workload.rounds + 1).seconds(without_last=True))
     command = [sys.executable, RIVALS / "plain_loop.py", "resnet", folder]
-    for name, keys in {"plain loop": {}, "channels last": {"BENCHMARK_CHANNELS_LAST": "1"}}.items():
-        row(name, timed(command, os.environ | keys).seconds())
+    untested = {"data.test_size": 10}
+    contenders = {
+        "fedsim": lambda: fedsim(options, workload, workload.rounds, **untested),
+        "plain loop": lambda: timed(command),
+        "channels last": lambda: timed(command, os.environ | {"BENCHMARK_CHANNELS_LAST": "1"}),
+    }
+    header("ResNet-18 with GroupNorm", "Seconds a round", "Slowest run")
+    for name, runs in in_turns(contenders).items():
+        seconds = [run.seconds(without_last=True) for run in runs]
+        row(name, min(seconds), max(seconds))
 
 
 def methods(options, folder):

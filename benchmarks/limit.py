@@ -8,18 +8,19 @@ import json
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from rivals.workloads import LEARNING_RATE, WORKLOADS, Workload, network
-from timing import fedsim_run, header, row
+from timing import fedsim_run, header, in_turns, row
 from torch.utils.flop_counter import FlopCounterMode
 
 from fedsim.training.backends.compiled.llvm.target import Target
 
 OWN = Path(__file__).parent / "rivals" / "workloads.py"
-SECONDS_A_CASE = 10
+SECONDS_A_CASE, GUESSED_RATE = 5, 2e11
 # As on a processor without AVX-512, for fedsim and for each BLAS.
 AVX2 = {"FEDSIM_VECTOR_BITS": "256", "OPENBLAS_CORETYPE": "Haswell"}
 AVX2 |= {"ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"}
@@ -54,11 +55,9 @@ CASES = {
 }
 
 
-def best_rate(environment):
+def sgemm_rates(environment):
     command = [sys.executable, Path(__file__).with_name("sgemm.py")]
-    rates = json.loads(subprocess.check_output(command, env=environment))
-    print("\nsgemm:", ", ".join(f"{name} {rate / 1e9:.0f} GFLOP/s" for name, rate in rates.items()))
-    return max(rates.values())
+    return json.loads(subprocess.check_output(command, env=environment))
 
 
 def operations(model, image):
@@ -70,7 +69,7 @@ def operations(model, image):
     return forward, counter.get_total_flops()
 
 
-def measured(case, options, rate, environment):
+def measured(case, options, environment):
     workload = case.workload
     keys = {
         "model.name": f"{OWN}:network",
@@ -86,7 +85,7 @@ def measured(case, options, rate, environment):
     }
     keys = {key: value for key, value in (keys | case.keys).items() if value is not None}
     forward, both = operations(workload.model, case.image)
-    guess = 2 * both * 60_000 * workload.cohort / workload.clients / rate + 0.005
+    guess = 2 * both * 60_000 * workload.cohort / workload.clients / GUESSED_RATE + 0.005
     guess *= keys.get("client.epochs", 1)
     rounds = max(int(SECONDS_A_CASE / guess), keys["server.evaluate_every"], 4) + 2
     run = fedsim_run("fashion-mlp", keys | {"rounds": rounds}, environment)
@@ -104,12 +103,17 @@ def main():
     options = parser.parse_known_args()[0]
     widths = [{}, AVX2] if Target.of_host().vector_bits > 256 else [{}]
     for environment in (os.environ | width for width in widths):
-        rate = best_rate(environment)
+        cases = {
+            name: partial(measured, CASES[name], options, environment) for name in options.cases
+        }
+        results = in_turns({"sgemm": partial(sgemm_rates, environment)} | cases)
+        rate, library = max((r, name) for own in results.pop("sgemm") for name, r in own.items())
         bits = environment.get("FEDSIM_VECTOR_BITS") or Target.of_host().vector_bits
-        header(f"With {bits} bits", "Seconds a round", "Arithmetic", "Times the limit")
-        for name in options.cases:
-            seconds, work = measured(CASES[name], options, rate, environment)
-            row(name, seconds, work / rate, seconds * rate / work)
+        print(f"\nWith {bits} bits, {library} reaches {rate / 1e9:.0f} GFLOP/s.")
+        header("Case", "Seconds a round", "Slowest run", "Arithmetic", "Times the limit")
+        for name, runs in results.items():
+            (seconds, work), (slowest, _) = min(runs), max(runs)
+            row(name, seconds, slowest, work / rate, seconds * rate / work)
 
 
 if __name__ == "__main__":

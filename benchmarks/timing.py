@@ -92,6 +92,15 @@ def fedsim_run(scenario, keys, environment=None):
         return run
 
 
+def in_turns(contenders, turns=3):
+    """Each one's results. They take turns, so that a neighbour's burst does not hit one alone."""
+    results = {name: [] for name in contenders}
+    for _ in range(turns):
+        for name, measure in contenders.items():
+            results[name].append(measure())
+    return results
+
+
 def row(*cells):
     print(
         "|",

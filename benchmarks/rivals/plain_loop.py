@@ -149,4 +149,5 @@ for _ in range(int(rounds)):
     round_done()
 with torch.no_grad():
     torch._foreach_copy_(parameters, pieces(z))
-report_accuracy(model, folder)
+if workload.model != "resnet":  # whose test set would take longer than its rounds
+    report_accuracy(model, folder)
