@@ -5,6 +5,7 @@ import logging
 import re
 import sys
 import zlib
+from importlib.metadata import EntryPoint
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -19,6 +20,7 @@ _REFERENCE = re.compile(r".+\.py:\w+")
 LOADED_PREFIX = "_fedsim_user_"
 """Of the names of the modules that `load` makes, which no other process can import."""
 _LIVE, _HUB = "python:", "hf:"
+_plugins: set[str] = set()
 _imported_by: dict[Path, dict[str, tuple[Path, int]]] = {}
 
 
@@ -95,9 +97,15 @@ def imports_from_elsewhere(file: Path) -> dict[str, str]:
     return {name: f"{checksum:08x}" for name, (path, checksum) in modules if path not in beside}
 
 
+def load_installed(entry: EntryPoint) -> Any:
+    if not entry.module.startswith("fedsim."):
+        _plugins.add(entry.module)
+    return entry.load()
+
+
 def has_run() -> bool:
-    """Whether this process has loaded any file of the user's."""
-    return any(name.startswith(LOADED_PREFIX) for name in list(sys.modules))
+    """Whether this process has loaded any file or plugin of the user's."""
+    return bool(_plugins) or any(name.startswith(LOADED_PREFIX) for name in list(sys.modules))
 
 
 def announce(document: object) -> None:

@@ -208,12 +208,30 @@ class AlwaysDropping(Example):
         return self.head(functional.dropout(functional.max_pool2d(self.conv(x), 2).flatten(1)))
 
 
+class ClampingTensors(Example):
+    """Too far out for the trial's samples to show it."""
+
+    def forward(self, x):
+        return super().forward(functional.hardtanh(x, -50, 50) if torch.is_tensor(x) else x)
+
+
+class ClampingWhenCalled(Example):
+    def __call__(self, x):
+        return super().__call__(functional.hardtanh(x, -50, 50))
+
+
+class ClampingWithoutGradients(Example):
+    def forward(self, x):
+        return super().forward(x if torch.is_grad_enabled() else functional.hardtanh(x, -50, 50))
+
+
 SMALL = {"rounds": 2, "data.train_size": 90, "partition.kind": "quantity", "partition.clients": 5}
 
 
 @pytest.mark.parametrize(
     ("build", "backend"),
-    [(Example, "compiled"), (SteeperInTraining, "vmap"), (AlwaysDropping, "loop")],
+    [(Example, "compiled"), (SteeperInTraining, "vmap"), (AlwaysDropping, "loop")]
+    + [(c, "vmap") for c in (ClampingTensors, ClampingWhenCalled, ClampingWithoutGradients)],
 )
 def test_a_users_class_is_compiled_only_if_both_modes_are_one_chain(build, backend, run, capsys):
     model = build().double()
@@ -223,6 +241,14 @@ def test_a_users_class_is_compiled_only_if_both_modes_are_one_chain(build, backe
     assert_agree(chosen.folder, loop.folder, 1e-12)
     for name in ("test_loss", "test_accuracy", "local_loss"):
         assert chosen.metrics[-1][name] == pytest.approx(loop.metrics[-1][name], abs=1e-12)
+
+
+def test_a_hook_on_every_module_keeps_the_model_from_the_kernels(run):
+    with (
+        nn.modules.module.register_module_forward_pre_hook(lambda *_: None),
+        pytest.raises(fedsim.InputError, match="only a chain"),
+    ):
+        run({"runtime.backend": "compiled"})
 
 
 class Digits(torch.utils.data.Dataset):
@@ -246,6 +272,17 @@ def test_samples_that_come_window_by_window_train_as_in_the_loop(keys, window, r
     assert_agree(fast.folder, loop.folder, 1e-12)
     for work in ("local_steps", "criterion_evaluations"):
         assert fast.summary[work] == loop.summary[work]
+
+
+def test_a_label_that_goes_wrong_during_the_run_stops_it(run):
+    data = Digits()
+
+    def spoil(_):
+        data.labels = data.labels + 10
+
+    keys = {"rounds": 2, "data.in_memory": False, "runtime.backend": "compiled"}
+    with pytest.raises(fedsim.RunError, match="label is not among"):
+        run(keys, model=Example(), data=data, callback=spoil)
 
 
 @pytest.mark.parametrize("keys", [{}, {"client.momentum": 0.5}])

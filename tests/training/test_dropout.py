@@ -89,3 +89,18 @@ class Recomputing(nn.Sequential):
 def test_a_module_that_recomputes_its_masks_keeps_pytorchs_own(capsys):
     fedsim.run({}, overrides=SMALL, model=Recomputing(*chain()), data=images(), out="run")
     assert "draws random numbers" in capsys.readouterr().err
+
+
+class SharingAMask(nn.Linear):
+    def forward(self, inputs):
+        outputs = super().forward(inputs)
+        with torch.random.fork_rng([]):
+            first = functional.dropout(outputs, 0.5, self.training)
+        return outputs + (first - functional.dropout(outputs, 0.5, self.training))
+
+
+def test_a_module_that_draws_one_mask_twice_gets_it_twice(run):
+    sharing, plain = SharingAMask(5, 3).double(), nn.Linear(5, 3).double()
+    plain.load_state_dict(sharing.state_dict())
+    found, wanted = (run(SMALL, model=model, data=blobs()) for model in (sharing, plain))
+    assert_agree(found.folder, wanted.folder, 1e-12)

@@ -104,7 +104,7 @@ class Family:
             return self.prefixed[prefix].named(rest)
         for entry in entry_points(group=self.entry_point_group, name=name):
             with blame_input(f"{self.key}: loading '{name}' failed", "Reinstall its package."):
-                return self._plugin(name, entry.load())
+                return self._plugin(name, user_code.load_installed(entry))
         if name.endswith(".py") and (self.functions or self.plugin_base):
             raise InputError(f'{self.key}: say what to take from the file, as "{name}:NAME".')
         raise InputError(f"{self.key}: '{name}' is not known. {suggest(name, self.names())}")
@@ -247,7 +247,9 @@ ADVERSARY = Family(
 )
 COMPRESSION = Family("compression", "Compression", "kind", "quantize", CODECS)
 
-PLUGIN_SECTIONS = {entry.name: entry.load() for entry in entry_points(group="fedsim.sections")}
+PLUGIN_SECTIONS = {
+    entry.name: user_code.load_installed(entry) for entry in entry_points(group="fedsim.sections")
+}
 SECTIONS: dict[str, Family | type[Options]] = {
     "data": DATA,
     "partition": PARTITION,

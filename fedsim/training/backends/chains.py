@@ -2,13 +2,17 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional
 
+from fedsim.core.randomness import seeded
 from fedsim.training.model import Model
+from fedsim.training.module_with_loss import ModuleWithLoss
+from fedsim.training.probing.operations import Operations
 from fedsim.training.probing.traits import has_hooks
 
 DROPOUT = nn.Dropout, nn.Dropout2d
@@ -85,13 +89,16 @@ _FUNCTIONS: dict[object, Callable[..., nn.Module]] = {
 _OPERATIONS = {*_LAYERS, "linear", "conv2d", "size", "shape"}
 # Those of the built-in losses.
 _OPERATIONS |= {"gather", "__getitem__", "neg", "sub", "square", "mul", "mean"}
+# In evaluation mode, at least. The trial compares dropout's masks.
+_KEEP_VALUES = {"identity", "flatten", "view", "reshape", "size", "shape", "nograd"}
+_KEEP_VALUES |= {"dropout", "dropout2d"}
 
 
 def chain_of(model: Model, examples: Tensor) -> list[Link] | None:
     """The layers that a training pass applies in turn, if that is all that it does.
 
     Evaluation must apply the same, less dropout. A trace shows that no input changes which layers
-    run, but misses hooks, `no_grad` and custom backward passes. A real pass's calls show those.
+    run, but misses hooks, `no_grad` and custom backward passes. Real passes must make its calls.
     """
     traits, task = model.traits, model.task
     if traits.side_effect or traits.mixes_examples or not traits.operations <= _OPERATIONS:
@@ -105,6 +112,9 @@ def chain_of(model: Model, examples: Tensor) -> list[Link] | None:
         evaluated = [(layer, layer.training) for layer in _in_turn(copied.train(False).module)]
         layers = list(_in_turn(copied.train().module))
         links = list(_linked(layers, copied.module, examples.clone()))
+        modes = product((True, False), repeat=2)
+        if any(_real_calls(copied, examples, *mode) != _calls_of(layers) for mode in modes):
+            return None
     except Exception:  # anything that cannot be traced is no chain
         return None
     if any(isinstance(layer, DROPOUT) and drops for layer, drops in evaluated):
@@ -114,6 +124,24 @@ def chain_of(model: Model, examples: Tensor) -> list[Link] | None:
     used = [name for link in links for name in link.names.values()]
     is_exact = len(set(used)) == len(used) and set(model.layout.parameters.names) <= set(used)
     return links if is_exact and len(links[-1].after) == 1 else None
+
+
+def _real_calls(owner: ModuleWithLoss, examples: Tensor, training: bool, grad: bool) -> list[str]:
+    """A trace runs on stand-ins for tensors, which a module may treat differently."""
+    module, inputs = owner.train(training).module, examples.clone()
+    with seeded(0, "probe"), torch.set_grad_enabled(grad), Operations() as operations:
+        module(inputs)
+    return _computing(operations.names)
+
+
+def _calls_of(layers: list[nn.Module]) -> list[str]:
+    return _computing([type(layer).__name__ for layer in layers])
+
+
+def _computing(names: list[str]) -> list[str]:
+    """The names, of layers or of functions, in one spelling and less those that keep the values."""
+    plain = (name.lower().replace("_", "").replace("relu6", "hardtanh") for name in names)
+    return [name for name in plain if name not in _KEEP_VALUES]
 
 
 def _lasting(layers: list[nn.Module], owner: nn.Module) -> list[object]:

@@ -62,6 +62,26 @@ class Operations(TorchFunctionMode):
         return id(value) not in self._results or self._results[id(value)]() is not value
 
 
+class GeneratorStates(TorchFunctionMode):
+    """Notes the state of PyTorch's generator before each call in its block that draws from it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.before_draws: list[bytes] = []
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        before, result = torch.get_rng_state(), func(*args, **(kwargs or {}))
+        if not torch.equal(before, torch.get_rng_state()):
+            self.before_draws.append(before.numpy().tobytes())
+        return result
+
+
 def _name(func: Any) -> str:
     name: str = getattr(func, "__name__", str(func))
     if name in ("__get__", "__set__"):

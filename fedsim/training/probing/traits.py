@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.module import _has_any_global_hook
 
 from fedsim.core.randomness import global_generator_states, seeded
 from fedsim.data.samples import Collated, SampleStore
@@ -24,6 +25,7 @@ from fedsim.training.probing.attributes import attributes, changed
 from fedsim.training.probing.operations import (
     CHECKPOINTING,
     CUSTOM_FUNCTION,
+    GeneratorStates,
     Operations,
     backward_graph,
 )
@@ -121,6 +123,7 @@ def find_traits(original: ModuleWithLoss, examples: SampleStore, may_hash: bool 
         with HashedDropout(None) if first.draws else nullcontext():
             independent = _treats_examples_alone(probe, batch, halves)
         is_dropout = first.draws and not evaluated.draws and _draws_only_masks(probe, batch)
+        is_dropout = is_dropout and not _rewinds_the_generator(probe, batch)
     changes = list(dict.fromkeys(name for one in passes for name in one.changed_tensors))
     moved = [path for one in passes for path in changed(at_first, one.attributes)]
     own = {id(value) for part in probe.modules() for value in vars(part).values()}
@@ -169,7 +172,7 @@ def has_hooks(module: nn.Module) -> bool:
     """Whether a call runs more than its class's `forward`."""
     forward = module._forward_hooks, module._forward_pre_hooks
     backward = module._backward_hooks, module._backward_pre_hooks
-    return any(forward + backward) or "forward" in vars(module)
+    return any(forward + backward) or "forward" in vars(module) or bool(_has_any_global_hook())
 
 
 def _is_users(module: nn.Module) -> bool:
@@ -259,6 +262,13 @@ def _bytes_kept(probe: ModuleWithLoss, batch: Collated) -> int:
     with torch.autograd.graph.saved_tensors_hooks(measure, lambda tensor: tensor):
         probe(*batch.clone())
     return sum(sizes)
+
+
+def _rewinds_the_generator(probe: ModuleWithLoss, batch: Collated) -> bool:
+    """A module may do so to use one mask twice, which hashed masks would not repeat."""
+    with GeneratorStates() as watched:
+        probe.train()(*batch.clone())
+    return len(set(watched.before_draws)) < len(watched.before_draws)
 
 
 def _draws_only_masks(probe: ModuleWithLoss, batch: Collated) -> bool:

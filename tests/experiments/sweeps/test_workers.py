@@ -1,8 +1,11 @@
 """What passes from one cell to the next in a worker process, and what must not."""
 
+from importlib.metadata import EntryPoint
 from pathlib import Path
 
 from support import assert_identical, invoke
+
+from fedsim.core import user_code
 
 ARGUMENTS = ["demo", "--set=rounds=1", "--set=runtime.workers=2", "--out=out"]
 COUNTING = """
@@ -32,3 +35,12 @@ def test_a_users_code_begins_afresh_in_each_cell():
     grid = ["--set=model.name=counting.py:network", "--over=model.cell=1,2,3"]
     assert invoke("sweep", *ARGUMENTS, *grid).exit_code == 0
     assert len(list(Path("out").glob("*/model.safetensors"))) == 3
+
+
+def test_an_installed_plugin_counts_as_a_users_code(monkeypatch):
+    monkeypatch.setattr(user_code, "_plugins", set())
+    monkeypatch.setattr(user_code, "LOADED_PREFIX", "none so far")
+    user_code.load_installed(EntryPoint("ours", "fedsim.strategies.fedavg:FedAvg", "any"))
+    assert not user_code.has_run()
+    user_code.load_installed(EntryPoint("hers", "json:loads", "any"))
+    assert user_code.has_run()

@@ -143,6 +143,8 @@ class CompiledRun:
         if offset is not None:
             jobs["offset"] = addresses(offset, rows)
         if selection is not None:
+            if not self._run.batcher.is_resident:  # those were checked before the run
+                self._machine.require_known_labels(selection.targets)
             inputs = self._machine.checked(selection.inputs), selection.targets.contiguous()
             jobs["inputs"], jobs["targets"] = (values.data_ptr() for values in inputs)
             jobs["rows"] = addresses(torch.from_numpy(selection.rows), np.arange(len(rows)))

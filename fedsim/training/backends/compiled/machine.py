@@ -15,6 +15,7 @@ from fedsim.training.backends.compiled.network import Network, Routine
 from fedsim.training.backends.compiled.program import JOB, Memory
 from fedsim.training.model import Model
 from fedsim.training.settings import ClientSettings
+from fedsim.training.tasks import Classification
 
 # These decide the order of sums, so none is read from the machine.
 _MOST_ACTIVATION_BYTES = 8 * 2**20
@@ -33,6 +34,7 @@ class Machine:
     ) -> None:
         self.dtype, self.size = model.layout.dtype, model.layout.parameters.size
         self._shape, (self.outputs,) = chain[0].before, chain[-1].after
+        self._classifies = isinstance(model.task, Classification)
         stored = [link.after for link in chain if link.names]
         sample_bytes = sum(map(math.prod, [self._shape, *stored])) * self.dtype.itemsize
         most = max(1, _MOST_ACTIVATION_BYTES // sample_bytes)
@@ -93,6 +95,10 @@ class Machine:
                 f"{inputs.dtype} {list(inputs.shape[1:])}"
             )
         return inputs.contiguous()
+
+    def require_known_labels(self, targets: Tensor) -> None:
+        if self._classifies and not 0 <= int(targets.min()) <= int(targets.max()) < self.outputs:
+            raise ValueError(f"A label is not among the model's classes, 0 to {self.outputs - 1}")
 
 
 def addresses(table: Tensor, rows: Memory) -> Memory:
