@@ -1,6 +1,7 @@
 """The compiled back end against PyTorch, on chains and shapes that nobody chose."""
 
 import math
+import pickle
 import re
 import subprocess
 import sys
@@ -182,6 +183,14 @@ def test_activations_are_pytorchs_over_the_whole_range(activation, dtype):
     ((found, _),) = backend.predictions(torch.ones(1), None, samples)
     wanted, rounding = activation(inputs.double()), 8 * torch.finfo(dtype).eps
     torch.testing.assert_close(found.double(), wanted, rtol=rounding, atol=rounding, equal_nan=True)
+
+
+def test_a_back_end_that_is_sent_elsewhere_builds_its_programs_anew():
+    module, samples = nn.Sequential(nn.Linear(5, 3), nn.Tanh()), Samples(*blobs(20))
+    model = model_of(module, Classification(), samples)
+    sent = pickle.loads(pickle.dumps(compiled(model, samples, ClientSettings())))
+    ((found, _),) = sent.predictions(*model.read(), samples)
+    torch.testing.assert_close(found, module(samples.inputs))
 
 
 class Example(nn.Module):

@@ -47,13 +47,18 @@ class CompiledBackend(Backend):
         model: Model,
         settings: ClientSettings,
         chain: list[Link],
-        target: Target,
+        target: Target | None = None,
     ) -> None:
         super().__init__(model, settings)
+        self._chain = chain
         body = _body(chain, model)
         self._takes_logarithms = len(body) < len(chain)
-        self._machine = Machine(body, model, settings, target)
+        self._machine = Machine(body, model, settings, target or Target.of_host())
         self._rows_are_read = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Programs hold addresses, so a copy is built anew, for the processor where it arrives."""
+        return type(self), (self.model, self.settings, self._chain)
 
     def descend(self, run: LocalRun, problem: LocalProblem) -> Tensor:
         is_one_job = run.batcher.is_resident and (run.steps <= run.steps_per_epoch).all()
