@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from fedsim.core.errors import InputError, RunError
-from fedsim.core.storage.disk_space import UNWRITABLE
+from fedsim.core.storage.disk_space import UNWRITABLE, scratch_root
 from fedsim.experiments.runs.signals import Interrupted
 from fedsim.experiments.scenario.draft import parse_override
 
@@ -52,6 +52,9 @@ def quick_imports() -> Iterator[None]:
     gc.disable()
     try:
         yield
+    except FileNotFoundError:
+        scratch_root()  # raises if that is full: with dill installed, PyTorch's import needs it
+        raise
     finally:
         if is_first_import:
             gc.freeze()

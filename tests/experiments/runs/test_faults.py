@@ -5,6 +5,8 @@ import json
 import multiprocessing
 import random
 import resource
+import subprocess
+import sys
 import time
 from contextlib import contextmanager
 from functools import partial
@@ -196,3 +198,10 @@ def test_a_loss_that_grew_is_mentioned_and_one_that_was_always_large_is_not(lr, 
         keys = {"rounds": 1, "partition.clients": 2, "client.lr": lr, "client.clip_norm": 1}
         assert run(keys, data=(inputs, 1000 * inputs)).summary["test_loss"] > 100
     assert any("seems to have diverged" in notice for notice in notices) == is_mentioned
+
+
+def test_a_scratch_disk_that_is_full_before_the_imports_gives_a_message():
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))"
+    command = [sys.executable, "-Bc", f"{limit}; from fedsim.cli.app import main; main()"]
+    result = subprocess.run([*command, "run", "demo"], capture_output=True, text=True)
+    assert (result.returncode, "Traceback" in result.stderr) == (2, False), result.stderr
