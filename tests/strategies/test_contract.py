@@ -19,7 +19,11 @@ WITHOUT_RAY = [check for check in contract.CHECKS if check is not contract.local
 ROUNDS = {"fedadam": 150, "fedyogi": 150, "langevin-ensemble": 300, "flwr:FedAdam": 150}
 
 
-@pytest.mark.parametrize("section", SECTIONS, ids=lambda section: section["name"])
+@pytest.mark.parametrize(
+    "section",
+    [pytest.param(s, marks=pytest.mark.slow if s["name"] in ROUNDS else ()) for s in SECTIONS],
+    ids=lambda section: section["name"],
+)
 def test_every_strategy_keeps_the_contract(section, tmp_path, monkeypatch):
     monkeypatch.setattr(contract, "CHECKS", WITHOUT_RAY)
     monkeypatch.setattr(contract, "_ROUNDS_TO_OPTIMUM", ROUNDS.get(section["name"], 40))

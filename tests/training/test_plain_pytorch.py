@@ -135,6 +135,7 @@ def test_the_trial_catches_what_a_list_of_operations_lets_through(
         extra = {"requires_grad", "register_hook"}
         path = f"fedsim.training.backends.{module}.{table}"
         monkeypatch.setattr(path, choice.EXACT_UNDER_VMAP | extra)
+    monkeypatch.setattr("fedsim.training.backends.chains._computing", lambda _: [])
     with pytest.raises(fedsim.InputError, match=f"differs from plain PyTorch in .* '{name}'"):
         federated(made(build), keys={"runtime.backend": backend})
     assert_same(federated(made(build)), plain_round(build, {}))

@@ -167,7 +167,12 @@ def test_grids_are_split_at_their_own_commas(text, values):
 
 
 @pytest.mark.parametrize(
-    "name", [n for n, p in bundled_scenarios().items() if "[sweep" in p.read_text()]
+    "name",
+    [
+        pytest.param(name, marks=() if name in ("fashion-methods", "robust") else pytest.mark.slow)
+        for name, path in bundled_scenarios().items()
+        if "[sweep" in path.read_text()
+    ],
 )
 def test_every_bundled_sweep_runs_shortened(name):
     scenario = tomllib.loads(bundled_scenarios()[name].read_text())
