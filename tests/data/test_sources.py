@@ -2,7 +2,6 @@ import functools
 import gzip
 import hashlib
 import http.server
-import os
 import socket
 import tarfile
 import threading
@@ -115,7 +114,8 @@ def test_offline_the_error_says_where_to_put_the_files(tmp_path, monkeypatch):
         unused.bind(("127.0.0.1", 0))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setattr(Mnist, "url", f"http://127.0.0.1:{unused.getsockname()[1]}/")
-        with pytest.raises(InputError, match=f"put them in {os.environ['FEDSIM_CACHE']}/mnist, or"):
+        monkeypatch.setenv("FEDSIM_CACHE", str(tmp_path / "cache"))
+        with pytest.raises(InputError, match=f"put them in {tmp_path}/cache/mnist, or set data"):
             load(Mnist())
 
 

@@ -1,7 +1,6 @@
 """Samples with several inputs, of different lengths, or with a target for each position."""
 
 import math
-import re
 from pathlib import Path
 
 import numpy as np
@@ -201,7 +200,7 @@ def test_a_dict_of_one_input_keeps_the_batched_back_end_and_may_name_the_client(
     keys = {"data.target": "y", "partition.kind": "column", "partition.column": "site", "rounds": 1}
     fedsim.run({}, overrides=keys | {"data.test_fraction": 0}, data=samples)
     summary = capsys.readouterr().err
-    assert re.search("training    (compiled|fused)", summary)
+    assert f"training    {'fused' if torch.cuda.is_available() else 'compiled'}" in summary
     assert "2, column, with 4 to 8 samples" in summary
 
 
