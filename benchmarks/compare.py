@@ -8,6 +8,7 @@ import json
 import os
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +25,7 @@ from fedsim.experiments.scenario.sections import STRATEGY
 RIVALS = Path(__file__).parent / "rivals"
 LONG_ENOUGH_FOR_A_CHECKPOINT = 35
 SMALL = ["logreg", "mlp", "lenet", "cnn"]
+METHODS = ["unequal", "scaffold", "isgd", "fedadmm-insa", "fedper", "ditto", "fedsam", "fedbuff"]
 UNEQUAL = {"partition.kind": "dirichlet", "partition.alpha": 0.1}
 
 
@@ -97,13 +99,17 @@ def resnet(options, folder):
 
 def methods(options, folder):
     header("Case", "Epochs at most", "Plain loop", "fedsim", "Ratio")
-    cases = [("unequal", 1), ("scaffold", 1), ("isgd", 1), ("fedadmm-insa", 5)]
-    for method, epochs in cases:
+    cohort = WORKLOADS["mlp"].cohort
+    for method in options.methods:
+        epochs, workload = 5 if method == "fedadmm-insa" else 1, WORKLOADS["mlp"]
         keys = UNEQUAL if method == "unequal" else {"strategy.name": method}
-        run = fedsim(options, WORKLOADS["mlp"], 22, **keys, **{"client.epochs": epochs})
-        ours = run.seconds(without_last=True)
-        plain = timed([sys.executable, RIVALS / "plain_loop.py", "mlp", folder, method, epochs, 11])
-        row(method, epochs, plain.seconds(), ours, plain.seconds() / ours)
+        if method == "fedbuff":
+            keys["strategy.buffer_size"], workload = cohort, workload._replace(cohort=2 * cohort)
+        command = [sys.executable, RIVALS / "plain_loop.py", "mlp", folder, method, epochs, 11]
+        ours = partial(fedsim, options, workload, 62, **keys, **{"client.epochs": epochs})
+        runs = in_turns({"plain": partial(timed, command), "fedsim": ours})
+        plain, fast = (min(run.seconds(without_last=True) for run in own) for own in runs.values())
+        row(method, epochs, plain, fast, plain / fast)
 
 
 def savings(options, folder):
@@ -152,6 +158,7 @@ def main():
         "--pfl", help="the Python of an environment with pfl; default: leave it out"
     )
     parser.add_argument("--workloads", nargs="+", choices=SMALL, default=SMALL)
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
     parser.add_argument("--suites", nargs="+", choices=suites, default=list(suites))
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

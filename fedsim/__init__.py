@@ -20,17 +20,33 @@ if TYPE_CHECKING:
     from fedsim.federation.cohort import Cohort
     from fedsim.federation.replies import Replies
     from fedsim.federation.strategy import Aggregate, Federation, Server, Strategy, Update
+    from fedsim.federation.strategy_kinds import (
+        AsyncStrategy,
+        PartialStrategy,
+        PersonalStrategy,
+        SelectingStrategy,
+    )
+    from fedsim.training.batch_loss import LocalBatch
+    from fedsim.training.gradient_rule import LocalStep
     from fedsim.training.objective import Pull
+    from fedsim.training.parts import Part
 
 __all__ = [
     "Aggregate",
+    "AsyncStrategy",
     "Cohort",
     "Federation",
     "InputError",
+    "LocalBatch",
+    "LocalStep",
+    "Part",
+    "PartialStrategy",
+    "PersonalStrategy",
     "Pull",
     "Replies",
     "Result",
     "RunError",
+    "SelectingStrategy",
     "Server",
     "Strategy",
     "Update",
@@ -49,7 +65,16 @@ _HOMES = {
     "fedsim.experiments.flower_apps": ("run_flower",),
     "fedsim.experiments.runs.result": ("Result",),
     "fedsim.experiments.runs.saved_model": ("load_model",),
+    "fedsim.federation.strategy_kinds": (
+        "AsyncStrategy",
+        "PartialStrategy",
+        "PersonalStrategy",
+        "SelectingStrategy",
+    ),
+    "fedsim.training.batch_loss": ("LocalBatch",),
+    "fedsim.training.gradient_rule": ("LocalStep",),
     "fedsim.training.objective": ("Pull",),
+    "fedsim.training.parts": ("Part",),
 }
 
 sys.meta_path.insert(0, MovedModules())

@@ -43,6 +43,9 @@ class FedADMM(Strategy):
         """By what factor the local gradient must shrink for a client to stop early."""
         return None
 
+    def _estimates(self) -> bool:
+        return False
+
     def next_penalty(self, penalty: Tensor, primal: Tensor, dual: Tensor) -> Tensor:
         return penalty
 
@@ -67,7 +70,10 @@ class FedADMM(Strategy):
     def train(self, cohort: Cohort, z: Tensor) -> Update:
         previous, dual, penalty = (cohort.state[name] for name in ("model", "dual", "penalty"))
         beta = penalty.to(z.dtype)
-        u = cohort.descend(z, Pull(z, beta), linear=-dual, tolerance=self.tolerance(penalty))
+        tolerance = self.tolerance(penalty)
+        u = cohort.descend(
+            z, Pull(z, beta), linear=-dual, tolerance=tolerance, estimate=self._estimates()
+        )
         moved, gap = u - previous, u - z
         primal_residual = beta * moved.norm(dim=1, keepdim=True)
         dual_residual = gap.norm(dim=1, keepdim=True)

@@ -1,7 +1,10 @@
 import math
+from typing import Literal
 
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
+
+from fedsim import Federation, InputError
 
 from .fedadmm import FedADMM
 
@@ -15,7 +18,8 @@ class FedADMMIn(FedADMM):
         |e(u)| <= s_i |e(z)|,    s_i = 0.999 sqrt(2) / (sqrt(2) + sqrt(b_i / convexity))
 
     and at `client.epochs` in any case. The test's own gradients are logged as
-    `criterion_evaluations`.
+    `criterion_evaluations`. With `criterion = "estimate"` there are none: a client stops after the
+    epoch whose steps' mean gradient is at most s_i times that of its first epoch.
 
     Song, Wang and Zuazua, "FedADMM-InSa", Neural Networks 181 (2025), arXiv 2402.13989.
     """
@@ -24,8 +28,22 @@ class FedADMMIn(FedADMM):
     """The weight of the previous model in the server's step (delta)."""
     convexity: PositiveFloat = 0.01
     """The losses' strong convexity constant (c). A larger one stops clients sooner."""
+    criterion: Literal["exact", "estimate"] = "exact"
+    """The paper's stopping test, which takes a pass over the data before each epoch, or an estimate
+    from the epochs' own gradients, which needs plain SGD."""
 
     takes_efforts = False
+
+    def check(self, federation: Federation) -> dict[str, str]:
+        if self._estimates() and not federation.settings.is_plain_sgd:
+            raise InputError(
+                "strategy.criterion: with momentum, Adam or clipping, an epoch's steps do not add "
+                'up to its gradients. Do without those, or set strategy.criterion = "exact".'
+            )
+        return super().check(federation)
+
+    def _estimates(self) -> bool:
+        return self.criterion == "estimate"
 
     def tolerance(self, penalty: Tensor) -> Tensor:
         return 0.999 * math.sqrt(2) / (math.sqrt(2) + (penalty / self.convexity).sqrt())

@@ -53,7 +53,7 @@ def pieces(flat):
     ]
 
 
-def train(start, data, linear=None, strength=0, tolerance=None):
+def train(start, data, linear=None, strength=0, tolerance=None, rho=0):
     """Descend on f(u) + strength/2 |u|^2 + <linear, u>."""
     terms = None if linear is None else pieces(linear)
     with torch.no_grad():
@@ -67,6 +67,13 @@ def train(start, data, linear=None, strength=0, tolerance=None):
             if strength:
                 parameter.grad.add_(parameter.detach(), alpha=strength)
 
+    def uphill(batch):
+        slopes, weights = [p.grad for p in parameters], [p.data for p in parameters]
+        norm = float(torch.stack(torch._foreach_norm(slopes)).norm())
+        torch._foreach_add_(weights, slopes, alpha=rho / norm)
+        gradient(*batch)
+        torch._foreach_sub_(weights, slopes, alpha=rho / norm)
+
     first = None
     for _ in range(int(epochs)):
         if tolerance is not None:
@@ -77,15 +84,17 @@ def train(start, data, linear=None, strength=0, tolerance=None):
                 break
         for batch in batches(*data, workload.batch_size):
             gradient(*batch)
+            if rho:
+                uphill(batch)
             optimizer.step()
     return parameters_to_vector(parameters).detach()
 
 
-def fedavg(cohort):
+def fedavg(cohort, rho=0):
     total, weight = torch.zeros_like(z), 0
     for client in cohort:
         data = data_of(client)
-        total.add_(train(z, data), alpha=len(data[0]))
+        total.add_(train(z, data, rho=rho), alpha=len(data[0]))
         weight += len(data[0])
     z.copy_(total / weight)
 
@@ -104,6 +113,38 @@ def scaffold(cohort):
         changes += states[client] - own
     z.add_(deltas / len(cohort))
     control.add_(changes / workload.clients)
+
+
+def fedper(cohort):
+    body, total = len(z) - sum(p.numel() for p in model[-1].parameters()), torch.zeros_like(z)
+    for client in cohort:
+        z[body:] = states.get(client, start[body:])
+        total += (u := train(z, data_of(client)))
+        states[client] = u[body:].clone()
+    z.copy_(total / len(cohort))
+
+
+def ditto(cohort):
+    """With a pull of strength 1."""
+    linear = -z
+    for client in cohort:
+        states[client] = train(states.get(client, start), data_of(client), linear, 1)
+    fedavg(cohort)
+
+
+at_work, version = [], 0
+
+
+def fedbuff(cohort):
+    """Twice the buffer's size are at work, at equal speeds. Each trains when its update is due."""
+    global version
+    total, download, size = torch.zeros_like(z), z.clone(), len(cohort)
+    at_work.extend((client, download, version) for client in cohort * (1 + (not at_work)))
+    for _ in range(size):
+        client, model, since = at_work.pop(0)
+        total.add_(train(model, data_of(client)) - model, alpha=(1 + version - since) ** -0.5)
+    z.add_(total / size)
+    version += 1
 
 
 def isgd(cohort):
@@ -143,7 +184,9 @@ def insa(cohort):
 
 if method == "fedadmm-insa":
     INSA = json.loads(Path(folder, "insa.json").read_text())
-play = {"scaffold": scaffold, "isgd": isgd, "fedadmm-insa": insa}.get(method, fedavg)
+methods = {f.__name__: f for f in (scaffold, isgd, fedper, ditto, fedbuff)}
+methods |= {"fedadmm-insa": insa, "fedsam": lambda cohort: fedavg(cohort, rho=0.1)}
+play = methods.get(method, fedavg)
 for _ in range(int(rounds)):
     play(torch.randperm(workload.clients)[: workload.cohort].tolist())
     round_done()

@@ -1,5 +1,6 @@
 """`fedsim list`."""
 
+from collections.abc import Callable
 from importlib.metadata import entry_points
 from pathlib import Path
 
@@ -13,6 +14,27 @@ from fedsim.core.options import Options
 from fedsim.experiments.scenario.bundled import bundled_scenarios, headline
 from fedsim.experiments.scenario.reference import description, option_rows
 from fedsim.experiments.scenario.sections import FAMILIES, SECTIONS, STRATEGY, Family
+from fedsim.federation.strategy import Strategy
+from fedsim.federation.strategy_kinds import (
+    AsyncStrategy,
+    PersonalStrategy,
+    SelectingStrategy,
+    keeps_a_part,
+)
+
+_OTHERS = "others"
+# In the order of the listing. A strategy is of the last kind that fits it.
+_KINDS: dict[str, Callable[[Strategy], bool]] = {
+    "one shared model": lambda strategy: True,
+    "robust aggregation of single updates": lambda strategy: strategy.single_updates,
+    "personalised": lambda strategy: (
+        isinstance(strategy, PersonalStrategy) or keeps_a_part(strategy)
+    ),
+    "a model for each client, held by the server": lambda strategy: strategy.own_models,
+    "client selection": lambda strategy: isinstance(strategy, SelectingStrategy),
+    "asynchronous": lambda strategy: isinstance(strategy, AsyncStrategy),
+    _OTHERS: lambda strategy: False,
+}
 
 
 def families() -> list[Family]:
@@ -74,10 +96,27 @@ def _print_scenarios(console: Console) -> None:
 
 
 def _print_family(console: Console, family: Family) -> None:
-    lines = [(name, _first_line(family, name)) for name in family.names()]
+    groups: dict[str, list[tuple[str, str]]] = {kind: [] for kind in ("", *_KINDS)}
+    for name in family.names():
+        groups[_kind(name) if family is STRATEGY else ""].append((name, _first_line(family, name)))
     if family is STRATEGY:
-        lines.append(("flwr:NAME", "One of Flower's, such as flwr:Krum or flwr:FedMedian."))
-    _print_pairs(console, f"{family.title} ({family.key})", lines)
+        groups[_OTHERS].append(
+            ("flwr:NAME", "One of Flower's, such as flwr:Krum or flwr:FedMedian.")
+        )
+    for kind, lines in groups.items():
+        if lines:
+            _print_pairs(
+                console, f"{family.title} ({family.key})" + f": {kind}" * bool(kind), lines
+            )
+
+
+def _kind(name: str) -> str:
+    try:
+        strategy = STRATEGY.resolve(name).model_construct()
+        assert isinstance(strategy, Strategy)
+        return next(kind for kind, holds in reversed(_KINDS.items()) if holds(strategy))
+    except Exception:  # a package's strategy may fail to load, or need options
+        return _OTHERS
 
 
 def _first_line(family: Family, name: str) -> str:

@@ -3,7 +3,8 @@
 import logging
 import zlib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from fedsim.core.errors import InputError
 from fedsim.core.randomness import Integers, choose
 from fedsim.data.conformance import conform_to_spec
 from fedsim.data.lazy.store import LazySamples
-from fedsim.data.samples import SampleStore
+from fedsim.data.samples import ClientData, SampleStore
 from fedsim.data.source import AnalyticObjective, DataSource, RawData, Wanted
 from fedsim.data.spec import DataSpec
 from fedsim.data.statistics import can_be_standardized, with_statistics
@@ -31,10 +32,17 @@ class Dataset:
     """`test` and `validation`, where they exist."""
     groups: Integers | None
     objective: AnalyticObjective | None = None
+    by_client: dict[str, ClientData] = field(default_factory=dict)
+    """The clients' own `test` and `validation` parts, where they have them."""
+
+    def prepared_parts(self, dtype: torch.dtype) -> dict[str, ClientData]:
+        """`by_client`, as the model sees it."""
+        prepare = partial(self.spec.prepare, dtype=dtype)
+        return {split: part.mapped(prepare) for split, part in self.by_client.items()}
 
     def checksum(self, owners: Integers) -> str:
         """A checksum of the samples and of the clients that own them."""
-        splits = self.train, *self.held_out.values()
+        splits = self.train, *self.held_out.values(), *(p.samples for p in self.by_client.values())
         return checksum(splits, self.spec, zlib.crc32(owners.astype("<i8").data))
 
 

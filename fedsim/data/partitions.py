@@ -6,7 +6,7 @@ from abc import abstractmethod
 import numpy as np
 from numpy.random import RandomState
 from numpy.typing import NDArray
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from fedsim.core.errors import InputError
 from fedsim.core.options import Options
@@ -19,6 +19,16 @@ logger = logging.getLogger(__name__)
 
 class Partition(Options):
     clients: PositiveInt | None
+    test_fraction: float = Field(0.0, ge=0, lt=1)
+    """The share of each client's samples that is its own test part, for the `personal_` metrics."""
+    validation_fraction: float = Field(0.0, ge=0, lt=1)
+    """The share of the rest that is its validation part, by which a sweep is tuned."""
+
+    @property
+    def fractions(self) -> dict[str, float]:
+        """Of the parts that each client holds out."""
+        given = {"test": self.test_fraction, "validation": self.validation_fraction}
+        return {split: fraction for split, fraction in given.items() if fraction}
 
     def wanted(self, seed: int) -> Wanted:
         return Wanted(seed, None, self.clients)
@@ -48,7 +58,7 @@ class _RandomPartition(Partition):
         return self._assign(data, generator(seed, "partition")), self.clients
 
     def unused_options(self) -> dict[str, str]:
-        others = [option for option in self.option_names() if option != "clients"]
+        others = [option for option in self.option_names() if option not in Partition.model_fields]
         return dict.fromkeys(others if self.clients == 1 else [], "one client gets every sample")
 
     @abstractmethod
@@ -94,11 +104,14 @@ class _Skewed(_RandomPartition):
     min_samples: NonNegativeInt = 1
     """The fewest samples that a client may hold."""
 
-    def _counts(self, samples: int, random: RandomState) -> Integers:
-        """`samples` divided among the clients in Dirichlet proportions."""
+    def _counts(
+        self, samples: int, random: RandomState, full: NDArray[np.bool_] | None = None
+    ) -> Integers:
+        """`samples` divided in Dirichlet proportions among the clients that are not `full`."""
         # Gamma(a) = Gamma(a + 1) U^(1/a), in logarithms because a small alpha underflows.
         logs = np.log(random.gamma(self.alpha + 1, size=self.clients))
         logs += np.log1p(-random.random_sample(self.clients)) / self.alpha
+        logs = logs if full is None else np.where(full, -np.inf, logs)
         weights: NDArray[np.float64] = np.exp(logs - logs.max()).cumsum()
         ends: Integers = np.rint(weights / weights[-1] * samples).astype(np.int64)
         return np.diff(ends, prepend=0)
@@ -106,6 +119,10 @@ class _Skewed(_RandomPartition):
 
 class Dirichlet(_Skewed):
     """Label skew: each class is divided among the clients in Dirichlet proportions."""
+
+    capped: bool = False
+    """Whether a client that has an equal share of all samples gets none of the remaining classes,
+    as in NIID-Bench and PFLlib."""
 
     def _assign(self, data: Dataset, random: RandomState) -> Integers:
         require_labels(data, "dirichlet")
@@ -116,10 +133,12 @@ class Dirichlet(_Skewed):
             )
         self._require(len(data.train), self.min_samples, "partition.min_samples")
         labels = data.train.labels.numpy()
-        owners = np.empty(len(labels), np.int64)
+        owners, sizes = np.empty(len(labels), np.int64), np.zeros(self.clients, np.int64)
         for label in np.unique(labels):
             members = random.permutation(np.flatnonzero(labels == label))
-            owners[members] = np.repeat(np.arange(self.clients), self._counts(len(members), random))
+            full = sizes * self.clients >= len(labels) if self.capped else None
+            sizes += (counts := self._counts(len(members), random, full))
+            owners[members] = np.repeat(np.arange(self.clients), counts)
         return self._top_up(owners, labels, random)
 
     def _top_up(self, owners: Integers, labels: Integers, random: RandomState) -> Integers:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -165,6 +165,8 @@ class ClientData:
     clients: Integers
     offsets: Integers
     indices: Integers
+    held_out: dict[str, "ClientData"] = field(default_factory=dict)
+    """The same clients' own `test` and `validation` parts, where they have them."""
 
     @classmethod
     def from_owners(cls, samples: SampleStore, owners: Integers, clients: int) -> "ClientData":
@@ -180,13 +182,23 @@ class ClientData:
         rows = np.searchsorted(self.clients, clients)
         return self.offsets[rows], self.offsets[rows + 1] - self.offsets[rows]
 
+    def rows_of(self, clients: Integers) -> tuple[Integers, Integers]:
+        """Where these clients' samples are, one client's after another's, and how many each has."""
+        starts, sizes = self.locate(clients)
+        shifts = np.repeat(starts - (sizes.cumsum() - sizes), sizes)
+        return self.indices[np.arange(len(shifts)) + shifts], sizes
+
     def share(self, clients: Integers) -> "ClientData":
         """A copy that holds these clients' samples and no others."""
-        starts, sizes = self.locate(clients)
-        offsets = np.concatenate([[0], sizes.cumsum()])
-        own = np.arange(offsets[-1])
-        kept = self.indices[own + np.repeat(starts - offsets[:-1], sizes)]
-        return ClientData(self.samples[kept], clients, offsets, own)
+        kept, sizes = self.rows_of(clients)
+        offsets, own = np.concatenate([[0], sizes.cumsum()]), np.arange(len(kept))
+        held_out = {split: part.share(clients) for split, part in self.held_out.items()}
+        return ClientData(self.samples[kept], clients, offsets, own, held_out)
 
     def to(self, device: torch.device) -> "ClientData":
-        return ClientData(self.samples.to(device), self.clients, self.offsets, self.indices)
+        return self.mapped(lambda samples: samples.to(device))
+
+    def mapped(self, change: Callable[[SampleStore], SampleStore]) -> "ClientData":
+        """With the samples of every part changed."""
+        held_out = {split: part.mapped(change) for split, part in self.held_out.items()}
+        return replace(self, samples=change(self.samples), held_out=held_out)

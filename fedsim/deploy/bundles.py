@@ -129,6 +129,7 @@ def _deal(data: Dataset, owners: Integers, dtype: torch.dtype, folders: list[Pat
     """Each device gets its client's samples, and an equal part of any held-out ones."""
     count = len(folders)
     dealt = ClientData.from_owners(data.spec.prepare(data.train, dtype), owners, count)
+    dealt = replace(dealt, held_out=data.prepared_parts(dtype))
     for client, folder in enumerate(folders):
         own = {
             s: data.spec.prepare(held[client::count], dtype) for s, held in data.held_out.items()

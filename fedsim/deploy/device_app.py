@@ -28,6 +28,8 @@ from fedsim.runtimes.superlink.portable import write_files
 
 logger = logging.getLogger(__name__)
 
+_EVALUATIONS = (messages.EVALUATE, messages.EVALUATE_CLIENTS, messages.TRAIN_AND_EVALUATE)
+
 
 class Device:
     """The server learns why a device refuses, from a `RefusalError`, and of any other error only
@@ -58,10 +60,10 @@ class Device:
                 self._enrol(message.content)
             if self._node is None:  # the message was waiting from before a restart
                 return Message(Error(NODE_UNAVAILABLE, "not enrolled"), reply_to=message)
-            if kind in (messages.EVALUATE, messages.TRAIN_AND_EVALUATE) and not self._evaluates:
+            if kind in _EVALUATIONS and not self._evaluates:
                 raise RefusalError("its app does not allow evaluation on its samples")
             reply = self._client_app(message, context)
-            if "config" in message.content:
+            if "config" in message.content and kind != messages.EVALUATE_CLIENTS:
                 logger.warning("Answered round %s.", message.content["config"]["round"])
             return reply
         except RefusalError as error:
@@ -95,7 +97,8 @@ class Device:
         node = Node(setup, installed.scenario.runtime.device_here())
         if not settings.simulated:
             folder = self._bundle.state / "runs" / enrolment.terms.run
-            _require_same_data(folder, checksum([setup.data.samples], installed.spec))
+            parts = (part.samples for part in (setup.data, *setup.data.held_out.values()))
+            _require_same_data(folder, checksum(parts, installed.spec))
             node.states = StoredStates(setup.client_state(), enrolment.clients, folder)
         self._node, self._evaluates = node, installed.evaluates
         logger.warning(

@@ -12,6 +12,7 @@ from fedsim.core.errors import InputError
 from fedsim.core.randomness import Integers
 from fedsim.core.storage.formats import FORMAT
 from fedsim.data.augmentation import Augmentation
+from fedsim.data.client_splits import hold_out_by_client
 from fedsim.data.dataset import Dataset, load_dataset
 from fedsim.data.remote import made_up_samples
 from fedsim.data.samples import ClientData, SampleStore
@@ -21,7 +22,7 @@ from fedsim.deploy.refusal import RefusalError
 from fedsim.experiments.runs.experiment import split_data
 from fedsim.experiments.scenario.draft import Draft
 from fedsim.experiments.scenario.scenario import Scenario, check_scenario
-from fedsim.federation.node.node import NodeSetup
+from fedsim.federation.node.setup import NodeSetup
 from fedsim.federation.stages.base import Stage
 from fedsim.federation.stages.compression.codecs import codec_of
 from fedsim.federation.stages.compression.compressor import Compressor
@@ -29,6 +30,7 @@ from fedsim.federation.stages.privacy.disclosures import from_clients, from_reco
 from fedsim.federation.stages.privacy.gate import PrivacyGate
 from fedsim.federation.stages.privacy.mechanism import Mechanism
 from fedsim.federation.stages.recording.recorder import Recorder
+from fedsim.federation.strategy_kinds import sharing_of
 from fedsim.models.assembly import assemble
 from fedsim.runtimes.superlink import apps, shares
 from fedsim.runtimes.superlink.device_bundle import DeviceSettings
@@ -81,25 +83,35 @@ class InstalledApp:
                 raise InputError(
                     f"{self.data} is a share of other data. Copy this federation's here."
                 )
+            if (
+                share.held_out.keys() != self.scenario.partition.fractions.keys()
+                and not self.scenario.strategy.pools_data
+            ):
+                raise InputError(
+                    f"{self.data} was split with other partition fractions than the app has. Run "
+                    "`fedsim deploy init --split` again."
+                )
             return share, {name: held.cast(dtype) for name, held in held_out.items()}
         wanted = Wanted(
             seed, spec=self.spec, format=format, tokenizer=self.scenario.model.tokenizer()
         )
         data = load_dataset(self.scenario.data, wanted)
-        data, owners = self.scenario.selection.apply(
-            data, np.zeros(len(data.train), np.int64), seed
-        )
+        owners, fractions = np.zeros(len(data.train), np.int64), self.scenario.partition.fractions
+        data, owners = hold_out_by_client(data, owners, 1, fractions, seed)
+        data, owners = self.scenario.selection.apply(data, owners, seed)
         own = ClientData.from_owners(self.spec.prepare(data.train, dtype), owners, 1)
         held_out = {name: self.spec.prepare(held, dtype) for name, held in data.held_out.items()}
-        return replace(own, clients=clients), held_out if self.holds_out else {}
+        parts = {n: replace(p, clients=clients) for n, p in data.prepared_parts(dtype).items()}
+        return replace(own, clients=clients, held_out=parts), held_out if self.holds_out else {}
 
     def _simulated_share(self, clients: Integers, dtype: torch.dtype, format: int) -> ClientData:
         data, owners, population = split_data(self.scenario, format)
         byzantine = self.scenario.adversary.controlled(population, self.scenario.seed)
         samples = byzantine.poison(self.spec.prepare(data.train, dtype), owners, self.spec)
         if self.scenario.strategy.pools_data:
-            owners, population = np.zeros_like(owners), 1
-        return ClientData.from_owners(samples, owners, population).share(clients)
+            return ClientData.from_owners(samples, np.zeros_like(owners), 1).share(clients)
+        everyone = ClientData.from_owners(samples, owners, population)
+        return replace(everyone, held_out=data.prepared_parts(dtype)).share(clients)
 
     def setup(self, enrolment: Enrolment, settings: DeviceSettings) -> NodeSetup:
         scenario, terms = self.scenario, enrolment.terms
@@ -126,9 +138,9 @@ class InstalledApp:
             backend=scenario.runtime.backend,
             settings=terms.client,
             strategy=scenario.strategy,
-            stages=self._stages(enrolment, settings, model.layout),
+            stages=self._stages(enrolment, settings, sharing_of(scenario.strategy, model).shared),
             seed=terms.seed,
-            data=replace(data, samples=data.samples.cast(model.layout.dtype)),
+            data=data.mapped(lambda samples: samples.cast(model.layout.dtype)),
             state_bytes=scenario.runtime.state_megabytes * 2**20,
             held_out=held_out,
             format=terms.format,

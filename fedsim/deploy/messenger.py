@@ -36,7 +36,7 @@ class Drop(NamedTuple):
 class Exchange(Protocol):
     """One question to some devices, which are known by their client numbers."""
 
-    def message_for(self, client: int, again: bool) -> tuple[str, RecordDict]: ...
+    def message_for(self, client: int) -> tuple[str, RecordDict]: ...
 
     def receive(self, client: int, content: RecordDict) -> DropReason | None:
         """Keep the reply, or say why it is of no use."""
@@ -49,7 +49,8 @@ class Exchange(Protocol):
 class _SentMessage:
     client: int
     session: str
-    exchange: Exchange
+    exchange: Exchange | None
+    """None once that has gone on without it."""
     forgotten: threading.Event = field(default_factory=threading.Event)
 
 
@@ -75,9 +76,17 @@ class DeviceMessenger:
             sent.forgotten.set()
 
     def exchange(
-        self, exchange: Exchange, clients: list[int], deadline: float | None
+        self,
+        exchange: Exchange,
+        clients: list[int],
+        deadline: float | None,
+        until_first: bool = False,
     ) -> dict[int, Drop]:
-        """Why each client that gave no usable reply did not."""
+        """Why each client that gave no usable reply did not.
+
+        With `until_first` it returns once any client's part has ended. The others are still
+        awaited, and a later call with the same `exchange` takes their replies.
+        """
         waiting, dropped, sends = set(clients), dict[int, Drop](), Counter[int]()
         started, notice = time.monotonic(), _FIRST_NOTICE_SECONDS
         patience = Patience(1)
@@ -90,12 +99,16 @@ class DeviceMessenger:
             working = {
                 c for c in waiting if c in self._awaited and self._awaited[c].exchange is exchange
             }
+            if until_first and len(waiting) < len(clients):
+                return dropped
             elapsed = time.monotonic() - started
             if (
                 not waiting
                 or (deadline and elapsed > deadline)
                 or (not working and exchange.has_enough())
             ):
+                for client in working:
+                    self._awaited[client].exchange = None
                 late, offline = Drop(DropReason.LATE), Drop(DropReason.OFFLINE)
                 return dropped | {c: late if c in self._awaited else offline for c in waiting}
             if elapsed > notice and waiting - working:
@@ -121,7 +134,7 @@ class DeviceMessenger:
             return None
         if sends[client] == _MOST_SENDS:
             return DropReason.LOST
-        kind, content = exchange.message_for(client, again=sends[client] > 0)
+        kind, content = exchange.message_for(client)
         sends[client] += 1
         if self._enrolled.get(client) != at.session:
             content = self._enrol(client, content)

@@ -1,27 +1,27 @@
 """Devices as the server's nodes: one client each, which keeps its state and is not trusted."""
 
 import logging
-import secrets
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
-from flwr.app import ArrayRecord, RecordDict
+from flwr.app import RecordDict
 
 from fedsim.core.errors import RunError
 from fedsim.core.randomness import Integers
 from fedsim.deploy import reply_validation
-from fedsim.deploy.messenger import DeviceMessenger, Drop
+from fedsim.deploy.messenger import DeviceMessenger, Drop, Exchange
+from fedsim.deploy.round_exchange import AsyncExchange, Check, RoundExchange, ScoresExchange
 from fedsim.federation import messages
-from fedsim.federation.messages import Assignment, Broadcast, CommitTokens, Report, Scores
+from fedsim.federation.messages import Assignment, Broadcast, ClientScores, Report, Scores
 from fedsim.federation.node.client_states import Snapshot
-from fedsim.federation.node.node import Node, NodeSetup
+from fedsim.federation.node.node import Node
+from fedsim.federation.node.setup import NodeSetup
 from fedsim.federation.rounds import DropReason, Responses
-from fedsim.federation.server.nodes import Nodes
+from fedsim.federation.server.nodes import RealNodes
 from fedsim.federation.settings import ServerSettings
-from fedsim.federation.stages.base import Stage
 from fedsim.federation.stages.recording.recorder import Recorder
 
 logger = logging.getLogger(__name__)
@@ -29,15 +29,12 @@ logger = logging.getLogger(__name__)
 _COMMIT_TOKEN = "fedsim.ticket"
 _MOST_VOID_ROUNDS = 3
 
-# From what a client sent to the report to use, or to what is wrong with it.
-_Check = Callable[[Report, int], Report | DropReason]
-
 
 @dataclass
 class _SizeQuery:
     sizes: dict[int, int] = field(default_factory=dict)
 
-    def message_for(self, client: int, again: bool) -> tuple[str, RecordDict]:
+    def message_for(self, client: int) -> tuple[str, RecordDict]:
         return messages.ROSTER, RecordDict()
 
     def receive(self, client: int, content: RecordDict) -> DropReason | None:
@@ -61,58 +58,7 @@ def enrol_devices(messenger: DeviceMessenger) -> Integers:
     return np.array([query.sizes[client] for client in clients])
 
 
-@dataclass
-class _RoundExchange:
-    """Work for the cohort, evaluation for all, or both."""
-
-    broadcast: ArrayRecord
-    assignment: Assignment | None
-    accepted: Integers
-    quorum: int
-    check_report: _Check | None
-    score_form: dict[str, float] | None
-    stages: tuple[Stage, ...]
-    tokens: dict[int, CommitTokens] = field(default_factory=dict)
-    reports: dict[int, Report] = field(default_factory=dict)
-    scores: dict[int, Scores] = field(default_factory=dict)
-
-    def message_for(self, client: int, again: bool) -> tuple[str, RecordDict]:
-        if self.assignment is None or client not in self.assignment.clients:
-            return messages.EVALUATE, RecordDict({"broadcast": self.broadcast})
-        own = self.assignment.select(np.flatnonzero(self.assignment.clients == client))
-        for stage in self.stages if again else ():
-            stage.begin_round(own.round, own.clients, is_resent=True)
-        # Random, so that no token from before a crash of the server is ever given out again.
-        self.tokens[client] = CommitTokens(1 + secrets.randbits(62), int(self.accepted[client]))
-        content = own.to_content(self.broadcast)
-        content["tokens"] = self.tokens[client].to_record()
-        return messages.TRAIN if self.score_form is None else messages.TRAIN_AND_EVALUATE, content
-
-    def receive(self, client: int, content: RecordDict) -> DropReason | None:
-        try:
-            if self.check_report is not None and client in self.tokens:
-                if CommitTokens.from_content(content) != self.tokens[client]:
-                    return DropReason.REPEATED
-                report = self.check_report(Report.from_content(content), client)
-                if isinstance(report, DropReason):
-                    return report
-                self.reports[client] = report
-            if self.score_form is not None:
-                scores = messages.scores_from_content(content)
-                if fault := reply_validation.fault_in_scores(scores, self.score_form):
-                    return None if client in self.reports else fault
-                self.scores[client] = scores
-        except Exception:  # the bytes are a stranger's, and may fail in any way
-            return None if client in self.reports else DropReason.MISSHAPEN
-        return None
-
-    def has_enough(self) -> bool:
-        if self.assignment is None:
-            return len(self.scores) >= self.quorum
-        return sum(report.weight > 0 for report in self.reports.values()) >= self.quorum
-
-
-class Devices(Nodes):
+class Devices(RealNodes):
     are_devices = True
     training = "on each device"
 
@@ -131,6 +77,7 @@ class Devices(Nodes):
         self._accepted = np.zeros(len(sizes), np.int64)
         self._offered: dict[int, int] = {}
         self._void_rounds = 0
+        self._at_work = AsyncExchange()
 
     def train(self, broadcast: Broadcast, assignment: Assignment, score: bool) -> Responses:
         cohort = assignment.clients.tolist()
@@ -138,26 +85,69 @@ class Devices(Nodes):
         round = self._round(broadcast, assignment, check, score)
         asked = list(range(len(self._sizes))) if score else cohort
         dropped = defaultdict(list)
-        for client, why in self._exchange(round, asked, f"Round {assignment.round}").items():
+        title = f"{'The poll of round' if assignment.is_poll else 'Round'} {assignment.round}"
+        for client, why in self._exchange(round, asked, title).items():
             if client in cohort:
                 dropped[why.reason].append(client)
-        self._void_rounds = 0 if round.has_enough() else self._void_rounds + 1
-        if self._void_rounds == _MOST_VOID_ROUNDS:
-            raise RunError(
-                f"{_MOST_VOID_ROUNDS} rounds in a row had fewer than {round.quorum} usable "
-                "updates. See `fedsim deploy status`, and the devices' logs."
-            )
+        if not (round.has_enough() and (assignment.is_poll or not cohort)):
+            self._count_round(round.has_enough(), round.quorum)
         self._offered = {c: round.tokens[c].this for c, r in round.reports.items() if r.weight}
         reports = [round.reports[client] for client in sorted(round.reports)]
         return Responses(reports, dict(dropped), [round.scores[c] for c in sorted(round.scores)])
+
+    def busy(self) -> Integers:
+        return np.array(sorted(self._at_work.rounds), np.int64)
+
+    def train_asynchronously(
+        self,
+        broadcast: Broadcast,
+        assignment: Assignment,
+        queue: Integers,
+        places: int,
+        wanted: int,
+    ) -> Responses:
+        check = self._checker(broadcast, assignment) if len(queue) else None
+        round, at_work = self._round(broadcast, assignment, check, False), self._at_work
+        waiting, reports, dropped = queue.tolist(), list[Report](), defaultdict(list)
+        self._offered = {}
+        while len(self._offered) < wanted:
+            while waiting and len(at_work.rounds) < places:
+                at_work.rounds[waiting.pop(0)] = round
+            if at_work.arrived:
+                report, token = at_work.take(assignment.round)
+                reports.append(report)
+                self._offered |= {int(report.clients[0]): token} if report.weight else {}
+            elif at_work.rounds:
+                at_work.is_content = bool(self._offered or waiting)
+                clients, title = sorted(at_work.rounds), f"Round {assignment.round}"
+                for client, why in self._exchange(at_work, clients, title, True).items():
+                    dropped[why.reason].append(client)
+                    del at_work.rounds[client]
+            else:
+                break
+        self._count_round(bool(self._offered), 1)
+        return Responses(sorted(reports, key=lambda report: report.clients[0]), dict(dropped))
 
     def commit(self) -> None:
         self._accepted[list(self._offered)] = list(self._offered.values())
 
     def score(self, broadcast: Broadcast) -> list[Scores]:
+        self._let_all_finish()
         round = self._round(broadcast, None, None, True)
         self._exchange(round, list(range(len(self._sizes))), "Evaluation")
         return [round.scores[client] for client in sorted(round.scores)]
+
+    def score_clients(
+        self, broadcast: Broadcast, assignment: Assignment, is_new: bool
+    ) -> list[ClientScores]:
+        self._let_all_finish()
+        tokens = self._accepted.copy()
+        if is_new:
+            tokens[list(self._offered)] = list(self._offered.values())
+        names = set(self._score_form(broadcast))
+        exchange = ScoresExchange(broadcast.to_record(), assignment, tokens, names)
+        self._exchange(exchange, assignment.clients.tolist(), "Evaluation")
+        return list(exchange.scores.values())
 
     def changes(self) -> Iterator[Snapshot]:
         yield Snapshot(np.arange(len(self._sizes)), {_COMMIT_TOKEN: torch.tensor(self._accepted)})
@@ -171,38 +161,47 @@ class Devices(Nodes):
         self,
         broadcast: Broadcast,
         assignment: Assignment | None,
-        check: _Check | None,
+        check: Check | None,
         score: bool,
-    ) -> _RoundExchange:
-        trainer, asked = (
-            self._trial.trainer,
-            self._sizes if assignment is None else assignment.clients,
+    ) -> RoundExchange:
+        asked = self._sizes if assignment is None else assignment.clients
+        form, quorum = (
+            self._score_form(broadcast) if score else None,
+            min(self._settings.quorum, len(asked)),
         )
-        form = (
-            trainer.model.score(broadcast.parameters, broadcast.buffers, trainer.data.samples[:2])
-            if score
-            else None
-        )
-        quorum = min(self._settings.quorum, len(asked))
-        return _RoundExchange(
-            broadcast.to_record(),
-            assignment,
-            self._accepted,
-            quorum,
-            check,
-            form,
-            self._stages,
-        )
+        record = broadcast.to_record()
+        return RoundExchange(record, assignment, self._accepted, quorum, check, form, self._stages)
 
-    def _exchange(self, round: _RoundExchange, clients: list[int], title: str) -> dict[int, Drop]:
-        dropped = dict(
-            sorted(self._messenger.exchange(round, clients, self._settings.deadline).items())
-        )
+    def _score_form(self, broadcast: Broadcast) -> dict[str, float]:
+        trainer = self._trial.trainer
+        model = trainer.sharing.whole_model(broadcast.parameters, broadcast.buffers)
+        return trainer.model.score(*model, trainer.data.samples[:2])
+
+    def _count_round(self, has_enough: bool, quorum: int) -> None:
+        self._void_rounds = 0 if has_enough else self._void_rounds + 1
+        if self._void_rounds == _MOST_VOID_ROUNDS:
+            raise RunError(
+                f"{_MOST_VOID_ROUNDS} rounds in a row had fewer than {quorum} usable "
+                "updates. See `fedsim deploy status`, and the devices' logs."
+            )
+
+    def _let_all_finish(self) -> None:
+        """A device takes one message at a time. The updates that are still due are discarded."""
+        at_work, self._at_work = self._at_work, AsyncExchange()
+        at_work.is_content = True
+        if working := sorted(at_work.rounds.keys() - set(at_work.arrived)):
+            self._messenger.exchange(at_work, working, self._settings.deadline)
+
+    def _exchange(
+        self, exchange: Exchange, clients: list[int], title: str, until_first: bool = False
+    ) -> dict[int, Drop]:
+        found = self._messenger.exchange(exchange, clients, self._settings.deadline, until_first)
+        dropped = dict(sorted(found.items()))
         for client, why in dropped.items():
             logger.warning("%s goes on without %s (%s).", title, self._messenger.names[client], why)
         return dropped
 
-    def _checker(self, broadcast: Broadcast, assignment: Assignment) -> _Check:
+    def _checker(self, broadcast: Broadcast, assignment: Assignment) -> Check:
         one_step = replace(assignment.select(np.zeros(1, np.int64)), epochs=np.zeros(1))
         trial = self._trial.train(broadcast, one_step)
         self._trial.states.settle(0)

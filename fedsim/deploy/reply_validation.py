@@ -3,9 +3,11 @@
 import math
 import re
 
+import torch
 from torch import Tensor
 
-from fedsim.federation.messages import SUMMED, Report, Scores
+from fedsim.core.tensor_groups import group
+from fedsim.federation.messages import SUMMED, ClientScores, Report, Scores
 from fedsim.federation.rounds import DropReason
 
 _SPLITS = {"train", "validation", "test"}
@@ -46,6 +48,21 @@ def fault_in_scores(scores: Scores, trial: dict[str, float]) -> DropReason | Non
         if split not in _SPLITS or totals.keys() != trial.keys() or not totals["count"] > 0:
             return DropReason.MISSHAPEN
         if not all(map(math.isfinite, totals.values())):
+            return DropReason.NOT_FINITE
+    return None
+
+
+def fault_in_client_scores(scores: ClientScores, client: int, names: set[str]) -> DropReason | None:
+    if scores["clients"].tolist() != [client] or scores["clients"].dtype != torch.int64:
+        return DropReason.MISSHAPEN
+    for split in {key.partition("/")[0] for key in scores} - {"clients"}:
+        totals = group(scores, split)
+        is_empty = totals.keys() == {"count"} and totals["count"].tolist() == [0]
+        if split not in _SPLITS or not (is_empty or totals.keys() == names):
+            return DropReason.MISSHAPEN
+        if set(_forms(totals).values()) != {((1,), torch.float64)} or totals["count"] < 0:
+            return DropReason.MISSHAPEN
+        if not all(value.isfinite() for value in totals.values()):
             return DropReason.NOT_FINITE
     return None
 

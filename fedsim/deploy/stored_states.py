@@ -1,6 +1,8 @@
 """A device's client state, on its own disk."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from torch import Tensor
@@ -39,6 +41,11 @@ class StoredStates(ClientStates):
         for path in self._folder.glob("*.safetensors"):
             if path not in (self._path(token), self._path(self._accepted)):
                 path.unlink()
+
+    @contextmanager
+    def as_if_accepted(self, token: int) -> Iterator[None]:
+        self.settle(token)  # which only reads, here
+        yield
 
     def snapshot(self) -> Snapshot:
         raise RefusalError("a device does not hand out its state")

@@ -1,6 +1,7 @@
 """The checks that every strategy must pass, and that `fedsim check` runs on a user's."""
 
 import importlib.util
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import count
@@ -11,6 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from fedsim.core.errors import InputError, RunError, without_advice
+from fedsim.core.storage.tensor_files import load_tensors
+from fedsim.experiments.run_folder import RunFolder
 from fedsim.experiments.runs.lifecycle import resume_run, start_run
 from fedsim.experiments.runs.request import Request
 from fedsim.experiments.runs.result import Result
@@ -18,7 +21,9 @@ from fedsim.experiments.scenario.draft import Draft
 from fedsim.experiments.scenario.scenario import check_scenario
 from fedsim.federation.cohort import Cohort
 from fedsim.federation.strategy import Strategy, Update
+from fedsim.federation.strategy_kinds import AsyncStrategy, PartialStrategy
 from fedsim.training.backends.choice import BackendName
+from fedsim.training.parts import Part, has_patterns
 
 _CLIENTS = 24
 _SIZES = [1, 2, 3, 5, 9, 12] * (_CLIENTS // 6)
@@ -44,11 +49,16 @@ class Harness:
         """`strategy` is a scenario's `[strategy]` section."""
         self._section = strategy
         self._folders = (folder / str(number) for number in count())
-        self.strategy = check_scenario(Draft.read({"strategy": strategy}), {}).strategy
+        given = check_scenario(Draft.read({"strategy": strategy}), {}).strategy
+        self.strategy = _for_small_models(given)
+        self.live = {} if self.strategy is given else {"strategy": self.strategy}
+        self._updates_in_a_round = (
+            given.buffer_size if isinstance(given, AsyncStrategy) else _CLIENTS
+        )
 
     def run(self, overrides: dict[str, Any], stop_after: int | None = None, **live: Any) -> Result:
         scenario = {"strategy": self._section, "server": {"evaluate_every": 0}}
-        request = Request(overrides, live, stop_after, quiet=True, curves=False)
+        request = Request(overrides, self.live | live, stop_after, quiet=True, curves=False)
         return start_run(scenario, next(self._folders), request)
 
     def minimise(self, centres: list[float], overrides: dict[str, Any]) -> Tensor:
@@ -58,14 +68,33 @@ class Harness:
 
     def classify(self, model: nn.Module, overrides: dict[str, Any], **arguments: Any) -> Result:
         """A few rounds on clients of 1 to 12 samples, half of them a round."""
-        keys = {"partition.kind": "column", "server.clients_per_round": _CLIENTS // 2}
+        keys = {
+            "partition.kind": "column",
+            "partition.test_fraction": 0.2,
+            "server.clients_per_round": _CLIENTS // 2,
+        }
         keys |= {
-            "rounds": 4,
+            "rounds": 4 * math.ceil(_CLIENTS // 2 / self._updates_in_a_round),
             "client.batch_size": 4,
             "client.epochs": 2,
             "client.weight_decay": 0.01,
         }
         return self.run(keys | overrides, model=model, data=_data(), **arguments)
+
+
+def _with_methods(strategy: Strategy, **methods: Callable[..., Any]) -> Strategy:
+    changed, kind = strategy.model_copy(), type(strategy)
+    object.__setattr__(changed, "__class__", type(kind.__name__, (kind,), methods))
+    return changed
+
+
+def _for_small_models(strategy: Strategy) -> Strategy:
+    """A part that is given by patterns names layers of other models. The head stands in for it."""
+    hooks = ("kept_part", "frozen_part") if isinstance(strategy, PartialStrategy) else ()
+    named = {
+        hook: lambda _: Part.head() for hook in hooks if has_patterns(getattr(strategy, hook)())
+    }
+    return _with_methods(strategy, **named) if named else strategy
 
 
 def _data() -> dict[str, Any]:
@@ -94,6 +123,8 @@ def _require_same(result: Result, other: Result, tolerance: float, otherwise: st
     ours, theirs = result.model.state_dict(), other.model.state_dict()
     distance = max(float((ours[name] - theirs[name]).abs().max()) for name in ours)
     _require(distance <= tolerance, f"the models differ by {distance:.2g}. {otherwise}")
+    distance = abs(result.summary["personal_loss"] - other.summary["personal_loss"])
+    _require(distance <= tolerance, f"the personal losses differ by {distance:.2g}. {otherwise}")
 
 
 def _require_optimum(found: Tensor) -> None:
@@ -138,15 +169,20 @@ def resume_equals_unbroken(harness: Harness) -> None:
     model = _network(nn.BatchNorm1d(2))
     stopped = harness.classify(model, {}, stop_after=2)
     unbroken = harness.classify(model, {})
-    live = {"model": model, "data": _data()}
+    live = harness.live | {"model": model, "data": _data()}
     resumed = resume_run(stopped.folder, Request(live=live, quiet=True, curves=False))
     advice = "Keep all state in server_state and client_state, and take random numbers from fedsim."
     _require_same(resumed, unbroken, 0, advice)
 
 
 def copes_with_batch_norm(harness: Harness) -> None:
-    norm = harness.classify(_network(nn.BatchNorm1d(2)), {}).model.get_submodule("1")
-    counter, variance = norm.get_buffer("num_batches_tracked"), norm.get_buffer("running_var")
+    result = harness.classify(_network(nn.BatchNorm1d(2)), {})
+    tensors, own = result.model.state_dict(), RunFolder(result.folder).own_models
+    if isinstance(harness.strategy, PartialStrategy) and own.exists():
+        rows = load_tensors(own, "Check again.")
+        busiest = rows.get("1.num_batches_tracked", torch.zeros(1)).argmax()
+        tensors |= {name: values[busiest] for name, values in rows.items()}
+    counter, variance = tensors["1.num_batches_tracked"], tensors["1.running_var"]
     _require(counter > 0 and counter.dtype == torch.int64, "the batch counter did not count.")
     _require(((variance > 0) & (variance != 1)).all(), "the running variance is not usable.")
 
@@ -161,6 +197,8 @@ def sends_the_buffers_of_the_shared_model(harness: Harness) -> None:
 
             def observed(*arguments: Any, **options: Any) -> Tensor:
                 result = descend(*arguments, **options)
+                if not cohort._training.has_trained_shared:
+                    return result
                 own.append(float(cohort.steps.max()))
                 return result + shift * (len(own) == 1)
 
@@ -168,8 +206,7 @@ def sends_the_buffers_of_the_shared_model(harness: Harness) -> None:
             steps.append(own)
             return kind.train(self, cohort, z)
 
-        strategy, kind = harness.strategy.model_copy(), type(harness.strategy)
-        object.__setattr__(strategy, "__class__", type(kind.__name__, (kind,), {"train": train}))
+        strategy, kind = _with_methods(harness.strategy, train=train), type(harness.strategy)
         return harness.classify(_network(nn.BatchNorm1d(2)), {"rounds": 1}, strategy=strategy)
 
     model = run(0).model
@@ -190,7 +227,9 @@ def copes_with_frozen_and_tied_weights(harness: Harness) -> None:
     before, after = model.state_dict(), harness.classify(model, {}).model.state_dict()
     _require(torch.equal(after["1.weight"], before["1.weight"]), "a frozen weight changed.")
     _require(torch.equal(after["0.weight"], after["2.weight"]), "tied weights came apart.")
-    _require(not torch.equal(after["0.weight"], before["0.weight"]), "nothing was trained.")
+    _require(
+        any(not torch.equal(after[name], before[name]) for name in after), "nothing was trained."
+    )
 
 
 def copes_with_tiny_clients(harness: Harness) -> None:

@@ -2,12 +2,18 @@
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fedsim.federation.stages.base import Descent, Stage
-from fedsim.training.local_training import LocalTraining
+from fedsim.training.batch_loss import LocalBatch
+from fedsim.training.gradient_rule import Rule
+from fedsim.training.local_training import LocalTraining, Procedure
 from fedsim.training.objective import Pull, Terms
+from fedsim.training.own_loop import Loop
+from fedsim.training.parts import Part
 from fedsim.training.settings import ClientSettings
 
 
@@ -66,6 +72,12 @@ class Cohort:
         """The optimiser steps that each client has taken in this round so far."""
         return self._column(self._training.work.steps)
 
+    @property
+    def buffers(self) -> Tensor:
+        """A copy of the buffers with which the round began, as float64 `[clients, B]`."""
+        own = self._training.initial_buffers(np.arange(len(self)))
+        return own.to_vector().to(self._training.trainer.device)
+
     def descend(
         self,
         start: Tensor,
@@ -74,35 +86,96 @@ class Cohort:
         linear: Tensor | None = None,
         penalty: Callable[[Tensor], Tensor] | None = None,
         tolerance: float | Tensor | None = None,
+        estimate: bool = False,
+        part: Part | None = None,
+        epochs: float | Tensor | None = None,
+        steps: int | Tensor | None = None,
+        buffers: Tensor | None = None,
+        loss: Callable[[LocalBatch], Tensor] | None = None,
+        rule: Rule | None = None,
     ) -> Tensor:
-        """Train with the scenario's optimiser and epochs, and return `[clients, P]`.
+        """Train with the scenario's optimiser, and return `[clients, P]`.
 
         Each client minimises f(u) + pull + <linear, u> + penalty(u), where f is its loss with
         weight decay. `start` and `linear` are `[P]` or `[clients, P]`. `penalty` maps
         `[clients, P]` to `[clients]` and is slower than the other two terms.
 
         With `tolerance`, a client stops before any epoch at which that objective's gradient, on
-        all its data in evaluation mode, has shrunk to `tolerance` times its norm at `start`.
+        all its data in evaluation mode, has shrunk to `tolerance` times its norm at `start`. With
+        `estimate`, which needs plain SGD, each epoch's mean gradient is held against the first
+        epoch's instead, and that costs no pass.
 
-        Every call starts from the round's buffers, and those of the first call are sent. So
-        train the shared model first, and a personal one after it.
+        `part` is trained alone: the rest stays bit for bit. `epochs` or `steps` replace the
+        scenario's. `loss` maps one client's `LocalBatch` to the number to minimise in place of the
+        scenario's loss; it may be called more than once for a batch. `rule` maps a `LocalStep` to
+        the gradient that takes the place of that loss's.
+
+        Every call has a new optimiser and batches of its own. It starts from the round's buffers,
+        or from `buffers`, `[clients, B]`, which it then updates in place. Those that are sent are
+        of the first call that trains shared parameters. So train the shared model first, and a
+        personal one after it.
         """
+        if tolerance is not None and not (loss is None and rule is None):
+            raise ValueError("tolerance tests the scenario's loss, so leave out loss and rule")
+        if estimate and (tolerance is None or not self.settings.is_plain_sgd):
+            raise ValueError("estimate needs a tolerance, and SGD without momentum or clipping")
         tolerances = None if tolerance is None else self._column(tolerance)[:, 0]
-        terms = Terms(pull, linear, penalty)
-        result = self._training.descend(start, terms, tolerances)
-        for stage in self._stages:
-            result = result.contiguous()
-            descent = Descent(self._training, start.to(result).expand_as(result), terms, tolerances)
-            result = stage.after_descent(descent, result)
-        return result
+        procedure = Procedure(
+            part, self._epochs(epochs, steps), buffers, loss, rule, None, estimate
+        )
+        return self._descend(start, Terms(pull, linear, penalty), tolerances, procedure)
+
+    def train(
+        self, start: Tensor, loop: Loop, *, part: Part | None = None, buffers: Tensor | None = None
+    ) -> Tensor:
+        """Like `descend`, with a training loop of your own, one client at a time.
+
+        `loop(module, loader, row)` trains an ordinary `nn.Module` in place. The `DataLoader` gives
+        (inputs, targets) in batches of `client.batch_size`, shuffled anew in each pass. `row` is
+        the client's place in the cohort. The global random generators are seeded for the client.
+        """
+        return self._descend(start, Terms(), None, Procedure(part, buffers=buffers, loop=loop))
 
     def gradient(self, at: Tensor) -> Tensor:
         """The gradient of each client's loss on all its data, in evaluation mode."""
         return self._training.gradient(at)
 
+    def loss(self, at: Tensor, buffers: Tensor | None = None) -> Tensor:
+        """Each client's mean loss on all its data, in evaluation mode and without weight decay."""
+        training = self._training
+        totals = training.scores(at, buffers, training.trainer.data)
+        training.plan.count_full_pass(np.arange(len(self)))
+        return self._column(totals["loss"] / totals["count"].clamp(min=1))
+
     def normal(self, purpose: str) -> Tensor:
         """Standard normal `[clients, P]`, decided by the seed, `purpose`, round and client."""
         return self._training.normal(purpose)
+
+    def _descend(
+        self, start: Tensor, terms: Terms, tolerance: Tensor | None, procedure: Procedure
+    ) -> Tensor:
+        training, descents = self._training, self._training.descents
+        if procedure.buffers is not None and procedure.buffers.shape[:-1] != (len(self),):
+            raise ValueError("buffers must have a row for each client, as cohort.buffers has")
+        result = training.descend(start, terms, tolerance, procedure)
+        for stage in self._stages if training.descents > descents else ():
+            result = result.contiguous()
+            starts = start.to(result).expand_as(result)
+            result = stage.after_descent(
+                Descent(training, starts, terms, tolerance, procedure), result
+            )
+        return result
+
+    def _epochs(
+        self, epochs: float | Tensor | None, steps: int | Tensor | None
+    ) -> NDArray[np.float64] | None:
+        if epochs is None and steps is None:
+            return None
+        given = torch.as_tensor(steps if epochs is None else epochs, dtype=torch.float64)
+        if not (epochs is None or steps is None) or not (given.isfinite() & (given >= 0)).all():
+            raise ValueError("give either epochs or steps, and no number below 0")
+        each = given.reshape(-1).expand(len(self)).numpy(force=True)
+        return each / self._training.plan.steps_per_epoch if epochs is None else each
 
     def _column(self, values: object) -> Tensor:
         trainer = self._training.trainer

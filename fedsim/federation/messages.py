@@ -23,9 +23,12 @@ SNAPSHOT = "query.snapshot"
 TRAIN = "train"
 TRAIN_AND_EVALUATE = "train.and_evaluate"
 EVALUATE = "evaluate"
+EVALUATE_CLIENTS = "evaluate.clients"
 
 # Tensors whose names start so are the engine's, and no strategy's.
 ENGINE_PREFIX = "fedsim."
+# In an evaluation, the model that the server holds for a client.
+OWN_MODEL = "fedsim.model"
 
 COUNTS_OF_WORK = ("local_epochs", "local_steps", "gradient_evaluations", "criterion_evaluations")
 SUMMED = (*COUNTS_OF_WORK, "bytes_down", "bytes_up")
@@ -94,18 +97,20 @@ class Assignment:
     own_floats: Tensor | None = None
     """The float buffers of clients that have models of their own."""
     timing: Tensor | None = None
+    is_poll: bool = False
+    """Whether the clients answer the strategy's poll, and do not train."""
 
     def select(self, rows: Integers) -> "Assignment":
         index = torch.from_numpy(rows)
         addressed = {name: values.index_select(0, index) for name, values in self.addressed.items()}
         floats, timing = (t if t is None else t[index] for t in (self.own_floats, self.timing))
-        clients, epochs = self.clients[rows], self.epochs[rows]
-        return Assignment(self.round, self.lr, clients, epochs, addressed, floats, timing)
+        own = self.clients[rows], self.epochs[rows], addressed, floats, timing
+        return Assignment(self.round, self.lr, *own, self.is_poll)
 
     def to_content(self, broadcast: ArrayRecord) -> RecordDict:
         own = {"clients": self.clients, "epochs": self.epochs, **flatten(own=self.addressed)}
         own |= {"floats": self.own_floats, "timing": self.timing}
-        config = ConfigRecord({"round": self.round, "lr": self.lr})
+        config = ConfigRecord({"round": self.round, "lr": self.lr, "poll": self.is_poll})
         return RecordDict({"broadcast": broadcast, "own": to_record(own), "config": config})
 
     @classmethod
@@ -113,7 +118,7 @@ class Assignment:
         config: Any = content["config"]
         own = from_record(content, "own")
         clients, epochs = own["clients"].numpy(), own["epochs"].numpy()
-        rest = group(own, "own"), own.get("floats"), own.get("timing")
+        rest = group(own, "own"), own.get("floats"), own.get("timing"), config["poll"]
         return cls(config["round"], config["lr"], clients, epochs, *rest)
 
 
@@ -151,6 +156,22 @@ def scores_from_content(content: RecordDict) -> Scores:
     return scores
 
 
+ClientScores = dict[str, Tensor]
+"""`clients`, and as "SPLIT/NAME" each one's totals of `Task.score`."""
+
+
+def joined_scores(parts: list[ClientScores]) -> ClientScores:
+    """In the order of the clients. Those without samples in a split have zeros."""
+    if not (parts := [part for part in parts if part]):
+        return {}
+    order = torch.cat([part["clients"] for part in parts]).argsort()
+    zeros = [torch.zeros(len(part["clients"]), dtype=torch.float64) for part in parts]
+    return {
+        name: torch.cat([part.get(name, z) for part, z in zip(parts, zeros, strict=True)])[order]
+        for name in sorted({name for part in parts for name in part})
+    }
+
+
 @dataclass(frozen=True)
 class Report:
     """A node's answer to an assignment."""
@@ -166,7 +187,7 @@ class Report:
     logs: dict[str, Tensor]
     """The strategy's."""
     means: dict[str, Tensor]
-    """What the accepted clients sent, averaged by their samples."""
+    """What the accepted clients sent, averaged by their samples. `singles` may stand in."""
     singles: dict[str, Tensor]
     """The same for each accepted client, if the strategy needs that."""
     buffers: Buffers
@@ -175,24 +196,39 @@ class Report:
     attachments: dict[str, Tensor]
     """From stages, such as recorded updates."""
     own_floats: Tensor | None = None
-    """Each accepted client's float buffers, where clients have models of their own."""
+    """Each accepted client's float buffers, under asynchrony or with models of their own."""
+    staleness: Integers | None = None
+    """Under asynchrony, the server's updates since each client's download. It is not sent."""
 
     @property
     def weight(self) -> int:
         return int(self.sizes[self.accepted].sum())
 
     def to_content(self) -> RecordDict:
-        roster = {"clients": self.clients, "sizes": self.sizes, "accepted": self.accepted}
-        others = {"late": self.late, "own_floats": self.own_floats, **self.buffers._asdict()}
+        return RecordDict({"report": to_record(self.to_tensors())})
+
+    def to_tensors(self) -> dict[str, Tensor]:
+        arrays = {
+            "clients": self.clients,
+            "sizes": self.sizes,
+            "accepted": self.accepted,
+            "late": self.late,
+        }
+        roster = {name: torch.from_numpy(array) for name, array in arrays.items()}
+        others = self.buffers._asdict()
+        others |= {} if self.own_floats is None else {"own_floats": self.own_floats}
         alone = self.accepted.sum() == 1  # as on a device, whose mean is its single update
         means = {n: v for n, v in self.means.items() if not (alone and n in self.singles)}
         groups = flatten(work=self.work, log=self.logs, mean=means, single=self.singles)
         groups |= flatten(attached=self.attachments)
-        return RecordDict({"report": to_record(roster | others | groups)})
+        return roster | others | groups
 
     @classmethod
     def from_content(cls, content: RecordDict) -> "Report":
-        values = from_record(content, "report")
+        return cls.from_tensors(from_record(content, "report"))
+
+    @classmethod
+    def from_tensors(cls, values: dict[str, Tensor]) -> "Report":
         singles = group(values, "single")
         alone = {name: rows[0] for name, rows in singles.items() if len(rows) == 1}
         return cls(

@@ -22,13 +22,21 @@ class Replies:
         """The clients whose updates were accepted, ascending."""
         self.sizes = torch.from_numpy(sizes[self._order]).long()
         """Their numbers of samples."""
+        ages = [
+            np.zeros_like(r.sizes) if r.staleness is None else r.staleness for r in self._reports
+        ]
+        staleness = np.concatenate(
+            [[], *(a[r.accepted] for a, r in zip(ages, self._reports, strict=True))]
+        )
+        self.staleness = torch.from_numpy(staleness[self._order]).long()
+        """How often the server has updated its model since each downloaded it; as a rule 0."""
         self._weight = int(sizes.sum())
 
     def __len__(self) -> int:
         return len(self._order)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._reports[0].means
+        return name in self._reports[0].means or name in self._reports[0].singles
 
     def mean(self, name: str) -> Tensor:
         """The mean over these clients, weighted by their samples, in float64."""
@@ -46,5 +54,11 @@ class Replies:
         return rows if (np.diff(self._order) > 0).all() else rows[self._order]
 
     def _weighted(self, name: str) -> Tensor:
-        parts = (r.means[name].to(torch.float64, copy=True).mul_(r.weight) for r in self._reports)
-        return reduce(Tensor.add_, parts)
+        return reduce(Tensor.add_, (_weighted_sum(report, name) for report in self._reports))
+
+
+def _weighted_sum(report: Report, name: str) -> Tensor:
+    if name in report.means:
+        return report.means[name].to(torch.float64, copy=True).mul_(report.weight)
+    sizes = torch.from_numpy(report.sizes[report.accepted]).double()
+    return torch.einsum("i,i...", sizes, report.singles[name].double())

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedsim.core.randomness import Integers
+from fedsim.federation.in_flight import InFlight
 from fedsim.federation.messages import Report, Scores
 from fedsim.federation.server.state import ServerState
 
@@ -26,7 +27,9 @@ class Schedule:
     online: NDArray[np.bool_]
     evaluates: bool = False
     timing: Tensor | None = None
-    """Each client's simulated rates and deadline; see `Clock.timing`."""
+    """Each client's simulated rates and deadline; see `Clock.timed`."""
+    poll: "Responses | None" = None
+    """The answers by which the cohort was chosen. Their work counts in the round's."""
 
     @property
     def round(self) -> int:
@@ -52,6 +55,8 @@ class Responses:
     """The real devices from which no usable reply came."""
     scores: list[Scores] = field(default_factory=list)
     """Of the model that was sent, where devices evaluate it while they train."""
+    in_flight: InFlight = field(default_factory=InFlight)
+    """What is still on its way."""
 
     @cached_property
     def accepted(self) -> Integers:

@@ -13,6 +13,8 @@ from fedsim.core.randomness import hashed
 from fedsim.federation.cohort import Cohort
 from fedsim.federation.replies import Replies
 from fedsim.training.layout import Layout
+from fedsim.training.model import Model
+from fedsim.training.parts import Part, names_in
 from fedsim.training.settings import ClientSettings
 
 Tensors = dict[str, Tensor]
@@ -31,6 +33,18 @@ class Federation:
     settings: ClientSettings
     seed: int
     layout: Layout
+    _model: Model | None = field(default=None, repr=False)
+
+    @property
+    def buffers(self) -> Tensor:
+        """The initial buffers, as one float64 vector `[B]`."""
+        assert self._model is not None
+        return self.layout.read(self._model.with_loss)[1].to_vector()
+
+    def mask(self, part: Part) -> Tensor:
+        """Which of the P parameters belong to this part."""
+        assert self._model is not None
+        return self.layout.parameters.mask(names_in(part, self._model))
 
     def generator(self, purpose: str, round: int = 0) -> torch.Generator:
         """Random numbers that depend on the scenario's seed and these arguments alone."""
@@ -88,6 +102,8 @@ class Aggregate:
     """Numbers for the round's metrics."""
     rows: Tensors = field(default_factory=dict)
     """New rows of the tensors from `Strategy.server_rows`, one for each of `Replies.clients`."""
+    buffers: Tensor | None = None
+    """The new model's buffers, `[B]`, in place of the mean of the clients'."""
 
 
 class Strategy(Options):
@@ -127,6 +143,10 @@ class Strategy(Options):
 
     def client_state(self, start: Tensor) -> Tensors:
         """One client's state before it first takes part, given the initial parameters."""
+        return {}
+
+    def client_buffer_state(self, buffers: Tensor) -> Tensors:
+        """More of that state, given the initial buffers, `[B]`: for models that a client keeps."""
         return {}
 
     def broadcast(self, server: Server) -> Tensors:

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from fedsim.core.randomness import Integers, seeded
 from fedsim.federation.messages import Report
-from fedsim.federation.node.node import Node, NodeSetup
+from fedsim.federation.node.node import Node
+from fedsim.federation.node.setup import NodeSetup
 from fedsim.federation.rounds import Schedule
 from fedsim.federation.server.coordinator import Coordinator
 from fedsim.federation.server.state import ServerState
@@ -68,7 +69,7 @@ def run_trial_round(setup: NodeSetup, coordinator: Coordinator, initial: ServerS
         epochs, online = _STEPS * compares / steps_per_epoch, np.ones(len(clients), np.bool_)
         schedule = Schedule(initial, setup.settings.lr, clients, epochs, online)
         server = coordinator.calls.view(schedule)
-        broadcast, assignment = coordinator.instruct(server, schedule)
+        broadcast, assignment = coordinator.calls.instruct(server, schedule)
         node = Node(trial, torch.device("cpu"))
 
         def train(rows: Integers) -> Report:

@@ -5,7 +5,6 @@ import shutil
 import sys
 import warnings
 from collections.abc import Collection
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ from fedsim.core.errors import InputError, abridge, blame_input
 from fedsim.core.extras import import_extra
 from fedsim.core.options import Options
 from fedsim.core.storage.atomic import atomic_folder
+from fedsim.training.parts import name_matches
 
 
 class Lora(Options):
@@ -34,9 +34,7 @@ def with_frozen(patterns: list[str], module: nn.Module) -> nn.Module:
     frozen: set[nn.Parameter] = set()
     for pattern in patterns:
         bare = pattern.removeprefix("!")
-        found = {
-            v for name, v in named if fnmatchcase(name, bare) or fnmatchcase(name, f"{bare}.*")
-        }
+        found = {value for name, value in named if name_matches(name, bare)}
         if not found:
             parts = dict.fromkeys(".".join(name.split(".")[:2]) for name, _ in named)
             raise InputError(

@@ -13,7 +13,8 @@ from fedsim.core.errors import InputError, RunError
 from fedsim.federation.flower.internals import CLIENT_APP_RAISED
 from fedsim.federation.flower.simulated_grid import RUN_ID, detached
 from fedsim.federation.node.client_app import build_client_app
-from fedsim.federation.node.node import Node, NodeSetup
+from fedsim.federation.node.node import Node
+from fedsim.federation.node.setup import NodeSetup
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 from fedsim.core.errors import InputError
 from fedsim.core.options import Options
 from fedsim.federation.flower.simulated_grid import FIRST_NODE_ID
-from fedsim.federation.node.node import NodeSetup
+from fedsim.federation.node.setup import NodeSetup
 from fedsim.runtimes.host import Host, Hosting
 from fedsim.runtimes.superlink.apps import Blueprint
 from fedsim.training.backends.choice import BackendName

@@ -14,6 +14,7 @@ from fedsim.federation.flower.internals import CLIENT_APP_RAISED
 from fedsim.federation.messages import (
     Assignment,
     Broadcast,
+    ClientScores,
     CommitTokens,
     Report,
     Scores,
@@ -44,14 +45,7 @@ class Workers(Nodes):
 
     def train(self, broadcast: Broadcast, assignment: Assignment, score: bool) -> Responses:
         """`score` is never asked of them: a separate exchange costs next to nothing here."""
-        shared, token = broadcast.to_record(), next(self._tokens)
-        contents = {
-            node: (assignment.select(positions) if len(self._ids) > 1 else assignment).to_content(
-                shared
-            )
-            for node, positions in self._by_node(assignment.clients).items()
-            if len(positions)
-        }
+        contents, token = self._assigned(broadcast, assignment), next(self._tokens)
         for node, content in contents.items():
             content["tokens"] = CommitTokens(token, self._accepted[node]).to_record()
         self._offered = dict.fromkeys(contents, token)
@@ -64,6 +58,18 @@ class Workers(Nodes):
         shared = broadcast.to_record()
         replies = self._ask_all(messages.EVALUATE, lambda _: RecordDict({"broadcast": shared}))
         return list(map(scores_from_content, replies))
+
+    def score_clients(
+        self, broadcast: Broadcast, assignment: Assignment, is_new: bool
+    ) -> list[ClientScores]:
+        contents, tokens = (
+            self._assigned(broadcast, assignment),
+            self._accepted | (self._offered if is_new else {}),
+        )
+        for node, content in contents.items():
+            content["tokens"] = CommitTokens(0, tokens[node]).to_record()
+        replies = self._exchange(messages.EVALUATE_CLIENTS, contents)
+        return [from_record(reply, "scores") for reply in replies]
 
     def changes(self) -> Iterator[Snapshot]:
         asked = self._ids
@@ -84,6 +90,14 @@ class Workers(Nodes):
                 if len(positions)
             }
             self._exchange(messages.RESTORE, contents)
+
+    def _assigned(self, broadcast: Broadcast, assignment: Assignment) -> dict[int, RecordDict]:
+        shared, is_split = broadcast.to_record(), len(self._ids) > 1
+        return {
+            node: (assignment.select(positions) if is_split else assignment).to_content(shared)
+            for node, positions in self._by_node(assignment.clients).items()
+            if len(positions)
+        }
 
     def _by_node(self, clients: Integers) -> dict[int, Integers]:
         hosts = self._host_of[clients]

@@ -29,6 +29,20 @@ class Batch:
     """Each example's weight in its client's mean: 1/count, or 0 for padding."""
     seeds: Seeds
     training: bool
+    rows: Integers | None = None
+    """The clients' places in their cohort, for a strategy's own loss."""
+
+    def select(self, places: Integers, count: int) -> "Batch":
+        """The first `count` examples of these clients, who have at least so many."""
+        return Batch(
+            self.inputs[places, :count],
+            self.targets[places, :count],
+            np.full(len(places), count),
+            self.shares[places, :count],
+            self.seeds[places],
+            self.training,
+            None if self.rows is None else self.rows[places],
+        )
 
     @property
     def is_padded(self) -> bool:

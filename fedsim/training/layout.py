@@ -4,7 +4,8 @@ Trainable parameters make one vector, a tied one counted once. Float and integer
 vector each. What training leaves alone is in none: it stays in the module and never travels.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from copy import copy
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import NamedTuple
@@ -22,6 +23,11 @@ class Buffers(NamedTuple):
     def to(self, device: torch.device) -> "Buffers":
         return Buffers(self.floats.to(device), self.integers.to(device))
 
+    def to_vector(self) -> Tensor:
+        """As a strategy gets them: all in one float64 vector, which holds either kind exactly."""
+        device = (self.floats if self.floats.numel() else self.integers).device
+        return torch.cat([part.to(device, torch.float64) for part in self], dim=-1)
+
 
 @dataclass(frozen=True)
 class Packing:
@@ -36,6 +42,17 @@ class Packing:
     def of(cls, tensors: dict[str, Tensor], dtype: torch.dtype) -> "Packing":
         shapes = tuple(tensor.shape for tensor in tensors.values())
         return cls(tuple(tensors), shapes, tuple(t.dtype for t in tensors.values()), dtype)
+
+    def select(self, names: Collection[str]) -> "Packing":
+        places = [place for place, name in enumerate(self.names) if name in names]
+        shapes, dtypes = [self.shapes[p] for p in places], [self.dtypes[p] for p in places]
+        return Packing(tuple(self.names[p] for p in places), (*shapes,), (*dtypes,), self.dtype)
+
+    def mask(self, names: Collection[str]) -> Tensor:
+        """Which coordinates belong to these tensors."""
+        chosen = torch.tensor([name in names for name in self.names], dtype=torch.bool)
+        sizes = torch.tensor([shape.numel() for shape in self.shapes], dtype=torch.int64)
+        return chosen.repeat_interleave(sizes)
 
     @property
     def size(self) -> int:
@@ -72,7 +89,17 @@ class Layout:
         self.parameters = Packing.of(trainable, dtype)
         self.floats = Packing.of(floats, dtype)
         self.integers = Packing.of(integers, torch.int64)
-        self.buffer_names = self.floats.names + self.integers.names
+
+    @property
+    def buffer_names(self) -> tuple[str, ...]:
+        return self.floats.names + self.integers.names
+
+    def select(self, names: Collection[str]) -> "Layout":
+        """The layout of these parameters and buffers alone."""
+        part = copy(self)
+        packings = self.parameters, self.floats, self.integers
+        part.parameters, part.floats, part.integers = (p.select(names) for p in packings)
+        return part
 
     def read(self, module: nn.Module) -> tuple[Tensor, Buffers]:
         """The module's present values."""
@@ -83,10 +110,22 @@ class Layout:
     @torch.no_grad()
     def write(self, module: nn.Module, parameters: Tensor, buffers: Buffers) -> None:
         """Copy values into the module, which keeps its ties and its own types."""
-        values = self.parameters.split(parameters)
-        values += self.floats.split(buffers.floats) + self.integers.split(buffers.integers)
+        values = self.parameters.split(parameters) + self.split_buffers(buffers)
         for name, value in zip(self.parameters.names + self.buffer_names, values, strict=True):
             _tensor(module, name).copy_(value)
+
+    def split_buffers(self, buffers: Buffers) -> list[Tensor]:
+        return self.floats.split(buffers.floats) + self.integers.split(buffers.integers)
+
+    def buffers_from(self, vector: Tensor) -> Buffers:
+        """Undo `Buffers.to_vector`. Counters that were averaged meanwhile are rounded."""
+        sizes = [self.floats.size, self.integers.size]
+        if vector.shape[-1:] != (sum(sizes),):
+            raise ValueError(
+                f"buffers must have {sum(sizes)} columns, and have the shape {list(vector.shape)}"
+            )
+        floats, integers = vector.detach().split(sizes, dim=-1)
+        return Buffers(floats.to(self.dtype), integers.round().long())
 
     def stack_buffers(self, buffers: Buffers, clients: int) -> list[Tensor]:
         floats = self.floats.stack(buffers.floats, clients)

@@ -9,7 +9,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedsim.core.randomness import Integers, hashed
+from fedsim.training.batch_loss import BatchLoss
 from fedsim.training.batches import Batch, Batcher, ClientBatch, Selection
+from fedsim.training.gradient_rule import Rule
 from fedsim.training.objective import Terms
 
 _Pass = tuple[Integers, Integers, int, NDArray[np.uint64], bool]
@@ -42,6 +44,11 @@ class LocalProblem:
     """With a leading client axis. Training updates them in place."""
     terms: Terms = field(default_factory=Terms)
     tolerance: Tensor | None = None
+    trained: frozenset[str] | None = None
+    """The parameters to train, if not all. The optimiser does not touch the others."""
+    loss: BatchLoss | None = None
+    """Only the loop takes it; see `OwnLossTraining`."""
+    rule: Rule | None = None
 
 
 @dataclass(frozen=True)
@@ -62,6 +69,8 @@ class LocalRun:
     wide_seeds: bool
     """See `seed_generator`."""
     work: Work
+    first_epoch: int = 0
+    """For a run that continues another, whose batches it then gets."""
 
     def steps_in(self, epoch: int) -> Integers:
         """Zero or less for a client that has finished."""
@@ -84,16 +93,19 @@ class LocalRun:
         return self.batcher.selections(*self._full_pass(rows, width), int(self.sizes.max()))
 
     def _epoch(self, rows: Integers, epoch: int) -> _Pass:
-        seeds = hashed(epoch, "epoch", self.batch_seeds[rows])
+        seeds = self._epoch_seeds(rows, epoch)
         return self.clients[rows], self.steps_in(epoch)[rows], self.width, seeds, True
+
+    def _epoch_seeds(self, rows: Integers | int, epoch: int) -> NDArray[np.uint64]:
+        return hashed(self.first_epoch + epoch, "epoch", self.batch_seeds[rows])
 
     def _full_pass(self, rows: Integers, width: int) -> _Pass:
         count = -(-self.sizes[rows] // width)
         return self.clients[rows], count, width, self.full_pass_seeds[rows], False
 
-    def batches(self, row: int, epoch: int) -> Iterator[ClientBatch]:
-        """One client's part of `stacked_batches`."""
-        steps, (seed,) = self.steps_in(epoch)[row], hashed(epoch, "epoch", self.batch_seeds[row])
+    def batches(self, row: int, epoch: int, steps: int) -> Iterator[ClientBatch]:
+        """So many steps of one client's part of `stacked_batches`."""
+        (seed,) = self._epoch_seeds(row, epoch)
         return self.batcher.of_client(self.clients[row], steps, self.width, seed, True)
 
     def slices_of(self, row: int, width: int) -> Iterator[ClientBatch]:

@@ -1,7 +1,7 @@
 """A module and its task, as a function of flat parameters."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -101,6 +101,20 @@ class Model:
             for path, value in tensors
             if name_of(path) not in sent and name_of(path) not in self.traits.changed_tensors
         }
+
+    @contextmanager
+    def training_only(self, names: Collection[str] | None) -> Iterator[None]:
+        """Meanwhile only these parameters get gradients. None stands for all."""
+        resting = (
+            [] if names is None else [n for n in self.layout.parameters.names if n not in names]
+        )
+        for name in resting:
+            self.with_loss.tensor(name).requires_grad_(False).grad = None
+        try:
+            yield
+        finally:
+            for name in resting:
+                self.with_loss.tensor(name).requires_grad_(True)
 
     def set_mode(self, training: bool, batch_size: int) -> None:
         """A batch of one has no variance, so pointwise BatchNorm uses its running statistics."""

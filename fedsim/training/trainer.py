@@ -1,5 +1,6 @@
 """A node's means of training: its back end and data, and how much to train at once."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,9 +11,12 @@ from fedsim.core.randomness import Integers
 from fedsim.data.augmentation import Augmentation
 from fedsim.data.samples import ClientData
 from fedsim.training.backends.base import Backend
+from fedsim.training.backends.own_loss import OwnLossTraining
 from fedsim.training.batches import Batcher
 from fedsim.training.model import Model
+from fedsim.training.parts import Part, names_in
 from fedsim.training.settings import ClientSettings
+from fedsim.training.sharing import Sharing
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,9 @@ class Trainer:
     wide_seeds: bool = True
     """See `seed_generator`."""
     augmentation: Augmentation | None = None
+    division: Sharing | None = None
+    """Left out: the whole model is shared."""
+    obstacle_to_vmap: Callable[[], str | None] = lambda: "it was not tried on this model"
 
     @property
     def model(self) -> Model:
@@ -39,6 +46,24 @@ class Trainer:
     @cached_property
     def batcher(self) -> Batcher:
         return Batcher(self.data, self.model.layout.dtype, self.device, self.augmentation)
+
+    @cached_property
+    def sharing(self) -> Sharing:
+        return self.division or Sharing(self.model)
+
+    @cached_property
+    def on_own_loss(self) -> OwnLossTraining:
+        return OwnLossTraining(self.backend, self.obstacle_to_vmap)
+
+    def trained_in(self, part: Part | None) -> frozenset[str] | None:
+        """The parameters that a descent on this part trains; None if that is all of them."""
+        if part is None and not self.sharing.frozen:
+            return None
+        every = frozenset(self.model.layout.parameters.names)
+        chosen = (
+            every if part is None else every & names_in(part, self.model)
+        ) - self.sharing.frozen
+        return None if chosen == every else chosen
 
     def chunks(self, clients: Integers) -> list[Integers]:
         """Positions in `clients` to train together: alike in size, largest first, none empty."""

@@ -72,3 +72,13 @@ def test_a_share_holds_its_clients_samples_and_no_others(owners, clients):
     for client, start, size in zip(share.clients, *share.locate(share.clients), strict=True):
         held = share.samples.inputs[share.indices[start : start + size], 0].tolist()
         assert held == [sample for sample, owner in enumerate(owners) if owner == client]
+
+
+def test_under_a_cap_a_full_client_gets_none_of_the_later_classes():
+    data = labelled(2000)
+    labels = data.train.labels.numpy()
+    owners, _ = Dirichlet(clients=5, alpha=0.2, capped=True).split(data, 0)
+    counts = np.array([np.bincount(owners[labels == label], minlength=5) for label in range(10)])
+    was_full = counts.cumsum(axis=0) - counts >= 2000 / 5
+    assert was_full.any()
+    assert not counts[was_full].any()

@@ -14,6 +14,7 @@ import torch
 from fedsim.attacks import attack
 from safetensors.torch import load_file
 from support import COMMAND, assert_agree, blobs, checkpoint, invoke, sets
+from torch import nn
 
 from fedsim import RunError
 from fedsim.deploy import device_experiment
@@ -182,6 +183,46 @@ def test_an_app_runs_only_once_the_owners_trust_it(site):
     assert "completed" in result.stdout, result.stderr
     assert "round 3/3" in result.stderr
     assert site.status()["runs"]["new"] == {"status": "completed", "round": 3, "rounds": 3}
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"strategy.name": "fedbn", "partition.test_fraction": 0.25, "client.epochs": 9},
+        {"strategy.name": "power-of-choice", "server.clients_per_round": 1},
+    ],
+    ids=lambda keys: keys["strategy.name"],
+)
+def test_devices_keep_layers_score_their_own_test_parts_and_answer_polls(keys, site, run):
+    folder = site.begin(keys["strategy.name"], keys)
+    last = site.finish(folder)[-1]
+    if "partition.test_fraction" in keys:
+        assert round(last["personal_accuracy"] * 11, 9) % 1 == 0  # 8 and 3 samples are held out
+        assert 0.5 < last["personal_accuracy_worst_tenth"] <= last["personal_accuracy_mean"]
+        assert site.stored_state("north", folder)["client/fedsim.kept.buffers"][0, -1] == 3 * 9 * 3
+        assert load_file(folder / "model.safetensors")["1.num_batches_tracked"] == 0
+    else:
+        assert_agree(folder, run(keys, site.root / "study.toml").folder)
+        assert (last["polled"], last["cohort"]) == (2, 1)
+
+
+def test_asynchronous_rounds_go_on_while_a_device_stalls_and_take_its_stale_update(site, run):
+    keys = {"strategy.name": "fedasync", "rounds": 14, "server.log_clients": True}
+    stall = site.device("south") / "stall"
+    stall.touch()
+    folder = site.begin("async", keys)
+    try:
+        until(lambda: len(RunFolder(folder).read_metrics()) >= 3)
+    finally:
+        stall.unlink()
+    rows = site.finish(folder)
+    first = next(row for row in rows if row["clients"]["id"] == [1])
+    assert first["staleness"] == first["round"] - 1 >= 3
+    assert {row["cohort"] for row in rows} == {1}
+    model = nn.Sequential(nn.Linear(5, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 3))
+    model.load_state_dict(load_file(folder / "model.safetensors"))
+    pooled = run({"rounds": 0}, site.root / "study.toml", model=model)
+    assert rows[-1]["train_loss"] == pytest.approx(pooled.summary["train_loss"], abs=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,16 @@ class Failing(FedAvg):
 """
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["fedrep", "ditto", "fedbuff", "power-of-choice"])
+def test_real_processes_give_the_local_personal_metrics(strategy, run):
+    keys = SMALL | {"strategy.name": strategy, "partition.test_fraction": 0.2}
+    keys |= {"model.activation": "tanh", "adversary.kind": "ipm"}
+    local, real = run(keys), run(keys | PROCESSES)
+    assert_agree(real.folder, local.folder)
+    assert real.summary["personal_loss"] == pytest.approx(local.summary["personal_loss"], abs=1e-5)
+
+
 def processes_that_name(folder):
     listed = subprocess.run(["ps", "-eww", "-o", "args"], capture_output=True, text=True).stdout
     return [line for line in listed.splitlines() if str(folder) in line]

@@ -6,7 +6,7 @@ from support import invoke
 from fedsim.experiments import contract
 from fedsim.experiments.scenario.sections import STRATEGY
 from fedsim.runtimes.ray.cluster import connected
-from fedsim.training.local_run import LocalProblem
+from fedsim.training.local_training import LocalTraining
 
 SECTIONS = [{"name": name} for name in STRATEGY.names()]
 SECTIONS += [
@@ -17,11 +17,15 @@ SECTIONS += [
 WITHOUT_RAY = [check for check in contract.CHECKS if check is not contract.local_equals_ray]
 # Most get there in far fewer rounds than the contract allows, and are held to that.
 ROUNDS = {"fedadam": 150, "fedyogi": 150, "langevin-ensemble": 300, "flwr:FedAdam": 150}
+ROUNDS["fedasync"] = 300
+# Each of these is close to one that the quick tier checks.
+SLOW = {*ROUNDS, "fednova", "feddyn", "fedsam", "moon", "fedper", "fedavg-finetune", "ifca"}
+SLOW |= {"geometric-median", "centred-clipping", "power-of-choice"}
 
 
 @pytest.mark.parametrize(
     "section",
-    [pytest.param(s, marks=pytest.mark.slow if s["name"] in ROUNDS else ()) for s in SECTIONS],
+    [pytest.param(s, marks=pytest.mark.slow if s["name"] in SLOW else ()) for s in SECTIONS],
     ids=lambda section: section["name"],
 )
 def test_every_strategy_keeps_the_contract(section, tmp_path, monkeypatch):
@@ -103,13 +107,13 @@ def test_it_notices_buffers_from_another_descent(
 ):
     monkeypatch.setattr(contract, "CHECKS", [contract.sends_the_buffers_of_the_shared_model])
     if buffers_carry_over:
-        descend = "fedsim.training.local_training.LocalTraining.descend"
-        monkeypatch.setattr(
-            descend,
-            lambda t, u, *rest: t.trainer.backend.descend(
-                t.plan, LocalProblem(u, t.buffers, *rest)
-            ),
-        )
+        descend = LocalTraining.descend
+
+        def carrying_over(training, *arguments):
+            training._sent_buffers, training.has_trained_shared = training.buffers, False
+            return descend(training, *arguments)
+
+        monkeypatch.setattr(LocalTraining, "descend", carrying_over)
     Path("ditto.py").write_text(DITTO)
     section = {"name": "ditto.py:Ditto", "shared_first": shared_first}
     (result,) = contract.run_checks(contract.Harness(section, tmp_path))

@@ -1,4 +1,5 @@
 import json
+import math
 from pathlib import Path
 
 import pytest
@@ -95,3 +96,56 @@ def test_insa_learns_mnist_from_any_initial_penalty(penalty, run, reference_data
     summary = run(keys | {"strategy.penalty": penalty}, "admm-mnist-mlp").summary
     assert summary["test_accuracy"] >= 0.84
     assert penalty != 1 or summary["local_epochs"] < 20_000 / 2
+
+
+@pytest.mark.parametrize("backend", ["loop", "vmap", "compiled"])
+def test_the_estimate_stops_when_the_closed_form_says_and_takes_no_pass(backend, run):
+    """With the curvature h + 1, each step shrinks the gradient by 1 - lr (h + 1)."""
+    inputs = [torch.full((4, 1), h**0.5, dtype=torch.float64) for h in (1, 3, 0.01)]
+    data = by_client(inputs, [torch.ones(4, dtype=torch.float64)] * 3)
+    keys = QUADRATIC | {"strategy.name": "fedadmm-in", "strategy.criterion": "estimate"}
+    keys |= {
+        "client.batch_size": 2,
+        "client.epochs": 9,
+        "client.lr": 0.1,
+        "data.standardize": False,
+    }
+    keys |= {"server.log_clients": True, "runtime.backend": backend}
+    (row,) = run(keys, model=nn.Linear(1, 1, bias=False).double(), data=data).metrics
+    tolerance = 0.999 * 2**0.5 / (2**0.5 + 10)
+    wanted = [1 + math.ceil(math.log(tolerance, (1 - 0.1 * (h + 1)) ** 2)) for h in (1, 3, 0.01)]
+    assert row["clients"]["local_epochs"] == [min(epochs, 9) for epochs in wanted] == [6, 4, 9]
+    assert row["criterion_evaluations"] == 0
+
+
+def test_an_estimate_that_never_stops_changes_no_batch(run):
+    keys = {
+        "rounds": 2,
+        "client.epochs": 2.5,
+        "strategy.name": "fedadmm-in",
+        "strategy.convexity": 1e-12,
+    }
+    exact, estimated = (run(keys | {"strategy.criterion": c}).model for c in ("exact", "estimate"))
+    torch.testing.assert_close(exact.state_dict(), estimated.state_dict(), rtol=0, atol=0)
+    with pytest.raises(fedsim.InputError, match="momentum"):
+        run(keys | {"strategy.criterion": "estimate", "client.momentum": 0.9})
+
+
+def test_clients_that_see_few_directions_make_the_error_swing(run):
+    """Each of N clients sees one of N coordinates. With sin(a)^2 = 1/N, exact solves and a small
+    penalty, the error after k rounds is cos(a)^(k - 1) cos((k + 1) a).
+    """
+    data = by_client(
+        list(torch.eye(8, dtype=torch.float64).split(1)), [torch.zeros(1).double()] * 8
+    )
+    model, angle = nn.Linear(8, 1, bias=False).double(), math.asin(8**-0.5)
+    nn.init.ones_(model.weight)
+    keys = QUADRATIC | {
+        "rounds": 12,
+        "client.lr": 1,
+        "client.epochs": 3,
+        "data.standardize": False,
+    }
+    result = run(keys, model=model, data=data, strategy=logging_the_model("fedadmm", penalty=1e-3))
+    wanted = [math.cos(angle) ** (k - 1) * math.cos((k + 1) * angle) for k in range(1, 13)]
+    assert [row["z0"] for row in result.metrics] == pytest.approx(wanted, abs=0.005)

@@ -177,7 +177,9 @@ def test_a_cohort_trains_as_its_clients_would_alone(
             assert training.work.steps[client] == steps
             wanted = parameters_to_vector(module.parameters())
             torch.testing.assert_close(result[client], wanted, rtol=1e-8, atol=1e-8)
-            for buffer, value in zip(training.buffers, module.buffers(), strict=True):
+            for buffer, value in zip(
+                training.layout.split_buffers(training.buffers), module.buffers(), strict=True
+            ):
                 torch.testing.assert_close(buffer[client], value)
 
 
@@ -209,7 +211,7 @@ def test_a_full_gradient_taken_in_slices_is_the_whole_one(backend, monkeypatch):
 @pytest.mark.parametrize("backend", EVERY)
 def test_with_one_batch_the_stopping_test_and_the_step_share_one_gradient(backend):
     training = Setting("dense", [7, 9], batch_size=8).training(backend, [0, 1], [5, 5])
-    Cohort(training, {}, {}).descend(torch.ones(training._layout.parameters.size), tolerance=0)
+    Cohort(training, {}, {}).descend(torch.ones(training.layout.parameters.size), tolerance=0)
     assert (training.work.steps[0], training.work.step_examples[0]) == (5, 35)
     assert training.work.full_examples.tolist() == [0, 45]
 

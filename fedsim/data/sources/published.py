@@ -4,6 +4,8 @@ from abc import abstractmethod
 from pathlib import Path
 from typing import ClassVar
 
+import torch
+
 from fedsim.core.errors import InputError
 from fedsim.core.locations import cache_folder
 from fedsim.data.download import download
@@ -15,6 +17,8 @@ from fedsim.data.spec import DataSpec, Scaling
 class PublishedImages(DataSource):
     path: Path | None = None
     """The folder with the published files. Left out: they are downloaded into the cache."""
+    merge_test: bool = False
+    """Whether the published test images join the training ones. `test_fraction` then applies."""
 
     cache_name: ClassVar[str]
     url: ClassVar[str]
@@ -44,4 +48,7 @@ class PublishedImages(DataSource):
             classes=self.classes,
             input_scaling=Scaling(divisor=255),
         )
+        if self.merge_test:
+            merged = map(torch.cat, zip(train.tensors, test.tensors, strict=True))
+            return RawData(spec, Samples(*merged))
         return RawData(spec, train, test)

@@ -7,12 +7,15 @@ from fedsim.core.figures import COLOURS, fit_scale, label_rounds, panels
 from fedsim.experiments.run_folder import series
 
 _SOURCES = {
-    "test_": ("test", COLOURS[0]),
-    "validation_": ("validation", COLOURS[2]),
-    "train_": ("clients' data", COLOURS[1]),
-    "own_test_": ("test, clients' own models", COLOURS[3]),
-    "local_": ("local training", COLOURS[7]),
-    "": ("clients' own models", COLOURS[3]),
+    "test_{}": ("test", COLOURS[0]),
+    "validation_{}": ("validation", COLOURS[2]),
+    "train_{}": ("clients' data", COLOURS[1]),
+    "own_test_{}": ("test, clients' own models", COLOURS[3]),
+    "personal_{}": ("clients' test parts, pooled", COLOURS[4]),
+    "personal_{}_mean": ("clients' test parts, mean", COLOURS[5]),
+    "personal_{}_worst_tenth": ("clients' test parts, worst tenth", COLOURS[6]),
+    "local_{}": ("local training", COLOURS[7]),
+    "{}": ("clients' own models", COLOURS[3]),
 }
 _PANELS = {
     "loss": "Loss",
@@ -29,7 +32,9 @@ _FEW_POINTS = 15
 
 def draw_curves(rows: list[dict[str, Any]], title: str, path: Path) -> None:
     curves = {
-        metric: {source: points for source in _SOURCES if (points := series(rows, source + metric))}
+        metric: {
+            source: points for source in _SOURCES if (points := series(rows, source.format(metric)))
+        }
         for metric in _PANELS
     }
     curves = {metric: found for metric, found in curves.items() if found}

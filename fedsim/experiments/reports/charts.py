@@ -122,7 +122,8 @@ def draw_clients(axes: Any, study: Study, settings: list[Setting], metric: str) 
         size="small",
     )
     axes.set(xlabel="Clients, from the worst served (%)", xlim=(0, 100))
-    axes.set_ylabel(f"{metric_label(metric)} on own samples")
+    samples = "test part" if metric.startswith("personal_") else "samples"
+    axes.set_ylabel(f"{metric_label(metric.removeprefix('personal_'))} on own {samples}")
     axes.grid()
 
 

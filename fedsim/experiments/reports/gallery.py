@@ -15,7 +15,8 @@ from fedsim.experiments.run_folder import series
 
 # Every method logs these, and they are either drawn already or of no use as curves.
 _COMMON = re.compile(
-    "round|lr|seconds|cohort|local_steps|.*_evaluations|bytes_.*|client_seconds|(test|validation)_.*"
+    "round|lr|seconds|cohort|polled|local_steps|.*_evaluations|bytes_.*|client_seconds"
+    "|(test|validation|personal_validation)_.*"
 )
 _WIDTH = 4.0
 
@@ -64,7 +65,7 @@ def _charts(study: Study) -> Iterator[_Chart]:
             draw = partial(charts.draw_curves, metric=main, cost=cost)
             description = f"{metric_label(main)} against {cost.label.lower()}"
             yield _Chart("costs", f"{main}-by-{cost.name}", description, main, draw)
-    for metric in ("accuracy", "rmse", "loss"):
+    for metric in (p + name for p in ("personal_", "") for name in ("accuracy", "rmse", "loss")):
         if any(metric in run.population for run in runs):
             draw = partial(charts.draw_clients, metric=metric)
             yield _Chart(

@@ -15,6 +15,7 @@ _NAMES = {
 
 
 def metric_label(metric: str) -> str:
+    metric = re.sub(r"^(personal_\w+?)_(mean|worst_tenth)$", r"\1,_\2", metric)
     text = metric.replace("_", " ").replace("rmse", "RMSE").replace("own ", "own models' ")
     text = re.sub(r"\b(auc|f1)\b", lambda found: found[1].upper(), text)
     return _NAMES.get(metric, text[:1].upper() + text[1:])

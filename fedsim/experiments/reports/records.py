@@ -1,7 +1,7 @@
 """What a report reads of one run. The folder is untrusted, so none of its code is run."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
@@ -34,10 +34,19 @@ class Record:
         manifest = folder.read_json(folder.manifest)
         return cls(path, status, scenario.get("seed"), error, rows, summary, scenario, manifest)
 
+    def within(self, budget: int) -> "Record":
+        """As far as so many gradient evaluations took it, without what was measured at its end."""
+        spent = self.cumulative_cost("gradient_evaluations")
+        rows = [row for row in self.rows if spent[row["round"]] <= budget]
+        while rows and not any(key.endswith("_loss") for key in rows[-1].keys() - {"local_loss"}):
+            rows.pop()
+        return replace(self, rows=rows, summary={})
+
     @cached_property
     def population(self) -> dict[str, Any]:
         folder = RunFolder(self.folder)
-        return folder.read_json(folder.population) if folder.population.exists() else {}
+        is_known = self.summary and folder.population.exists()
+        return folder.read_json(folder.population) if is_known else {}
 
     @property
     def changes(self) -> str:

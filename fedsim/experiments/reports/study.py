@@ -38,7 +38,8 @@ class Setting:
         return [v for run in self.counted if (v := run.outcome(metric, tail_mean)) is not None]
 
     def validation(self) -> tuple[str, float] | None:
-        for metric in ("validation_accuracy", "validation_loss"):
+        splits = "personal_validation", "validation"
+        for metric in (f"{split}_{name}" for split in splits for name in ("accuracy", "loss")):
             if values := self.values(metric):
                 return metric, fmean(values)
         return None
@@ -86,7 +87,9 @@ class Study:
 
     @cached_property
     def metrics(self) -> list[str]:
-        splits = (s for s in ("test", "validation", "train") if f"{s}_loss" in self.logged)
+        splits = (
+            s for s in ("personal", "test", "validation", "train") if f"{s}_loss" in self.logged
+        )
         split = next(splits, "local")
         names = ("perplexity", "accuracy", "auc", "f1", "rmse", "loss")
         usual = [f"{split}_{name}" for name in names]
@@ -185,6 +188,7 @@ def _sweep(folder: Path) -> Study:
         run = Record(path, "failed" if cell.error else "not begun", cell.seed, cell.error)
         if RunFolder(path).manifest.exists():
             run = Record.read(path, cell.error)
+        run = run.within(listed.settings.budget) if listed.settings.budget else run
         if run.changes:  # it was resumed on its own
             run = replace(run, status="edited", error=run.changes)
         empty = Setting(cell.variant, cell.point, cell.tuned, [], [])

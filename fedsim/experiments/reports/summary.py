@@ -65,7 +65,9 @@ class Column:
 def columns(study: Study) -> list[Column]:
     settings, found = study.compared, []
     worst = f"worst_tenth_{study.metrics[0].rpartition('_')[2]}" if study.metrics else ""
-    wanted = [*study.metrics, *([] if study.settings.against else [worst, "epsilon"])]
+    spread = [f"{metric}_{of}" for metric in study.metrics[:1] for of in ("mean", "worst_tenth")]
+    wanted = [*study.metrics[:1], *spread, *study.metrics[1:]]
+    wanted += [] if study.settings.against else [worst, "epsilon"]
     if any(any(setting.values("void_rounds")) for setting in settings):
         wanted.append("void_rounds")
     for metric in filter(study.has, dict.fromkeys(wanted)):
@@ -78,6 +80,16 @@ def columns(study: Study) -> list[Column]:
             for s in settings
         ]
         found.append(Column("round_seconds", metric_label("simulated_seconds"), means))
+    if study.settings.budget:
+        for key, title, cost in (
+            ("rounds", "Rounds", ()),
+            ("gradients", "Gradients", ("gradient_evaluations",)),
+        ):
+            spent = [
+                [max(r.cumulative_cost(*cost).values(), default=0) for r in s.counted]
+                for s in settings
+            ]
+            found.append(Column(f"{key}_spent", title, spent, is_count=True))
     if study.target is not None:
         costs = {"rounds": [], "simulated_seconds": ["simulated_seconds"]}
         for name, keys in costs.items():
@@ -126,7 +138,7 @@ def tuning_lines(study: Study) -> list[list[str]]:
         name = ", ".join(filter(None, [best.variant, study.describe(best.point)]))
         for one in tried if best.tuned else []:
             found = one.validation()
-            result = f"{found[0].removeprefix('validation_')} {found[1]:#.4g}" if found else "-"
+            result = f"{found[0].rpartition('_')[2]} {found[1]:#.4g}" if found else "-"
             mark = "chosen" if one is best else ""
             lines.append([name, study.describe(one.tuned), str(len(one.counted)), result, mark])
     return lines
@@ -134,12 +146,17 @@ def tuning_lines(study: Study) -> list[list[str]]:
 
 def caption(study: Study, brief: bool = False) -> str:
     when = "over the second half of a run" if study.settings.against else "after the last round"
+    if study.settings.budget:
+        when = f"at the last evaluation within {study.settings.budget:,} gradient evaluations"
     text = f"Values {when}."
     if study.is_sweep:
         text = f"Mean ± standard deviation {when}, over the n seeds that completed."
     keys = [column.key for column in columns(study)]
     if not brief and any(key.startswith("worst_tenth") for key in keys):
         text += " The worst tenth is of the clients, each scored on its own training samples."
+    if any(key.startswith("personal_") for key in keys):
+        text += " Personal figures are of each client's model on its own test part: pooled over the"
+        text += " samples, or as the mean or the worst tenth of the clients."
     if study.target is not None:
         side = "at least" if higher_is_better(study.metrics[0]) else "at most"
         text += f" The target is a {study.metrics[0].replace('_', ' ')} of {side} {study.target:g}."

@@ -17,6 +17,7 @@ from fedsim.core.errors import InputError
 from fedsim.core.storage.tensor_files import DamagedFileError, load_tensors, save_tensors, verify
 from fedsim.core.tensor_groups import flatten, group
 from fedsim.experiments.run_folder import RunFolder
+from fedsim.federation.in_flight import InFlight
 from fedsim.federation.messages import ENGINE_PREFIX
 from fedsim.federation.node.client_states import Snapshot
 from fedsim.federation.server.state import ServerState
@@ -49,7 +50,8 @@ class Checkpoints:
             strategy, rows = group(tensors, "server"), group(tensors, "rows")
             stages = {n: strategy.pop(n) for n in list(strategy) if n.startswith(ENGINE_PREFIX)}
             round, own_floats = int(tensors["round"]), rows.pop(_OWN_FLOATS, None)
-            return ServerState(round, tensors["model"], buffers, strategy, rows, own_floats, stages)
+            rest = own_floats, stages, InFlight.from_tensors(group(tensors, "in_flight"))
+            return ServerState(round, tensors["model"], buffers, strategy, rows, *rest)
 
     def clients(self) -> Iterator[Snapshot]:
         """Oldest first. They must all be read before the next `save`."""
@@ -75,6 +77,7 @@ class Checkpoints:
         rows = server.rows | ({} if server.own_floats is None else {_OWN_FLOATS: server.own_floats})
         kept = server.strategy | server.stages
         tensors |= flatten(buffers=server.buffers._asdict(), server=kept, rows=rows)
+        tensors |= flatten(in_flight=server.in_flight.to_tensors())
         tensors["segments"] = torch.tensor(list(checksums), dtype=torch.int64)
         tensors["segment_checksums"] = torch.tensor(list(checksums.values()), dtype=torch.int64)
         save_tensors(newest, tensors, previous if self._in_use and self._can_fall_back else None)

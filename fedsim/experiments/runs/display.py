@@ -15,6 +15,7 @@ from fedsim.core.errors import abridge
 
 _HELD_OUT = ("test", "validation", "train")
 _SHOWN = ("loss", "perplexity", "accuracy", "rmse")
+_PERSONAL = [f"personal_{name}{of}" for name in ("accuracy", "rmse") for of in ("", "_worst_tenth")]
 
 
 def aligned(lines: dict[str, str]) -> str:
@@ -25,9 +26,11 @@ def aligned(lines: dict[str, str]) -> str:
 def headline_metrics(row: dict[str, Any]) -> dict[str, str]:
     """The loss and accuracy on the best data that the row was evaluated on."""
     split = next((s for s in _HELD_OUT if f"{s}_loss" in row), "local")
+    personal = {key.replace("_", " "): row[key] for key in _PERSONAL if key in row}
     values = {f"{split} {name}": row.get(f"{split}_{name}") for name in _SHOWN}
     others = [key for key in row if key.startswith(f"{split}_") and split != "local"]
     values |= {key.replace("_", " "): row[key] for key in others if key != f"{split}_gap"}
+    values |= personal or {"personal loss": row.get("personal_loss")}
     values["own models"] = row.get(f"own_{split}_accuracy")
     values["consensus distance"] = row.get("consensus_distance")
     values["epsilon" if row.get("secret_noise") else "epsilon (simulated)"] = row.get("epsilon")
@@ -91,6 +94,6 @@ class Display:
             line = f"round {row['round']}/{self._rounds}  {text}  {row['seconds']:.3f} s"
             print(line, file=self._console.file, flush=True)  # rich takes longer than a small round
             return
-        if any(f"{split}_loss" in row for split in _HELD_OUT):
+        if any(f"{split}_loss" in row for split in (*_HELD_OUT, "personal")):
             self._evaluated = text
         self._bar.update(self._task, completed=row["round"], description=self._evaluated or text)

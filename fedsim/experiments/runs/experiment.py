@@ -13,11 +13,13 @@ from fedsim.core.limits import within_memory
 from fedsim.core.randomness import Integers
 from fedsim.core.storage.formats import FORMAT
 from fedsim.data.augmentation import Augmentation
+from fedsim.data.client_splits import hold_out_by_client
 from fedsim.data.dataset import Dataset, load_dataset
 from fedsim.data.remote import Remote
 from fedsim.data.reuse import reused
 from fedsim.data.samples import ClientData, SampleStore
 from fedsim.data.spec import DataSpec
+from fedsim.experiments.runs.division import divide_model, division_notes
 from fedsim.experiments.runs.fingerprints import Fingerprints
 from fedsim.experiments.runs.footprint import require_room_for_training
 from fedsim.experiments.runs.pipeline import build_scheduler, build_stages
@@ -25,13 +27,14 @@ from fedsim.experiments.runs.tensorboard import require_tensorboard
 from fedsim.experiments.scenario.scenario import Scenario
 from fedsim.experiments.scenario.sections import SECTIONS
 from fedsim.experiments.scenario.unused import unused_option_notices
-from fedsim.federation.node.node import NodeSetup
+from fedsim.federation.node.setup import NodeSetup
 from fedsim.federation.server.coordinator import Coordinator
 from fedsim.federation.server.evaluator import Evaluator
 from fedsim.federation.server.state import ServerState
 from fedsim.federation.server.whole_set_metrics import WholeSetMetrics
 from fedsim.federation.stages.context import StageContext
 from fedsim.federation.strategy import Federation
+from fedsim.federation.strategy_kinds import has_global_model
 from fedsim.federation.trial_round import run_trial_round
 from fedsim.models.assembly import Assembled, assemble
 from fedsim.models.stored_weights import StoredWeights
@@ -60,7 +63,7 @@ class Experiment:
     def blueprint(self) -> Blueprint:
         evaluator = self.coordinator.evaluator
         return Blueprint(
-            self.scenario.document, self.spec, evaluator.asks_clients, not evaluator.held_out
+            self.scenario.document, self.spec, evaluator.reads_client_data, not evaluator.held_out
         )
 
     @classmethod
@@ -108,40 +111,51 @@ class Experiment:
             return reused(split, partial(data.spec.prepare, raw, layout.dtype), settings, raw)
 
         samples = byzantine.poison(prepared("train", data.train), owners, data.spec)
-        server = scenario.server
+        server, parts = scenario.server, data.prepared_parts(layout.dtype)
+        pooled: dict[str, ClientData] = {}
         if scenario.strategy.pools_data:
             owners, clients, server = np.zeros_like(owners), 1, server.for_one_client()
-        shares = ClientData.from_owners(samples, owners, clients)
-        parameters, buffers = model.read()
+            parts, pooled = pooled, parts
+        shares = replace(ClientData.from_owners(samples, owners, clients), held_out=parts)
+        sharing = divide_model(scenario, model)
+        parameters, buffers = sharing.shared.read(model.with_loss)
         federation = Federation(
             start=parameters.double(),
             sizes=torch.from_numpy(shares.sizes if remote is None else remote.sizes),
             cohort_size=server.cohort_size(clients),
             settings=scenario.client,
             seed=scenario.seed,
-            layout=layout,
+            layout=sharing.shared,
+            _model=model,
         )
         require_room_for_training(scenario, federation, model.traits.bytes_per_example)
         device, strategy = scenario.runtime.device_here(), scenario.strategy
         held_out = {
             split: prepared(split, held).to(device) for split, held in data.held_out.items()
         }
-        metrics = _whole_set_metrics(scenario, assembled, held_out)
+        metrics = _whole_set_metrics(
+            scenario, assembled, held_out, has_global_model(strategy, sharing)
+        )
         backend = evaluation_backend(
             scenario.runtime.backend, model, assembled.examples, scenario.client, device
         )
         evaluator = Evaluator(
-            backend, held_out, federation, strategy, server, scenario.rounds, metrics
+            *(backend, held_out, federation, strategy, server, scenario.rounds, sharing),
+            client_parts=tuple(scenario.partition.fractions),
+            pooled_parts=pooled,
+            whole_set_metrics=metrics,
         )
         scheduler = build_scheduler(scenario, evaluator, remote is not None)
         sections = {name: getattr(scenario, name, None) for name in SECTIONS}
         present = {name: section for name, section in sections.items() if section is not None}
         context = StageContext(evaluator, scheduler, data.spec, shares, remote is not None, present)
         requested = build_stages(context)
+        if byzantine.stages:
+            byzantine.check(clients, federation.cohort_size, requested)
         stages = (*([] if strategy.pools_data else byzantine.stages), *requested)
         coordinator = Coordinator(federation, strategy, scheduler, stages, evaluator)
         with blame_input("strategy.name: setting the strategy up failed", "Correct it."):
-            notes = coordinator.calls.check() | assembled.notes()
+            notes = coordinator.calls.check() | assembled.notes() | division_notes(sharing)
             initial = coordinator.initial_state(buffers)
         setup = NodeSetup(
             model=model,
@@ -178,7 +192,7 @@ class Experiment:
             )
         if scenario.devices is not None and remote is not None:
             notes["devices"] = "real ones, so [devices] is not used"
-        if server.deadline and scenario.devices is None and remote is None:
+        if server.deadline and "devices" not in notes and remote is None:
             notes["deadline"] = "not used: a simulation has a clock only with [devices]"
         return cls(
             scenario,
@@ -196,12 +210,13 @@ class Experiment:
 
 
 def _whole_set_metrics(
-    scenario: Scenario, assembled: Assembled, held_out: dict[str, SampleStore]
+    scenario: Scenario, assembled: Assembled, held_out: dict[str, SampleStore], has_model: bool
 ) -> WholeSetMetrics | None:
     if not scenario.model.metrics:
         return None
-    if not held_out:
-        logger.warning("model.metrics has no effect: the server holds no test samples.")
+    if not (held_out and has_model):
+        lacking = "test samples" if has_model else "model of its own"
+        logger.warning("model.metrics has no effect: the server holds no %s.", lacking)
         return None
     metrics = WholeSetMetrics.of(scenario.model.metrics, assembled.model.task, assembled.spec)
     metrics.check(assembled.model.copy_to(assembled.model.device), max(held_out.values(), key=len))
@@ -218,4 +233,6 @@ def split_data(scenario: Scenario, format: int = FORMAT) -> tuple[Dataset, Integ
     if len(rows := np.flatnonzero(owners >= 0)) < len(owners):
         logger.warning("The partition leaves %s samples unused.", f"{len(owners) - len(rows):,}")
         data, owners = replace(data, train=data.train[rows], groups=None), owners[rows]
+    fractions = scenario.partition.fractions
+    data, owners = hold_out_by_client(data, owners, clients, fractions, scenario.seed)
     return *scenario.selection.apply(data, owners, scenario.seed), clients

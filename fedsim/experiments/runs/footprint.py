@@ -5,7 +5,8 @@ from pathlib import Path
 from fedsim.core import limits
 from fedsim.core.storage.disk_space import scratch_root
 from fedsim.experiments.scenario.scenario import Scenario
-from fedsim.federation.node.node import NodeSetup
+from fedsim.federation.node.setup import NodeSetup
+from fedsim.federation.stages.adversary.colluding import Colluding
 from fedsim.federation.strategy import Federation
 
 # Single updates stand in the node's accumulator, in its message and with the server at once.
@@ -17,9 +18,10 @@ _COPIES_OF_OWN_MODELS = 3
 def require_room_for_training(scenario: Scenario, federation: Federation, example: int) -> None:
     """`example` is the bytes that a backward pass keeps for one."""
     strategy, model = scenario.strategy, len(federation.start) * federation.layout.dtype.itemsize
+    singles = strategy.single_updates or isinstance(scenario.adversary, Colluding)
     own = _COPIES_OF_OWN_MODELS * len(federation.sizes) * model * strategy.own_models
     limits.require_memory(
-        own + _COPIES_OF_A_COHORT * federation.cohort_size * model * strategy.single_updates,
+        own + _COPIES_OF_A_COHORT * federation.cohort_size * model * singles,
         "strategy.name: holding each client's own model or update",
         "Use fewer clients, fewer a round, or a smaller model.",
     )

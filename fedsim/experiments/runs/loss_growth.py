@@ -19,13 +19,17 @@ def mention_divergence(experiment: Experiment, summary: dict[str, Any]) -> None:
     evaluator, initial = experiment.coordinator.evaluator, experiment.initial
     split = next(iter(evaluator.held_out), "train")
     last = summary.get(f"{split}_loss") or 0
-    if last <= _FACTOR or (split == "train" and experiment.remote is not None):
+    if (
+        last <= _FACTOR
+        or not evaluator.has_global_model
+        or (split == "train" and experiment.remote is not None)
+    ):
         return
     model, samples = evaluator.model, evaluator.held_out.get(split, experiment.setup.data.samples)
     samples = samples[np.arange(0, len(samples), 1 + len(samples) // _MOST_SAMPLES)]
     with seeded(experiment.scenario.seed, "inspection", device=model.device):
-        parameters = initial.model.to(model.layout.dtype)
-        scores = model.score(parameters, initial.buffers, samples.to(model.device))
+        whole = evaluator.whole_model(initial.model, initial.buffers)
+        scores = model.score(*whole, samples.to(model.device))
     first = evaluator.pool([{split: scores}])[f"{split}_loss"]
     if last > _FACTOR * abs(first):
         logger.warning(

@@ -5,6 +5,7 @@ import numpy as np
 from fedsim.data.lazy.store import LazySamples
 from fedsim.experiments.runs.experiment import Experiment
 from fedsim.federation.schedulers.efforts import EffortRule
+from fedsim.federation.strategy_kinds import AsyncStrategy
 
 
 def overview(experiment: Experiment) -> dict[str, str]:
@@ -17,6 +18,11 @@ def overview(experiment: Experiment) -> dict[str, str]:
     )
     layout = experiment.assembled.model.layout
     cohort = "listed cohorts" if server.cohorts else f"{server.clients_per_round or 'all'} a round"
+    cohort = (
+        cohort.replace("a round", "at once")
+        if isinstance(scenario.strategy, AsyncStrategy)
+        else cohort
+    )
     kind = document["partition"]["kind"] if experiment.remote is None else "on devices"
     unusual = scenario.strategy.model_dump(mode="json", exclude_defaults=True)
     options = ", ".join(f"{option} {value}" for option, value in unusual.items())
@@ -43,6 +49,8 @@ def _data_in_words(experiment: Experiment) -> str:
         return f"an analytic objective, dimension {spec.outputs}"
     splits = {"training": experiment.coordinator.federation.total_samples}
     splits |= {name: len(held) for name, held in experiment.coordinator.evaluator.held_out.items()}
+    parts = experiment.setup.data.held_out | experiment.coordinator.evaluator.pooled_parts
+    splits |= {f"in the clients' {name} parts": len(part.samples) for name, part in parts.items()}
     counts = ", ".join(f"{count:,} {name}" for name, count in splits.items())
     task = f"{len(spec.classes)} classes" if spec.classes else "regression"
     task = task if spec.outputs else "no targets"
@@ -52,8 +60,8 @@ def _data_in_words(experiment: Experiment) -> str:
         task += "; loaded batch by batch" + ", with random transforms" * store.reader.is_random
     if spec.kind == "structured":
         names = [form.name for form in spec.inputs if form.name]
-        parts = ", ".join(names) or ("in a tuple" if spec.inputs[1:] else "that differ in shape")
-        return f"{counts}; inputs {parts}; {task}"
+        form = ", ".join(names) or ("in a tuple" if spec.inputs[1:] else "that differ in shape")
+        return f"{counts}; inputs {form}; {task}"
     if spec.vocabulary:
         return (
             f"{counts}; {spec.input_shape[0]} tokens of {len(spec.vocabulary) - 1:,} words, {task}"

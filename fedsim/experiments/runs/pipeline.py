@@ -5,16 +5,22 @@ from typing import Any
 
 from fedsim.core.errors import InputError
 from fedsim.experiments.scenario.scenario import Scenario
+from fedsim.federation.schedulers.asynchronous import AsynchronousScheduler
 from fedsim.federation.schedulers.base import Scheduler
 from fedsim.federation.schedulers.clock import ClockScheduler
+from fedsim.federation.schedulers.devices import SimulatedDevices
 from fedsim.federation.schedulers.efforts import EffortRule, EffortScheduler
+from fedsim.federation.schedulers.selecting import SelectingScheduler
 from fedsim.federation.schedulers.synchronous import SynchronousScheduler
 from fedsim.federation.server.evaluator import Evaluator
+from fedsim.federation.server.strategy_calls import StrategyCalls
 from fedsim.federation.stages.base import Stage
 from fedsim.federation.stages.compression.compressor import Compressor
 from fedsim.federation.stages.context import StageContext
+from fedsim.federation.stages.gate import Gate
 from fedsim.federation.stages.privacy.stages import privacy_stages
 from fedsim.federation.stages.recording.recorder import recording_stages
+from fedsim.federation.strategy_kinds import AsyncStrategy, SelectingStrategy
 
 # By section, in the order in which a client's message passes through them.
 _STAGES: dict[str, Callable[[Any, StageContext], list[Stage]]] = {
@@ -31,7 +37,17 @@ def build_stages(context: StageContext) -> list[Stage]:
 
 def build_scheduler(scenario: Scenario, evaluator: Evaluator, on_devices: bool) -> Scheduler:
     federation, server, strategy = evaluator.federation, evaluator.settings, scenario.strategy
-    scheduler: Scheduler = SynchronousScheduler(federation, server, scenario.rounds)
+    is_async, common = isinstance(strategy, AsyncStrategy), (federation, server, scenario.rounds)
+    devices, clock = scenario.devices or (SimulatedDevices() if is_async else None), None
+    if devices is not None and not on_devices and not strategy.pools_data:
+        clock = devices.clock(len(federation.sizes), scenario.seed, server.deadline)
+    scheduler: Scheduler = SynchronousScheduler(*common)
+    if isinstance(strategy, AsyncStrategy):
+        scheduler = AsynchronousScheduler(*common, strategy.buffer_size, clock)
+    elif isinstance(strategy, SelectingStrategy):
+        # The gate can be open, since privacy refuses all that another would hide from a choice.
+        calls = StrategyCalls(strategy, federation, Gate())
+        scheduler = SelectingScheduler(*common, strategy, calls, clock)
     for name, rule in scenario.plugins.items():
         if isinstance(rule, EffortRule):
             if not strategy.takes_efforts:
@@ -41,7 +57,4 @@ def build_scheduler(scenario: Scenario, evaluator: Evaluator, on_devices: bool) 
                 )
             efforts = rule.plan(federation.sizes.numpy(), scenario.seed)
             scheduler = EffortScheduler(scheduler, efforts)
-    if scenario.devices is not None and not on_devices and not strategy.pools_data:
-        clock = scenario.devices.clock(len(federation.sizes), scenario.seed, server.deadline)
-        scheduler = ClockScheduler(scheduler, clock)
-    return scheduler
+    return scheduler if clock is None or is_async else ClockScheduler(scheduler, clock)

@@ -1,14 +1,17 @@
 """What a sample of the clients holds, and how well the final model serves each of them."""
 
 import math
-from statistics import fmean
 from typing import Any
 
 import numpy as np
+import torch
 
 from fedsim.core.randomness import Integers, choose, hashed, seeded
+from fedsim.core.tensor_groups import group
 from fedsim.experiments.runs.experiment import Experiment
+from fedsim.federation.server.personal_evaluator import LATEST_SCORES, worst_tenth
 from fedsim.federation.server.state import ServerState
+from fedsim.federation.strategy_kinds import PersonalStrategy
 
 _MOST_CLIENTS = 1000
 # Scoring stops after this many samples, or in a long run after this share of its gradients.
@@ -20,7 +23,8 @@ _SCORED_BYTES = 4 * 10**9
 def survey(experiment: Experiment, state: ServerState, work: int, status: str) -> dict[str, Any]:
     """The content of population.json; nothing where the clients' data is not the server's."""
     coordinator, seed = experiment.coordinator, experiment.scenario.seed
-    is_private = experiment.scenario.privacy is not None and not coordinator.evaluator.asks_clients
+    evaluator = coordinator.evaluator
+    is_private = experiment.scenario.privacy is not None and not evaluator.reads_client_data
     sizes = coordinator.federation.sizes.numpy()
     if is_private or experiment.remote or len(sizes) < 2 or experiment.spec.kind == "objective":
         return {}
@@ -33,7 +37,13 @@ def survey(experiment: Experiment, state: ServerState, work: int, status: str) -
         and experiment.scenario.privacy is None
     ):
         found["labels"] = label_counts(experiment, clients).tolist()
-    if status == "completed":
+    for metric, each in group(state.stages, LATEST_SCORES).items():
+        known = (float(each[client]) if client < len(each) else math.nan for client in clients)
+        found[f"personal_{metric}"] = [None if math.isnan(value) else value for value in known]
+    is_served_here = evaluator.has_global_model and not isinstance(
+        evaluator.strategy, PersonalStrategy
+    )
+    if status == "completed" and is_served_here and not evaluator.client_parts:
         order = clients[np.argsort(hashed(seed, "scored", clients))]
         before = sizes[order].cumsum() - sizes[order]
         affordable = _SCORED_BYTES / coordinator.evaluator.model.traits.bytes_per_example
@@ -50,8 +60,11 @@ def tails(population: dict[str, Any]) -> dict[str, float]:
     """For the summary: the clients' plain mean, and the mean of their worst tenth."""
     for metric in ("accuracy", "rmse", "loss"):
         if values := [value for value in population.get(metric, []) if value is not None]:
-            worst = sorted(values, reverse=metric != "accuracy")[: math.ceil(len(values) / 10)]
-            return {f"clients_{metric}": fmean(values), f"worst_tenth_{metric}": fmean(worst)}
+            each = torch.tensor(values, dtype=torch.float64)
+            return {
+                f"clients_{metric}": float(each.mean()),
+                f"worst_tenth_{metric}": worst_tenth(metric, each),
+            }
     return {}
 
 
@@ -66,8 +79,9 @@ def label_counts(experiment: Experiment, clients: Integers) -> Integers:
 
 
 def _score(experiment: Experiment, state: ServerState, client: int) -> dict[str, float]:
-    backend = experiment.coordinator.evaluator.backend
+    evaluator = experiment.coordinator.evaluator
     shared = experiment.scenario.strategy.shares_model
     parameters, buffers = (state.model, state.buffers) if shared else state.own_model(client)
     samples = experiment.setup.data.share(np.array([client])).samples
-    return backend.model.task.metrics(backend.score(parameters, buffers, samples))
+    model = evaluator.whole_model(parameters, buffers)
+    return evaluator.model.task.metrics(evaluator.backend.score(*model, samples))

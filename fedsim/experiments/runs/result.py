@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from fedsim.core.randomness import seeded
 from fedsim.core.storage.tensor_files import save_tensors
@@ -16,15 +16,16 @@ from fedsim.experiments.pictures.curves import draw_curves
 from fedsim.experiments.pictures.fits import can_draw_fit, draw_fit
 from fedsim.experiments.pictures.paths import draw_paths
 from fedsim.experiments.run_folder import RunFolder
+from fedsim.experiments.runs.client_models import client_models
 from fedsim.experiments.runs.experiment import Experiment
 from fedsim.experiments.runs.population import survey, tails
 from fedsim.federation.messages import SUMMED
-from fedsim.federation.server.state import OWN_MODELS, ServerState
+from fedsim.federation.server.state import ServerState
 from fedsim.models.adaptation import save_adapter
 from fedsim.models.source import ModelSource, Trained
 from fedsim.training.module_with_loss import LOSS_PREFIX
 
-_EVALUATED = ("test_", "validation_", "train_", "own_", "risk_", "secret_noise")
+_EVALUATED = ("test_", "validation_", "train_", "own_", "personal_", "risk_", "secret_noise")
 _OPTIONAL = ("payment", "simulated_seconds")
 _INSPECTED_SAMPLES = 2000
 
@@ -70,19 +71,20 @@ def write_results(
 ) -> Result:
     """Write the model, the pictures and, last, the summary."""
     scenario, assembled = experiment.scenario, experiment.assembled
-    trained = assembled.model_at(state.model, state.buffers)
+    evaluator = experiment.coordinator.evaluator
+    trained = assembled.model_at(*evaluator.sharing.whole_model(state.model, state.buffers))
     module = trained.module
     save_tensors(folder.model, assembled.state_dict(module))
     save_adapter(module, folder.adapter)
     if loss := trained.loss_state():
         save_tensors(folder.loss, {name.removeprefix(LOSS_PREFIX): v for name, v in loss.items()})
-    if scenario.strategy.own_models:
-        save_tensors(folder.own_models, _own_models(experiment, state))
+    if own := client_models(experiment, state, folder):
+        save_tensors(folder.own_models, own)
     rows, title = folder.read_metrics(), f"{scenario.name}: {scenario.label}"
     if scenario.rounds and curves:
         draw_curves(rows, title, folder.curves)
     if experiment.spec.kind == "objective" and len(state.model) == 2:
-        draw_paths(rows, experiment.coordinator.evaluator.surface, title, folder.paths)
+        draw_paths(rows, evaluator.surface, title, folder.paths)
     summary = summarise_run(status, state.round, rows)
     for stage in experiment.coordinator.stages:
         summary |= stage.summary()
@@ -93,6 +95,7 @@ def write_results(
     if (
         status == "completed"
         and has_samples
+        and evaluator.has_global_model
         and (figures := _inspect(experiment, module, title, folder))
     ):
         summary["model"] = figures
@@ -126,11 +129,3 @@ def _inspect(
 def _some_in_memory(store: SampleStore) -> Samples:
     stride = 1 if isinstance(store, Samples) else 1 + len(store) // _INSPECTED_SAMPLES
     return store[::stride].in_memory().to(torch.device("cpu"))
-
-
-def _own_models(experiment: Experiment, state: ServerState) -> dict[str, Tensor]:
-    layout = experiment.assembled.model.layout
-    models, floats = state.rows[OWN_MODELS], state.own_floats
-    assert floats is not None
-    values = layout.parameters.split(models) + layout.floats.split(floats)
-    return dict(zip(layout.parameters.names + layout.floats.names, values, strict=True))

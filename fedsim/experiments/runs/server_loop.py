@@ -88,7 +88,7 @@ class ServerLoop:
         interval = 0 if nodes.are_devices else self._experiment.scenario.runtime.checkpoint_seconds
         if last_round == 0:
             started = time.perf_counter()
-            scores = self._experiment.coordinator.evaluator.evaluate(self.state, nodes)
+            scores, self.state = self._experiment.coordinator.evaluate(self.state, nodes)
             seconds = time.perf_counter() - started
             self._folder.append_metrics({"round": 0, **scores, "seconds": seconds})
         try:

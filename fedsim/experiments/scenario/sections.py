@@ -33,7 +33,7 @@ from fedsim.experiments.scenario.sweep import SweepSettings
 from fedsim.federation.flower import strategies as flower_strategies
 from fedsim.federation.schedulers.devices import SimulatedDevices
 from fedsim.federation.settings import ServerSettings
-from fedsim.federation.stages.adversary import byzantine
+from fedsim.federation.stages.adversary import byzantine, colluding
 from fedsim.federation.stages.compression.codecs import CODECS
 from fedsim.federation.stages.privacy.settings import PrivacySettings
 from fedsim.federation.stages.recording.settings import RecordSettings
@@ -243,6 +243,8 @@ ADVERSARY = Family(
         "label-flip": byzantine.LabelFlip,
         "sign-flip": byzantine.SignFlip,
         "noise": byzantine.Noise,
+        "alie": colluding.Alie,
+        "ipm": colluding.Ipm,
     },
 )
 COMPRESSION = Family("compression", "Compression", "kind", "quantize", CODECS)

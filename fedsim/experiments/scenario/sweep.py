@@ -29,6 +29,10 @@ class SweepSettings(Options):
     """A key of the grid to draw along the x axis, in place of the rounds. Each metric is then
     its mean over the second half of a run."""
 
+    budget: PositiveInt | None = None
+    """Compare and tune runs at their last evaluation within so many gradient evaluations. Give each
+    variant enough rounds to spend them."""
+
     @field_validator("variants")
     @classmethod
     def _dotted_variants(cls, variants: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:

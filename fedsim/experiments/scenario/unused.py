@@ -5,6 +5,7 @@ from typing import Any
 
 from fedsim.core.options import Options
 from fedsim.federation.schedulers.efforts import EffortRule
+from fedsim.federation.strategy_kinds import AsyncStrategy, SelectingStrategy
 
 Reasons = dict[str, str]
 
@@ -40,6 +41,13 @@ def _across_sections(sections: Mapping[str, Any]) -> dict[str, Reasons]:
     reasons: dict[str, Reasons] = {"server": {}}
     if not strategy.own_models:
         reasons["server"]["evaluate_models"] = "this strategy's clients have no models of their own"
+    if isinstance(strategy, SelectingStrategy):
+        reasons["server"] |= dict.fromkeys(
+            ("sampling", "cohorts"), "the strategy chooses the cohort"
+        )
+    if isinstance(strategy, AsyncStrategy):
+        options = "sampling", "cohorts", "quorum"
+        reasons["server"] |= dict.fromkeys(options, "asynchronous rounds have no cohort")
     if strategy.pools_data:
         pooled = "this strategy pools the data in one client"
         cohorts = ("clients_per_round", "sampling", "cohorts", "quorum", "deadline")

@@ -28,6 +28,7 @@ from fedsim.experiments.sweeps.jobs import Job, JobOutcome, attempt
 from fedsim.experiments.sweeps.local import in_processes
 from fedsim.experiments.sweeps.notices import Notices
 from fedsim.experiments.sweeps.snapshot import Snapshot
+from fedsim.federation.strategy_kinds import PersonalStrategy, keeps_a_part
 from fedsim.runtimes.ray.runtime import RayRuntime
 from fedsim.training.process import allocated_cpus
 
@@ -144,11 +145,8 @@ class Sweep:
                 scenario = _check(self.source, job.request)
             except InputError as error:
                 raise InputError(f"{error} (In the run {cell.folder_name}.)") from error
-            if cell.tuned and not scenario.data.validation_fraction:
-                raise InputError(
-                    "sweep.tune: settings are chosen on validation samples, never on the test "
-                    "samples. Set data.validation_fraction = 0.1."
-                )
+            if cell.tuned:
+                _require_validation(scenario)
             if job.has_started:
                 self._existing.require_same(job, scenario)
             self._notices.add_run(scenario)
@@ -191,3 +189,17 @@ class Sweep:
 def _check(source: Draft, request: Request) -> Scenario:
     with drafted(source, request) as draft:
         return check_scenario(draft, {})
+
+
+def _require_validation(scenario: Scenario) -> None:
+    """Personal models can be judged only on the clients' own samples."""
+    strategy = scenario.strategy
+    is_personal = isinstance(strategy, PersonalStrategy) or keeps_a_part(strategy)
+    if not (
+        scenario.partition.validation_fraction
+        or (scenario.data.validation_fraction and not is_personal)
+    ):
+        raise InputError(
+            "sweep.tune: settings are chosen on validation samples, never on the test samples. "
+            f"Set {'partition' if is_personal else 'data'}.validation_fraction = 0.1."
+        )

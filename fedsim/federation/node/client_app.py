@@ -53,6 +53,14 @@ def build_client_app(node_for: Callable[[Context], Node]) -> ClientApp:
         scores = _evaluate(node_for(context), message.content)
         return Message(RecordDict({"scores": scores}), reply_to=message)
 
+    @app.evaluate("clients")
+    def evaluate_clients(message: Message, context: Context) -> Message:
+        node, content = node_for(context), message.content
+        broadcast = Broadcast.from_content(content, node.trainer.device)
+        with node.states.as_if_accepted(CommitTokens.from_content(content).accepted):
+            scores = node.score_clients(broadcast, Assignment.from_content(content))
+        return Message(RecordDict({"scores": to_record(scores)}), reply_to=message)
+
     @app.train("and_evaluate")
     def train_and_evaluate(message: Message, context: Context) -> Message:
         content = _train(node_for(context), message.content)

@@ -1,5 +1,7 @@
 """The tensors that a strategy keeps for each client."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -80,6 +82,18 @@ class ClientStates:
                 self._changed[places] = True
             self._slots.release(unused[unused >= 0])
         self._pending, self._pending_token = [], None
+
+    @contextmanager
+    def as_if_accepted(self, token: int) -> Iterator[None]:
+        """Meanwhile `gather` gives the state that `settle` would leave. Nothing is committed."""
+        committed = self._slot_of
+        self._slot_of = committed.copy()
+        for places, slots in self._pending if self._pending_token == token else ():
+            self._slot_of[places] = slots
+        try:
+            yield
+        finally:
+            self._slot_of = committed
 
     def snapshot(self) -> Snapshot:
         """Some of the state that has changed since it was last given out; in the end, none."""

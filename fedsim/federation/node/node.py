@@ -1,80 +1,64 @@
 """A node: hosts any number of clients, with their data and state."""
 
-from dataclasses import dataclass, field, replace
-from itertools import chain
-from typing import Literal
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache, partial
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fedsim.core.errors import InputError
 from fedsim.core.randomness import Integers, borrowed_global_generators, seeded
-from fedsim.core.storage.formats import FORMAT
-from fedsim.data.augmentation import Augmentation
-from fedsim.data.samples import ClientData, SampleStore
 from fedsim.federation.cohort import Cohort
 from fedsim.federation.messages import (
-    ENGINE_PREFIX,
     Assignment,
     Broadcast,
+    ClientScores,
     Report,
     Scores,
+    joined_scores,
 )
 from fedsim.federation.node import traffic
 from fedsim.federation.node.accumulator import UpdateAccumulator, rows_where
+from fedsim.federation.node.chunk import Chunk
 from fedsim.federation.node.client_states import ClientStates
+from fedsim.federation.node.personal_scores import personal_scores
+from fedsim.federation.node.setup import NodeSetup
 from fedsim.federation.schedulers.clock import CLIENT_SECONDS, simulated_seconds
-from fedsim.federation.stages.base import Outgoing, Stage
+from fedsim.federation.stages.base import Outgoing
 from fedsim.federation.stages.gate import gate_among
-from fedsim.federation.strategy import Strategy, Update
+from fedsim.federation.strategy import Update
+from fedsim.federation.strategy_kinds import AsyncStrategy, SelectingStrategy
 from fedsim.federation.validation import named_tensors, require_kind
-from fedsim.training.backends.choice import BackendName, choose_backend, require_gpu_support
+from fedsim.training.backends.choice import (
+    choose_backend,
+    obstacle_to_own_loss,
+    require_gpu_support,
+)
 from fedsim.training.chunk_threads import ChunkThreads
-from fedsim.training.local_training import LocalTraining
-from fedsim.training.model import Model
-from fedsim.training.settings import ClientSettings
 from fedsim.training.trainer import Trainer
 
-
-@dataclass(frozen=True)
-class NodeSetup:
-    """All that a node is built from."""
-
-    model: Model
-    examples: SampleStore
-    backend: BackendName | Literal["auto"]
-    settings: ClientSettings
-    strategy: Strategy
-    stages: tuple[Stage, ...]
-    seed: int
-    data: ClientData
-    state_bytes: int
-    """The memory for the clients' state."""
-    held_out: dict[str, SampleStore] = field(default_factory=dict)
-    """Samples that only this node can evaluate on."""
-    format: int = FORMAT
-    """That of the run's folder, which decides how the generators are seeded."""
-    augmentation: Augmentation | None = None
-
-    def client_state(self) -> dict[str, Tensor]:
-        start, _ = self.model.read()
-        parts: list[Strategy | Stage] = [self.strategy, *self.stages]
-        return {name: value for part in parts for name, value in part.client_state(start).items()}
+_Result = TypeVar("_Result")
 
 
 class Node:
     def __init__(self, setup: NodeSetup, device: torch.device) -> None:
-        on_gpu = device.type == "cuda"
-        choice = choose_backend(setup.backend, setup.model, setup.examples, setup.settings, on_gpu)
+        on_gpu, given = device.type == "cuda", (setup.model, setup.examples, setup.settings)
+        choice = choose_backend(setup.backend, *given, on_gpu)
         self.description = f"{choice.name} on {device.type} ({choice.reason})"
         if on_gpu:
             require_gpu_support(setup.model.copy_to(device), setup.examples.to(device))
         data = setup.data.to(device)
         data.samples.start_loading()
+        obstacle = cache(partial(obstacle_to_own_loss, choice, *given, on_gpu))
+        options = setup.seed, setup.format > 1, setup.augmentation, setup.sharing, obstacle
 
         def new_trainer() -> Trainer:
-            backend = choice.build(setup.model.copy_to(device), setup.settings)
-            return Trainer(backend, data, setup.seed, setup.format > 1, setup.augmentation)
+            return Trainer(
+                choice.build(setup.model.copy_to(device), setup.settings), data, *options
+            )
 
         self._threads = ChunkThreads(new_trainer)
         self.trainer = self._threads.trainer
@@ -86,85 +70,128 @@ class Node:
 
     def train(self, broadcast: Broadcast, assignment: Assignment) -> Report:
         strategy = self._strategy
-        sums = UpdateAccumulator(broadcast.buffers, strategy.single_updates, strategy.own_models)
-
-        def train_chunk(trainer: Trainer, rows: Integers) -> list[Report]:
-            parts = rows[:, None] if self._gate.isolates_clients else [rows]
-            return [
-                self._train_chunk(trainer, broadcast, assignment.select(p), sums) for p in parts
-            ]
-
-        with (
-            borrowed_global_generators(self.trainer.device),
-            self.trainer.backend.process_settings(),
-            self._threads.map(train_chunk, self.trainer.chunks(assignment.clients)) as chunks,
-        ):
-            for chunk in chain.from_iterable(chunks):
-                sums.add(chunk)
+        singles = strategy.single_updates or any(s.needs_single_updates for s in self._stages)
+        own_floats = strategy.own_models or isinstance(strategy, AsyncStrategy)
+        sums = UpdateAccumulator(broadcast.buffers, singles or assignment.is_poll, own_floats)
+        work = self._poll_chunk if assignment.is_poll else self._train_chunk
+        self._map(partial(work, broadcast, sums), assignment, sums.add)
         report = sums.report()
         for stage in self._stages:
             report = stage.encode_report(report)
-        return report
-
-    def _train_chunk(
-        self, trainer: Trainer, broadcast: Broadcast, chunk: Assignment, sums: UpdateAccumulator
-    ) -> Report:
-        device, clients, strategy = trainer.device, chunk.clients, self._strategy
-        # Copies, so that a strategy that works in place cannot affect the next chunk.
-        received = {name: value.clone() for name, value in broadcast.extras.items()}
-        received |= {name: value.to(device) for name, value in chunk.addressed.items()}
-        buffers = broadcast.buffers
-        if chunk.own_floats is not None:
-            buffers = buffers._replace(floats=chunk.own_floats.to(device))
-        training = LocalTraining(trainer, clients, chunk.epochs, buffers, chunk.round, chunk.lr)
-        state = {name: value.to(device) for name, value in self.states.gather(clients).items()}
-        staged = {name: state.pop(name) for name in list(state) if name.startswith(ENGINE_PREFIX)}
-        needs_model = False
-
-        def train(cohort: Cohort) -> Update:
-            nonlocal needs_model
-            z = broadcast.parameters.clone()
-            z = traffic.WatchedModel.of(z) if strategy.own_models else z
-            update = _checked(strategy.train(cohort, z), len(clients))
-            needs_model |= not isinstance(z, traffic.WatchedModel) or z.was_read
-            return update
-
-        update = self._gate.train(train, training, state, received, self._stages)
-
-        outgoing = _outgoing(broadcast.parameters, training, update, staged)
-        for stage in self._stages:
-            outgoing = stage.encode(training, outgoing)
-        # From here on the reply is made of `outgoing` alone.
-        needs_model |= "model" in outgoing.compressed  # which is coded as a difference from it
-        down = traffic.bytes_down(broadcast, chunk, needs_model) * strategy._communicates()
-        up = traffic.bytes_up(outgoing) * strategy._communicates()
-        ones, late = torch.ones(len(clients), dtype=torch.float64), np.zeros(len(clients), np.bool_)
-        work = outgoing.work | {"bytes_down": down * ones, "bytes_up": up * ones}
-        if chunk.timing is not None:
-            gradients = training.work.step_examples + training.work.full_examples
-            work[CLIENT_SECONDS], late = simulated_seconds(chunk.timing, down, gradients, up)
-        keep = update.keep | outgoing.state
-        report = sums.summed(clients, replace(outgoing, work=work), keep.values(), late)
-        good = rows_where(report.accepted)
-        self.states.propose(clients[good], {name: rows[good] for name, rows in keep.items()})
         return report
 
     def score(self, broadcast: Broadcast) -> Scores:
         """The model's totals on all the samples that this node holds."""
 
         def evaluate() -> Scores:
-            return {
-                split: self.trainer.backend.score(broadcast.parameters, broadcast.buffers, samples)
-                for split, samples in self._splits.items()
-            }
+            model = self.trainer.sharing.whole_model(broadcast.parameters, broadcast.buffers)
+            return {s: self.trainer.backend.score(*model, own) for s, own in self._splits.items()}
 
         with seeded(self.trainer.seed, "client evaluation", device=self.trainer.device):
             return self._gate.scores(evaluate)
+
+    def score_clients(self, broadcast: Broadcast, assignment: Assignment) -> ClientScores:
+        """Each client's totals on its own samples, under the model that serves it."""
+
+        def score(trainer: Trainer, own: Assignment) -> ClientScores:
+            stored = self.states.gather(own.clients)
+            chunk = Chunk.of(trainer, broadcast, own, stored, "personal batches")
+            return personal_scores(self._strategy, chunk, broadcast.parameters.clone())
+
+        def evaluate() -> ClientScores:
+            parts: list[ClientScores] = []
+            self._map(score, assignment, parts.append)
+            return joined_scores(parts)
+
+        return self._gate.scores(evaluate)
 
     def roster(self) -> tuple[Integers, Integers, str]:
         """Its clients, their numbers of samples, and how it trains."""
         data = self.trainer.data
         return data.clients, data.sizes, self._gate.description(self.description)
+
+    def _map(
+        self,
+        work: Callable[[Trainer, Assignment], _Result],
+        assignment: Assignment,
+        take: Callable[[_Result], None],
+    ) -> None:
+        """Work on the chunks side by side, and take their results in order."""
+
+        def on_chunk(trainer: Trainer, rows: Integers) -> list[_Result]:
+            parts = rows[:, None] if self._gate.isolates_clients else [rows]
+            return [work(trainer, assignment.select(part)) for part in parts]
+
+        with (
+            borrowed_global_generators(self.trainer.device),
+            self.trainer.backend.process_settings(),
+            self._threads.map(on_chunk, self.trainer.chunks(assignment.clients)) as chunks,
+        ):
+            for results in chunks:
+                for result in results:
+                    take(result)
+
+    def _train_chunk(
+        self, broadcast: Broadcast, sums: UpdateAccumulator, trainer: Trainer, own: Assignment
+    ) -> Report:
+        chunk = Chunk.of(trainer, broadcast, own, self.states.gather(own.clients))
+        strategy, needs_model = self._strategy, False
+
+        def train(cohort: Cohort) -> Update:
+            nonlocal needs_model
+            z = broadcast.parameters.clone()
+            z = traffic.WatchedModel.of(z) if strategy.own_models else z
+            update = _checked(strategy.train(cohort, z), len(own.clients))
+            needs_model |= not isinstance(z, traffic.WatchedModel) or z.was_read
+            return update
+
+        update = self._gate.train(train, chunk.training, chunk.state, chunk.received, self._stages)
+
+        outgoing = chunk.outgoing(broadcast.parameters, update)
+        for stage in self._stages:
+            outgoing = stage.encode(chunk.training, outgoing)
+        # From here on the reply is made of `outgoing` alone.
+        needs_model |= "model" in outgoing.compressed  # which is coded as a difference from it
+        down, keep = traffic.bytes_down(broadcast, own, needs_model), update.keep | outgoing.state
+        report = self._summed(sums, chunk, own, outgoing, down, keep)
+        good = rows_where(report.accepted)
+        self.states.propose(own.clients[good], {name: rows[good] for name, rows in keep.items()})
+        return report
+
+    def _poll_chunk(
+        self, broadcast: Broadcast, sums: UpdateAccumulator, trainer: Trainer, own: Assignment
+    ) -> Report:
+        if not (isinstance(self._strategy, SelectingStrategy) and self._gate.passes_polls):
+            raise InputError(
+                "strategy.name: these clients answer no poll. Choose another strategy."
+            )
+        chunk = Chunk.of(trainer, broadcast, own, self.states.gather(own.clients), "poll batches")
+        cohort = Cohort(chunk.training, chunk.state, chunk.received)
+        answers = self._strategy.poll(cohort, broadcast.parameters.clone())
+        update = Update(named_tensors(answers, "poll", len(cohort)))
+        outgoing = replace(chunk.outgoing(broadcast.parameters, update), floats=None, integers=None)
+        return self._summed(
+            sums, chunk, own, outgoing, traffic.bytes_down(broadcast, own, True), {}
+        )
+
+    def _summed(
+        self,
+        sums: UpdateAccumulator,
+        chunk: Chunk,
+        own: Assignment,
+        outgoing: Outgoing,
+        down: int,
+        keep: dict[str, Tensor],
+    ) -> Report:
+        """With the clients' bytes and simulated times."""
+        clients, communicates = own.clients, self._strategy._communicates()
+        down, up = down * communicates, traffic.bytes_up(outgoing) * communicates
+        ones, late = torch.ones(len(clients), dtype=torch.float64), np.zeros(len(clients), np.bool_)
+        work = outgoing.work | {"bytes_down": down * ones, "bytes_up": up * ones}
+        if own.timing is not None:
+            gradients = chunk.training.work.step_examples + chunk.training.work.full_examples
+            work[CLIENT_SECONDS], late = simulated_seconds(own.timing, down, gradients, up)
+        return sums.summed(clients, replace(outgoing, work=work), keep.values(), late)
 
 
 def _checked(update: Update, clients: int) -> Update:
@@ -177,29 +204,3 @@ def _checked(update: Update, clients: int) -> Update:
                 f"{list(values.shape)}"
             )
     return Update(**parts)
-
-
-def _outgoing(
-    model: Tensor, training: LocalTraining, update: Update, state: dict[str, Tensor]
-) -> Outgoing:
-    work = training.work
-    counts = {
-        "local_epochs": work.steps / training.plan.steps_per_epoch,
-        "local_steps": work.steps,
-        "gradient_evaluations": work.step_examples + work.full_examples,
-        "criterion_evaluations": work.full_examples,
-    }
-    logs = {name: torch.from_numpy(np.asarray(v, np.float64)) for name, v in counts.items()}
-    logs["local_loss"] = work.loss_sum.cpu() / logs["local_steps"]
-    buffers = training.trainer.model.layout.join_buffers(training.buffers, (len(training.clients),))
-    return Outgoing(
-        model,
-        state,
-        training.sizes,
-        update.send,
-        update.log,
-        logs,
-        buffers.floats,
-        buffers.integers,
-        training.attachments,
-    )

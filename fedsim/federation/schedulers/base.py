@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from fedsim.core.randomness import Integers
+from fedsim.federation.messages import Assignment, Broadcast
 from fedsim.federation.rounds import Outcome, Responses, RoundResult, Schedule
+from fedsim.federation.server.nodes import Nodes
 from fedsim.federation.server.state import ServerState
 
 
@@ -14,12 +16,18 @@ class Scheduler(ABC):
     """The names that it writes in only some rounds, which a strategy's log must not take."""
 
     @abstractmethod
-    def schedule(self, state: ServerState) -> Schedule:
-        """The round after `state`."""
+    def schedule(self, state: ServerState, nodes: Nodes) -> Schedule:
+        """The round after `state`. It may ask the nodes, but must change nothing on them."""
 
     @abstractmethod
-    def participants(self, round: int) -> Integers:
-        """The clients that will be asked to train in a round, known before the run."""
+    def participants(self, round: int) -> Integers | None:
+        """The clients that will be asked to train in a round, if that is known before the run."""
+
+    def gather(
+        self, schedule: Schedule, nodes: Nodes, broadcast: Broadcast, own: Assignment, score: bool
+    ) -> Responses:
+        """Hand out the work, and return the responses that the round takes; see `Nodes.train`."""
+        return nodes.train(broadcast, own, score)
 
     @abstractmethod
     def judge(self, schedule: Schedule, responses: Responses) -> Outcome:
@@ -39,11 +47,16 @@ class SchedulerWrapper(Scheduler):
 
     inner: Scheduler
 
-    def schedule(self, state: ServerState) -> Schedule:
-        return self.inner.schedule(state)
+    def schedule(self, state: ServerState, nodes: Nodes) -> Schedule:
+        return self.inner.schedule(state, nodes)
 
-    def participants(self, round: int) -> Integers:
+    def participants(self, round: int) -> Integers | None:
         return self.inner.participants(round)
+
+    def gather(
+        self, schedule: Schedule, nodes: Nodes, broadcast: Broadcast, own: Assignment, score: bool
+    ) -> Responses:
+        return self.inner.gather(schedule, nodes, broadcast, own, score)
 
     def judge(self, schedule: Schedule, responses: Responses) -> Outcome:
         return self.inner.judge(schedule, responses)

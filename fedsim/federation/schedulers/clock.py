@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedsim.core.randomness import Integers, uniform
-from fedsim.federation.rounds import Outcome, RoundResult, Schedule
+from fedsim.federation.rounds import Outcome, Responses, RoundResult, Schedule
 from fedsim.federation.schedulers.base import SchedulerWrapper
+from fedsim.federation.server.nodes import Nodes
 from fedsim.federation.server.state import ServerState
 
 logger = logging.getLogger(__name__)
@@ -34,11 +35,17 @@ class Clock:
     def offline(self, round: int, clients: Integers) -> NDArray[np.bool_]:
         return uniform(self.seed, "offline", round, clients) < self.dropout[clients]
 
-    def timing(self, clients: Integers) -> Tensor:
-        """For `simulated_seconds`, on the nodes, which alone know what each client did."""
+    def timed(self, schedule: Schedule) -> Schedule:
+        """With rates for `simulated_seconds`: only the nodes know what each client did."""
+        clients = schedule.cohort
         down, up = (_BYTES_A_MEGABIT * rate[clients] for rate in (self.download, self.upload))
         limit = np.full(len(clients), self.deadline)
-        return torch.from_numpy(np.stack([down, self.speed[clients], up, limit], axis=1))
+        timing = torch.from_numpy(np.stack([down, self.speed[clients], up, limit], axis=1))
+        return replace(schedule, online=~self.offline(schedule.round, clients), timing=timing)
+
+    def waited_for(self, responses: Responses) -> float:
+        times = [float(r.work[CLIENT_SECONDS].max()) for r in responses.reports if len(r.clients)]
+        return min(max(times, default=0.0), self.deadline)
 
     def notes(self) -> dict[str, str]:
         def span(values: Values) -> str:
@@ -69,22 +76,21 @@ class ClockScheduler(SchedulerWrapper):
 
     occasional_metrics = (CLIENT_SECONDS,)
 
-    def schedule(self, state: ServerState) -> Schedule:
-        schedule = self.inner.schedule(state)
-        online = ~self.clock.offline(schedule.round, schedule.cohort)
-        return replace(schedule, online=online, timing=self.clock.timing(schedule.cohort))
+    def schedule(self, state: ServerState, nodes: Nodes) -> Schedule:
+        return self.clock.timed(self.inner.schedule(state, nodes))
 
-    def participants(self, round: int) -> Integers:
+    def participants(self, round: int) -> Integers | None:
         clients = self.inner.participants(round)
-        return clients[~self.clock.offline(round, clients)]
+        return None if clients is None else clients[~self.clock.offline(round, clients)]
 
     def metrics(self, result: RoundResult) -> dict[str, Any]:
         responses = result.responses
         if result.outcome is Outcome.VOID and len(responses.late):
             logger.warning("Round %d is void: too few met server.deadline.", result.schedule.round)
-        times = [float(r.work[CLIENT_SECONDS].max()) for r in responses.reports if len(r.clients)]
-        slowest = min(max(times, default=0.0), self.clock.deadline)
-        return self.inner.metrics(result) | {"simulated_seconds": slowest}
+        seconds = sum(
+            self.clock.waited_for(own) for own in (result.schedule.poll, responses) if own
+        )
+        return self.inner.metrics(result) | {"simulated_seconds": seconds}
 
     def notes(self) -> dict[str, str]:
         return self.inner.notes() | self.clock.notes()

@@ -11,6 +11,7 @@ from fedsim.core.options import Options
 from fedsim.core.randomness import Integers
 from fedsim.federation.rounds import RoundResult, Schedule
 from fedsim.federation.schedulers.base import SchedulerWrapper
+from fedsim.federation.server.nodes import Nodes
 from fedsim.federation.server.state import ServerState
 
 
@@ -38,8 +39,8 @@ class EffortRule(Options):
 class EffortScheduler(SchedulerWrapper):
     efforts: Efforts
 
-    def schedule(self, state: ServerState) -> Schedule:
-        schedule = self.inner.schedule(state)
+    def schedule(self, state: ServerState, nodes: Nodes) -> Schedule:
+        schedule = self.inner.schedule(state, nodes)
         return replace(schedule, epochs=self.efforts.epochs(schedule.round, schedule.cohort))
 
     def metrics(self, result: RoundResult) -> dict[str, Any]:

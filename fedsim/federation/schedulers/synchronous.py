@@ -1,12 +1,14 @@
 """Synchronous rounds: a sampled cohort trains from the newest model, and the server waits."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from fedsim.core.randomness import Integers
 from fedsim.federation.rounds import Outcome, Responses, Schedule
 from fedsim.federation.schedulers.base import Scheduler
+from fedsim.federation.server.nodes import Nodes
 from fedsim.federation.server.state import ServerState
 from fedsim.federation.settings import ServerSettings
 from fedsim.federation.strategy import Federation
@@ -18,9 +20,11 @@ class SynchronousScheduler(Scheduler):
     settings: ServerSettings
     rounds: int
 
-    def schedule(self, state: ServerState) -> Schedule:
+    def schedule(self, state: ServerState, nodes: Nodes) -> Schedule:
+        return self.schedule_of(state, self._sampled(state.round + 1))
+
+    def schedule_of(self, state: ServerState, cohort: Integers) -> Schedule:
         round, local = state.round + 1, self.federation.settings
-        cohort = self.participants(round)
         return Schedule(
             start=state,
             lr=local.rate(round, max(self.rounds, 1)),
@@ -30,7 +34,14 @@ class SynchronousScheduler(Scheduler):
             evaluates=self.settings.evaluates(round, self.rounds),
         )
 
-    def participants(self, round: int) -> Integers:
+    def participants(self, round: int) -> Integers | None:
+        return self._sampled(round)
+
+    @cached_property
+    def _with_data(self) -> Integers:
+        return np.flatnonzero(self.federation.sizes.numpy())
+
+    def _sampled(self, round: int) -> Integers:
         return self.settings.cohort(self.federation.seed, round, len(self.federation.sizes))
 
     def judge(self, schedule: Schedule, responses: Responses) -> Outcome:

@@ -6,16 +6,17 @@ from functools import cached_property
 import torch
 
 from fedsim.core.randomness import seeded
-from fedsim.federation.messages import Assignment, Broadcast, Report
-from fedsim.federation.rounds import Outcome, Responses, RoundResult, Schedule
+from fedsim.federation.messages import Report
+from fedsim.federation.rounds import Outcome, Responses, RoundResult
 from fedsim.federation.schedulers.base import Scheduler
 from fedsim.federation.server.evaluator import Evaluator
 from fedsim.federation.server.nodes import Nodes
+from fedsim.federation.server.personal_evaluator import PersonalEvaluator
 from fedsim.federation.server.state import ServerState
 from fedsim.federation.server.strategy_calls import StrategyCalls
 from fedsim.federation.stages.base import Stage
 from fedsim.federation.stages.gate import Gate, gate_among
-from fedsim.federation.strategy import Federation, Server, Strategy, Tensors
+from fedsim.federation.strategy import Federation, Server, Strategy
 from fedsim.training.layout import Buffers
 
 
@@ -28,15 +29,21 @@ class Coordinator:
     evaluator: Evaluator
 
     def run_round(self, state: ServerState, nodes: Nodes) -> RoundResult:
-        schedule = self.scheduler.schedule(state)
+        schedule = self.scheduler.schedule(state, nodes)
         for stage in self.stages:
             stage.begin_round(schedule.round, schedule.cohort)
         server = self.calls.view(schedule)
         with seeded(self.federation.seed, "server", schedule.round, device=self.evaluator.device):
-            broadcast, assignment = self.instruct(server, schedule)
-            responses = nodes.train(broadcast, assignment, self.evaluator.is_owed(state, nodes))
+            messages, score = (
+                self.calls.instruct(server, schedule),
+                self.evaluator.is_owed(state, nodes),
+            )
+            responses = self.scheduler.gather(schedule, nodes, *messages, score)
+            for stage in self.stages:
+                responses = stage.receive(responses, state.model)
             outcome = self.gate.overrule(self.scheduler.judge(schedule, responses))
-            result = RoundResult(schedule, responses, outcome, replace(state, round=schedule.round))
+            after = replace(state, round=schedule.round, in_flight=responses.in_flight)
+            result = RoundResult(schedule, responses, outcome, after)
             if outcome is Outcome.UPDATED:
                 result = self._aggregate(server, result)
             if schedule.evaluates and not result.outcome.is_divergence:
@@ -60,31 +67,27 @@ class Coordinator:
         own = buffers.floats.repeat(len(federation.sizes), 1) if self.strategy.own_models else None
         return ServerState(0, federation.start, buffers, state, rows, own)
 
-    def instruct(self, server: Server, schedule: Schedule) -> tuple[Broadcast, Assignment]:
-        """What every node gets alike, and what each online client gets."""
-        start, cohort, dtype = schedule.start, schedule.cohort, self.federation.layout.dtype
-
-        def for_nodes(tensors: Tensors) -> Tensors:
-            return {n: t.to(dtype) if t.is_floating_point() else t for n, t in tensors.items()}
-
-        addressed = for_nodes(self.calls.address(server))
-        extras = for_nodes(self.calls.broadcast(server))
-        own_floats = None if start.own_floats is None else start.own_floats[cohort]
-        assignment = Assignment(
-            server.round, server.lr, cohort, schedule.epochs, addressed, own_floats, schedule.timing
+    def evaluate(
+        self, state: ServerState, nodes: Nodes, is_new: bool = False
+    ) -> tuple[dict[str, float], ServerState]:
+        """The metrics, and the state with each client's score. See `Nodes.score_clients`."""
+        scores = self.evaluator.evaluate(state, nodes)
+        personal, state = PersonalEvaluator(self.evaluator, self.calls).evaluate(
+            state, nodes, is_new
         )
-        if not schedule.online.all():
-            assignment = assignment.select(schedule.online.nonzero()[0])
-        return Broadcast(start.model.to(dtype), start.buffers, extras), assignment
+        return scores | personal, state
 
     def _aggregate(self, server: Server, result: RoundResult) -> RoundResult:
         before, responses = result.state, result.responses
         replies = self.gate.replies(responses.reports, self.federation, server.round)
         aggregate = self.calls.aggregate(server, replies, before)
+        buffers = self.gate.buffers(before.buffers, _merged(before.buffers, responses.reports))
+        if aggregate.buffers is not None:
+            buffers = self.federation.layout.buffers_from(aggregate.buffers.reshape(-1))
         after = replace(
             before,
             model=aggregate.model.detach().double(),
-            buffers=self.gate.buffers(before.buffers, _merged(before.buffers, responses.reports)),
+            buffers=buffers,
             strategy=before.strategy | aggregate.keep,
             changed=torch.from_numpy(responses.accepted),
             changed_rows={n: v.detach().to(before.rows[n]) for n, v in aggregate.rows.items()},
@@ -95,11 +98,11 @@ class Coordinator:
         return replace(result, outcome=outcome, state=after, strategy_log=aggregate.log)
 
     def _evaluate(self, result: RoundResult, nodes: Nodes) -> RoundResult:
-        scores = self.evaluator.evaluate(result.state, nodes)
+        scores, state = self.evaluate(result.state, nodes, result.outcome is Outcome.UPDATED)
         is_finite = self.evaluator.has_finite_losses(scores)
         outcome = result.outcome if is_finite else Outcome.LOSS_NOT_FINITE
         metrics = scores | self.evaluator.positions(result.state)
-        return replace(result, outcome=outcome, metrics=metrics)
+        return replace(result, outcome=outcome, state=state, metrics=metrics)
 
 
 def _merged(before: Buffers, reports: list[Report]) -> Buffers:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import fmean
 from typing import Any
@@ -11,20 +11,24 @@ import torch
 from torch import Tensor
 
 from fedsim.core.randomness import choose
-from fedsim.data.samples import SampleStore
+from fedsim.data.samples import ClientData, SampleStore
 from fedsim.federation.messages import Broadcast, Scores
 from fedsim.federation.server.nodes import Nodes
 from fedsim.federation.server.state import ServerState
 from fedsim.federation.server.whole_set_metrics import WholeSetMetrics
 from fedsim.federation.settings import ServerSettings
 from fedsim.federation.strategy import Federation, Strategy
+from fedsim.federation.strategy_kinds import has_global_model
 from fedsim.training.backends.base import Backend
 from fedsim.training.layout import Buffers
 from fedsim.training.model import Model
+from fedsim.training.sharing import Sharing
 from fedsim.training.tasks import added
 
 _MOST_LOGGED_PARAMETERS = 3
 _METRICS = ("loss", "accuracy", "rmse", "gap", "perplexity")
+# How metrics on each part of the clients' own samples begin.
+PERSONAL_PREFIXES = {"test": "personal", "validation": "personal_validation", "train": "train"}
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,11 @@ class Evaluator:
     strategy: Strategy
     settings: ServerSettings
     rounds: int
+    sharing: Sharing
+    client_parts: tuple[str, ...] = ()
+    """The splits that each client holds out."""
+    pooled_parts: dict[str, ClientData] = field(default_factory=dict)
+    """Those, where the clients' training samples are pooled."""
     whole_set_metrics: WholeSetMetrics | None = None
 
     @property
@@ -47,13 +56,35 @@ class Evaluator:
 
     @property
     def asks_clients(self) -> bool:
-        return self.settings.evaluate_clients or not self.held_out
+        """Whether the server's models are scored on all that the nodes hold, pooled."""
+        has_nothing_else = not (self.held_out or self.client_parts)
+        return self.has_global_model and (self.settings.evaluate_clients or has_nothing_else)
+
+    @property
+    def has_global_model(self) -> bool:
+        return has_global_model(self.strategy, self.sharing)
+
+    @property
+    def client_splits(self) -> tuple[str, ...]:
+        """On which each client scores the model that serves it; see `PersonalEvaluator`."""
+        return self.client_parts or (() if self.has_global_model else ("train",))
+
+    @property
+    def reads_client_data(self) -> bool:
+        return self.asks_clients or bool(self.client_splits)
+
+    def whole_model(self, parameters: Tensor, buffers: Buffers) -> tuple[Tensor, Buffers]:
+        return self.sharing.whole_model(parameters.to(self.model.layout.dtype), buffers)
 
     def metric_names(self) -> set[str]:
-        """Those that `evaluate` and `positions` may give."""
+        """Those that an evaluation may give."""
         # Where the server holds nothing out, devices may.
         splits = [*(self.held_out or ["validation", "test"]), *["train"] * self.asks_clients]
-        names = {f"{split}_{name}" for split in splits for name in _METRICS}
+        personal = [PERSONAL_PREFIXES[split] for split in self.client_splits]
+        names = {f"{split}_{name}" for split in splits + personal for name in _METRICS}
+        names |= {
+            f"{s}_{n}_{of}" for s in personal for n in _METRICS for of in ("mean", "worst_tenth")
+        }
         names |= {f"own_{name}" for name in names if self.strategy.own_models}
         is_drawn = len(self.federation.start) <= _MOST_LOGGED_PARAMETERS
         return names | ({"position", "positions"} if is_drawn else set())
@@ -64,6 +95,8 @@ class Evaluator:
         return is_due and nodes.are_devices and self.asks_clients and self.strategy.shares_model
 
     def evaluate(self, state: ServerState, nodes: Nodes | None) -> dict[str, float]:
+        if not self.has_global_model:
+            return {}
         if nodes is not None and nodes.are_devices and state.round < self.rounds:
             nodes = None  # see `is_owed`
         own = [self._measure(*model, nodes) for model in self._sampled_models(state)]
@@ -79,7 +112,7 @@ class Evaluator:
 
     def positions(self, state: ServerState) -> dict[str, Any]:
         """The parameters themselves, where there are so few that they can be drawn."""
-        if len(state.model) > _MOST_LOGGED_PARAMETERS:
+        if len(state.model) > _MOST_LOGGED_PARAMETERS or not self.sharing.is_whole:
             return {}
         own = [parameters.tolist() for parameters, _ in self._sampled_models(state)]
         return {"position": state.model.tolist()} | ({"positions": own} if own else {})
@@ -108,11 +141,12 @@ class Evaluator:
         self, parameters: Tensor, buffers: Buffers, nodes: Nodes | None
     ) -> dict[str, float]:
         parameters, task = parameters.to(self.model.layout.dtype), self.model.task
+        whole = self.whole_model(parameters, buffers)
         scores: list[Scores] = []
         further: dict[str, float] = {}
         for split, samples in self.held_out.items():
             batches: Iterable[tuple[Any, Tensor]]
-            batches = self.backend.predictions(parameters, buffers, samples)
+            batches = self.backend.predictions(*whole, samples)
             if self.whole_set_metrics is not None:
                 batches = list(batches)
                 found = self.whole_set_metrics(task, batches)

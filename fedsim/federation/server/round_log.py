@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedsim.federation.messages import SUMMED
-from fedsim.federation.rounds import DropReason, Outcome, RoundResult
+from fedsim.federation.rounds import DropReason, Outcome, Responses, RoundResult
 from fedsim.federation.server.coordinator import Coordinator
 
 logger = logging.getLogger(__name__)
@@ -38,10 +38,13 @@ class RoundLog:
         logs = _columns([report.logs for report in reports], order)
 
         row: dict[str, Any] = {"round": schedule.round, "lr": schedule.lr, "cohort": len(clients)}
-        row |= {
-            name: _whole_if_possible(float(work[name].sum()) if name in work else 0)
-            for name in SUMMED
-        }
+        polled = [
+            report for report in (schedule.poll or Responses([])).reports if len(report.clients)
+        ]
+        row |= {"polled": sum(len(report.clients) for report in polled)} if polled else {}
+        for name in SUMMED:
+            own = float(work[name].sum()) if name in work else 0
+            row[name] = _whole_if_possible(own + sum(float(r.work[name].sum()) for r in polled))
         row |= _means({name: v for name, v in work.items() if name not in SUMMED}, accepted)
         simulated = {
             DropReason.OFFLINE: schedule.cohort[~schedule.online].tolist(),

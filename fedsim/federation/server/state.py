@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from fedsim.federation.in_flight import InFlight
 from fedsim.training.layout import Buffers
 
 OWN_MODELS = "models"
@@ -23,7 +24,8 @@ class ServerState:
     own_floats: Tensor | None = None
     """Likewise the float buffers of clients that have models of their own."""
     stages: dict[str, Tensor] = field(default_factory=dict)
-    """What the stages keep on the server, under names that start with "fedsim."."""
+    """What the engine keeps for stages and metrics, under names that start with "fedsim."."""
+    in_flight: InFlight = field(default_factory=InFlight)
     changed: Tensor = field(default_factory=lambda: torch.empty(0, dtype=torch.int64))
     changed_rows: dict[str, Tensor] = field(default_factory=dict)
     """The new rows of the `changed` clients, until the round is committed."""

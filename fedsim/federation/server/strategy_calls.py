@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fedsim.core.errors import InputError
+from fedsim.federation.messages import Assignment, Broadcast
 from fedsim.federation.replies import Replies
 from fedsim.federation.rounds import Schedule
 from fedsim.federation.server.state import OWN_MODELS, ServerState
@@ -35,6 +36,7 @@ class StrategyCalls:
         state = named_tensors(strategy.server_state(self._federation()), "server_state")
         rows = named_tensors(strategy.server_rows(self._federation()), "server_rows", population)
         named_tensors(strategy.client_state(own_start.clone()), "client_state")
+        named_tensors(strategy.client_buffer_state(self._original.buffers), "client_buffer_state")
         if strategy.own_models and rows.get(OWN_MODELS, start).shape[1:] != start.shape:
             raise InputError(
                 "strategy.name: with own_models = True, server_rows must declare the clients' "
@@ -59,7 +61,23 @@ class StrategyCalls:
             _rows=schedule.start.rows,
         )
 
-    def address(self, server: Server) -> Tensors:
+    def instruct(self, server: Server, schedule: Schedule) -> tuple[Broadcast, Assignment]:
+        """What every node gets alike, and what each online client gets."""
+        start, cohort, dtype = schedule.start, schedule.cohort, self._original.layout.dtype
+
+        def for_nodes(tensors: Tensors) -> Tensors:
+            return {n: t.to(dtype) if t.is_floating_point() else t for n, t in tensors.items()}
+
+        addressed, extras = for_nodes(self._address(server)), for_nodes(self._broadcast(server))
+        own_floats = None if start.own_floats is None else start.own_floats[cohort]
+        assignment = Assignment(
+            server.round, server.lr, cohort, schedule.epochs, addressed, own_floats, schedule.timing
+        )
+        if not schedule.online.all():
+            assignment = assignment.select(schedule.online.nonzero()[0])
+        return Broadcast(start.model.to(dtype), start.buffers, extras), assignment
+
+    def _address(self, server: Server) -> Tensors:
         if type(self._strategy).address is Strategy.address:
             return {}
 
@@ -71,7 +89,7 @@ class StrategyCalls:
 
         return self._gate.address(checked, server)
 
-    def broadcast(self, server: Server) -> Tensors:
+    def _broadcast(self, server: Server) -> Tensors:
         clients = server.clients.clone()
         extras = self._strategy.broadcast(self._gate.server(server))
         _require_unchanged(server.clients, clients)
@@ -96,7 +114,7 @@ class StrategyCalls:
                 )
             require_storable(values, declared, f"Aggregate.rows['{name}']")
         log = {name: _number(name, value) for name, value in result.log.items()}
-        return Aggregate(result.model, keep, {**log}, rows)
+        return Aggregate(result.model, keep, {**log}, rows, result.buffers)
 
     def _federation(self) -> Federation:
         """Copied anew only once the strategy has changed it, since `sizes` may be long."""
@@ -110,7 +128,8 @@ def _require_unchanged(clients: Tensor, cohort: Tensor) -> None:
     if not torch.equal(clients, cohort):
         raise InputError(
             "strategy.name: the strategy changed server.clients, but the engine chooses the "
-            "cohort. Work on a copy, or list the cohorts in server.cohorts."
+            "cohort. Work on a copy, list the cohorts in server.cohorts, or derive the class from "
+            "fedsim.SelectingStrategy."
         )
 
 

@@ -8,20 +8,28 @@ from torch import Tensor
 
 from fedsim.core.randomness import Integers
 from fedsim.federation.messages import Report
-from fedsim.federation.rounds import RoundResult
-from fedsim.training.local_training import LocalTraining
+from fedsim.federation.rounds import Responses, RoundResult
+from fedsim.training.local_training import LocalTraining, Procedure
 from fedsim.training.objective import Terms
 
 
 @dataclass(frozen=True)
 class Descent:
-    """One call of `Cohort.descend`."""
+    """One call of `Cohort.descend` or `Cohort.train`."""
 
     training: LocalTraining
     start: Tensor
     """`[clients, P]`."""
     terms: Terms
     tolerance: Tensor | None
+    procedure: Procedure
+
+    @property
+    def can_be_replayed(self) -> bool:
+        """Whether it is the scenario's own training of the whole model, on terms that are data."""
+        procedure, is_whole = self.procedure, self.training.trainer.sharing.is_whole
+        is_usual = procedure.part is None and procedure.buffers is None
+        return is_whole and is_usual and not procedure.runs_own_code
 
 
 @dataclass(frozen=True)
@@ -65,6 +73,13 @@ class Stage:
 
     occasional_metrics: ClassVar[tuple[str, ...]] = ()
     """The names that it writes in only some rounds, which a strategy's log must not take."""
+    needs_single_updates: ClassVar[bool] = False
+    """Whether `receive` reads `Report.singles`."""
+
+    @property
+    def needs_true_updates(self) -> str:
+        """What of the scenario would be wrong if `receive` replaced an update, if anything."""
+        return ""
 
     def adapted(self, trial: TrialRound) -> "Stage":
         """The stage to run with. It is sent to the nodes, so it must hold no open file."""
@@ -106,6 +121,10 @@ class Stage:
     def decode(self, report: Report, trial: Report, model: Tensor) -> Report:
         """Undo `encode_report` on a device's report, which should then look like `trial`."""
         return report
+
+    def receive(self, responses: Responses, model: Tensor) -> Responses:
+        """What the server takes to have arrived."""
+        return responses
 
     def end_round(self, result: RoundResult) -> RoundResult:
         return result

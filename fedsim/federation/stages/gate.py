@@ -1,15 +1,18 @@
 """The gate: the one stage that decides what leaves a client, and what a strategy sees of it."""
 
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from fedsim.federation.cohort import Cohort
-from fedsim.federation.messages import Report, Scores
+from fedsim.federation.messages import Report
 from fedsim.federation.replies import Replies
 from fedsim.federation.rounds import Outcome
 from fedsim.federation.stages.base import Stage
 from fedsim.federation.strategy import Federation, Server, Tensors, Update
 from fedsim.training.layout import Buffers
 from fedsim.training.local_training import LocalTraining
+
+Totals = TypeVar("Totals")
 
 
 class Gate(Stage):
@@ -37,7 +40,11 @@ class Gate(Stage):
         """Run the strategy's `train` on a cohort made of the other arguments."""
         return train(Cohort(training, state, received, stages))
 
-    def scores(self, evaluate: Callable[[], Scores]) -> Scores:
+    @property
+    def passes_polls(self) -> bool:
+        return True
+
+    def scores(self, evaluate: Callable[[], dict[str, Totals]]) -> dict[str, Totals]:
         return evaluate()
 
     def description(self, text: str) -> str:

@@ -15,7 +15,7 @@ import tomli_w
 
 from fedsim.core.errors import InputError
 from fedsim.data.spec import DataSpec
-from fedsim.federation.node.node import NodeSetup
+from fedsim.federation.node.setup import NodeSetup
 from fedsim.federation.stages.privacy.mechanism import Mechanism
 from fedsim.runtimes.superlink.portable import Files, portable
 
@@ -64,6 +64,11 @@ class App:
                 sections["privacy"] = _privacy(document["privacy"], stage)
         sections, files = portable(sections, code_only=True)
         sections["device"] = {"evaluates": blueprint.evaluates, "holds_out": blueprint.holds_out}
+        shares = (f"{split}_fraction" for split in ("test", "validation"))
+        if parts := {
+            key: document["partition"][key] for key in shares if document["partition"][key]
+        }:
+            sections["partition"] = parts
         spec = blueprint.spec.model_dump_json(indent=1)
         return cls(files | {SECTIONS: tomli_w.dumps(sections).encode(), SPEC: spec.encode()})
 

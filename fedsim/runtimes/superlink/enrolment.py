@@ -16,7 +16,7 @@ from fedsim.core.errors import InputError
 from fedsim.core.randomness import Integers
 from fedsim.core.tensor_groups import flatten, group
 from fedsim.federation.messages import from_record, to_record
-from fedsim.federation.node.node import NodeSetup
+from fedsim.federation.node.setup import NodeSetup
 from fedsim.federation.stages.compression.compressor import Compressor
 from fedsim.federation.stages.privacy.mechanism import Mechanism
 from fedsim.federation.stages.recording.recorder import Recorder

@@ -13,7 +13,7 @@ from fedsim.core.errors import RunError
 from fedsim.core.storage.disk_space import scratch_folder
 from fedsim.data.samples import Samples
 from fedsim.federation import messages
-from fedsim.federation.node.node import NodeSetup
+from fedsim.federation.node.setup import NodeSetup
 from fedsim.runtimes.runtime import Runtime
 from fedsim.runtimes.superlink.apps import Blueprint
 from fedsim.runtimes.superlink.children import Child

@@ -1,6 +1,7 @@
 """A file with a node's share of simulated data, scaled and ready to train on."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,8 @@ from fedsim.core.tensor_groups import flatten, group
 from fedsim.data.samples import ClientData, Samples, SampleStore
 
 SHARE = "share.safetensors"
+# How the names begin of the parts that each client holds out.
+_OWN = "clients."
 
 
 def save_splits(path: Path, splits: Mapping[str, SampleStore], **more: torch.Tensor) -> None:
@@ -29,7 +32,10 @@ def splits_in(tensors: dict[str, torch.Tensor]) -> dict[str, SampleStore]:
 def save_share(path: Path, data: ClientData, held_out: Mapping[str, SampleStore]) -> None:
     """`data` is a result of `ClientData.share`, whose samples are in the order of its clients."""
     splits = {"train": data.samples} | {name: held for name, held in held_out.items() if len(held)}
-    save_splits(path, splits, offsets=torch.from_numpy(data.offsets))
+    splits |= {_OWN + name: part.samples for name, part in data.held_out.items()}
+    offsets = {f"{_OWN}{name}.offsets": part.offsets for name, part in data.held_out.items()}
+    offsets["offsets"] = data.offsets
+    save_splits(path, splits, **{name: torch.from_numpy(own) for name, own in offsets.items()})
 
 
 def load_share(path: Path, clients: Integers) -> tuple[ClientData, dict[str, SampleStore]]:
@@ -37,5 +43,11 @@ def load_share(path: Path, clients: Integers) -> tuple[ClientData, dict[str, Sam
     splits = splits_in(tensors)
     if "train" not in splits or len(tensors.get("offsets", ())) != len(clients) + 1:
         raise InputError(f"{path} is not a share of `fedsim deploy init --split`. Copy one here.")
-    train = splits.pop("train")
-    return ClientData(train, clients, tensors["offsets"].numpy(), np.arange(len(train))), splits
+
+    def owned(split: str, offsets: str) -> ClientData:
+        samples = splits.pop(split)
+        return ClientData(samples, clients, tensors[offsets].numpy(), np.arange(len(samples)))
+
+    own = [split for split in splits if split.startswith(_OWN)]
+    parts = {split.removeprefix(_OWN): owned(split, f"{split}.offsets") for split in own}
+    return replace(owned("train", "offsets"), held_out=parts), splits

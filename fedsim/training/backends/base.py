@@ -11,8 +11,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedsim.core.randomness import Integers
-from fedsim.data.samples import SampleStore
+from fedsim.core.randomness import Integers, seed_global_generators
+from fedsim.data.samples import ClientData, SampleStore
 from fedsim.training.layout import Buffers
 from fedsim.training.local_run import LocalProblem, LocalRun
 from fedsim.training.model import Model
@@ -58,6 +58,25 @@ class Backend(ABC):
         """As `Model.score`."""
         batches = self.predictions(parameters, buffers, samples)
         return added(self.model.task.score(*batch) for batch in batches)
+
+    def client_scores(
+        self, run: LocalRun, problem: LocalProblem, data: ClientData
+    ) -> dict[str, Tensor]:
+        """`score` for each client of the run, at its start and on its samples in `data`.
+
+        The totals are float64 on the CPU. Without any sample there is only a `count`.
+        """
+        model, starts = self.model, problem.start.expand(len(run.clients), -1)
+        totals = {"count": torch.zeros(len(starts), dtype=torch.float64)}
+        firsts, sizes = data.locate(run.clients)
+        for row in np.flatnonzero(sizes).tolist():
+            if not model.traits.is_thread_safe:
+                seed_global_generators(int(run.full_pass_seeds[row]), model.device)
+            buffers = model.layout.join_buffers([buffer[row] for buffer in problem.buffers])
+            samples = data.samples[data.indices[firsts[row] : firsts[row] + sizes[row]]]
+            for name, value in self.score(starts[row], buffers, samples).items():
+                totals.setdefault(name, torch.zeros_like(totals["count"]))[row] = value
+        return totals
 
     def process_settings(self) -> AbstractContextManager[object]:
         """What must hold, in the whole process, while this back end is at work."""

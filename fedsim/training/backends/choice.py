@@ -19,15 +19,10 @@ from fedsim.training.backends.compiled.backend import CompiledBackend, can_compi
 from fedsim.training.backends.compiled.llvm.target import Target
 from fedsim.training.backends.fused.backend import FusedBackend, batched_layers
 from fedsim.training.backends.loop.backend import LoopBackend
-from fedsim.training.backends.verification import (
-    BackendFactory,
-    disagreement,
-    failure,
-    first_difference,
-    named,
-)
+from fedsim.training.backends.verification import BackendFactory, disagreement
 from fedsim.training.backends.vmap.backend import VmapBackend
 from fedsim.training.backends.vmap.exact_operations import EXACT_UNDER_VMAP
+from fedsim.training.comparison import failure, first_difference, named
 from fedsim.training.local_training import LocalTraining
 from fedsim.training.model import Model
 from fedsim.training.module_with_loss import ModuleWithLoss
@@ -43,6 +38,7 @@ BackendName = Literal["compiled", "fused", "vmap", "loop"]
 _HEAVY_CONVOLUTIONS = 2_000_000
 # Under vmap a module may act on its batch's size, so the trial takes the real one if it is cheap.
 _TRIAL_WIDTHS, _TRIAL_BYTES = (4, 64), 2**20
+_TOO_HEAVY = "large convolutions gain nothing from batching on a CPU"
 _COMPILED_TAKES = (
     "it takes only a chain of dense layers, 2-d convolutions, pooling, the usual activations and "
     "dropout, with a built-in loss"
@@ -82,7 +78,7 @@ def choose_backend(
             return found
         obstacle = found
     if wanted == "auto" and not on_gpu and model.traits.convolution_work > _HEAVY_CONVOLUTIONS:
-        return _loop("large convolutions gain nothing from batching on a CPU", model, examples)
+        return _loop(_TOO_HEAVY, model, examples)
     if wanted in ("auto", "fused"):
         obstacle = _FUSED_TAKES
         if (chain := chain_of(model, examples.inputs)) and (layers := batched_layers(chain, model)):
@@ -111,6 +107,22 @@ def evaluation_backend(
         found = _compiled(model, examples)
         build = found.build if isinstance(found, BackendChoice) else build
     return build(model.copy_to(device), settings)
+
+
+def obstacle_to_own_loss(
+    choice: BackendChoice,
+    model: Model,
+    examples: SampleStore,
+    settings: ClientSettings,
+    on_gpu: bool,
+) -> str | None:
+    """Why a strategy's own loss cannot be trained under vmap, where a batched `choice` serves."""
+    if choice.name == "vmap":
+        return None
+    if not on_gpu and model.traits.convolution_work > _HEAVY_CONVOLUTIONS:
+        return _TOO_HEAVY
+    assert isinstance(examples, Samples)
+    return _obstacle_to_vmap(model, examples, settings)
 
 
 def _obstacle_to_batching(

@@ -5,13 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from fedsim.core.randomness import seeded
 from fedsim.data.samples import ClientData, Samples
 from fedsim.training.backends.base import Backend
 from fedsim.training.backends.loop.backend import LoopBackend
-from fedsim.training.layout import Layout
+from fedsim.training.comparison import Results, failure, first_difference, named
 from fedsim.training.local_training import LocalTraining
 from fedsim.training.model import Model
 from fedsim.training.objective import Terms
@@ -20,12 +19,9 @@ from fedsim.training.settings import ClientSettings
 from fedsim.training.trainer import Trainer
 
 BackendFactory = Callable[[Model, ClientSettings], Backend]
-Results = dict[str, Tensor]
 
 # A step moves the weights by this share of their norm: enough to matter in the next one.
 _STEP = 0.01
-# The largest difference allowed: as a share of a tensor's own norm, and of all its kind's.
-_TOLERANCES = {torch.float64: (1e-7, 1e-10), torch.float32: (1e-3, 1e-5)}
 
 
 def disagreement(build: BackendFactory, model: Model, examples: Samples, width: int) -> str | None:
@@ -47,32 +43,6 @@ def disagreement(build: BackendFactory, model: Model, examples: Samples, width: 
     if name := first_difference(found, trial.wanted):
         return f"it differs from plain PyTorch in {name}"
     return None
-
-
-def failure(action: Callable[[], object]) -> str | None:
-    """The first sentence of the exception that `action` raises, if it does."""
-    try:
-        action()
-    except Exception as error:
-        return str(error).partition("\n")[0].partition(". ")[0][:160] or type(error).__name__
-    return None
-
-
-def first_difference(found: Results, wanted: Results) -> str | None:
-    """A tensor that should be zero holds rounding errors, which are judged by its kind's norm."""
-    norms = {name: float(value.norm()) for name, value in wanted.items()}
-    for name, value in wanted.items():
-        own, shared = _TOLERANCES[value.dtype]
-        kind = name.partition("'")[0]
-        largest = max(norm for other, norm in norms.items() if other.startswith(kind))
-        if not float((found[name] - value).norm()) <= own * norms[name] + shared * largest:
-            return name
-    return None
-
-
-def named(kind: str, layout: Layout, flat: Tensor) -> Results:
-    parts = zip(layout.parameters.names, layout.parameters.split(flat), strict=True)
-    return {f"the {kind} of '{name}'": value for name, value in parts}
 
 
 class _Trial:
@@ -102,7 +72,8 @@ class _Trial:
             training.plan = replace(training.plan, lr=self._lr)
             step = training.descend(self._start, Terms(), None) - self._start
         results = named("training step", layout, step) | named("gradient", layout, gradient)
-        for name, value in zip(layout.buffer_names, training.buffers, strict=True):
+        buffers = layout.split_buffers(training.buffers)
+        for name, value in zip(layout.buffer_names, buffers, strict=True):
             finite = value.to(layout.dtype).nan_to_num(0, 0, 0)  # a mask may hold infinities
             results[f"the buffer '{name}'"] = finite
         with seeded(0, "probe"):

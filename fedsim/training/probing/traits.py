@@ -70,6 +70,8 @@ class Traits:
     """What a backward pass keeps for each example."""
     convolution_work: int
     """Multiplications in convolutions for each example."""
+    head: str | None = None
+    """The dense or convolutional layer that it calls last."""
 
     @property
     def leaves_no_trace(self) -> bool:
@@ -115,7 +117,7 @@ def find_traits(original: ModuleWithLoss, examples: SampleStore, may_hash: bool 
     evaluated = _run(probe, False, values, batch)
     passes = first, evaluated
     with seeded(0, "probe"):
-        pointwise_norms, convolution_work = _watch_layers(probe.train(), batch, size)
+        pointwise_norms, convolution_work, head = _watch_layers(probe.train(), batch, size)
         kept = _bytes_kept(probe, batch)
         kept_for_half = _bytes_kept(probe, halves[0])
         is_users = any(map(_is_users, probe.modules()))
@@ -165,6 +167,7 @@ def find_traits(original: ModuleWithLoss, examples: SampleStore, may_hash: bool 
         pointwise_norms=pointwise_norms,
         bytes_per_example=max((kept - kept_for_half) // half, examples.sample_bytes),
         convolution_work=convolution_work,
+        head=head,
     )
 
 
@@ -231,16 +234,21 @@ def _equal(one: Tensor, other: Tensor) -> bool:
     )
 
 
-def _watch_layers(probe: ModuleWithLoss, batch: Collated, size: int) -> tuple[tuple[str, ...], int]:
+def _watch_layers(
+    probe: ModuleWithLoss, batch: Collated, size: int
+) -> tuple[tuple[str, ...], int, str | None]:
     module = probe.module
-    kinds = _BatchNorm | nn.Conv1d | nn.Conv2d | nn.Conv3d
+    kinds = _BatchNorm | nn.Conv1d | nn.Conv2d | nn.Conv3d | nn.Linear
     names = {layer: name for name, layer in module.named_modules() if isinstance(layer, kinds)}
     pointwise_norms: list[str] = []
     work: list[int] = []
+    last: dict[str, str] = {}
 
     def watch(layer: Any, _: object, output: Tensor) -> None:
         if not isinstance(layer, _BatchNorm):
-            work.append(output.numel() * layer.weight[0].numel())
+            last["head"] = names[layer].partition(".lora_")[0]  # an adapter belongs to its layer
+            if not isinstance(layer, nn.Linear):
+                work.append(output.numel() * layer.weight[0].numel())
         elif output.numel() == size * layer.num_features:
             pointwise_norms.append(names[layer])
 
@@ -249,7 +257,7 @@ def _watch_layers(probe: ModuleWithLoss, batch: Collated, size: int) -> tuple[tu
         probe.task.call(module, *batch.clone())
     for hook in hooks:
         hook.remove()
-    return tuple(pointwise_norms), sum(work) // size
+    return tuple(pointwise_norms), sum(work) // size, last.get("head")
 
 
 def _bytes_kept(probe: ModuleWithLoss, batch: Collated) -> int:

@@ -8,9 +8,11 @@ from pathlib import Path
 
 import pytest
 from filelock import FileLock
-from support import COMMAND, assert_identical, invoke, wait_for_rounds, write_mnist
+from support import COMMAND, assert_identical, invoke, untimed_metrics, wait_for_rounds, write_mnist
 
 from fedsim.core.options import dotted
+from fedsim.experiments.reports import summary
+from fedsim.experiments.reports.study import Study
 from fedsim.experiments.scenario.bundled import bundled_scenarios
 from fedsim.experiments.scenario.draft import parse_grid
 
@@ -217,3 +219,16 @@ def test_what_a_kill_leaves_before_a_run_has_begun_is_cleared():
 
 def test_a_key_that_both_a_variant_and_the_grid_set_is_refused():
     assert "sets strategy.name too" in sweep("stragglers", "--over=strategy.name=isgd").stderr
+
+
+def test_a_budget_compares_runs_at_equal_gradient_evaluations():
+    Path("budget.toml").write_text(
+        "rounds = 5\ndata.train_size = 100\nruntime.workers = 1\n[sweep]\nbudget = 450\n"
+        'over.strategy.name = ["fedavg", "fedsam"]'
+    )
+    assert invoke("sweep", "budget.toml", "--out=out").exit_code == 0
+    study = Study.read(Path("out"))
+    for setting, rounds in zip(study.compared, (4, 2), strict=True):
+        rows = untimed_metrics(setting.runs[0].folder)
+        assert setting.values("test_loss") == [rows[rounds - 1]["test_loss"]]
+    assert "within 450 gradient evaluations" in summary.caption(study)

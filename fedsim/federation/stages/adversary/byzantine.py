@@ -28,8 +28,11 @@ class Adversary(Options):
     def step(self, honest: Tensor, training: LocalTraining) -> Tensor:
         return honest
 
+    def check(self, cohort: int, hostile: int) -> None:
+        """Warn of an attack that has no effect in a usual round."""
 
-class _Byzantine(Adversary):
+
+class Byzantine(Adversary):
     clients: NonNegativeInt | list[NonNegativeInt] = 1
     """How many clients are Byzantine, chosen by the seed; or a list of which."""
 
@@ -48,7 +51,7 @@ class _Byzantine(Adversary):
         )
 
 
-class LabelFlip(_Byzantine):
+class LabelFlip(Byzantine):
     """Clients that train on class K-1-k for class k, or on negated regression targets."""
 
     def targets(self, honest: Tensor, spec: DataSpec) -> Tensor:
@@ -62,7 +65,7 @@ class LabelFlip(_Byzantine):
         return flipped.where(honest != spec.ignore_index, honest) if spec.positions else flipped
 
 
-class SignFlip(_Byzantine):
+class SignFlip(Byzantine):
     """Clients that send their step reversed."""
 
     scale: PositiveFloat = 1.0
@@ -72,7 +75,7 @@ class SignFlip(_Byzantine):
         return -self.scale * honest
 
 
-class Noise(_Byzantine):
+class Noise(Byzantine):
     """Clients that add Gaussian noise to their step."""
 
     scale: PositiveFloat = 1.0
@@ -97,6 +100,9 @@ class ByzantineClients(Stage):
         if not len(self.clients):
             return {}
         return {"Byzantine": f"client {abridge(self.clients, limit=10)}"}
+
+    def check(self, population: int, cohort: int, later: list[Stage]) -> None:
+        """Raise `InputError` if the attack cannot go with these other stages."""
 
     def poison(self, samples: SampleStore, owners: Integers, spec: DataSpec) -> SampleStore:
         if not len(self.clients):

@@ -23,7 +23,7 @@ def counted(training: LocalTraining, parameters: Tensor, steps: Integers) -> Ten
     A counter's own value will not do, because a module may run a layer only on certain data. How
     far a step moves it is therefore measured on blank samples. None if there is no counter.
     """
-    trainer, layout = training.trainer, training.trainer.model.layout
+    trainer, layout = training.trainer, training.layout
     counters = [
         torch.full(shape, is_batch_counter(name))
         for name, shape in zip(layout.integers.names, layout.integers.shapes, strict=True)
@@ -37,7 +37,7 @@ def counted(training: LocalTraining, parameters: Tensor, steps: Integers) -> Ten
     )
     probe.descend(parameters.clone(), Terms(), None)
     before = first.integers.cpu()
-    change = layout.join_buffers(probe.buffers, (1,)).integers.cpu() - before
+    change = probe.buffers.integers.cpu() - before
     return before + torch.from_numpy(steps)[:, None] * change * layout.integers.join(counters)
 
 

@@ -12,11 +12,11 @@ from torch import Tensor
 from fedsim.core.errors import InputError, abridge
 from fedsim.core.randomness import secret_normal
 from fedsim.federation.cohort import Cohort
-from fedsim.federation.messages import COUNTS_OF_WORK, TRUTH, UPDATE, Report, Scores
+from fedsim.federation.messages import COUNTS_OF_WORK, TRUTH, UPDATE, Report
 from fedsim.federation.replies import Replies
 from fedsim.federation.rounds import Outcome
 from fedsim.federation.stages.base import Outgoing, Stage, TrialRound
-from fedsim.federation.stages.gate import Gate
+from fedsim.federation.stages.gate import Gate, Totals
 from fedsim.federation.stages.privacy import batch_counters, views
 from fedsim.federation.stages.privacy.disclosures import Disclosure
 from fedsim.federation.stages.privacy.mechanism import NOISE_PURPOSE, Mechanism
@@ -107,7 +107,11 @@ class PrivacyGate(Gate):
             attachments={n: v for n, v in outgoing.attachments.items() if self._may_attach(n)},
         )
 
-    def scores(self, evaluate: Callable[[], Scores]) -> Scores:
+    @property
+    def passes_polls(self) -> bool:
+        return False
+
+    def scores(self, evaluate: Callable[[], dict[str, Totals]]) -> dict[str, Totals]:
         return evaluate() if Disclosure.METRICS in self.disclosed else {}
 
     def description(self, text: str) -> str:
@@ -132,6 +136,10 @@ class PrivacyGate(Gate):
         return is_noised or _ATTACHMENTS.get(kind) in self.disclosed
 
     # The server half.
+
+    @property
+    def needs_true_updates(self) -> str:
+        return "" if self.mechanism.on_client else "privacy noise at the server"
 
     def federation(self, federation: Federation) -> Federation:
         return views.PrivateFederation(**_fields(federation))

@@ -18,6 +18,7 @@ from fedsim.federation.stages.privacy.mechanism import Mechanism, noise_scales
 from fedsim.federation.stages.privacy.settings import PrivacySettings
 from fedsim.federation.stages.recording.settings import RecordSettings
 from fedsim.federation.strategy import Federation, Strategy
+from fedsim.federation.strategy_kinds import AsyncStrategy, SelectingStrategy
 from fedsim.training.layout import Layout
 
 logger = logging.getLogger(__name__)
@@ -57,7 +58,8 @@ class Privacy:
             evaluator.strategy, federation, on_client, amplified and server.log_clients
         )
         rate, steps = federation.cohort_size / population if amplified else 1.0, rounds
-        if on_client:
+        # Where the cohorts are not known beforehand, a client may be in every one.
+        if on_client and not isinstance(evaluator.strategy, AsyncStrategy | SelectingStrategy):
             counts = np.zeros(population, np.int64)
             for round in range(1, rounds + 1):
                 counts[server.cohort(federation.seed, round, population)] += 1
@@ -76,7 +78,7 @@ class Privacy:
         )
         if settings.buffers == "send" and not federation.layout.buffer_names:
             logger.warning("privacy.buffers has no effect: the model has no buffers that change.")
-        disclosed = from_clients(settings, federation.layout, evaluator.asks_clients)
+        disclosed = from_clients(settings, federation.layout, evaluator.reads_client_data)
         disclosed |= {Disclosure.SCALING} if fitted else set()
         disclosed |= {Disclosure.VOCABULARY} if spec.vocabulary else set()
         if isinstance(record := context.sections.get("record"), RecordSettings):
@@ -149,6 +151,17 @@ def _refuse_if_unsound(
             "privacy: pooled data has no clients to protect. Remove [privacy], or choose another "
             "strategy."
         )
+    if isinstance(strategy, SelectingStrategy):
+        if type(strategy).poll is not SelectingStrategy.poll:
+            raise InputError(
+                "privacy: the strategy polls its clients, and no noise covers their answers or the "
+                "choice that follows from them. Remove [privacy], or choose another strategy."
+            )
+        if not on_client:
+            raise InputError(
+                "privacy.noise_at: noise on the sum does not cover a cohort that the strategy "
+                'chooses. Set privacy.noise_at = "client".'
+            )
     if not on_client and (strategy.single_updates or strategy.client_state(federation.start)):
         raise InputError(
             "privacy.noise_at: noise on the sum does not cover a strategy that reads single "

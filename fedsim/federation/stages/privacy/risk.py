@@ -59,12 +59,19 @@ class RiskEstimate(Stage):
 
     def after_descent(self, descent: Descent, result: Tensor) -> Tensor:
         training, mechanism = descent.training, self.mechanism
+        if not descent.can_be_replayed:
+            raise InputError(
+                "privacy.risk_client: the estimate repeats plain local training of the whole "
+                "model, and this strategy trains otherwise. Remove it, or choose another strategy."
+            )
         row = np.flatnonzero(training.clients == self.neighbour.clients[0])
         if len(row):
             trainer = replace(training.trainer, data=self.neighbour.to(training.trainer.device))
             tolerance = None if descent.tolerance is None else descent.tolerance[row]
             start, terms = descent.start[row], descent.terms.select(row, descent.start)
-            other = training.again(trainer, row).descend(start, terms, tolerance)
+            procedure, epochs = descent.procedure, descent.procedure.epochs
+            procedure = procedure if epochs is None else replace(procedure, epochs=epochs[row])
+            other = training.again(trainer, row).descend(start, terms, tolerance, procedure)
             difference = (
                 mechanism.clip(other - start) - mechanism.clip(result[row] - start)
             ).double()

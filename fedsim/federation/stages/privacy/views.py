@@ -1,6 +1,7 @@
 """The strategy interface under privacy: it hands out nothing that would make epsilon untrue."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,8 +14,8 @@ from fedsim.federation.replies import Replies
 from fedsim.federation.stages.base import Stage
 from fedsim.federation.stages.privacy.mechanism import NOISE_PURPOSE
 from fedsim.federation.strategy import Federation, Server, Tensors
-from fedsim.training.local_training import LocalTraining
-from fedsim.training.objective import Pull
+from fedsim.training.local_training import LocalTraining, Procedure
+from fedsim.training.objective import Terms
 
 STEP = "delta"
 
@@ -62,40 +63,40 @@ class NoisedCohort(PrivateCohort):
         self._result = result
         self._has_descended = self._has_stopping_test = False
         self.to_replay: Tensor | None = None
-        """The noised model, if a penalty function of the strategy saw the steps before it."""
+        """The noised model, if a function of the strategy saw the data or the steps before it."""
 
     @property
     def steps(self) -> Tensor:
         if self._has_stopping_test:
-            raise uncovered("reads cohort.steps after a stopping test")
+            raise uncovered("reads cohort.steps after a stopping test or a loop of its own")
         return super().steps if self._has_descended else torch.zeros_like(super().steps)
 
     def gradient(self, at: Tensor) -> Tensor:
         raise uncovered("takes gradients outside local training")
 
-    def descend(
-        self,
-        start: Tensor,
-        pull: Pull | None = None,
-        *,
-        linear: Tensor | None = None,
-        penalty: Callable[[Tensor], Tensor] | None = None,
-        tolerance: float | Tensor | None = None,
+    def loss(self, at: Tensor, buffers: Tensor | None = None) -> Tensor:
+        raise uncovered("reads its clients' losses")
+
+    def _descend(
+        self, start: Tensor, terms: Terms, tolerance: Tensor | None, procedure: Procedure
     ) -> Tensor:
         if self._has_descended:
             raise uncovered("trains more than once a round")
-        self._has_descended, self._has_stopping_test = True, tolerance is not None
+        self._has_descended = True
+        self._has_stopping_test = tolerance is not None or procedure.loop is not None
         if self._result is not None:
-            if penalty is not None:  # whatever it notes down, it now notes of the noised model
+            if (
+                terms.penalty is not None
+            ):  # whatever it notes down, it now notes of the noised model
                 with torch.enable_grad():
-                    penalty(self._result.clone().requires_grad_())
+                    terms.penalty(self._result.clone().requires_grad_())
             return self._result
-        if penalty is None:
-            return super().descend(start, pull, linear=linear, tolerance=tolerance)
+        if procedure.buffers is not None:  # they have no noise, so the strategy must not see them
+            procedure = replace(procedure, buffers=procedure.buffers.clone())
+        if terms.penalty is None and not procedure.runs_own_code:
+            return super()._descend(start, terms, tolerance, procedure)
         # The noise is added to `start`, which the function must not be able to change.
-        result = super().descend(
-            start.clone(), pull, linear=linear, penalty=penalty, tolerance=tolerance
-        )
+        result = super()._descend(start.clone(), terms, tolerance, procedure)
         self.to_replay = result.clone()
         return result
 

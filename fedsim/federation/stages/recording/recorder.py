@@ -36,6 +36,10 @@ class Recorder(Stage):
     plan: dict[int, set[int]]
     truth: bool
 
+    @property
+    def needs_true_updates(self) -> str:
+        return "[record]"
+
     def notes(self) -> dict[str, str]:
         count, first = sum(map(len, self.plan.values())), min(self.plan)
         truth = ", with the clients' samples" if self.truth else ""
@@ -43,11 +47,11 @@ class Recorder(Stage):
 
     def after_descent(self, descent: Descent, result: Tensor) -> Tensor:
         training = descent.training
-        if training.descents > 1 or descent.terms.penalty is not None:
+        if training.descents > 1 or descent.terms.penalty or not descent.can_be_replayed:
             raise InputError(
-                "record: a strategy that trains twice a round, or on a penalty function, sends no "
-                "update that an attack could replay. Remove [record], or use only a pull and a "
-                "linear term."
+                "record: a strategy that trains twice a round, on part of the model, or with a "
+                "penalty, loss, rule or loop of its own, sends no update that an attack could "
+                "replay. Remove [record], or use only a pull and a linear term."
             )
         chosen = self.plan.get(training.round, set())
         for row, client in enumerate(training.clients.tolist()):

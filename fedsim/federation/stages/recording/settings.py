@@ -25,7 +25,7 @@ class RecordSettings(Options):
     """Also keep the clients' samples and labels, apart from the updates, for scoring attacks."""
 
     def plan(
-        self, federation: Federation, online: Callable[[int], Integers], rounds: int
+        self, federation: Federation, online: Callable[[int], Integers | None], rounds: int
     ) -> dict[int, set[int]]:
         """The clients to record in each round."""
         population = len(federation.sizes)
@@ -35,9 +35,16 @@ class RecordSettings(Options):
                 "only those."
             )
         listed = set(range(population) if self.clients is None else self.clients)
+        if online(1) is None:
+            if self.rounds is None or not listed:
+                raise InputError(
+                    "record.rounds: under this strategy it is not known beforehand who trains "
+                    "when. List the rounds in which to record those that do."
+                )
+            return dict.fromkeys(self.rounds, listed)
         waiting, plan = set(listed), {}
         for round in range(1, rounds + 1) if self.rounds is None else self.rounds:
-            cohort = online(round)
+            cohort = np.asarray(online(round))
             trained = cohort[np.flatnonzero(federation.sizes.numpy()[cohort])].tolist()
             if chosen := (waiting if self.rounds is None else listed).intersection(trained):
                 plan[round] = chosen
@@ -46,7 +53,7 @@ class RecordSettings(Options):
                 break
         if not plan:
             first = (self.rounds or [1])[0]
-            present = abridge(online(first))
+            present = abridge(np.asarray(online(first)))
             raise InputError(
                 "record: this would record nothing, since none of these clients trains in those "
                 f"rounds. Round {first} has client {present}; list one of them, or leave "

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedsim.data.samples import Request, Samples, SampleStore
+from fedsim.data.samples import ClientData, Request, Samples, SampleStore
 from fedsim.training.backends.base import Backend
 from fedsim.training.backends.chains import Link
 from fedsim.training.backends.compiled.layers import takes
@@ -53,7 +54,11 @@ class CompiledBackend(Backend):
         self._chain = chain
         body = _body(chain, model)
         self._takes_logarithms = len(body) < len(chain)
-        self._machine = Machine(body, model, settings, target or Target.of_host())
+        self._machine_for = cache(
+            partial(Machine, body, model, settings, target or Target.of_host())
+        )
+        """For the parameters that are trained."""
+        self._machine = self._machine_for(None)
         self._rows_are_read = False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -64,15 +69,17 @@ class CompiledBackend(Backend):
         is_one_job = run.batcher.is_resident and (run.steps <= run.steps_per_epoch).all()
         is_bare = problem.start.dim() == 1 and problem.terms.linear is None
         is_bare &= problem.tolerance is None and problem.terms.penalty is None
+        is_bare &= problem.rule is None and bool(run.steps.all())
         if is_one_job and is_bare and len(run.clients) >= _CLIENTS_IN_A_SUM[0] * _SUMS:
             return self._summed(run, problem)
-        own = CompiledRun(self._machine, self.settings, run, problem)
+        own = CompiledRun(self._machine_for(problem.trained), self.settings, run, problem)
         return own.descend(problem.tolerance, self.stopping_test_gives_step(run))
 
     def _summed(self, run: LocalRun, problem: LocalProblem) -> Tensor:
         """Whether the rows are kept changes no result: training again gives the same bits."""
         start = problem.start.detach().clone()  # the strategy may change its own meanwhile
-        own = CompiledRun(self._machine, self.settings, run, replace(problem, start=start))
+        machine = self._machine_for(problem.trained)
+        own = CompiledRun(machine, self.settings, run, replace(problem, start=start))
         groups = max(_SUMS, len(run.clients) // _CLIENTS_IN_A_SUM[1])
         change, losses, kept = own.sum_of_changes(groups, self._rows_are_read)
         run.count_steps(np.arange(len(run.clients)), run.steps)
@@ -98,6 +105,23 @@ class CompiledBackend(Backend):
         for inputs, targets in self._evaluation_batches(samples):
             outputs = self._machine.predict(parameters, inputs)
             yield outputs.log_softmax(1) if self._takes_logarithms else outputs, targets
+
+    def client_scores(
+        self, run: LocalRun, problem: LocalProblem, data: ClientData
+    ) -> dict[str, Tensor]:
+        rows, sizes = data.rows_of(run.clients)
+        fits = 0 < len(rows) * self._machine.outputs <= _MOST_OUTPUTS
+        if not (fits and isinstance(data.samples, Samples)):
+            return super().client_scores(run, problem, data)
+        task, (inputs, targets) = self.model.task, data.samples.tensors
+        start = problem.start.squeeze(0) if problem.start.dim() > 1 else problem.start
+        outputs, targets = self._machine.predict_runs(start, inputs, rows, sizes), targets[rows]
+        outputs = outputs.log_softmax(1) if self._takes_logarithms else outputs
+        each = torch.vmap(task.totals)(outputs[:, None], targets[:, None])
+        each |= {"loss": task.losses(outputs, targets), "count": torch.ones(len(rows))}
+        owners = torch.from_numpy(np.repeat(np.arange(len(sizes)), sizes))
+        zeros = torch.zeros(len(sizes), dtype=torch.float64)
+        return {name: zeros.index_add(0, owners, values.double()) for name, values in each.items()}
 
     def _evaluation_batches(self, samples: SampleStore) -> Iterator[tuple[Tensor, Tensor]]:
         if isinstance(samples, Samples):  # views, so only the outputs take memory

@@ -10,8 +10,13 @@ from fedsim.training.backends.compiled.machine import Machine, addresses
 from fedsim.training.backends.compiled.network import Routine
 from fedsim.training.backends.compiled.program import JOB, Memory
 from fedsim.training.batches import Selection
+from fedsim.training.gradient_rule import Rule, apply_rule
 from fedsim.training.local_run import LocalProblem, LocalRun
 from fedsim.training.settings import ClientSettings
+
+# Under a strategy's rule, clients step in groups whose weights take this much, so that the few
+# tensors of a step stay in the cache between the kernels and the rule.
+_GROUP_BYTES = 4 * 2**20
 
 
 class CompiledRun:
@@ -21,7 +26,7 @@ class CompiledRun:
         self, machine: Machine, settings: ClientSettings, run: LocalRun, problem: LocalProblem
     ) -> None:
         self._machine, self._settings, self._run = machine, settings, run
-        self._penalty = problem.terms.penalty
+        self._penalty, self._rule = problem.terms.penalty, problem.rule
         self._starts = _by_rows(problem.start, (len(run.clients), machine.size))
         self._result = self._new_rows()
         curvature, offset = problem.terms.as_affine(settings.l2_penalty, self._starts)
@@ -47,7 +52,9 @@ class CompiledRun:
                     threshold[rows] = tolerance.numpy(force=True)[rows] * jobs["norm"]
                 goes_on = ~(jobs["norm"] <= threshold[rows])
                 if (reuses := goes_on & test_gives_step[rows]).any():
-                    self._step_along(gradients, rows[reuses], jobs["loss"][reuses])
+                    self._step_along(addresses(gradients, rows[reuses]), rows[reuses])
+                    run.work.loss_sum.numpy()[rows[reuses]] += jobs["loss"][reuses]
+                    run.count_full_pass(rows[reuses], -1)
                 rows, training = rows[goes_on], rows[goes_on & ~reuses]
             if not len(rows):
                 break
@@ -80,6 +87,13 @@ class CompiledRun:
 
     def _train(self, rows: Integers, epoch: int) -> None:
         run = self._run
+        if self._rule is not None:
+            most = max(torch.get_num_threads(), _GROUP_BYTES // self._starts[0].nbytes)
+            self._weights()
+            for group in np.split(rows, range(most, len(rows), most)):
+                for selection in run.selections(group, epoch, 1):
+                    self._follow(self._rule, group[: len(selection.counts)], selection)
+            return
         # A strategy's own function is differentiated by PyTorch, between the steps.
         span = 1 if self._penalty else int(run.steps_per_epoch.max())
         for selection in run.selections(rows, epoch, span):
@@ -88,13 +102,35 @@ class CompiledRun:
             self._take_steps(Routine.TRAIN, jobs, own, -(-selection.counts // run.width))
             run.work.loss_sum.numpy()[own] += jobs["loss"]
 
-    def _step_along(self, gradients: Tensor, rows: Integers, losses: Memory) -> None:
+    def _follow(self, rule: Rule, rows: Integers, selection: Selection) -> None:
+        """One step, along what the rule makes of the batches' gradients."""
+        places, work = np.arange(len(rows)), self._run.work
+        prepared = self._jobs(rows, selection)
+        prepared["offset"] = 0
+
+        def differentiate(at: Tensor, is_first: bool) -> Tensor:
+            at, gradients, jobs = _by_rows(at, at.shape), at.new_empty(at.shape), prepared.copy()
+            jobs["start"], jobs["gradient_out"] = (
+                addresses(at, places),
+                addresses(gradients, places),
+            )
+            self._machine.run(Routine.DIFFERENTIATE, jobs)
+            if is_first:
+                work.loss_sum.numpy()[rows] += jobs["loss"]
+            return gradients
+
+        is_run = np.array_equal(rows, rows[0] + places)
+        weights = self._result[rows[0] : rows[0] + len(rows)] if is_run else self._result[rows]
+        gradients, further = apply_rule(rule, rows, weights, differentiate)
+        work.step_examples[rows] += further * selection.counts
+        gradients = _by_rows(gradients, gradients.shape)
+        self._step_along(addresses(gradients, places), rows)
+
+    def _step_along(self, gradients: Memory, rows: Integers) -> None:
         jobs = self._jobs(rows)
-        jobs["gradient_in"] = addresses(gradients, rows)
+        jobs["gradient_in"] = gradients
         jobs["step"] += 1
         self._take_steps(Routine.STEP, jobs, rows, np.ones_like(rows))
-        self._run.work.loss_sum.numpy()[rows] += losses
-        self._run.count_full_pass(rows, -1)
 
     def _take_steps(self, routine: Routine, jobs: Memory, rows: Integers, steps: Integers) -> None:
         jobs["result"] = addresses(self._result, rows)

@@ -30,8 +30,14 @@ _SLICES_PER_PREDICTION_JOB = 8
 
 class Machine:
     def __init__(
-        self, chain: list[Link], model: Model, settings: ClientSettings, target: Target
+        self,
+        chain: list[Link],
+        model: Model,
+        settings: ClientSettings,
+        target: Target,
+        trained: frozenset[str] | None = None,
     ) -> None:
+        trained = trained or frozenset(model.layout.parameters.names)
         self.dtype, self.size = model.layout.dtype, model.layout.parameters.size
         self._shape, (self.outputs,) = chain[0].before, chain[-1].after
         self._classifies = isinstance(model.task, Classification)
@@ -49,7 +55,7 @@ class Machine:
             for link in chain
             if link.names
         )
-        self._new_network = partial(Network, chain, model, settings, target, self.capacity)
+        self._new_network = partial(Network, chain, model, settings, target, self.capacity, trained)
         self._lock = threading.Lock()  # a strategy may read its results late, on any thread
         self._networks = [self._new_network()]
 
@@ -75,13 +81,21 @@ class Machine:
             self._networks[0].library.call_in_parallel(drive().kernel, arguments)
 
     def predict(self, parameters: Tensor, inputs: Tensor) -> Tensor:
-        parameters, inputs = parameters.to(self.dtype).contiguous(), self.checked(inputs)
-        outputs, rows = inputs.new_empty(len(inputs), self.outputs), np.arange(len(inputs))
-        size = _SLICES_PER_PREDICTION_JOB * self.slice
-        firsts = rows[::size]
-        jobs = np.zeros(len(firsts), JOB)
-        jobs["samples"] = jobs["width"] = jobs["remaining"] = np.minimum(len(rows) - firsts, size)
-        jobs["slice"], jobs["start"] = self.slice, parameters.data_ptr()
+        rows, size = np.arange(len(inputs)), _SLICES_PER_PREDICTION_JOB * self.slice
+        return self.predict_runs(
+            parameters, inputs, rows, np.minimum(len(rows) - rows[::size], size)
+        )
+
+    def predict_runs(
+        self, parameters: Tensor, inputs: Tensor, rows: Memory, sizes: Memory
+    ) -> Tensor:
+        """For these `rows` of the inputs, in runs of `sizes`, each with a row of `parameters`."""
+        parameters, inputs = parameters.detach().to(self.dtype).contiguous(), self.checked(inputs)
+        outputs, firsts = inputs.new_empty(len(rows), self.outputs), sizes.cumsum() - sizes
+        jobs = np.zeros(len(sizes), JOB)
+        jobs["samples"] = jobs["remaining"] = sizes
+        jobs["width"] = np.maximum(sizes, 1)
+        jobs["slice"], jobs["start"] = self.slice, addresses(parameters, np.arange(len(sizes)))
         jobs["inputs"], jobs["rows"] = inputs.data_ptr(), rows.ctypes.data + rows.itemsize * firsts
         jobs["outputs"] = addresses(outputs, firsts)
         self.run(Routine.PREDICT, jobs)

@@ -58,16 +58,19 @@ class Network:
         settings: ClientSettings,
         target: Target,
         capacity: int,
+        trained: frozenset[str],
     ) -> None:
         dtype = np.dtype(f"f{model.layout.dtype.itemsize}")
         self.library, self._settings = library_for(target, 8 * dtype.itemsize), settings
         self._space = space = Workspace(dtype, target.vector_bits // 8 // dtype.itemsize, capacity)
         packing = model.layout.parameters
-        self._weights, self._gradient, self._offset = (Parameters(space, packing) for _ in range(3))
+        self._weights, self._gradient, self._offset = (
+            Parameters(space, packing, trained) for _ in range(3)
+        )
         count = 2 if settings.optimizer != "sgd" else 1 if settings.momentum else 0
         self.moments = space.zeros(count * self._weights.flat.size)
         weights = self._weights.stored | _frozen(space, chain, packing.names)
-        self._passes = net = Passes(space, weights, frozenset(packing.names))
+        self._passes = net = Passes(space, weights, trained)
         x = space.activations(chain[0].before, is_flat=True, has_errors=False)
         samples = Field("rows"), Field("done"), BATCH
         net.forward.append(memory.gather(x.values, x.pitch, Field("inputs"), x.features, *samples))
@@ -113,7 +116,7 @@ class Network:
     def _products(self, into: Parameters, accumulates: Argument, scale: Argument) -> list[Call]:
         calls = []
         for name, left, right in self._passes.gradients:
-            if name in into.stored:
+            if name in self._passes.trained:
                 target = Matrix.of(into.stored[name][:, : right.shape[1]], batched=False)
                 zeros = self._space.zeros(right.shape[1])
                 calls += [
@@ -143,8 +146,8 @@ class Network:
         calls = [memory.clear(stored, stored.size) for stored in self._weights.padded()]
         calls += [memory.clear(v, v.size).when("gradient_in") for v in self._gradient.padded()]
         calls += [memory.clear(self._offset.flat, self._space.lanes)]
-        calls += self._weights.load("start") + self._offset.load("offset")
-        calls += self._gradient.load("gradient_in")
+        calls += self._weights.load("start") + self._offset.load("offset", trained_only=True)
+        calls += self._gradient.load("gradient_in", trained_only=True)
         if self.moments.size:
             cleared = memory.clear(self.moments, Field("training") * self.moments.size)
             loaded = copy(self.moments, Outside(Field("moments_in")))

@@ -58,19 +58,26 @@ def parameter_view(stored: Memory, shape: tuple[int, ...]) -> Memory:
 
 
 class Parameters:
-    """A number for each trained parameter, stored end to end: weights, or their gradient."""
+    """A number for each parameter, stored end to end: weights, or their gradient.
 
-    def __init__(self, space: Workspace, packing: Packing) -> None:
+    Those that are `trained` come first, and `flat` holds only them.
+    """
+
+    def __init__(self, space: Workspace, packing: Packing, trained: frozenset[str]) -> None:
         self._shapes = dict(zip(packing.names, map(tuple, packing.shapes), strict=True))
-        shapes = [space.stored_shape(shape) for shape in self._shapes.values()]
+        self._trained, names = trained, sorted(packing.names, key=lambda name: name not in trained)
+        shapes = [space.stored_shape(self._shapes[name]) for name in names]
         ends = np.cumsum([math.prod(shape) for shape in shapes])
-        self.flat = space.zeros(int(ends[-1]))
-        parts = zip(packing.names, np.split(self.flat, ends[:-1]), shapes, strict=True)
+        whole = space.zeros(int(ends[-1]))
+        self.flat = whole[: ends[len(trained) - 1]]
+        parts = zip(names, np.split(whole, ends[:-1]), shapes, strict=True)
         self.stored = {name: part.reshape(shape) for name, part, shape in parts}
 
-    def load(self, field: str) -> list[Call]:
+    def load(self, field: str, trained_only: bool = False) -> list[Call]:
         """From the vector at the job's `field`, if there is one."""
-        return [copy(own, outside).when(field) for own, outside in self._pairs(field)]
+        pairs = zip(self._shapes, self._pairs(field), strict=True)
+        wanted = (pair for name, pair in pairs if name in self._trained or not trained_only)
+        return [copy(own, outside).when(field) for own, outside in wanted]
 
     def store(self, field: str) -> list[Call]:
         return [copy(outside, own).when(field) for own, outside in self._pairs(field)]

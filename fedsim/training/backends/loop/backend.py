@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from itertools import count
+from functools import cached_property
+from itertools import compress, count
 
 import numpy as np
 import torch
@@ -10,10 +11,12 @@ from torch import Tensor
 from torch.nn.utils import clip_grad_norm_
 
 from fedsim.core.errors import InputError
-from fedsim.core.randomness import hashed, seed_global_generators
+from fedsim.core.randomness import GLOBAL_GENERATORS_LOCK, hashed, seed_global_generators
 from fedsim.training.backends.base import Backend
 from fedsim.training.backends.loop.optimizer import Optimizer
+from fedsim.training.batch_loss import Runner
 from fedsim.training.batches import ClientBatch
+from fedsim.training.gradient_rule import Rule, apply_rule
 from fedsim.training.local_run import LocalProblem, LocalRun
 from fedsim.training.model import Model
 from fedsim.training.probing.attributes import changed
@@ -25,7 +28,7 @@ class LoopBackend(Backend):
         result = problem.start.new_empty((len(run.clients), layout.parameters.size))
         for row in range(len(run.clients)):
             client = _Client(self, run, problem, row)
-            with self._constants_watched(client.model):
+            with self._constants_watched(client.model), client.model.training_only(problem.trained):
                 client.descend(None if problem.tolerance is None else problem.tolerance[row])
             result[row] = layout.parameters.join(client.weights).detach()
             for buffer, name in zip(problem.buffers, layout.buffer_names, strict=True):
@@ -35,6 +38,11 @@ class LoopBackend(Backend):
     def gradient(self, run: LocalRun, problem: LocalProblem) -> Tensor:
         clients = (_Client(self, run, problem, row) for row in range(len(run.clients)))
         return torch.stack([client.full_gradient()[1] for client in clients])
+
+    @cached_property
+    def reference(self) -> Model:
+        """A second module, on which a strategy's loss runs other models."""
+        return self.model.copy_to(self.model.device)
 
     @contextmanager
     def _constants_watched(self, model: Model) -> Iterator[None]:
@@ -51,7 +59,9 @@ class LoopBackend(Backend):
 class _Client:
     """One client's module, loaded with its weights and buffers."""
 
-    def __init__(self, backend: Backend, run: LocalRun, problem: LocalProblem, row: int) -> None:
+    def __init__(
+        self, backend: LoopBackend, run: LocalRun, problem: LocalProblem, row: int
+    ) -> None:
         self._backend, self._settings = backend, backend.settings
         self._run, self._rows = run, np.array([row])
         layout, starts = backend.model.layout, problem.start.expand(len(run.clients), -1)
@@ -59,7 +69,10 @@ class _Client:
         self._packing = layout.parameters
         buffers = layout.join_buffers([buffer[row] for buffer in problem.buffers])
         self.model = backend.model.at(starts[row], buffers)
-        self._parameters = [self.model.with_loss.tensor(name) for name in self._packing.names]
+        self._parameters, trained = self.weights, problem.trained
+        self._is_trained = [trained is None or name in trained for name in self._packing.names]
+        self._loss, self._rule = problem.loss, problem.rule
+        self._reference = None if problem.loss is None else backend.reference
 
     @property
     def weights(self) -> list[Tensor]:
@@ -83,9 +96,9 @@ class _Client:
                 loss_sum += loss
                 self._step(optimizer)
                 continue
-            for batch in run.batches(rows[0], epoch):
+            for batch in run.batches(rows[0], epoch, steps[0]):
                 self._zero_grad()
-                loss_sum += self._backward(batch)
+                loss_sum += self._follow(self._rule, batch) if self._rule else self._backward(batch)
                 self._add_terms()
                 self._step(optimizer)
 
@@ -103,8 +116,41 @@ class _Client:
         for parameter in self._parameters if correction != 1 else ():
             parameter.grad = None if parameter.grad is None else correction * parameter.grad
         self._add_terms()
+        return correction * torch.stack(losses).sum(), self._gradient()
+
+    def _gradient(self) -> Tensor:
         gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in self._parameters]
-        return correction * torch.stack(losses).sum(), self._packing.join(gradients)
+        return self._packing.join([gradient.to_dense() for gradient in gradients])
+
+    def _follow(self, rule: Rule, batch: ClientBatch) -> Tensor:
+        """Leave the rule's gradient in `grad`, and return the loss of its first evaluation."""
+        model, reached = self.model, set[int]()
+        weights, before = model.read()
+        after, loss = before, torch.zeros((), device=model.device)
+
+        def differentiate(at: Tensor, is_first: bool) -> Tensor:
+            nonlocal after, loss
+            model.write(at[0], before)
+            self._zero_grad()
+            found = self._backward(batch._replace(samples=batch.samples.clone()))
+            reached.update(id(p) for p in self._parameters if p.grad is not None)
+            if is_first:
+                after, loss = model.read()[1], found
+            return self._gradient()[None]
+
+        gradient, further = apply_rule(rule, self._rows, weights[None].clone(), differentiate)
+        self._run.work.step_examples[self._rows] += further * batch.size
+        model.write(weights, after)
+        parts = zip(
+            self._parameters,
+            self._packing.split(gradient[0].clone()),
+            self._is_trained,
+            strict=True,
+        )
+        for parameter, part, is_trained in parts:
+            is_stepped = is_trained and (id(parameter) in reached or part.any())
+            parameter.grad = part if is_stepped else None
+        return loss
 
     def _zero_grad(self) -> None:
         for parameter in self._parameters:
@@ -115,20 +161,33 @@ class _Client:
         if not model.task.scored(batch.samples.targets):  # whose mean would not be a number
             return torch.zeros((), device=model.device)
         model.set_mode(batch.training, batch.size)
-        if not model.traits.is_thread_safe:
-            seed = int(hashed(0, "module", batch.seed)[0])
-            seed_global_generators(seed, model.device, self._run.wide_seeds)
+        may_draw = not model.traits.is_thread_safe or self._loss is not None
         autocasts = batch.training and self._settings.autocast is not None
         precision = (
             torch.autocast(model.device.type, torch.bfloat16) if autocasts else nullcontext()
         )
-        with torch.enable_grad():
+        with torch.enable_grad(), GLOBAL_GENERATORS_LOCK if may_draw else nullcontext():
+            if may_draw:
+                seed = int(hashed(0, "module", batch.seed)[0])
+                seed_global_generators(seed, model.device, self._run.wide_seeds)
             with precision, model.dropout(np.array([batch.seed])):
-                loss: Tensor = model.with_loss(*batch.samples)
+                loss = self._forward(batch)
             loss = loss if share == 1 else share * loss
             if loss.requires_grad:  # a module may skip all its layers on some batch
                 loss.backward()
         return loss.detach().reshape(())
+
+    def _forward(self, batch: ClientBatch) -> Tensor:
+        own = Runner(self.model, self.model.with_loss)
+        if self._loss is None:
+            return own.loss(*batch.samples)
+        return self._loss(batch.samples, int(self._rows[0]), own, self._other_model)
+
+    def _other_model(self, parameters: Tensor, buffers: list[Tensor]) -> Runner:
+        assert self._reference is not None
+        model = self._reference.at(parameters, self._reference.layout.join_buffers(buffers))
+        model.set_mode(False, 0)
+        return Runner(model, model.with_loss)
 
     @torch.no_grad()
     def _add_terms(self) -> None:
@@ -140,7 +199,8 @@ class _Client:
                 parameter.grad = parameter.grad.add(parameter, alpha=self._settings.l2_penalty)
         if self._terms_gradient is not None:
             extras = self._packing.split(self._terms_gradient(self._packing.join(self._parameters)))
-            for parameter, extra in zip(self._parameters, extras, strict=True):
+            pairs = zip(self._parameters, extras, strict=True)
+            for parameter, extra in compress(pairs, self._is_trained):
                 parameter.grad = extra if parameter.grad is None else parameter.grad + extra
 
     def _step(self, optimizer: Optimizer) -> None:

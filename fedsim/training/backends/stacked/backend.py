@@ -34,9 +34,11 @@ class StackedBackend(Backend):
         penalty = None
         if (function := problem.terms.penalty) is not None:
             penalty = partial(self._penalty_gradient, function, result.copy_(problem.start))
-        stack = replace(stack, moments=optimizers.initial_moments(self.settings, stack.weights))
+        trained = [problem.trained is None or name in problem.trained for name in packing.names]
+        moments = optimizers.initial_moments(self.settings, stack.part(trained).weights)
+        stack = replace(stack, moments=moments)
         into = packing.split(result) + problem.buffers
-        Epochs(self, run, penalty).descend(stack, problem.tolerance, into)
+        Epochs(self, run, penalty, trained, problem.rule).descend(stack, problem.tolerance, into)
         return result
 
     def gradient(self, run: LocalRun, problem: LocalProblem) -> Tensor:

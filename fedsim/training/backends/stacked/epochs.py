@@ -5,8 +5,8 @@ always the first rows of the stack; between epochs, those who have finished leav
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from itertools import count
+from dataclasses import dataclass, replace
+from itertools import compress, count
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -18,6 +18,7 @@ from fedsim.training.backends.stacked import optimizers
 from fedsim.training.backends.stacked.gradients import Gradient, dense
 from fedsim.training.backends.stacked.stack import Stack, norms, per_client
 from fedsim.training.batches import Batch
+from fedsim.training.gradient_rule import Rule, apply_rule
 from fedsim.training.local_run import LocalRun
 
 if TYPE_CHECKING:
@@ -30,6 +31,9 @@ class Epochs:
     run: LocalRun
     penalty: Callable[[Stack], list[Tensor]] | None = None
     """The gradient of a strategy's own function."""
+    trained: Sequence[bool] = ()
+    """For `descend`, which of the weights it trains."""
+    rule: Rule | None = None
 
     def descend(self, stack: Stack, tolerance: Tensor | None, into: list[Tensor]) -> None:
         """Each client's final weights and buffers go to its rows of `into`."""
@@ -41,7 +45,7 @@ class Epochs:
             if tolerance is not None and len(stack):
                 losses, gradients = self.full_gradients(stack)
                 gradients = self._with_penalty(gradients, stack)
-                residual = norms(stack.with_terms(gradients))
+                residual = norms(list(compress(stack.with_terms(gradients), self.trained)))
                 if threshold is None:
                     threshold = torch.empty_like(tolerance)
                     threshold[stack.rows] = tolerance[stack.rows] * residual
@@ -102,14 +106,38 @@ class Epochs:
         return stack[going], going
 
     def _train_on(self, batch: Batch, stack: Stack, loss_sum: Tensor) -> None:
-        losses, parts = self.backend.gradients(stack.weights, stack.buffers, batch)
+        batch = replace(batch, rows=stack.rows)
+        if self.rule is None:
+            losses, parts = self.backend.gradients(stack.weights, stack.buffers, batch)
+        else:
+            losses, parts = self._follow(self.rule, batch, stack)
         if self.penalty is not None:
             parts = self._with_penalty(list(map(dense, parts)), stack)
         loss_sum[: len(stack)] += losses
         self._step(stack, parts)
 
+    def _follow(self, rule: Rule, batch: Batch, stack: Stack) -> tuple[Tensor, Sequence[Gradient]]:
+        """The losses of the rule's first evaluation, and its gradients."""
+        packing, shape = self.backend.model.layout.parameters, (len(stack),)
+        before, losses = [buffer.clone() for buffer in stack.buffers], batch.shares.new_zeros(shape)
+
+        def differentiate(at: Tensor, is_first: bool) -> Tensor:
+            nonlocal losses
+            buffers = stack.buffers if is_first else [buffer.clone() for buffer in before]
+            own = replace(batch, inputs=batch.inputs.clone(), targets=batch.targets.clone())
+            found, parts = self.backend.gradients(packing.stack(at, len(at)), buffers, own)
+            losses = found if is_first else losses
+            pairs = zip(map(dense, parts), self.trained, strict=True)
+            return packing.join([g if kept else torch.zeros_like(g) for g, kept in pairs], shape)
+
+        weights = packing.join(stack.weights, shape)
+        gradient, further = apply_rule(rule, stack.rows, weights, differentiate)
+        self.run.work.step_examples[stack.rows] += further * batch.counts
+        return losses, packing.split(gradient.contiguous())
+
     def _step(self, stack: Stack, gradients: Sequence[Gradient]) -> None:
-        optimizers.step(self.backend.settings, self.run.lr, stack, gradients)
+        own = list(compress(gradients, self.trained))
+        optimizers.step(self.backend.settings, self.run.lr, stack.part(self.trained), own)
 
     def _with_penalty(self, gradients: list[Tensor], stack: Stack) -> list[Tensor]:
         if self.penalty is None:

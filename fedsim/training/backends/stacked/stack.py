@@ -1,7 +1,8 @@
 """Everything that the clients still training hold, with a leading client axis."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ class Stack:
     weights: list[Tensor]
     buffers: list[Tensor]
     moments: list[Tensor]
-    """The optimiser's state."""
+    """The optimiser's state, for the weights that are trained."""
     curvature: Tensor | None
     offset: list[Tensor]
     """With `curvature`, the gradient `curvature * weight + offset` of the objective's own terms."""
@@ -37,6 +38,11 @@ class Stack:
 
     def first(self, count: int) -> "Stack":
         return self if count == len(self) else self[:count]
+
+    def part(self, chosen: Sequence[bool]) -> "Stack":
+        """With only these of the weights, and not copied."""
+        weights, offset = (list(compress(own, chosen)) for own in (self.weights, self.offset))
+        return replace(self, weights=weights, offset=offset)
 
     def with_terms(self, gradients: Sequence[Tensor]) -> list[Tensor]:
         """The objective's gradient, given the data's."""

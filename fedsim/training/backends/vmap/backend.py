@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
+from fedsim.core.randomness import Integers
 from fedsim.training.backends.stacked.backend import StackedBackend
 from fedsim.training.batches import Batch
 from fedsim.training.probing.operations import PADDED_EMBEDDING
@@ -22,48 +23,56 @@ class VmapBackend(StackedBackend):
     def gradients(
         self, weights: list[Tensor], buffers: list[Tensor], batch: Batch
     ) -> tuple[Tensor, list[Tensor]]:
-        arguments = [batch.inputs, batch.targets]
-        if batch.is_padded:
-            if not self.model.is_separable:
-                return self._by_real_size(weights, buffers, batch)
-            arguments.append(batch.shares)
+        groups = self.groups(batch)
+        if len(groups) > 1 or (groups and batch.is_padded):
+            return self._in_groups(groups, weights, buffers, batch)
+        arguments = [batch.inputs, batch.targets, *[batch.shares] * batch.is_padded]
         self.model.set_mode(batch.training, batch.inputs.shape[1])
         leaves = [weight.detach().requires_grad_() for weight in weights]
         own_buffers = [buffer.clone() for buffer in buffers]
         pads = PADDED_EMBEDDING in self.model.traits.operations
 
-        def loss(row: Tensor | int, *tensors: Any) -> tuple[Tensor, list[Tensor]]:
-            with self.model.dropout(batch.seeds, row):
-                return self.model.loss(*tensors)
+        places = np.arange(len(batch.counts))
+        rows = places if batch.rows is None else batch.rows
+
+        def loss(place: Tensor | int, *arguments: Any) -> tuple[Tensor, list[Tensor]]:
+            with self.model.dropout(batch.seeds, place):
+                return self.client_loss(*arguments)
 
         with torch.enable_grad(), _FixedPaddingRows() if pads else nullcontext():
             if len(batch.counts) > 1:
-                rows = torch.arange(len(batch.counts), device=batch.inputs.device)
-                losses, own_buffers = torch.vmap(loss)(rows, leaves, own_buffers, *arguments)
+                numbers = torch.from_numpy(np.stack([places, rows])).to(batch.inputs.device)
+                losses, own_buffers = torch.vmap(loss)(*numbers, leaves, own_buffers, *arguments)
             else:  # PyTorch's own kernels are faster
                 alone = [leaf[0] for leaf in leaves], [buffer[0] for buffer in own_buffers]
-                losses, own_buffers = loss(0, *alone, *(part[0] for part in arguments))
+                losses, own_buffers = loss(0, int(rows[0]), *alone, *(p[0] for p in arguments))
             gradients = list(torch.autograd.grad(losses.sum(), leaves, materialize_grads=True))
         for buffer, value in zip(buffers, own_buffers, strict=True):
             buffer.copy_(value.detach())
         return losses.detach().reshape(-1), gradients
 
-    def _by_real_size(
-        self, weights: list[Tensor], buffers: list[Tensor], batch: Batch
+    def client_loss(
+        self, row: Tensor | int, weights: list[Tensor], buffers: list[Tensor], *samples: Tensor
     ) -> tuple[Tensor, list[Tensor]]:
-        """No mask can hide padding from BatchNorm or a batch-mean loss, so leave it out."""
+        """The loss of the client at this `row` of the cohort, and its buffers afterwards."""
+        return self.model.loss(weights, buffers, *samples)
+
+    def groups(self, batch: Batch) -> list[Integers]:
+        """The clients that must run apart from the others, and without padding, if any must.
+
+        No mask can hide padding from BatchNorm or a batch-mean loss.
+        """
+        if self.model.is_separable or not batch.is_padded:
+            return []
+        return [np.flatnonzero(batch.counts == count) for count in np.unique(batch.counts)]
+
+    def _in_groups(
+        self, groups: list[Integers], weights: list[Tensor], buffers: list[Tensor], batch: Batch
+    ) -> tuple[Tensor, list[Tensor]]:
         losses = weights[0].new_empty(len(batch.counts))
         gradients = [torch.empty_like(weight) for weight in weights]
-        for count in np.unique(batch.counts):
-            rows = np.flatnonzero(batch.counts == count)
-            group = Batch(
-                batch.inputs[rows, :count],
-                batch.targets[rows, :count],
-                batch.counts[rows],
-                batch.shares[rows, :count],
-                batch.seeds[rows],
-                batch.training,
-            )
+        for rows in groups:
+            group = batch.select(rows, int(batch.counts[rows[0]]))
             own_buffers = [buffer[rows] for buffer in buffers]
             loss, parts = self.gradients([weight[rows] for weight in weights], own_buffers, group)
             for whole, part in zip(

@@ -1,0 +1,62 @@
+"""A chunk of a node's clients, made ready for a strategy's hook."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedsim.federation.messages import ENGINE_PREFIX, Assignment, Broadcast
+from fedsim.federation.node.kept_state import kept_as_state, kept_in
+from fedsim.federation.stages.base import Outgoing
+from fedsim.federation.strategy import Update
+from fedsim.training.local_training import LocalTraining
+from fedsim.training.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class Chunk:
+    training: LocalTraining
+    state: dict[str, Tensor]
+    """The strategy's entries of the clients' state."""
+    engine_state: dict[str, Tensor]
+    received: dict[str, Tensor]
+
+    @classmethod
+    def of(
+        cls,
+        trainer: Trainer,
+        broadcast: Broadcast,
+        own: Assignment,
+        stored: dict[str, Tensor],
+        stream: str = "batches",
+    ) -> "Chunk":
+        device = trainer.device
+        # Copies, so that a strategy that works in place cannot affect the next chunk.
+        received = {name: value.clone() for name, value in broadcast.extras.items()}
+        received |= {name: value.to(device) for name, value in own.addressed.items()}
+        buffers = broadcast.buffers
+        if own.own_floats is not None:
+            buffers = buffers._replace(floats=own.own_floats.to(device))
+        state = {name: value.to(device) for name, value in stored.items()}
+        engines = {name: state.pop(name) for name in list(state) if name.startswith(ENGINE_PREFIX)}
+        kept = kept_in(engines, trainer.sharing.kept)
+        training = LocalTraining(
+            trainer, own.clients, own.epochs, buffers, own.round, own.lr, kept, stream
+        )
+        return cls(training, state, engines, received)
+
+    def outgoing(self, model: Tensor, update: Update) -> Outgoing:
+        """What the clients would send and store now, before the stages."""
+        training, work = self.training, self.training.work
+        counts = {
+            "local_epochs": work.steps / training.plan.steps_per_epoch,
+            "local_steps": work.steps,
+            "gradient_evaluations": work.step_examples + work.full_examples,
+            "criterion_evaluations": work.full_examples,
+        }
+        logs = {name: torch.from_numpy(np.asarray(v, np.float64)) for name, v in counts.items()}
+        logs["local_loss"] = work.loss_sum.cpu() / logs["local_steps"]
+        state = self.engine_state | kept_as_state(training.kept)
+        sent = update.send, update.log, logs, *training.buffers, training.attachments
+        return Outgoing(model, state, training.sizes, *sent)

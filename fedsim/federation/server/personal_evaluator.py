@@ -1,0 +1,105 @@
+"""Measuring how well each client is served, on its own samples."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedsim.core.tensor_groups import flatten, group
+from fedsim.data.samples import ClientData
+from fedsim.federation.messages import OWN_MODEL, Assignment, Broadcast, ClientScores, joined_scores
+from fedsim.federation.rounds import Schedule
+from fedsim.federation.server.evaluator import PERSONAL_PREFIXES, Evaluator
+from fedsim.federation.server.nodes import Nodes
+from fedsim.federation.server.state import OWN_MODELS, ServerState
+from fedsim.federation.server.strategy_calls import StrategyCalls
+from fedsim.federation.strategy_kinds import AsyncStrategy, PersonalStrategy
+from fedsim.training.tasks import added
+
+LATEST_SCORES = "fedsim.personal"
+"""The group of `ServerState.stages` with each client's latest score on its test part, or NaN."""
+
+
+@dataclass(frozen=True)
+class PersonalEvaluator:
+    evaluator: Evaluator
+    calls: StrategyCalls
+
+    def evaluate(
+        self, state: ServerState, nodes: Nodes, is_new: bool
+    ) -> tuple[dict[str, float], ServerState]:
+        """The metrics, and the state with the clients' scores. See `Nodes.score_clients`."""
+        evaluator = self.evaluator
+        are_busy = nodes.are_devices and isinstance(evaluator.strategy, AsyncStrategy)
+        if not evaluator.client_splits or (are_busy and state.round < evaluator.rounds):
+            return {}, state
+        if evaluator.pooled_parts:
+            scores = {
+                split: self._of_pooled(state, p) for split, p in evaluator.pooled_parts.items()
+            }
+            found = {"clients": torch.arange(len(next(iter(scores.values()))["count"]))}
+            found |= flatten(**scores)
+        else:
+            found = joined_scores(nodes.score_clients(*self._instruct(state), is_new))
+        metrics: dict[str, float] = {}
+        for split in evaluator.client_splits:
+            totals = group(found, split)
+            if "loss" not in totals:  # no device answered
+                continue
+            pooled = evaluator.model.task.metrics({n: float(v.sum()) for n, v in totals.items()})
+            name, each = _headline(totals)
+            figures = pooled | (
+                {} if split == "train" else _spread(name, each[totals["count"] > 0])
+            )
+            metrics |= {f"{PERSONAL_PREFIXES[split]}_{n}": value for n, value in figures.items()}
+            if split == "test":
+                latest = each.new_full((int(found["clients"].max()) + 1,), math.nan)
+                latest[found["clients"]] = each
+                state = replace(state, stages=state.stages | {f"{LATEST_SCORES}/{name}": latest})
+        return metrics, state
+
+    def _instruct(self, state: ServerState) -> tuple[Broadcast, Assignment]:
+        federation, strategy = self.evaluator.federation, self.evaluator.strategy
+        sizes, local, round = federation.sizes.numpy(), federation.settings, max(state.round, 1)
+        clients, lr = np.flatnonzero(sizes), local.rate(round, max(self.evaluator.rounds, 1))
+        epochs = local.epochs_of(sizes[clients])
+        state = state.copy().committed() if state.changed_rows else state
+        if isinstance(strategy, PersonalStrategy):
+            everyone = np.ones(len(clients), np.bool_)
+            schedule = Schedule(replace(state, round=round - 1), lr, clients, epochs, everyone)
+            return self.calls.instruct(self.calls.view(schedule), schedule)
+        own = {OWN_MODEL: state.rows[OWN_MODELS][clients]} if strategy.own_models else {}
+        floats = None if state.own_floats is None else state.own_floats[clients]
+        broadcast = Broadcast(state.model.to(federation.layout.dtype), state.buffers, {})
+        return broadcast, Assignment(round, lr, clients, epochs, own, floats)
+
+    def _of_pooled(self, state: ServerState, part: ClientData) -> ClientScores:
+        """Pooled data has no clients to ask."""
+        model, backend = (
+            self.evaluator.whole_model(state.model, state.buffers),
+            self.evaluator.backend,
+        )
+        own = (part.samples[part.rows_of(client)[0]] for client in part.clients[:, None])
+        totals = [backend.score(*model, samples) if len(samples) else added([]) for samples in own]
+        names = dict.fromkeys(name for one in totals for name in one)
+        return {n: torch.tensor([t.get(n, 0) for t in totals], dtype=torch.float64) for n in names}
+
+
+def worst_tenth(metric: str, values: Tensor) -> float:
+    """The mean over the tenth of the clients that are served worst."""
+    ordered = values.sort(descending=metric != "accuracy").values
+    return float(ordered[: math.ceil(len(values) / 10)].mean())
+
+
+def _headline(totals: ClientScores) -> tuple[str, Tensor]:
+    """Each client's accuracy, or else its error or its loss."""
+    if "accuracy" not in totals and "squared_error" in totals:
+        return "rmse", (totals["squared_error"] / totals["count"]).sqrt()
+    name = "accuracy" if "accuracy" in totals else "loss"
+    return name, totals[name] / totals["count"]
+
+
+def _spread(name: str, each: Tensor) -> dict[str, float]:
+    return {f"{name}_mean": float(each.mean()), f"{name}_worst_tenth": worst_tenth(name, each)}

@@ -1,0 +1,132 @@
+"""Byzantine clients that know the round's honest updates, and all send one vector made of them.
+
+They act on the server's side of a simulation, where those updates come together.
+"""
+
+import logging
+from abc import abstractmethod
+from dataclasses import dataclass, replace
+from statistics import NormalDist
+
+import numpy as np
+import torch
+from pydantic import PositiveFloat
+from torch import Tensor
+
+from fedsim.core.errors import InputError
+from fedsim.core.randomness import Integers
+from fedsim.federation.messages import Report
+from fedsim.federation.rounds import Responses
+from fedsim.federation.stages.adversary.byzantine import Byzantine, ByzantineClients
+from fedsim.federation.stages.base import Stage
+
+logger = logging.getLogger(__name__)
+
+
+class Colluding(Byzantine):
+    @abstractmethod
+    def forged(self, honest: Tensor, hostile: int) -> Tensor:
+        """What each of the `hostile` clients sends, given the honest updates in rows."""
+
+    def controlled(self, population: int, seed: int) -> ByzantineClients:
+        return Colluders(self, super().controlled(population, seed).clients)
+
+
+class Alie(Colluding):
+    """Clients that hide within the honest updates' spread ("a little is enough").
+
+    With the honest updates' mean M and sample deviation S in each coordinate, they send M - k S.
+
+    Baruch, Baruch and Goldberg, "A Little Is Enough", NeurIPS 2019.
+    """
+
+    scale: PositiveFloat | None = None
+    """k. Left out: the paper's, for n updates of which f are hostile: the normal quantile of
+    (n - f - s) / (n - f), with s = floor(n/2 + 1) - f."""
+
+    def forged(self, honest: Tensor, hostile: int) -> Tensor:
+        if len(honest) == 1:
+            return honest[0]
+        deviation, mean = torch.std_mean(honest, dim=0)
+        return mean - (self.scale or _supported_shift(len(honest), hostile)) * deviation
+
+    def check(self, cohort: int, hostile: int) -> None:
+        if (
+            self.scale is None
+            and cohort - hostile > 1
+            and _supported_shift(cohort - hostile, hostile) <= 0
+        ):
+            logger.warning(
+                "With %d of a round's %d clients, ALIE's own k is not above 0, which is no attack. "
+                "Set adversary.scale, such as 1.5.",
+                *(hostile, cohort),
+            )
+
+
+def _supported_shift(honest: int, hostile: int) -> float:
+    supporters = max((honest + hostile) // 2 + 1 - hostile, 1)
+    return NormalDist().inv_cdf((honest - supporters) / honest)
+
+
+class Ipm(Colluding):
+    """Clients that send the honest mean reversed (inner product manipulation).
+
+    With the honest updates' mean M, they send -scale M. The plain mean of n updates, f of them
+    hostile, turns round only if scale > (n - f) / f.
+
+    Xie, Koyejo and Gupta, "Fall of Empires", UAI 2019.
+    """
+
+    scale: PositiveFloat = 2.0
+    """The size of the reversed mean."""
+
+    def forged(self, honest: Tensor, hostile: int) -> Tensor:
+        return -self.scale * honest.mean(dim=0)
+
+
+@dataclass(frozen=True)
+class Colluders(ByzantineClients):
+    """Forges each message of the model's size; one called "model", less the server's."""
+
+    adversary: Colluding
+    clients: Integers
+
+    needs_single_updates = True
+
+    def check(self, population: int, cohort: int, later: list[Stage]) -> None:
+        if sections := [stage.needs_true_updates for stage in later if stage.needs_true_updates]:
+            raise InputError(
+                f"adversary.kind: these clients replace their updates after they are sent, which "
+                f'{sections[0]} does not allow for. Remove that, or use "sign-flip".'
+            )
+        self.adversary.check(cohort, round(cohort * len(self.clients) / population))
+
+    def receive(self, responses: Responses, model: Tensor) -> Responses:
+        reports = [report for report in responses.reports if report.accepted.any()]
+        hostile = [np.isin(report.clients[report.accepted], self.clients) for report in reports]
+        count = sum(int(own.sum()) for own in hostile)
+        if not 0 < count < len(responses.accepted):
+            return responses
+        forged = {}
+        for name, rows in reports[0].singles.items():
+            if rows.shape[1:] == model.shape and rows.is_floating_point():
+                honest = [
+                    r.singles[name][np.flatnonzero(~own)]
+                    for r, own in zip(reports, hostile, strict=True)
+                ]
+                origin = model if name == "model" else 0
+                forged[name] = origin + self.adversary.forged(
+                    torch.cat(honest).double() - origin, count
+                )
+        return replace(responses, reports=[self._with(forged, r) for r in responses.reports])
+
+    def _with(self, forged: dict[str, Tensor], report: Report) -> Report:
+        hostile = torch.from_numpy(np.isin(report.clients[report.accepted], self.clients))[:, None]
+        if not hostile.any():
+            return report
+        rows = report.singles
+        singles = {
+            name: torch.where(hostile, v.to(rows[name]), rows[name]) for name, v in forged.items()
+        }
+        means = {name: mean for name, mean in report.means.items() if name not in forged}
+        return replace(report, singles=rows | singles, means=means)

@@ -1,0 +1,39 @@
+"""Comparing a fast path's results with those of plain PyTorch."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from fedsim.training.layout import Layout
+
+Results = dict[str, Tensor]
+
+# The largest difference allowed: as a share of a tensor's own norm, and of all its kind's.
+_TOLERANCES = {torch.float64: (1e-7, 1e-10), torch.float32: (1e-3, 1e-5)}
+
+
+def failure(action: Callable[[], object]) -> str | None:
+    """The first sentence of the exception that `action` raises, if it does."""
+    try:
+        action()
+    except Exception as error:
+        return str(error).partition("\n")[0].partition(". ")[0][:160] or type(error).__name__
+    return None
+
+
+def first_difference(found: Results, wanted: Results) -> str | None:
+    """A tensor that should be zero holds rounding errors, which are judged by its kind's norm."""
+    norms = {name: float(value.norm()) for name, value in wanted.items()}
+    for name, value in wanted.items():
+        own, shared = _TOLERANCES[value.dtype]
+        kind = name.partition("'")[0]
+        largest = max(norm for other, norm in norms.items() if other.startswith(kind))
+        if not float((found[name] - value).norm()) <= own * norms[name] + shared * largest:
+            return name
+    return None
+
+
+def named(kind: str, layout: Layout, flat: Tensor) -> Results:
+    parts = zip(layout.parameters.names, layout.parameters.split(flat), strict=True)
+    return {f"the {kind} of '{name}'": value for name, value in parts}

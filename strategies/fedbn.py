@@ -1,0 +1,19 @@
+from torch import nn
+
+from fedsim import Part, PartialStrategy
+
+from .fedavg import FedAvg
+
+
+class FedBN(PartialStrategy, FedAvg):
+    """FedAvg in which each client keeps its BatchNorm layers.
+
+    Their scales, shifts and running statistics are in no message. The layers are found by their
+    class, whatever their names. Without any, this is FedAvg.
+
+    Li et al., "FedBN: Federated Learning on Non-IID Features via Local Batch Normalization",
+    ICLR 2021.
+    """
+
+    def kept_part(self) -> Part:
+        return Part(nn.modules.batchnorm._BatchNorm)  # PyTorch's base of all its kinds
