@@ -16,4 +16,4 @@ class FedBN(PartialStrategy, FedAvg):
     """
 
     def kept_part(self) -> Part:
-        return Part(nn.modules.batchnorm._BatchNorm)  # PyTorch's base of all its kinds
+        return Part(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)

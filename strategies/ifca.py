@@ -29,7 +29,7 @@ class IFCA(PersonalStrategy):
         """The server's own model is the first of the k."""
         start, generator = federation.start, federation.generator("clusters")
         differs = federation.mask(~Part() if self.shuffle is None else Part(*self.shuffle))
-        tensors = start.split([shape.numel() for shape in federation.layout.parameters.shapes])
+        tensors = [tensor.flatten() for tensor in federation.split(start).values()]
         models = start.repeat(self.clusters - 1, 1)
         for model in models:
             drawn = torch.cat([t[torch.randperm(len(t), generator=generator)] for t in tensors])

@@ -32,7 +32,8 @@ def test_examples_run(page, run, capsys):
             Path(named[1]).write_text(block)
         elif block in blocks(page, "python"):
             exec(block, {})
-    accuracies = [run(scenario=path).summary["test_accuracy"] for path in Path().glob("*.toml")]
+    summaries = [run(scenario=path).summary for path in Path().glob("*.toml")]
+    accuracies = [own.get("personal_accuracy") or own["test_accuracy"] for own in summaries]
     assert accuracies or capsys.readouterr().out
     assert all(accuracy > 0.9 for accuracy in accuracies)
 

@@ -41,6 +41,13 @@ class Federation:
         assert self._model is not None
         return self.layout.read(self._model.with_loss)[1].to_vector()
 
+    def split(self, parameters: Tensor) -> Tensors:
+        """Views of `[..., P]` as the module's tensors, by name."""
+        packing = self.layout.parameters
+        pieces = parameters.split([shape.numel() for shape in packing.shapes], dim=-1)
+        named = zip(packing.names, pieces, packing.shapes, strict=True)
+        return {name: piece.view((*parameters.shape[:-1], *shape)) for name, piece, shape in named}
+
     def mask(self, part: Part) -> Tensor:
         """Which of the P parameters belong to this part."""
         assert self._model is not None

@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 from federations import CLIENTS, DATA, FULL, assert_close, averaged, network, trained
+from fedsim.strategies.fednova import FedNova
 from support import QUADRATIC, Point, by_client, quadratics
 from torch import nn
 from torch.nn.functional import cosine_similarity
@@ -19,7 +20,6 @@ def point_after(run, keys, data, start=0.0):
 
 def test_fednova_weighs_unequal_steps_alike(run):
     """Clients of equal weight take 1 and 4 steps."""
-    from fedsim.strategies.fednova import FedNova
 
     class Unequal(FedNova):
         def train(self, cohort, z):

@@ -2,9 +2,12 @@
 
 import pytest
 import torch
+from fedsim.strategies.centred_clipping import CentredClipping
 from fedsim.strategies.neighbour_mixing import mixed
 from support import QUADRATIC, Point, by_client, quadratics
 from torch import nn
+
+from fedsim import Update
 
 # One step takes a client to its centre, so from 0 its update is that centre.
 KEYS = QUADRATIC | {"client.lr": 1, "data.standardize": False}
@@ -32,10 +35,6 @@ def test_the_geometric_median_shakes_off_a_huge_outlier(run):
 
 
 def test_centred_clipping_remembers_its_centre(run):
-    from fedsim.strategies.centred_clipping import CentredClipping
-
-    from fedsim import Update
-
     class Fixed(CentredClipping):
         def train(self, cohort, z):
             return Update({"delta": torch.tensor([[1], [2], [100.0]]).double()[cohort.clients]})

@@ -29,7 +29,7 @@ def test_the_method_removes_drift_as_its_paper_says(run):
     assert run(keys).model.x.tolist() == pytest.approx([2, 2], abs=1e-6)
 
 
-def test_an_installed_package_is_found_by_its_entry_point(tmp_path, monkeypatch, run):
+def test_an_installed_package_is_found_before_a_built_in_namesake(tmp_path, monkeypatch, run):
     (metadata := tmp_path / "site/my_methods-1.0.dist-info").mkdir(parents=True)
     (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: my-methods\nVersion: 1.0\n")
     (metadata / "entry_points.txt").write_text("[fedsim.strategies]\nfeddyn = my_method:FedDyn\n")

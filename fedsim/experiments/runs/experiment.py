@@ -34,7 +34,7 @@ from fedsim.federation.server.state import ServerState
 from fedsim.federation.server.whole_set_metrics import WholeSetMetrics
 from fedsim.federation.stages.context import StageContext
 from fedsim.federation.strategy import Federation
-from fedsim.federation.strategy_kinds import has_global_model
+from fedsim.federation.strategy_kinds import AsyncStrategy, SelectingStrategy, has_global_model
 from fedsim.federation.trial_round import run_trial_round
 from fedsim.models.assembly import Assembled, assemble
 from fedsim.models.stored_weights import StoredWeights
@@ -113,6 +113,8 @@ class Experiment:
         samples = byzantine.poison(prepared("train", data.train), owners, data.spec)
         server, parts = scenario.server, data.prepared_parts(layout.dtype)
         pooled: dict[str, ClientData] = {}
+        if isinstance(scenario.strategy, AsyncStrategy | SelectingStrategy):
+            server = server.model_copy(update={"cohorts": None})
         if scenario.strategy.pools_data:
             owners, clients, server = np.zeros_like(owners), 1, server.for_one_client()
             parts, pooled = pooled, parts

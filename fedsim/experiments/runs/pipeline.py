@@ -50,6 +50,11 @@ def build_scheduler(scenario: Scenario, evaluator: Evaluator, on_devices: bool) 
         scheduler = SelectingScheduler(*common, strategy, calls, clock)
     for name, rule in scenario.plugins.items():
         if isinstance(rule, EffortRule):
+            if is_async:
+                raise InputError(
+                    f"{name}: its efforts and payments are those of a cohort, and asynchronous "
+                    f"rounds have none. Remove [{name}], or choose a synchronous strategy."
+                )
             if not strategy.takes_efforts:
                 raise InputError(
                     f"{name}: under this strategy clients do not train for the epochs that they "

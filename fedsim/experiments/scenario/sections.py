@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from importlib.metadata import entry_points
+from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
 from pydantic import Field
@@ -89,7 +89,7 @@ class Family:
         return f"{self.section}.{self.selector}"
 
     def names(self) -> list[str]:
-        installed = sorted(entry_points(group=self.entry_point_group).names)
+        installed = sorted(self._installed())
         return [*self.builtin, *installed, *(f"{prefix}:NAME" for prefix in self.prefixed)]
 
     def resolve(self, name: str) -> type[Options]:
@@ -102,7 +102,7 @@ class Family:
         prefix, _, rest = name.partition(":")
         if prefix in self.prefixed and rest:
             return self.prefixed[prefix].named(rest)
-        for entry in entry_points(group=self.entry_point_group, name=name):
+        if (entry := self._installed().get(name)) is not None:
             with blame_input(f"{self.key}: loading '{name}' failed", "Reinstall its package."):
                 return self._plugin(name, user_code.load_installed(entry))
         if name.endswith(".py") and (self.functions or self.plugin_base):
@@ -111,10 +111,15 @@ class Family:
 
     def name_of(self, cls: type[Options]) -> str | None:
         """The name under which exactly this class is installed, if any."""
-        entries = entry_points(group=self.entry_point_group)
+        entries = self._installed().values()
         return next(
             (e.name for e in entries if e.value == f"{cls.__module__}:{cls.__name__}"), None
         )
+
+    def _installed(self) -> dict[str, EntryPoint]:
+        """Another package keeps its name if a later release of fedsim takes that too."""
+        entries = entry_points(group=self.entry_point_group)
+        return {e.name: e for e in sorted(entries, key=lambda e: not e.value.startswith("fedsim."))}
 
     def _plugin(self, name: str, found: Any) -> type[Options]:
         assert self.plugin_base is not None

@@ -178,14 +178,17 @@ def test_grids_are_split_at_their_own_commas(text, values):
 )
 def test_every_bundled_sweep_runs_shortened(name):
     scenario = tomllib.loads(bundled_scenarios()[name].read_text())
-    shorter = [f"--set=rounds={min(2, scenario['rounds'])}", "--seeds=1"]
+    shorter = [f"--set=rounds={min(2, scenario.get('rounds', 2))}", "--seeds=1"]
     if "selection" in scenario:
         shorter += ["--set=client.epochs=2", "--over=selection.points=12"]
     if (against := scenario["sweep"].get("against")) and "selection" not in scenario:
         shorter += [f"--over={against}={dotted(scenario['sweep']['over'])[against][-1]}"]
-    if scenario.get("data", {}).get("name") == "fashion-mnist":
-        write_mnist(Path("images"), train=200)
-        shorter += ["--set=data.path=images"]
+    if (data := scenario.get("data", {})).get("name") in ("mnist", "fashion-mnist"):
+        write_mnist(Path("images"), train=200 if name == "fashion-methods" else 1200)
+        shorter += [
+            "--set=data.path=images",
+            *["--set=data.train_size=1000"] * ("train_size" in data),
+        ]
     result = sweep(name, *shorter)
     assert result.exit_code == 0, result.stderr
     assert "0 of 1" not in result.stdout

@@ -28,6 +28,7 @@ RECORD = {"record.rounds": [1]}
         ("fedper", RECORD, "could replay"),
         ("fedsam", RECORD, "could replay"),
         ("moon", RECORD, "could replay"),
+        ("fedbuff", {"incentive.reward": "saturation"}, "asynchronous rounds have none"),
         ("fedbuff", {"record.clients": [0]}, "List the rounds"),
     ],
 )
