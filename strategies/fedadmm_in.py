@@ -28,9 +28,9 @@ class FedADMMIn(FedADMM):
     """The weight of the previous model in the server's step (delta)."""
     convexity: PositiveFloat = 0.01
     """The losses' strong convexity constant (c). A larger one stops clients sooner."""
-    criterion: Literal["exact", "estimate"] = "exact"
+    criterion: Literal["exact", "estimate"] | None = None
     """The paper's stopping test, which takes a pass over the data before each epoch, or an estimate
-    from the epochs' own gradients, which needs plain SGD."""
+    from the epochs' own gradients, which needs plain SGD. Left out: "exact"."""
 
     takes_efforts = False
 

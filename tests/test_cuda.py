@@ -24,12 +24,15 @@ def wide(*middle):
 def assert_as_on_the_cpu(run, keys, **live):
     on_gpu, on_cpu = (run(SMALL | keys | device, **live) for device in (CUDA, CPU))
     assert_agree(on_gpu.folder, on_cpu.folder, 1e-9)
-    assert on_gpu.summary["test_loss"] == pytest.approx(on_cpu.summary["test_loss"], abs=1e-9)
+    for loss in on_cpu.summary.keys() & {"test_loss", "personal_loss"}:
+        assert on_gpu.summary[loss] == pytest.approx(on_cpu.summary[loss], abs=1e-9)
 
 
 @pytest.mark.parametrize("name", [n for n in STRATEGY.names() if not n.startswith("langevin")])
 def test_strategies_agree_with_the_cpu(run, name):
-    assert_as_on_the_cpu(run, {"strategy.name": name}, model=wide(), data=blobs(200, 80))
+    keys = {"strategy.name": name, "partition.test_fraction": 0.2}
+    keys |= {"model.lora": {"rank": 2}} if name == "ffa-lora" else {}
+    assert_as_on_the_cpu(run, keys, model=wide(), data=blobs(200, 80))
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import numpy as np
 
 from fedsim.core.errors import InputError
 from fedsim.core.randomness import Integers, hashed
-from fedsim.data.dataset import Dataset
+from fedsim.data.dataset import Dataset, mention_random_transforms
 from fedsim.data.samples import ClientData
 
 
@@ -28,6 +28,7 @@ def hold_out_by_client(
                 f"partition.{split}_fraction: no client has a sample to spare. Use fewer clients, "
                 "or set it to 0."
             )
+        mention_random_transforms(data.train, f"clients' {split}", "use data.augment instead")
         part = {split: ClientData.from_owners(data.train[held], owners[held], clients)}
         data = replace(data, train=data.train[rest], groups=None, by_client=data.by_client | part)
         owners = owners[rest]

@@ -121,11 +121,15 @@ def _hold_out(
             f"data.{purpose}_fraction: holding out {fraction} of {len(rows)} samples leaves none "
             "to train on. Lower it; 0 is allowed."
         )
-    if isinstance(raw.train, LazySamples) and raw.train.reader.is_random:
-        logger.warning(
-            "The %s samples are held out from a Dataset with random transforms, and so get those "
-            "too. To avoid that, return a Dataset for them.",
-            purpose,
-        )
+    mention_random_transforms(raw.train, purpose, "return a Dataset for them")
     chosen = choose(count, len(rows), seed, f"hold out {purpose}")
     return np.delete(rows, chosen), raw.train[rows[chosen]]
+
+
+def mention_random_transforms(train: SampleStore, purpose: str, remedy: str) -> None:
+    if isinstance(train, LazySamples) and train.reader.is_random:
+        logger.warning(
+            "The %s samples are held out from a Dataset with random transforms, and so get those "
+            "too. To avoid that, %s.",
+            *(purpose, remedy),
+        )

@@ -79,8 +79,9 @@ def _matching(pattern: str, module: nn.Module) -> set[int]:
     named = [entry for listing in listings for entry in listing(remove_duplicate=False)]
     if not (found := {id(value) for name, value in named if name_matches(name, pattern)}):
         layers = dict.fromkeys(name.rpartition(".")[0] or name for name, _ in named)
+        remedy = "Set model.lora" if "lora" in pattern else "Name some of those"
         raise InputError(
             f"strategy: the pattern '{pattern}' matches nothing in the model. Its layers are "
-            f"{abridge(layers, 15)}."
+            f"{abridge(layers, 15)}. {remedy}."
         )
     return found

@@ -129,7 +129,7 @@ class Deployment:
             )
         for name in NAMES:
             with (self.device(name) / "trusted-apps.txt").open("a") as file:
-                print(App.of(planned.blueprint, planned.setup).digest, file=file)
+                print("\n" + App.of(planned.blueprint, planned.setup).digest, file=file)
 
     def begin(self, name, overrides):
         self.trust(overrides)

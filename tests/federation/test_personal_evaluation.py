@@ -84,8 +84,10 @@ def test_the_worst_tenth_of_a_regression_has_the_largest_errors(run):
 
 
 def test_without_test_parts_a_personal_method_shows_no_test_figure_and_says_why(run, caplog):
-    summary = run({"strategy.name": "fedper", "rounds": 1}).summary
-    assert [name for name in summary if name.endswith("accuracy")] == ["train_accuracy"]
+    result = run({"strategy.name": "fedper", "rounds": 1})
+    fedsim.load_model(result.folder)
+    assert "The clients kept 3.weight, 3.bias" in caplog.text
+    assert [name for name in result.summary if name.endswith("accuracy")] == ["train_accuracy"]
     assert "set partition.test_fraction" in caplog.text
 
 

@@ -102,4 +102,8 @@ def test_local_only_clients_find_their_own_optima_and_are_scored_by_them(run):
 @pytest.mark.parametrize("name", [n for n in STRATEGY.names() if n != "langevin-ensemble"])
 def test_every_method_learns_the_digits_with_its_defaults(name, run):
     keys = {"strategy.name": name, "server.evaluate_every": 0}
-    assert run(keys).summary["test_accuracy"] > 0.8
+    keys |= {"rounds": 300} if name == "fedasync" else {}  # whose round is one client's update
+    keys |= {"model.lora": {"rank": 32, "alpha": 128}} if name == "ffa-lora" else {}
+    is_personal = name in ("fedper", "fedrep", "ifca")
+    summary = run(keys | {"partition.test_fraction": 0.2 * is_personal}).summary
+    assert summary["personal_accuracy" if is_personal else "test_accuracy"] > 0.8

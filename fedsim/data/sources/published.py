@@ -17,7 +17,7 @@ from fedsim.data.spec import DataSpec, Scaling
 class PublishedImages(DataSource):
     path: Path | None = None
     """The folder with the published files. Left out: they are downloaded into the cache."""
-    merge_test: bool = False
+    merge_test: bool | None = None
     """Whether the published test images join the training ones. `test_fraction` then applies."""
 
     cache_name: ClassVar[str]

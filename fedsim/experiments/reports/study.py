@@ -1,6 +1,7 @@
 """A run, or a sweep's runs grouped into the settings that it compares."""
 
 import math
+import re
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context
@@ -87,10 +88,9 @@ class Study:
 
     @cached_property
     def metrics(self) -> list[str]:
-        splits = (
-            s for s in ("personal", "test", "validation", "train") if f"{s}_loss" in self.logged
-        )
-        split = next(splits, "local")
+        splits = (s for s in ("test", "validation", "train") if f"{s}_loss" in self.logged)
+        has_parts = any(re.fullmatch("personal_[a-z]+_worst_tenth", key) for key in self.logged)
+        split = "personal" if has_parts else next(splits, "local")
         names = ("perplexity", "accuracy", "auc", "f1", "rmse", "loss")
         usual = [f"{split}_{name}" for name in names]
         return [metric for metric in self.settings.metrics or usual if self.has(metric)]

@@ -49,6 +49,12 @@ def divide_model(scenario: Scenario, model: Model) -> Sharing:
             "partition.test_fraction = 0.25.",
             shown,
         )
+    if (
+        scenario.server.evaluate_clients
+        and scenario.partition.fractions
+        and not has_global_model(strategy, sharing)
+    ):
+        logger.warning("server.evaluate_clients has no effect: the server holds no whole model.")
     return sharing
 
 

@@ -153,7 +153,12 @@ class Experiment:
         context = StageContext(evaluator, scheduler, data.spec, shares, remote is not None, present)
         requested = build_stages(context)
         if byzantine.stages:
-            byzantine.check(clients, federation.cohort_size, requested)
+            updates = (
+                strategy.buffer_size
+                if isinstance(strategy, AsyncStrategy)
+                else federation.cohort_size
+            )
+            byzantine.check(clients, updates, requested)
         stages = (*([] if strategy.pools_data else byzantine.stages), *requested)
         coordinator = Coordinator(federation, strategy, scheduler, stages, evaluator)
         with blame_input("strategy.name: setting the strategy up failed", "Correct it."):

@@ -1,5 +1,6 @@
 """A run's final model, from its folder alone."""
 
+import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from fedsim.core import user_code
-from fedsim.core.errors import InputError
+from fedsim.core.errors import InputError, abridge
 from fedsim.core.randomness import seeded
 from fedsim.core.storage.tensor_files import load_tensors
 from fedsim.data.spec import DataSpec
@@ -18,6 +19,8 @@ from fedsim.experiments.runs.relocation import relocated
 from fedsim.experiments.scenario.draft import Draft
 from fedsim.experiments.scenario.scenario import check_scenario
 from fedsim.models.stored_weights import StoredWeights, load_weights
+
+logger = logging.getLogger(__name__)
 
 
 def stored_weights(folder: RunFolder, file: Path, remedy: str) -> StoredWeights:
@@ -63,6 +66,12 @@ class SavedModel:
             built = source.make(self.spec, weights.tensors)
             module = source.adapt(built, built.module) if source.lora else built.module
         load_weights(module, weights)
+        if kept := self.folder.read_json(self.folder.manifest).get("kept"):
+            logger.warning(
+                "The clients kept %s, so this module has their initial values. A simulation saves "
+                "each client's in %s.",
+                *(abridge(kept), self.folder.own_models.name),
+            )
         module.eval()
         return module
 

@@ -44,6 +44,9 @@ def create_run(folder: RunFolder, experiment: Experiment, **more: Any) -> None:
     if assembled.frozen_checksum is not None:
         source = assembled.origin or experiment.scenario.document["model"]["name"]
         manifest["frozen"] = {"source": source, "sha256": assembled.frozen_checksum}
+    if experiment.setup.sharing.keeps:
+        kept = experiment.setup.sharing.kept
+        manifest["kept"] = [*kept.parameters.names, *kept.buffer_names]
     if (preprocess := assembled.model.task.call.preprocess) is not None:
         manifest["preprocessing"] = str(preprocess)
     try:

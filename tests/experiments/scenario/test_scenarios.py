@@ -95,7 +95,12 @@ def test_an_override_is_toml_or_a_bare_word(text, value):
 
 def test_changing_a_name_drops_the_options_that_no_longer_apply(caplog):
     scenario = load("demo", {"strategy.name": "fedavg", "partition.kind": "iid"})
-    assert scenario.document["partition"] == {"kind": "iid", "clients": 20}
+    assert scenario.document["partition"] == {
+        "kind": "iid",
+        "clients": 20,
+        "test_fraction": 0,
+        "validation_fraction": 0,
+    }
     assert "Dropped strategy.penalty" in caplog.text
     assert "Dropped partition.alpha" in caplog.text
     with pytest.raises(InputError, match=r"^strategy\.penalty"):

@@ -25,6 +25,7 @@ RECORD = {"record.rounds": [1]}
         ("ditto", ON_CLIENT, "more than once"),
         ("fedavg", AT_SERVER | {"adversary.kind": "ipm"}, "noise at the server"),
         ("fedavg", RECORD | {"adversary.kind": "ipm"}, r"\[record\]"),
+        ("fedasync", {"adversary.kind": "alie"}, "a round has one update"),
         ("fedper", RECORD, "could replay"),
         ("fedsam", RECORD, "could replay"),
         ("moon", RECORD, "could replay"),

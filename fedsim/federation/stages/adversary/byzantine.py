@@ -101,8 +101,11 @@ class ByzantineClients(Stage):
             return {}
         return {"Byzantine": f"client {abridge(self.clients, limit=10)}"}
 
-    def check(self, population: int, cohort: int, later: list[Stage]) -> None:
-        """Raise `InputError` if the attack cannot go with these other stages."""
+    def check(self, population: int, updates: int, later: list[Stage]) -> None:
+        """Raise `InputError` if the attack cannot go with these other stages.
+
+        A round has so many `updates`.
+        """
 
     def poison(self, samples: SampleStore, owners: Integers, spec: DataSpec) -> SampleStore:
         if not len(self.clients):

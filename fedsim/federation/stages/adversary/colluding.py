@@ -93,13 +93,18 @@ class Colluders(ByzantineClients):
 
     needs_single_updates = True
 
-    def check(self, population: int, cohort: int, later: list[Stage]) -> None:
+    def check(self, population: int, updates: int, later: list[Stage]) -> None:
+        if updates == 1:
+            raise InputError(
+                "adversary.kind: these clients need the honest updates of their round, and a round "
+                'has one update. Give it more, or use "sign-flip".'
+            )
         if sections := [stage.needs_true_updates for stage in later if stage.needs_true_updates]:
             raise InputError(
                 f"adversary.kind: these clients replace their updates after they are sent, which "
                 f'{sections[0]} does not allow for. Remove that, or use "sign-flip".'
             )
-        self.adversary.check(cohort, round(cohort * len(self.clients) / population))
+        self.adversary.check(updates, round(updates * len(self.clients) / population))
 
     def receive(self, responses: Responses, model: Tensor) -> Responses:
         reports = [report for report in responses.reports if report.accepted.any()]
@@ -118,6 +123,11 @@ class Colluders(ByzantineClients):
                 forged[name] = origin + self.adversary.forged(
                     torch.cat(honest).double() - origin, count
                 )
+        if not forged:
+            raise InputError(
+                "adversary.kind: the strategy sends nothing of the model's size for these clients "
+                'to forge. Use "sign-flip".'
+            )
         return replace(responses, reports=[self._with(forged, r) for r in responses.reports])
 
     def _with(self, forged: dict[str, Tensor], report: Report) -> Report:
