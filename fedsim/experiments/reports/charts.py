@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fedsim.core.figures import COLOURS, fit_scale, label_rounds, panels
-from fedsim.experiments.reports.labels import ROUNDS, Cost, metric_label
+from fedsim.experiments.reports.labels import ROUNDS, TIME, WORK, Cost, metric_label
 from fedsim.experiments.reports.records import Record
 from fedsim.experiments.reports.study import Setting, Study, format_value, higher_is_better
 from fedsim.experiments.run_folder import series
@@ -93,11 +93,22 @@ def draw_against(axes: Any, study: Study, settings: list[Setting], metric: str) 
     axes.grid()
 
 
-def draw_result(axes: Any, study: Study, settings: list[Setting], metric: str) -> None:
+def fair_cost(study: Study) -> Cost:
+    """What to compare by. An asynchronous round is not a synchronous one's equal."""
+    runs = [run for setting in study.compared for run in setting.counted]
+    is_async = any("staleness" in run.logged and "simulated_seconds" in run.logged for run in runs)
+    if study.settings.budget or not is_async:
+        return WORK if study.settings.budget else ROUNDS
+    return TIME if all("simulated_seconds" in run.logged for run in runs) else WORK
+
+
+def draw_result(
+    axes: Any, study: Study, settings: list[Setting], metric: str, cost: Cost = ROUNDS
+) -> None:
     if study.settings.against:
         draw_against(axes, study, settings, metric)
     else:
-        draw_curves(axes, study, settings, metric)
+        draw_curves(axes, study, settings, metric, cost)
 
 
 def draw_clients(axes: Any, study: Study, settings: list[Setting], metric: str) -> None:
@@ -158,7 +169,7 @@ def draw_comparison(study: Study, path: Path, for_paper: bool = False) -> bool:
     with panels(path, "" if for_paper else study.name, *shape, size, for_paper) as grid:
         for metric, row in zip(metrics, grid.reshape(len(metrics), -1), strict=True):
             for (name, settings), axes in zip(study.panels.items(), row, strict=True):
-                draw_result(axes, study, settings, metric)
+                draw_result(axes, study, settings, metric, fair_cost(study))
                 axes.set_title(name if metric == metrics[0] else "", fontsize="medium")
                 if axes is not row[0]:
                     axes.sharey(row[0])

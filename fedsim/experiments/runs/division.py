@@ -40,6 +40,8 @@ def divide_model(scenario: Scenario, model: Model) -> Sharing:
             "The model has none of the layers that the strategy keeps or freezes, so all of it is "
             "shared."
         )
+    if not sharing.shared.parameters.size:
+        logger.warning("The clients keep all the parameters that train, so each trains alone.")
     if not scenario.partition.fractions and (
         sharing.keeps or isinstance(strategy, PersonalStrategy)
     ):
@@ -62,8 +64,7 @@ def division_notes(sharing: Sharing) -> dict[str, str]:
     """Lines for the start-up summary."""
     parts = {"kept": sharing.kept, "frozen": sharing.whole.select(sharing.frozen)}
     return {
-        f"{how} part": f"{part.parameters.size:,} parameters, in no message: "
-        + abridge(dict.fromkeys(name.rpartition(".")[0] or name for name in names), 4)
+        f"{how} part": f"{part.parameters.size:,} parameters, in no message: " + abridge(names, 4)
         for how, part in parts.items()
         if (names := part.parameters.names + part.buffer_names)
     }

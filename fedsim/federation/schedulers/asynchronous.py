@@ -109,7 +109,9 @@ class AsynchronousScheduler(SynchronousScheduler):
             arrived.append(flight)
             if missing := missing - flight.accepted:
                 start_next()
-        left = (f if f.round < schedule.round else f.detached() for _, _, f in sorted(at_work))
+        # By twice the usual age, most of a batch has arrived, and the rest should let go of it.
+        old = schedule.round - 2 * self.concurrency // self.buffer_size
+        left = (f.detached() if f.round == old else f for _, _, f in sorted(at_work))
         report = replace(report_of(arrived, schedule.round), attachments=trained.attachments)
         return Responses([report], in_flight=InFlight(now, tuple(left)))
 

@@ -11,7 +11,7 @@ from filelock import FileLock
 from support import COMMAND, assert_identical, invoke, untimed_metrics, wait_for_rounds, write_mnist
 
 from fedsim.core.options import dotted
-from fedsim.experiments.reports import summary
+from fedsim.experiments.reports import charts, summary
 from fedsim.experiments.reports.study import Study
 from fedsim.experiments.scenario.bundled import bundled_scenarios
 from fedsim.experiments.scenario.draft import parse_grid
@@ -235,3 +235,4 @@ def test_a_budget_compares_runs_at_equal_gradient_evaluations():
         rows = untimed_metrics(setting.runs[0].folder)
         assert setting.values("test_loss") == [rows[rounds - 1]["test_loss"]]
     assert "within 450 gradient evaluations" in summary.caption(study)
+    assert charts.fair_cost(study).name == "work"

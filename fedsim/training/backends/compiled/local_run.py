@@ -34,6 +34,8 @@ class CompiledRun:
             np.zeros(len(run.clients)) if curvature is None else curvature.numpy(force=True).copy()
         )
         self._offset = None if offset is None else _by_rows(offset, self._starts.shape)
+        has_terms = not (curvature is None and offset is None and self._penalty is None)
+        self._is_bare_sgd = settings.is_plain_sgd and problem.trained is None and not has_terms
         self._taken = np.zeros(len(run.clients), np.int64)
         self._pointed_to: object = None
         """What the latest jobs have addresses of, which must outlive them."""
@@ -89,8 +91,9 @@ class CompiledRun:
         run = self._run
         if self._rule is not None:
             most = max(torch.get_num_threads(), _GROUP_BYTES // self._starts[0].nbytes)
-            self._weights()
             for group in np.split(rows, range(most, len(rows), most)):
+                if epoch == 0:
+                    self._result[_as_slice(group)] = self._starts[_as_slice(group)]
                 for selection in run.selections(group, epoch, 1):
                     self._follow(self._rule, group[: len(selection.counts)], selection)
             return
@@ -114,17 +117,20 @@ class CompiledRun:
                 addresses(at, places),
                 addresses(gradients, places),
             )
-            self._machine.run(Routine.DIFFERENTIATE, jobs)
+            self._machine.run(Routine.GRADIENT, jobs)
             if is_first:
                 work.loss_sum.numpy()[rows] += jobs["loss"]
             return gradients
 
-        is_run = np.array_equal(rows, rows[0] + places)
-        weights = self._result[rows[0] : rows[0] + len(rows)] if is_run else self._result[rows]
+        weights = self._result[_as_slice(rows)]
         gradients, further = apply_rule(rule, rows, weights, differentiate)
         work.step_examples[rows] += further * selection.counts
-        gradients = _by_rows(gradients, gradients.shape)
-        self._step_along(addresses(gradients, places), rows)
+        if self._is_bare_sgd:  # one pass over the weights, where a job would take four
+            self._result[_as_slice(rows)] = weights.sub_(gradients, alpha=self._run.lr)
+            self._taken[rows] += 1
+        else:
+            gradients = _by_rows(gradients, gradients.shape)
+            self._step_along(addresses(gradients, places), rows)
 
     def _step_along(self, gradients: Memory, rows: Integers) -> None:
         jobs = self._jobs(rows)
@@ -196,6 +202,11 @@ class CompiledRun:
         if len(unmoved := np.flatnonzero(self._taken == 0)):
             self._result[unmoved] = self._starts[unmoved]
         return self._result
+
+
+def _as_slice(rows: Integers) -> slice | Integers:
+    """If they follow one another, so that indexing copies nothing."""
+    return slice(rows[0], rows[0] + len(rows)) if (np.diff(rows) == 1).all() else rows
 
 
 def _by_rows(values: Tensor, shape: tuple[int, ...]) -> Tensor:

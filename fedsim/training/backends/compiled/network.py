@@ -36,8 +36,10 @@ class Routine(Enum):
     """What to do with a job's samples."""
 
     TRAIN = auto()
+    GRADIENT = auto()
+    """Add up their gradient."""
     DIFFERENTIATE = auto()
-    """Add up their gradient, and take the objective's norm."""
+    """The same, and take the objective's norm."""
     STEP = auto()
     """There are none: take a step along the gradient that the job brings."""
     PREDICT = auto()
@@ -111,7 +113,7 @@ class Network:
         passes += self._products(self._gradient, Field("accumulates"), 1.0)
         if routine is Routine.TRAIN:
             return load, passes, self._step(), store
-        return load, passes, [], [self._norm(), *store]
+        return load, passes, [], store if routine is Routine.GRADIENT else [self._norm(), *store]
 
     def _products(self, into: Parameters, accumulates: Argument, scale: Argument) -> list[Call]:
         calls = []
