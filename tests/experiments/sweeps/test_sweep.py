@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 import signal
 import statistics
 import subprocess
@@ -189,7 +190,10 @@ def test_every_bundled_sweep_runs_shortened(name):
             "--set=data.path=images",
             *["--set=data.train_size=1000"] * ("train_size" in data),
         ]
-    result = sweep(name, *shorter)
+    common, heading, variants = bundled_scenarios()[name].read_text().partition("[sweep.variants]")
+    short = Path(f"{name}.toml")
+    short.write_text(common + heading + re.sub(r"rounds = \d+", "rounds = 2", variants))
+    result = sweep(short if "rounds" in variants else name, *shorter)
     assert result.exit_code == 0, result.stderr
     assert "0 of 1" not in result.stdout
     assert "No run logged" not in result.stderr
