@@ -13,6 +13,8 @@ from fedsim import (
     Update,
 )
 
+from .momentum import gradient_weight
+
 
 class FedNova(Strategy):
     """Normalised averaging: a client that takes more steps does not count for more.
@@ -49,7 +51,7 @@ class FedNova(Strategy):
     def train(self, cohort: Cohort, z: Tensor) -> Update:
         delta = cohort.descend(z, Pull(z, self.mu) if self.mu else None) - z
         t, m, shrink = cohort.steps.double(), cohort.settings.momentum, cohort.lr * self.mu
-        a = (1 - (1 - shrink) ** t) / shrink if shrink else (t - m * (1 - m**t) / (1 - m)) / (1 - m)
+        a = (1 - (1 - shrink) ** t) / shrink if shrink else gradient_weight(t, m)
         return Update(send={"direction": delta.div_(a.to(z)), "length": t if self.mu else a})
 
     def aggregate(self, server: Server, replies: Replies) -> Aggregate:

@@ -6,6 +6,8 @@ from torch import Tensor
 
 from fedsim import Aggregate, Cohort, Federation, InputError, Replies, Server, Strategy, Update
 
+from .momentum import gradient_weight
+
 
 class Scaffold(Strategy):
     """SCAFFOLD: control variates cancel each client's drift.
@@ -14,6 +16,8 @@ class Scaffold(Strategy):
 
         "steps" (the paper's option II):     c_i <- c_i - c + (z - u) / (K lr)
         "gradient" (option I):               c_i <- grad f_i(z)
+
+    With momentum, K is the total weight of the gradients in those steps, as in FedNova.
 
     The server moves z by server_lr times the cohort's mean update, and keeps c = sum_i a_i c_i
     over all clients, where a_i is a client's share of the samples.
@@ -25,13 +29,13 @@ class Scaffold(Strategy):
     server_lr: PositiveFloat = 1.0
     """The server's learning rate."""
     control: Literal["steps", "gradient"] | None = None
-    """How a control is renewed. Left out: "steps" under plain SGD, and otherwise "gradient"."""
+    """How a control is renewed. Left out: "steps" under plain SGD, and otherwise "gradient".
+    With momentum and hundreds of steps a round, choose "steps": "gradient" can collapse."""
 
     def check(self, federation: Federation) -> dict[str, str]:
-        local = federation.settings
-        if self.control == "steps" and (local.momentum or local.optimizer != "sgd"):
+        if self.control == "steps" and federation.settings.optimizer != "sgd":
             raise InputError(
-                "strategy.control: with momentum or Adam the steps do not add up to the gradients. "
+                "strategy.control: with Adam the steps do not add up to the gradients. "
                 'Set strategy.control = "gradient".'
             )
         return {}
@@ -49,7 +53,8 @@ class Scaffold(Strategy):
         own, common = cohort.state["control"], cohort.received["control"]
         delta = cohort.descend(z, linear=common - own).sub_(z)
         if self.control == "steps" or (self.control is None and cohort.settings.is_plain_sgd):
-            change = torch.addcdiv(-common, delta, cohort.steps * cohort.lr, value=-1)
+            weight = gradient_weight(cohort.steps, cohort.settings.momentum)
+            change = torch.addcdiv(-common, delta, weight * cohort.lr, value=-1)
             renewed = own.add_(change)
         else:
             renewed = cohort.gradient(z)

@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from support import assert_agree, checkpoint, on_quadratic, own_points
+from support import QUADRATIC, Point, assert_agree, checkpoint, on_quadratic, own_points, quadratics
 
 from fedsim import InputError
 from fedsim.experiments.scenario.sections import STRATEGY
@@ -107,3 +107,16 @@ def test_every_method_learns_the_digits_with_its_defaults(name, run):
     is_personal = name in ("fedper", "fedrep", "ifca")
     summary = run(keys | {"partition.test_fraction": 0.2 * is_personal}).summary
     assert summary["personal_accuracy" if is_personal else "test_accuracy"] > 0.8
+
+
+def test_scaffolds_control_from_steps_with_momentum_is_a_weighted_mean_of_the_gradients(run):
+    u, velocity, gradients = 0, 0, []
+    for _ in range(3):
+        gradients.append(u - 2)
+        velocity = 0.9 * velocity + gradients[-1]
+        u -= 0.1 * velocity
+    keys = QUADRATIC | {"strategy.name": "scaffold", "strategy.control": "steps"}
+    keys |= {"client.momentum": 0.9, "client.epochs": 3, "client.lr": 0.1}
+    state = checkpoint(run(keys, model=Point(), data=quadratics([2])).folder)
+    wanted = (2.71 * gradients[0] + 1.9 * gradients[1] + gradients[2]) / 5.61
+    assert state["client/control"].item() == pytest.approx(wanted)

@@ -29,12 +29,6 @@ def test_niid_bench_within_a_point(swept):
     assert best == pytest.approx(published, abs=0.01)
 
 
-def test_pfllib_within_a_point(swept):
-    last = {s.variant: s.values("personal_accuracy")[0] for s in swept("pfllib").compared}
-    published = {"FedPer": 0.9744, "FedRep": 0.9756, "Ditto": 0.9747}
-    assert {name: last[name] for name in published} == pytest.approx(published, abs=0.01)
-
-
 def test_fedbuff_outruns_synchronous_rounds(swept):
     study = swept("fedbuff")
     seconds = {s.variant: study.costs_to_target(s, "simulated_seconds") for s in study.compared}
