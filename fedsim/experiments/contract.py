@@ -227,9 +227,9 @@ def copes_with_frozen_and_tied_weights(harness: Harness) -> None:
     before, after = model.state_dict(), harness.classify(model, {}).model.state_dict()
     _require(torch.equal(after["1.weight"], before["1.weight"]), "a frozen weight changed.")
     _require(torch.equal(after["0.weight"], after["2.weight"]), "tied weights came apart.")
-    _require(
-        any(not torch.equal(after[name], before[name]) for name in after), "nothing was trained."
-    )
+    # The server's copy of a kept or frozen part stays as it began, and the tied weight may be one.
+    watched = list(after) if isinstance(harness.strategy, PartialStrategy) else ["0.weight"]
+    _require(any(not torch.equal(after[n], before[n]) for n in watched), "nothing was trained.")
 
 
 def copes_with_tiny_clients(harness: Harness) -> None:
