@@ -30,7 +30,8 @@ class GeometricMedian(RobustRule):
         v = steps.mean(dim=0)
         for _ in range(self.iterations):
             distances = (steps - v).norm(dim=1).clamp(min=self.smoothing)
-            before, v = v, distances.reciprocal() @ steps / distances.reciprocal().sum()
+            weights = distances.reciprocal()
+            before, v = v, weights @ steps / weights.sum()
             if (v - before).norm() <= _SETTLED * distances.min():
                 break
         return Aggregate(server.model + v)

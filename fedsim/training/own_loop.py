@@ -46,8 +46,8 @@ def run_own_loop(loop: Loop, trainer: Trainer, run: LocalRun, problem: LocalProb
 
 class _ClientSamples(Dataset[Any]):
     def __init__(self, trainer: Trainer, client: int) -> None:
-        (start,), (size,) = trainer.data.locate(np.array([client]))
-        self._trainer, self._rows = trainer, trainer.data.indices[start : start + size]
+        self._trainer = trainer
+        self._rows, _ = trainer.data.rows_of(np.array([client]))
 
     def __len__(self) -> int:
         return len(self._rows)

@@ -36,6 +36,7 @@ class Sharing:
         self.kept = whole.select(frozenset(kept) - self.frozen)
         self.keeps = bool(self.kept.parameters.names or self.kept.buffer_names)
         self.is_whole = not (self.keeps or self.frozen)
+        self._shares_all_parameters = self.shared.parameters.size == whole.parameters.size
         self.initial_kept = Kept(*self.kept.read(model.with_loss))
         self._frozen_values, _ = whole.select(self.frozen).read(model.with_loss)
         owners = [
@@ -47,15 +48,14 @@ class Sharing:
 
     def whole_parameters(self, shared: Tensor, kept: Tensor | None = None) -> Tensor:
         """Leading axes broadcast. Without `kept`, its initial values stand in."""
-        if self.shared.parameters.size == self.whole.parameters.size:
+        if self._shares_all_parameters:
             return shared
         kept = self.initial_kept.parameters if kept is None else kept
         return self._joined(shared, kept, self._frozen_values)
 
     def shared_parameters(self, whole: Tensor) -> Tensor:
         """A view where the shared parameters lie side by side."""
-        is_all = self.shared.parameters.size == self.whole.parameters.size
-        return whole if is_all else self._picked(whole, _SHARED)
+        return whole if self._shares_all_parameters else self._picked(whole, _SHARED)
 
     def kept_parameters(self, whole: Tensor) -> Tensor:
         return self._picked(whole, _KEPT).clone()
@@ -81,7 +81,7 @@ class Sharing:
 
     def whole_terms(self, terms: Terms) -> Terms:
         """Terms in the shared parameters, as terms in all of them."""
-        if self.shared.parameters.size == self.whole.parameters.size:
+        if self._shares_all_parameters:
             return terms
         pull, penalty = terms.pull, terms.penalty
         linear = None if terms.linear is None else self._padded(terms.linear)

@@ -34,7 +34,8 @@ class SelectingScheduler(SynchronousScheduler):
                 asked = self.schedule_of(state, _among(candidates, offered.cohort, "candidates"))
                 poll = self._poll(asked, nodes)
                 offered, replies = self.schedule_of(state, poll.accepted), Replies(poll.reports, 1)
-                answers = {name: replies.each(name) for r in poll.reports for name in r.singles}
+                names = dict.fromkeys(name for report in poll.reports for name in report.singles)
+                answers = {name: replies.each(name) for name in names}
             if len(offered.cohort):
                 chosen = self.strategy.select(self.calls.view(offered), answers)
                 offered = self.schedule_of(state, _among(chosen, offered.cohort, "select"))

@@ -26,7 +26,7 @@ class Descent:
 
     @property
     def can_be_replayed(self) -> bool:
-        """Whether it is the scenario's own training of the whole model, on terms that are data."""
+        """Whether it is the scenario's own training of the whole model, whatever its terms."""
         procedure, is_whole = self.procedure, self.training.trainer.sharing.is_whole
         is_usual = procedure.part is None and procedure.buffers is None
         return is_whole and is_usual and not procedure.runs_own_code

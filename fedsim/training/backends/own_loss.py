@@ -37,7 +37,6 @@ logger = logging.getLogger(__name__)
 class OwnLossTraining:
     def __init__(self, backend: Backend, obstacle_to_vmap: Callable[[], str | None]) -> None:
         self._backend, self._obstacle_to_vmap = backend, obstacle_to_vmap
-        self._reference = backend.model.copy_to(backend.model.device)
         self._loop = LoopBackend(backend.model, backend.settings)
         self._mentioned: set[str] = set()
 
@@ -46,7 +45,7 @@ class OwnLossTraining:
         if isinstance(self._backend, LoopBackend):
             return self._backend.descend(run, problem)
         if len(run.clients) > 1:
-            batched = _Batched(self._backend, self._reference, problem.loss)
+            batched = _Batched(self._backend, self._loop.reference, problem.loss)
             with GLOBAL_GENERATORS_LOCK:  # the trials watch and borrow the generators
                 obstacle = self._obstacle_to_vmap() or batched.obstacle(run, problem)
             if obstacle is None:

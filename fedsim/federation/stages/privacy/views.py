@@ -85,9 +85,8 @@ class NoisedCohort(PrivateCohort):
         self._has_descended = True
         self._has_stopping_test = tolerance is not None or procedure.loop is not None
         if self._result is not None:
-            if (
-                terms.penalty is not None
-            ):  # whatever it notes down, it now notes of the noised model
+            # Whatever a penalty notes down, it now notes of the noised model.
+            if terms.penalty is not None:
                 with torch.enable_grad():
                     terms.penalty(self._result.clone().requires_grad_())
             return self._result
