@@ -8,7 +8,7 @@ from numpy.random import RandomState
 from numpy.typing import NDArray
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from fedsim.core.errors import InputError
+from fedsim.core.errors import InputError, abridge
 from fedsim.core.options import Options
 from fedsim.core.randomness import Integers, generator
 from fedsim.data.dataset import Dataset
@@ -162,6 +162,43 @@ class Quantity(_Skewed):
         spare = len(data.train) - self.clients * self.min_samples
         sizes = self.min_samples + self._counts(spare, random)
         return random.permutation(np.repeat(np.arange(self.clients), sizes))
+
+
+class Counts(Partition):
+    """A table says how many samples of each class each client gets, as in a published split."""
+
+    counts: tuple[tuple[NonNegativeInt, ...], ...] = ()
+    """A row for each client and a column for each class. The samples are drawn at random, and
+    those left over go to no client."""
+    clients: PositiveInt | None = None
+    """Not needed: the rows decide."""
+
+    def unused_options(self) -> dict[str, str]:
+        return {"clients": "partition.counts has a row for each client"}
+
+    def split(self, data: Dataset, seed: int) -> tuple[Integers, int]:
+        require_labels(data, "counts")
+        classes = data.spec.classes
+        if not classes:
+            raise InputError(
+                'partition.kind: "counts" divides classes, and this is a regression. Use "shards".'
+            )
+        if {len(row) for row in self.counts} != {len(classes)} or not any(map(any, self.counts)):
+            raise InputError(
+                f"partition.counts: give a row for each client, with its number of samples of each "
+                f"of the {len(classes)} classes ({abridge(classes, 4)})."
+            )
+        random, labels = generator(seed, "partition"), data.train.labels.numpy()
+        owners = np.full(len(labels), -1)
+        for label, counts in enumerate(zip(*self.counts, strict=True)):
+            members = random.permutation(np.flatnonzero(labels == label))
+            if sum(counts) > len(members):
+                raise InputError(
+                    f"partition.counts: the clients ask for {sum(counts):,} samples of class "
+                    f"'{classes[label]}', and there are {len(members):,}. Lower that column."
+                )
+            owners[members[: sum(counts)]] = np.repeat(np.arange(len(counts)), counts)
+        return owners, len(self.counts)
 
 
 class Column(Partition):

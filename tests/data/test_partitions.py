@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from fedsim import InputError
 from fedsim.data.dataset import Dataset
-from fedsim.data.partitions import Dirichlet, Iid, Quantity, Shards
+from fedsim.data.partitions import Counts, Dirichlet, Iid, Quantity, Shards
 from fedsim.data.samples import ClientData, Samples
 from fedsim.data.spec import DataSpec
 
@@ -82,3 +82,25 @@ def test_under_a_cap_a_full_client_gets_none_of_the_later_classes():
     was_full = counts.cumsum(axis=0) - counts >= 2000 / 5
     assert was_full.any()
     assert not counts[was_full].any()
+
+
+def test_a_table_of_counts_is_met_exactly_and_leaves_the_rest_to_nobody():
+    data, table = labelled(30, classes=3), [[4, 0, 10], [1, 7, 0]]
+    owners, clients = Counts(counts=table).split(data, 0)
+    labels = data.train.targets.numpy()
+    assert [np.bincount(labels[owners == c], minlength=3).tolist() for c in range(clients)] == table
+    assert (owners == -1).sum() == 8
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        ([], "each of the 3 classes"),
+        ([[1, 2, 3], [1, 2]], "each of the 3 classes"),
+        ([[0, 0, 0]], "each of the 3 classes"),
+        ([[1, 6, 0], [1, 5, 0]], "11 samples of class '1', and there are 10"),
+    ],
+)
+def test_counts_that_the_data_cannot_meet_are_refused(table, message):
+    with pytest.raises(InputError, match=message):
+        Counts(counts=table).split(labelled(30, classes=3), 0)

@@ -182,6 +182,7 @@ PARTITION = Family(
         "shards": partitions.Shards,
         "dirichlet": partitions.Dirichlet,
         "quantity": partitions.Quantity,
+        "counts": partitions.Counts,
         "column": partitions.Column,
     },
     prefixed={"flwr": FlowerPartition},
