@@ -12,7 +12,7 @@ from fedsim.data.spec import DataSpec
 from fedsim.models.source import ModelSource, image_shape
 
 # The stages' widths, and the blocks in each stage.
-_PLANS = {20: ((16, 32, 64), 3), 18: ((64, 128, 256, 512), 2)}
+_PLANS = {8: ((16, 32, 64), 1), 20: ((16, 32, 64), 3), 18: ((64, 128, 256, 512), 2)}
 
 
 def _convolution(before: int, after: int, size: int, stride: int = 1) -> nn.Conv2d:
@@ -37,10 +37,10 @@ class _Block(nn.Module):
 
 
 class ResNet(ModelSource):
-    """ResNet-20 or ResNet-18, with a 3x3 first layer and projection shortcuts."""
+    """ResNet-8, ResNet-20 or ResNet-18, with a 3x3 first layer and projection shortcuts."""
 
-    depth: Literal[18, 20] = 20
-    """20 has 0.27 million parameters, 18 has 11 million."""
+    depth: Literal[8, 18, 20] = 20
+    """8 has 78,000 parameters, 20 has 0.27 million, and 18 has 11 million."""
     norm: Literal["batch", "group"] = "batch"
     """The normalisation after each convolution."""
     groups: PositiveInt = 1

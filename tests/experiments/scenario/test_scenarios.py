@@ -150,6 +150,8 @@ def test_every_bundled_scenario_runs_shortened(name, run, tmp_path):
         (write_cifar if data == "cifar10" else write_mnist)(tmp_path / "data")
         keys |= {"data.path": "data", "data.train_size": None}
         keys |= {"partition.min_samples": 2} if "min_samples" in document["partition"] else {}
+    if name == "pfllib":
+        keys |= {"partition.counts": [[1] * 10] * 2}
     if data == "synthetic":
         keys |= {"data.samples": 60, "data.features": 8}
     if "clients_per_round" in document["server"] and data != "digits":

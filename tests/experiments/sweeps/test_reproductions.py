@@ -34,3 +34,9 @@ def test_fedbuff_outruns_synchronous_rounds(swept):
     study = swept("fedbuff")
     seconds = {s.variant: study.costs_to_target(s, "simulated_seconds") for s in study.compared}
     assert max(seconds["FedBuff"]) < min(seconds["FedAvg with a deadline"] + seconds["FedAvg"])
+
+
+def test_personalised_methods_are_within_a_point_of_pfllib(swept):
+    final = {s.variant: s.runs[0].summary["personal_accuracy"] for s in swept("pfllib").compared}
+    published = {"FedPer": 0.9744, "FedRep": 0.9756, "Ditto": 0.9747}
+    assert {name: final[name] for name in published} == pytest.approx(published, abs=0.01)

@@ -190,6 +190,8 @@ def test_every_bundled_sweep_runs_shortened(name):
             "--set=data.path=images",
             *["--set=data.train_size=1000"] * ("train_size" in data),
         ]
+    if name == "pfllib":
+        shorter += ["--set=partition.kind=iid"]
     common, heading, variants = bundled_scenarios()[name].read_text().partition("[sweep.variants]")
     short = Path(f"{name}.toml")
     short.write_text(common + heading + re.sub(r"rounds = \d+", "rounds = 2", variants))
