@@ -1,5 +1,6 @@
 """A case to attack, from a run folder. The truth is kept apart from the observation."""
 
+import copy
 import hashlib
 import logging
 from dataclasses import dataclass
@@ -31,9 +32,12 @@ from fedsim.training.objective import Pull, Terms
 from fedsim.training.settings import ClientSettings
 
 from .observation import Observation
+from .reference import Reference, read_reference
 from .space import InputSpace
 
 logger = logging.getLogger(__name__)
+
+_RERUN = "Run the scenario again."
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,18 @@ class Case:
     """The true samples, in the attack's input space. Only the scorer reads them."""
     labels: Tensor | None
     """The labels for `--labels known`, sorted so that they do not reveal the samples' order."""
+    reference: Reference | None = None
+    """For blind guesses and as non-members. No reconstruction reads it."""
+
+    @property
+    def source(self) -> str:
+        """Which update this is, in words."""
+        origin = self.origin
+        if "clients" in origin:
+            return f"the sum of {self.view.clients} clients' updates in round {origin['round']}"
+        if "client" in origin:
+            return f"the update of client {origin['client']} in round {origin['round']}"
+        return "this update"
 
 
 def rebuild_model(
@@ -69,89 +85,122 @@ def sorted_labels(labels: Tensor) -> Tensor:
 
 def recorded_case(path: Path, round: int | None, client: int | None, live: dict[str, Any]) -> Case:
     """`live` may replace the `model` or the `loss`, with an object or a "file.py:function"."""
-    folder = RunFolder.existing(path)
-    with folder.reading():
-        return _read_case(folder, *_choose(folder, round, client), live)
+    updates = chosen_updates(path, round, client)
+    if len(updates) > 1:
+        raise InputError(f"{path} has several recorded updates. Choose from: {_flags(updates)}.")
+    return RecordedRun(path, live).case(*updates[0])
 
 
-def _read_case(folder: RunFolder, round: int, client: int, live: dict[str, Any]) -> Case:
-    document = relocated(folder.read_scenario(), folder)
-    spec = folder.read_spec()
+def chosen_updates(path: Path, round: int | None, client: int | None) -> list[tuple[int, int]]:
+    everything = recorded(RunFolder.existing(path).path)
+    if not everything:
+        raise InputError(
+            f"{path} has no recorded update. Run the scenario with a [record] section, as "
+            "with --set 'record.clients=[0]' --set record.truth=true."
+        )
+    matching = [(r, c) for r, c in everything if round in (None, r) and client in (None, c)]
+    if not matching:
+        raise InputError(f"{path} has no such recorded update. Choose from: {_flags(everything)}.")
+    return matching
+
+
+class RecordedRun:
+    """A run folder, and the model that all its cases share."""
+
+    def __init__(self, path: Path, live: dict[str, Any]) -> None:
+        self.folder = folder = RunFolder.existing(path)
+        self._live = live
+        with folder.reading():
+            self._document = document = relocated(folder.read_scenario(), folder)
+            self._spec = folder.read_spec()
+            _require_plain_samples(self._spec, path)
+            if document["data"].get("augment"):
+                logger.warning(
+                    "The client trained on augmented samples. The attack is scored against the "
+                    "plain ones, and so understates what leaks."
+                )
+            self._model = self.model_at(folder.start)
+            if "model" not in live:
+                mention_changed_files(folder, self._draft().values)
+            self.space = InputSpace(self._spec, self._model.layout.dtype)
+            self.reference = read_reference(folder.path, self.space)
+
+    def model_at(self, weights: Path) -> Model:
+        stored, format = stored_weights(self.folder, weights, _RERUN), self.folder.format()
+        return rebuild_model(self._draft(), self._spec, stored, dict(self._live), format)
+
+    def has_truth(self, round: int, client: int) -> bool:
+        return truth_path(self.folder.path, round, client).exists()
+
+    def truth(self, round: int, client: int) -> Samples | None:
+        if not self.has_truth(round, client):
+            return None
+        path = truth_path(self.folder.path, round, client)
+        stored = load_tensors(path, "Delete it, and the attack will go unscored.")
+        return Samples(self.space.from_model(stored["inputs"]), stored["labels"])
+
+    def case(self, round: int, client: int) -> Case:
+        folder, path = self.folder, update_path(self.folder.path, round, client)
+        with folder.reading():
+            view, truth = self._observation(load_tensors(path, _RERUN)), self.truth(round, client)
+            origin = {
+                "run": str(folder.path),
+                "update_sha256": hashlib.sha256(path.read_bytes()).hexdigest(),
+                "round": round,
+                "client": client,
+                "strategy": self._document["strategy"]["name"],
+            }
+        labels = None if truth is None else sorted_labels(truth.targets)
+        name = f"round-{round}-client-{client}"
+        return Case(view, origin, folder.attacks / name, truth, labels, self.reference)
+
+    def _draft(self) -> Draft:
+        sections = {key: copy.deepcopy(self._document[key]) for key in ("seed", "model")}
+        return Draft(sections, "model", self.folder.scenario)
+
+    def _observation(self, record: dict[str, Tensor]) -> Observation:
+        document = self._document
+        pull = Pull(record["anchor"], record["strength"]) if "anchor" in record else None
+        privacy = self.folder.read_summary().get("privacy") or document.get("privacy")
+        defences = [] if privacy is None else [_defence(privacy)]
+        if codec := document.get("compression"):
+            defences.append(codec_of(codec).describe())
+        return Observation(
+            model=self._model,
+            space=self.space,
+            start=record["start"],
+            end=record["end"],
+            buffers=Buffers(record["floats"], record["integers"]),
+            end_floats=record["end_floats"],
+            samples=int(record["samples"]),
+            steps=int(record["steps"]),
+            settings=ClientSettings(**document["client"] | {"lr": float(record["lr"])}),
+            terms=Terms(pull, record.get("linear")),
+            defence=", and ".join(defences) or None,
+        )
+
+
+def _require_plain_samples(spec: DataSpec, path: Path) -> None:
     if spec.kind == "objective":
         raise InputError(
-            f"{folder.path} minimised an analytic objective, which has no samples to recover."
+            f"{path} minimised an analytic objective, which has no samples to recover."
         )
     if not spec.is_plain:
         raise InputError(
-            f"{folder.path} has samples with several inputs, of different shapes, or with a target "
-            "for each position, which the attacks do not recover. Attack a run on other data."
+            f"{path} has samples with several inputs, of different shapes, or with a target for "
+            "each position, which the attacks do not recover. Attack a run on other data."
         )
-    if document["data"].get("augment"):
-        logger.warning(
-            "The client trained on augmented samples. The attack is scored against the plain ones, "
-            "and so understates what leaks."
-        )
-    draft = Draft({key: document[key] for key in ("seed", "model")}, "model", folder.scenario)
-    remedy = "Run the scenario again."
-    model = rebuild_model(
-        draft, spec, stored_weights(folder, folder.start, remedy), live, folder.format()
-    )
-    if "model" not in live:
-        mention_changed_files(folder, draft.values)
-    record = load_tensors(update_path(folder.path, round, client), remedy)
-    pull = Pull(record["anchor"], record["strength"]) if "anchor" in record else None
-    summary = folder.read_summary()
-    privacy = summary.get("privacy") or document.get("privacy")
-    defences = [] if privacy is None else [_defence(privacy)]
-    if codec := document.get("compression"):
-        defences.append(codec_of(codec).describe())
-    view = Observation(
-        model=model,
-        space=InputSpace(spec, model.layout.dtype),
-        start=record["start"],
-        end=record["end"],
-        buffers=Buffers(record["floats"], record["integers"]),
-        end_floats=record["end_floats"],
-        samples=int(record["samples"]),
-        steps=int(record["steps"]),
-        settings=ClientSettings(**document["client"] | {"lr": float(record["lr"])}),
-        terms=Terms(pull, record.get("linear")),
-        defence=", and ".join(defences) or None,
-    )
-    truth = None
-    if (truth_file := truth_path(folder.path, round, client)).exists():
-        stored = load_tensors(truth_file, "Delete it, and the attack will go unscored.")
-        truth = Samples(view.space.from_model(stored["inputs"]), stored["labels"])
-    origin = {
-        "run": str(folder.path),
-        "update_sha256": hashlib.sha256(
-            update_path(folder.path, round, client).read_bytes()
-        ).hexdigest(),
-        "round": round,
-        "client": client,
-        "strategy": document["strategy"]["name"],
-    }
-    labels = None if truth is None else sorted_labels(truth.targets)
-    return Case(view, origin, folder.attacks / f"round-{round}-client-{client}", truth, labels)
 
 
 def _defence(privacy: dict[str, Any]) -> str:
     clipping = f"clipping to {privacy['clip_norm']:g}"
+    noise = f"noise of multiplier {privacy.get('noise_multiplier', 'unknown')}"
+    if privacy.get("unit") == "sample":
+        return f"DP-SGD, with each sample's gradient under {clipping}, and {noise}"
     if privacy["noise_at"] == "server":
         return f"{clipping}; noise at the server comes only afterwards"
-    return f"{clipping} and noise of multiplier {privacy.get('noise_multiplier', 'unknown')}"
+    return f"{clipping} and {noise}"
 
 
-def _choose(folder: RunFolder, round: int | None, client: int | None) -> tuple[int, int]:
-    everything = recorded(folder.path)
-    if not everything:
-        raise InputError(
-            f"{folder.path} has no recorded update. Run the scenario with a [record] section, as "
-            "with --set 'record.clients=[0]' --set record.truth=true."
-        )
-    matching = [(r, c) for r, c in everything if round in (None, r) and client in (None, c)]
-    if len(matching) != 1:
-        choices = abridge(f"--round {r} --client {c}" for r, c in matching or everything)
-        problem = "several recorded updates" if matching else "no such recorded update"
-        raise InputError(f"{folder.path} has {problem}. Choose from: {choices}.")
-    return matching[0]
+def _flags(updates: list[tuple[int, int]]) -> str:
+    return abridge(f"--round {round} --client {client}" for round, client in updates)

@@ -42,10 +42,10 @@ def infer_labels(view: Observation, inputs: Tensor) -> Tensor:
             torch.cat([-error, error]),
         )
     shares = (scores.softmax(dim=1).mean(dim=0) - error)[:classes].nan_to_num().clamp(min=0) + 1e-9
-    return torch.repeat_interleave(_apportion(shares, view.samples))
+    return torch.repeat_interleave(apportion(shares, view.samples))
 
 
-def _apportion(shares: Tensor, total: int) -> Tensor:
+def apportion(shares: Tensor, total: int) -> Tensor:
     """Whole numbers that add up to `total`, by the largest remainders."""
     quotas = total * shares.double() / shares.double().sum()
     counts = quotas.floor().long()

@@ -3,9 +3,11 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from fedsim.training.module_with_loss import path_of
 
@@ -19,6 +21,37 @@ class Layer:
     module: nn.Module
     parts: dict[str, int]
     """The place of each of its parameters, by its own name, among the trainable ones."""
+
+    @property
+    def is_product(self) -> bool:
+        """Whether its gradient is a sum of outer products, each of an error and an input."""
+        module = self.module
+        convolves = isinstance(module, nn.Conv2d) and module.groups == 1
+        named = "weight" in self.parts and set(self.parts) <= {"weight", "bias"}
+        return named and (convolves or isinstance(module, nn.Linear))
+
+    def matrix(self, tensors: list[Tensor]) -> Tensor:
+        """Its share of the model's tensors. The bias is the weight of a last, constant input."""
+        weight = tensors[self.parts["weight"]].flatten(1)
+        if "bias" not in self.parts:
+            return weight
+        return torch.cat([weight, tensors[self.parts["bias"]][:, None]], dim=1)
+
+    def patches(self, inputs: Tensor) -> Tensor:
+        """The vectors that `matrix` multiplies, as [sample, position, entry]."""
+        if isinstance(module := self.module, nn.Conv2d):
+            inputs = functional.unfold(inputs, *window(module)).mT
+        rows = inputs.reshape(len(inputs), -1, inputs.shape[-1])
+        return functional.pad(rows, (0, 1), value=1) if "bias" in self.parts else rows
+
+
+def window(module: nn.Conv2d) -> tuple[Any, Any, Any, Any]:
+    """The kernel's size, dilation, padding and stride, as `unfold` and `fold` take them."""
+    padding: Any = module.padding
+    if isinstance(padding, str):
+        reach = zip(module.kernel_size, module.dilation, strict=True)
+        padding = [(padding == "same") * step * (size - 1) // 2 for size, step in reach]
+    return module.kernel_size, module.dilation, padding, module.stride
 
 
 def layers_of(view: Observation) -> list[Layer]:

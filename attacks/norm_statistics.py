@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from fedsim.training.probing.traits import batch_statistics_layers
+
 from .layers import input_hooks
 from .observation import Observation
 
@@ -25,7 +27,8 @@ class NormStatistics:
             for flat in (view.buffers.floats, view.end_floats)
         )
         norms = {n: m for n, m in view.model.module.named_modules() if isinstance(m, _BatchNorm)}
-        self._normalises = bool(norms)
+        view.model.set_mode(True, view.batch_size)
+        self._normalises = bool(batch_statistics_layers(view.model.module))
         self._targets: dict[nn.Module, tuple[Tensor, Tensor]] = {}
         for name, layer in norms.items():
             keys = f"{name}.running_mean", f"{name}.running_var"

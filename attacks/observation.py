@@ -1,7 +1,7 @@
 """All that an attacker has: an honest but curious server's view of one client's round."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fedsim.training.layout import Buffers
 from fedsim.training.model import Model
-from fedsim.training.objective import Terms
+from fedsim.training.objective import Pull, Terms
 from fedsim.training.settings import ClientSettings
 
 from .space import InputSpace
@@ -31,19 +31,42 @@ class Observation:
     terms: Terms
     defence: str | None = None
     """A description of the clipping and noise between training and `end`."""
+    clients: int = 1
+    """Above 1 this is a cohort's mean update, with all their samples and their mean `steps`."""
 
     @property
     def batch_size(self) -> int:
-        size = self.settings.batch_size
-        return self.samples if size == "full" else min(size, self.samples)
+        size, each = self.settings.batch_size, math.ceil(self.samples / self.clients)
+        return each if size == "full" else min(size, each)
 
     @property
     def steps_per_epoch(self) -> int:
-        return math.ceil(self.samples / self.batch_size)
+        return math.ceil(self.samples / self.clients / self.batch_size)
+
+    def to(self, device: torch.device) -> "Observation":
+        if device == self.start.device:
+            return self
+        pull, linear = self.terms.pull, self.terms.linear
+        return replace(
+            self,
+            model=self.model.copy_to(device),
+            start=self.start.to(device),
+            end=self.end.to(device),
+            buffers=Buffers(*(part.to(device) for part in self.buffers)),
+            end_floats=self.end_floats.to(device),
+            terms=Terms(
+                pull and Pull(pull.toward.to(device), float(pull.strength)),
+                None if linear is None else linear.to(device),
+            ),
+        )
 
     @cached_property
     def update(self) -> Tensor:
         return self.end - self.start
+
+    @property
+    def is_informative(self) -> bool:
+        return bool(self.steps and self.update.any() and self.update.isfinite().all())
 
     def split(self, flat: Tensor) -> list[Tensor]:
         return self.model.layout.parameters.split(flat)

@@ -3,14 +3,13 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fedsim.core.figures import panels
 from fedsim.data.samples import Samples
 from fedsim.data.spec import DataSpec
-
-from .scoring import pairing
 
 _MAX_SHOWN = 30
 _COLUMNS = 10
@@ -30,18 +29,32 @@ def show_image(axes: Any, image: Tensor) -> None:
 
 
 def draw_reconstruction(
-    found: Samples, truth: Samples | None, spec: DataSpec, title: str, path: Path
+    found: Samples,
+    truth: Samples | None,
+    each: list[dict[str, Any]],
+    spec: DataSpec,
+    title: str,
+    path: Path,
 ) -> None:
+    """`each` has the scores of each true sample. The most exposed samples come first."""
     sets = {"recovered": found}
+    order = np.argsort([scores["mse"] for scores in each])
+    each = [each[place] for place in order]
     if truth is not None:
-        sets = {"true": truth, "recovered": found[pairing(found.inputs, truth.inputs).numpy()]}
+        sets = {"true": truth[order], "recovered": found[np.array([s["guess"] for s in each])]}
     if len(found) > _MAX_SHOWN:
-        title += f" (the first {_MAX_SHOWN} of {len(found):,})"
+        title += f" (the {'best' if each else 'first'} {_MAX_SHOWN} of {len(found):,})"
     sets = {name: samples[:_MAX_SHOWN] for name, samples in sets.items()}
-    (_draw_images if spec.kind == "image" else _draw_rows)(sets, spec, title, path)
+    if spec.kind == "image":
+        notes = ["exact" if scores["exact"] else f"{scores['psnr']:.1f} dB" for scores in each]
+        _draw_images(sets, notes, spec, title, path)
+    else:
+        _draw_rows(sets, spec, title, path)
 
 
-def _draw_images(sets: dict[str, Samples], spec: DataSpec, title: str, path: Path) -> None:
+def _draw_images(
+    sets: dict[str, Samples], notes: list[str], spec: DataSpec, title: str, path: Path
+) -> None:
     count = len(sets["recovered"])
     columns = min(count, _COLUMNS)
     size = (max(1.25, 4 / columns), 1.5)
@@ -55,6 +68,7 @@ def _draw_images(sets: dict[str, Samples], spec: DataSpec, title: str, path: Pat
                 show_image(axes, image)
                 axes.set_ylabel("" if number % columns else name)
                 axes.set_title(spec.classes[label] if spec.classes else "", fontsize="small")
+                axes.set_xlabel(notes[number] if offset else "", fontsize="small")
 
 
 def _draw_rows(sets: dict[str, Samples], spec: DataSpec, title: str, path: Path) -> None:

@@ -12,6 +12,7 @@ from .observation import Observation
 
 _SYNTHETIC_SAMPLES = 64
 _LBFGS_STEPS = 20
+_MOST_CYCLES, _LEAST_GAIN = 12, 0.1
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,26 @@ def step_decay(progress: float) -> float:
     return 0.1 ** sum(progress >= eighths / 8 for eighths in (3, 5, 7))
 
 
+def warm_cosine(progress: float) -> float:
+    """A short warm-up, then half a cosine."""
+    return min(1.0, 0.1 + 30 * progress) * (1 + math.cos(math.pi * progress)) / 2
+
+
+def until_converged(
+    cycle: Callable[[Guess], Guess], best: Guess, mismatch: Callable[[Guess], float]
+) -> Guess:
+    """Repeat `cycle` for as long as it takes a tenth off the mismatch."""
+    least = mismatch(best)
+    for _ in range(_MOST_CYCLES):
+        found = cycle(best)
+        left = mismatch(found)
+        best = found if left < least else best
+        if not left < (1 - _LEAST_GAIN) * least:
+            break
+        least = left
+    return best
+
+
 @dataclass
 class Search:
     """An attack in progress. `best` is what to keep if it is cut short."""
@@ -37,14 +58,25 @@ class Search:
     view: Observation
     known_targets: Tensor | None
     generator: torch.Generator
-    advance: Callable[[float], None] = lambda loss: None
+    show_progress: Callable[[float], None] = lambda loss: None
     best: Guess | None = None
     diagnostics: dict[str, object] = field(default_factory=dict)
+    done: int = 0
+    planned: int = 0
+
+    def expect(self, iterations: int) -> None:
+        """Say that at least so many iterations are still to come."""
+        self.planned = max(self.planned, self.done + iterations)
+
+    def advance(self, loss: float) -> None:
+        self.expect(1)
+        self.done += 1
+        self.show_progress(loss)
 
     def initial_guess(self, spread: float) -> Guess:
-        """Noise around the blind guess, with the known or the inferred labels."""
+        """Noise around the data's mean, with the known or the inferred labels."""
         view, space = self.view, self.view.space
-        inputs = space.blind_guess(view.samples)
+        inputs = space.mean_input(view.samples)
         inputs += spread * torch.randn(inputs.shape, generator=self.generator, dtype=inputs.dtype)
         space.clamp_(inputs)
         return Guess(
@@ -76,6 +108,7 @@ class Search:
         `others` are further variables, each with its rate. Returns the guess of least loss and,
         with `keep`, holds it as `best` on the way.
         """
+        self.expect(iterations)
         inputs, targets = start.inputs.clone().requires_grad_(), start.targets.clone()
         free = self.known_targets is None and targets.is_floating_point()
         groups = [([inputs, targets.requires_grad_()] if free else [inputs], lr)]

@@ -15,24 +15,27 @@ from torch.overrides import TorchFunctionMode
 
 
 class _Gated(torch.autograd.Function):
-    """x * gate, in which the gate counts as a constant until the second derivative."""
+    """x * gate, whose derivative is `slope`. The second derivative goes on through `slope`."""
 
     @staticmethod
-    def forward(context: Any, values: Tensor, gate: Tensor) -> Tensor:
-        context.save_for_backward(gate)
+    def forward(context: Any, values: Tensor, gate: Tensor, slope: Tensor) -> Tensor:
+        context.save_for_backward(slope)
         return values * gate
 
     @staticmethod
-    def backward(context: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        return upstream * context.saved_tensors[0], None
+    def backward(context: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+        return upstream * context.saved_tensors[0], None, None
 
 
 class SoftGates(TorchFunctionMode):
-    """`width` is that of the borrowed step, in deviations of the gate's inputs."""
+    """`width` is that of the borrowed step, in deviations of the gate's inputs.
 
-    def __init__(self, width: float) -> None:
+    With `exact_gradient` only second derivatives are soft. Without it, first derivatives are too.
+    """
+
+    def __init__(self, width: float, exact_gradient: bool = True) -> None:
         super().__init__()
-        self._width = width
+        self._width, self._exact_gradient = width, exact_gradient
 
     def __torch_function__(
         self,
@@ -50,7 +53,7 @@ class SoftGates(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _relu(self, values: Tensor) -> Tensor:
-        return _gate(values, values > 0, torch.sigmoid(self._scaled(values)))
+        return self._gate(values, values > 0, torch.sigmoid(self._scaled(values)))
 
     def _max_pool(self, values: Tensor, side: int) -> Tensor:
         batch, channels, height, width = values.shape
@@ -58,15 +61,15 @@ class SoftGates(TorchFunctionMode):
         tiles = tiles.permute(3, 5, 0, 1, 2, 4).flatten(0, 1)
         largest = tiles == tiles.detach().amax(dim=0)
         first = largest & (largest.cumsum(dim=0, dtype=torch.uint8) == 1)  # PyTorch's rule for ties
-        return _gate(tiles, first, self._scaled(tiles).softmax(dim=0)).sum(dim=0)
+        return self._gate(tiles, first, self._scaled(tiles).softmax(dim=0)).sum(dim=0)
 
     def _scaled(self, values: Tensor) -> Tensor:
         return values / (self._width * values.detach().std(correction=0) + 1e-12)
 
-
-def _gate(values: Tensor, exact: Tensor, soft: Tensor) -> Tensor:
-    result: Tensor = _Gated.apply(values, soft - soft.detach() + exact)  # type: ignore[no-untyped-call]
-    return result
+    def _gate(self, values: Tensor, exact: Tensor, soft: Tensor) -> Tensor:
+        slope = soft - soft.detach() + exact if self._exact_gradient else soft
+        result: Tensor = _Gated.apply(values, exact, slope)  # type: ignore[no-untyped-call]
+        return result
 
 
 def _tile_side(

@@ -21,6 +21,13 @@ class InputSpace:
     def is_image(self) -> bool:
         return self.spec.kind == "image"
 
+    @property
+    def levels(self) -> float:
+        """The steps from black to white in the stored images; 255 where they came as floats."""
+        black, white = self.spec.pixel_range
+        steps = self.spec.input_scaling.divisor * (white - black)
+        return steps if steps.is_integer() and steps > 2 else 255
+
     def to_model(self, guess: Tensor) -> Tensor:
         return self.spec.from_pixels(guess) if self.is_image else guess
 
@@ -38,7 +45,7 @@ class InputSpace:
         elif indicators := self.spec.indicators:
             guess[:, -indicators:].clamp_(0, 1)
 
-    def blind_guess(self, count: int) -> Tensor:
+    def mean_input(self, count: int) -> Tensor:
         """The data's mean as far as the server knows it, and otherwise grey."""
         zeros = torch.zeros(count, *self.spec.input_shape, dtype=self.dtype)
         known = any(self.spec.input_scaling.mean)
@@ -52,7 +59,7 @@ class InputSpace:
             squares = torch.fft.fftfreq(height)[:, None] ** 2 + torch.fft.fftfreq(width) ** 2
             coloured = noise.mean(dim=1, keepdim=True) + 0.2 * noise
             noise = torch.fft.ifft2(torch.fft.fft2(coloured) * (squares + height**-2) ** -0.6).real
-            noise = self.blind_guess(count) + 0.25 * noise / noise.std()
+            noise = self.mean_input(count) + 0.25 * noise / noise.std()
         self.clamp_(noise)
         return noise
 

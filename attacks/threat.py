@@ -1,18 +1,30 @@
 """An attack's threat model, in words."""
 
+from typing import Literal
+
 from fedsim.training.probing.operations import CHECKPOINTING
 
 from .observation import Observation
 
 NO_PROOF = "A failed attack proves nothing about privacy: a better one may succeed."
+NOT_TESTED = (
+    "Not tested: other updates, a server that tampers with the model, and membership, which "
+    "`fedsim membership` can show where nothing is recovered."
+)
 
 
-def threat_model(view: Observation, labels_known: bool) -> str:
+def threat_model(view: Observation, labels: Literal["known", "infer"] | None) -> str:
+    """`labels` is None if the attack neither has nor gives them."""
     settings = view.settings
+    returned = (
+        "the model that this client returned, and the client's settings"
+        if view.clients == 1
+        else f"only the mean of the models that {view.clients} clients returned, and their settings"
+    )
     sentences = [
-        "An honest but curious server. It has the model that it sent, the model that this client "
-        f"returned, and the client's settings: {view.samples:,} samples, {view.steps:,} "
-        f"{settings.optimizer.upper()} step{'s' * (view.steps > 1)} in batches of "
+        f"An honest but curious server. It has the model that it sent, {returned}: "
+        f"{counted(view.samples, 'sample')}{' in all' * (view.clients > 1)}, "
+        f"{counted(view.steps, settings.optimizer.upper() + ' step')} in batches of "
         f"{view.batch_size:,}, rate {settings.lr:g}."
     ]
     if view.terms.pull is not None or view.terms.linear is not None:
@@ -21,8 +33,12 @@ def threat_model(view: Observation, labels_known: bool) -> str:
         )
     if view.defence is not None:
         sentences.append(f"It sees the update after {view.defence}.")
-    labels = "It is told the labels" if labels_known else "It infers the labels"
-    return " ".join([*sentences, f"{labels}, and has neither the samples nor their order."])
+    of_labels = {"known": "is told the labels, and ", "infer": "infers the labels, and ", None: ""}
+    return " ".join([*sentences, f"It {of_labels[labels]}has neither the samples nor their order."])
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def general_caveats(view: Observation) -> list[str]:

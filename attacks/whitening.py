@@ -10,7 +10,6 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from .distances import cosine
 from .layers import Layer, forward_with_hook, layers_of
@@ -31,13 +30,11 @@ class Directions:
 
 def input_directions(view: Observation, generator: torch.Generator) -> dict[nn.Module, Directions]:
     found = {}
-    layers = {layer.module: layer for layer in layers_of(view) if _is_product(layer)}
+    layers = {layer.module: layer for layer in layers_of(view) if layer.is_product}
 
     def hook(module: nn.Module, inputs: Tensor) -> None:
         if module in layers:
-            rows = _patches(module, inputs, generator)
-            if "bias" in layers[module].parts:
-                rows = functional.pad(rows, (0, 1), value=1)
+            rows = _some_patches(layers[module], inputs, generator)
             count = min(_MAX_DIRECTIONS, rows.shape[1] - 1, len(rows) // 8)
             _, values, vectors = torch.svd_lowrank(rows, min(count + 16, *rows.shape), niter=3)
             ratios = (values[count] / values[:count].clamp(min=1e-20)).clamp(min=1e-3)
@@ -80,9 +77,7 @@ class WhitenedCosine:
     def _whiten(self, layer: Layer, gradients: list[Tensor]) -> list[Tensor]:
         if layer.module not in self._shrink:
             return [gradients[place] for place in layer.parts.values()]
-        matrix = gradients[layer.parts["weight"]].flatten(1)
-        if "bias" in layer.parts:  # the weight of a constant input, which fixes the others' scale
-            matrix = torch.cat([matrix, gradients[layer.parts["bias"]][:, None]], dim=1)
+        matrix = layer.matrix(gradients)
         scaled, vectors = self._shrink[layer.module]
         return [torch.addmm(matrix, matrix @ scaled, vectors, alpha=-1)]
 
@@ -101,23 +96,21 @@ def _major(
     return [layer for layer in large if layer is not layers[-1]] or large
 
 
-def _is_product(layer: Layer) -> bool:
-    module = layer.module
-    convolves = isinstance(module, nn.Conv2d) and module.groups == 1
-    named = "weight" in layer.parts and set(layer.parts) <= {"weight", "bias"}
-    return named and (convolves or isinstance(module, nn.Linear))
+class Whitener:
+    """Shrinks each principal direction of `rows` by sqrt(1 + variance / (ridge * its mean))."""
+
+    def __init__(self, rows: Tensor, ridge: float, dimensions: int | None = None) -> None:
+        _, values, self._vectors = torch.linalg.svd(rows.detach(), full_matrices=False)
+        variances = values.square()
+        mean = variances.sum() / (dimensions or rows.shape[1]) + 1e-30
+        self._shrinking = self._vectors.T * (1 - (1 + variances / (ridge * mean)).rsqrt())
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        return torch.sub(rows, rows @ self._shrinking @ self._vectors)
 
 
-def _patches(module: nn.Module, inputs: Tensor, generator: torch.Generator) -> Tensor:
-    """A sample of the vectors that the layer's weight multiplies."""
-    if isinstance(module, nn.Conv2d):
+def _some_patches(layer: Layer, inputs: Tensor, generator: torch.Generator) -> Tensor:
+    if isinstance(layer.module, nn.Conv2d):
         inputs = inputs[: max(8, 4 * _MAX_PATCHES // inputs[0, 0].numel())]
-        padding = (
-            [k // 2 for k in module.kernel_size] if module.padding == "same" else module.padding
-        )
-        sides = (0, 0) if isinstance(padding, str) else (padding[0], padding[1])
-        inputs = functional.unfold(
-            inputs, module.kernel_size, module.dilation, sides, module.stride
-        ).mT
-    rows = inputs.reshape(-1, inputs.shape[-1])
+    rows = layer.patches(inputs).flatten(0, 1)
     return rows[torch.randperm(len(rows), generator=generator)[:_MAX_PATCHES]]

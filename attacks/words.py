@@ -1,7 +1,10 @@
-"""The tokens that a client's texts held, read off the embedding table's update."""
+"""The tokens that a client's texts held, read off the embedding tables' update."""
+
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from fedsim.core.errors import InputError
 
@@ -9,10 +12,21 @@ from .layers import forward_with_hook, layers_of
 from .observation import Observation
 
 _NOISE_DEVIATIONS = 6
+_SAME_ROW = 0.02  # the distance between two rows of length 1
 
 
-def infer_words(view: Observation) -> Tensor:
-    """The ids whose rows moved by more than the known terms, rounding and any noise explain."""
+@dataclass(frozen=True)
+class WordTable:
+    place: int
+    """Among the trainable parameters."""
+    padding: Tensor
+    """The ids that stand for no word."""
+
+    def words_of(self, tokens: Tensor) -> Tensor:
+        return tokens[~torch.isin(tokens, self.padding)]
+
+
+def word_table(view: Observation) -> WordTable:
     tokens = torch.zeros(2, *view.space.spec.input_shape, dtype=torch.int64)
     calls: list[tuple[nn.Module, Tensor]] = []
     forward_with_hook(view, view.start, tokens, lambda *call: calls.append(call))
@@ -26,14 +40,81 @@ def infer_words(view: Observation) -> Tensor:
             "and no attack here recovers tokens without one."
         )
     place = next(layer.parts["weight"] for layer in layers_of(view) if layer.module is tables[0])
-    moved = view.split(view.mean_gradient)[place].norm(dim=1)
+    padding = {tables[0].padding_idx, 0 if view.space.spec.vocabulary else None} - {None}
+    return WordTable(place, torch.tensor(list(padding), dtype=torch.int64))
+
+
+def infer_words(view: Observation, table: WordTable) -> Tensor:
+    return table.words_of(_moved_rows(view, table.place))
+
+
+def order_words(view: Observation, table: WordTable) -> Tensor | None:
+    """The words of a client's only text in order, if the model learns a row for each position.
+
+    Under SGD a word's row moves by the sum of its positions' rows. A word that occurs once matches
+    its position outright, and the others are shared out by non-negative least squares.
+    """
+    from scipy.optimize import nnls
+
+    gradients, ids = view.split(view.mean_gradient), _moved_rows(view, table.place)
+    words = gradients[table.place][ids].double()
+    candidates = [
+        rows[_beyond_rounding(view, place)].double()
+        for place, gradient in enumerate(gradients)
+        if place != table.place and gradient.dim() > 1 and gradient.shape[-1] == words.shape[1]
+        for rows in [gradient.flatten(0, -2)]
+    ]
+    matches = [(_single_words(rows, words), rows) for rows in candidates if len(rows) > 1]
+    if view.samples > 1 or not len(ids) or not matches:
+        return None
+    text, positions = max(matches, key=lambda match: int((match[0] >= 0).sum()))
+    if not (single := text >= 0).any():
+        return None
+    repeated = torch.arange(len(ids))[~torch.isin(torch.arange(len(ids)), text)]
+    if len(repeated) and not single.all():
+        left = positions[~single].T
+        scale = (words[text[single]].norm(dim=1) / positions[single].norm(dim=1)).median()
+        solved = [nnls(left, row / scale, maxiter=30 * left.shape[1])[0] for row in words[repeated]]
+        share, best = torch.stack([torch.from_numpy(shares) for shares in solved]).max(dim=0)
+        # A padded position may move although its word's row is held still.
+        text[~single] = repeated[best].where(share > 0.1 * len(table.padding), -1)
+    return table.words_of(ids[text[text >= 0]])
+
+
+def _single_words(positions: Tensor, words: Tensor) -> Tensor:
+    """For each position, the word whose row moved in its direction and in no other's; or -1."""
+    if not len(words):
+        return torch.full((len(positions),), -1)
+    apart = torch.cdist(functional.normalize(positions), functional.normalize(words))
+    least, word = apart.min(dim=1)
+    is_mutual = apart.argmin(dim=0)[word] == torch.arange(len(positions))
+    return word.where(is_mutual & (least < _SAME_ROW), -1)
+
+
+def _lengths(view: Observation, flat: Tensor, place: int) -> Tensor:
+    lengths: Tensor = view.split(flat)[place].flatten(0, -2).norm(dim=1)
+    return lengths
+
+
+def _rounding(view: Observation, place: int) -> Tensor | float:
+    """How far a row may seem to have moved after the known terms were taken off."""
     curvature, offset = view.affine()
-    threshold = torch.zeros_like(moved)
-    if curvature or offset.any():
-        size = view.split(view.start)[place].norm(dim=1)
-        threshold += 4 * torch.finfo(moved.dtype).eps * size / view.settings.lr
-    if view.defence is not None or (curvature and not view.settings.is_plain_sgd):
+    if not curvature and not offset.any():
+        return 0.0
+    return (
+        4 * torch.finfo(view.start.dtype).eps * _lengths(view, view.start, place) / view.settings.lr
+    )
+
+
+def _beyond_rounding(view: Observation, place: int) -> Tensor:
+    return _lengths(view, view.mean_gradient, place) > _rounding(view, place)
+
+
+def _moved_rows(view: Observation, place: int) -> Tensor:
+    """Those that moved by more than the known terms, rounding and any noise explain."""
+    moved, threshold = _lengths(view, view.mean_gradient, place), _rounding(view, place)
+    if view.defence is not None or (view.affine()[0] and not view.settings.is_plain_sgd):
         # Most rows are unused, so the median and the spread around it are those of the noise.
         deviation = 1.48 * (moved - moved.median()).abs().median()
-        threshold += moved.median() + _NOISE_DEVIATIONS * deviation
+        threshold = threshold + moved.median() + _NOISE_DEVIATIONS * deviation
     return torch.nonzero(moved > threshold)[:, 0]

@@ -1,121 +1,142 @@
-"""Reconstruction quality on CIFAR-10 images and untrained networks, through real recorded runs.
+"""Reconstruction quality through real recorded runs, as medians over clients.
 
-    python benchmarks/reconstruction.py FOLDER [--suite auto|ten|awa|noise|resnet] [--sets N]
+    python benchmarks/reconstruction.py SUITE [--cifar FOLDER] [--clients N] [--seed N]
 
-FOLDER holds train/CLASS/*.jpg. Each set of images is one client's random share, so classes may
-repeat. Attacks run side by side, each on one thread.
+FOLDER holds train/CLASS/*.jpg of CIFAR-10, for the suites on untrained networks. The others train
+on Fashion-MNIST. Attacks run side by side, each on one thread.
 """
 
 import argparse
 import os
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, field
 from multiprocessing import get_context
 from pathlib import Path
-from statistics import fmean
+from statistics import median
 
-# Images, epochs, batches an epoch, rate.
-FOUR = [(4, 1, 1, 0.001), (4, 4, 1, 0.001), (4, 1, 4, 0.001), (4, 2, 2, 0.001)]
-TEN = (10, 10, 2, 0.01)
+AUTO = {"auto": {}}
+KNOWN = {"labels": "known"}
 
-# A suite: its cases, its scenario keys, and each contender's method, labels and options.
+
+@dataclass
+class Case:
+    name: str
+    images: int
+    scenario: dict
+    attacks: dict = field(default_factory=lambda: AUTO)
+    """Each attack's arguments, by its name in the table."""
+    frozen_depth: int | None = None
+    """In place of [model], a ResNet whose BatchNorm statistics are frozen."""
+
+
+def trained(model, rounds=20, **keys):
+    """Twenty clients on Fashion-MNIST, recorded in the last round."""
+    scenario = {"rounds": rounds, "data.name": "fashion-mnist", "model.name": model}
+    return scenario | {"partition.clients": 20, "client.lr": 0.05, "client.batch_size": 10} | keys
+
+
+def untrained(model, epochs, batch_size, lr=0.001, **keys):
+    """One round on CIFAR-10."""
+    client = {"client.epochs": epochs, "client.batch_size": batch_size, "client.lr": lr}
+    return {"rounds": 1, "data.name": "folder", "model.name": model} | client | keys
+
+
+def rival(method, **options):
+    return KNOWN | {"method": method, "options": options}
+
+
 SUITES = {
-    "auto": (
-        FOUR,
-        {},
-        {"labels known": ("auto", "known", {}), "labels inferred": ("auto", "infer", {})},
-    ),
-    "ten": ([TEN], {}, {"labels known": ("auto", "known", {})}),
-    "awa": (
-        FOUR[3:],
-        {},
-        {
-            "awa, 8 x 40 + 200": ("awa", "known", {"iterations": 200}),
-            "replay, 200": ("awa", "known", {"iterations": 200, "trials": 0}),
-            "replay, 520": ("awa", "known", {"iterations": 520, "trials": 0}),
-            "sme, 520": ("sme", "known", {"iterations": 520}),
-        },
-    ),
-    "noise": (
-        FOUR[3:],
-        {"privacy.noise_at": "client", "privacy.noise_multiplier": 0.1},
-        {
-            method: (method, "known", {"iterations": 150})
-            for method in ("auto", "awa", "sme", "inverting-gradients", "dlg")
-        },
-    ),
-    "resnet": (
-        FOUR[:1],
-        {"model.name": "resnet", "model.depth": 18},
-        {
-            "auto, 200": ("auto", "known", {"iterations": 200}),
-            "awa, 8 x 15 + 80": ("awa", "known", {"iterations": 80, "trial_share": 0.1875}),
-        },
-    ),
+    "mlp": [
+        Case("FedAvg", 30, trained("mlp")),
+        Case("FedADMM-InSa", 30, trained("mlp", **{"strategy.name": "fedadmm-insa"})),
+    ],
+    "lenet": [Case(f"round {rounds}", 8, trained("lenet", rounds)) for rounds in (20, 400)],
+    "resnet-8": [Case("BatchNorm training", 1, untrained("resnet", 1, 1, **{"model.depth": 8}))],
+    "resnet-18": [Case("BatchNorm frozen", 4, untrained("resnet", 2, 2), frozen_depth=18)],
+    "cnn": [
+        Case("2 epochs of 2 batches", 4, untrained("cnn", 2, 2)),
+        Case("10 epochs of 2 batches", 10, untrained("cnn", 10, 5, lr=0.01)),
+    ],
+    "rivals": [
+        Case(
+            "2 epochs of 2 batches",
+            4,
+            untrained("cnn", 2, 2),
+            {
+                "awa, unweighted": rival("awa", iterations=200, trials=0),
+                "the same with a prior": rival(
+                    "awa", iterations=200, trials=0, total_variation=0.08
+                ),
+                "sme": rival("sme", iterations=200),
+                "inverting-gradients": rival("inverting-gradients", iterations=200),
+            },
+        )
+    ],
 }
 
 
-def record(data, case, sets, keys, out):
+def live_model(case):
+    from awa_weights import resnet
+
+    return {"model": resnet(case.frozen_depth, frozen=True)} if case.frozen_depth else {}
+
+
+def record(case, arguments, out):
     import fedsim
 
-    images, epochs, batches, lr = case
-    scenario = {
-        "rounds": 1,
-        "data": {"name": "folder", "path": data, "train_size": images * sets},
-        "partition": {"clients": sets},
-        "model": {"name": "cnn"},
-        "client": {"epochs": epochs, "batch_size": images // batches, "lr": lr},
-        "record": {"truth": True},
+    keys = {"seed": arguments.seed, "partition.clients": arguments.clients} | case.scenario
+    keys |= {"data.path": arguments.cifar} if keys["data.name"] == "folder" else {}
+    keys |= {
+        "data.train_size": case.images * keys["partition.clients"],
+        "server.evaluate_every": keys["rounds"],
+        "record": {"rounds": [keys["rounds"]], "most_clients": arguments.clients, "truth": True},
     }
-    return fedsim.run(scenario, overrides=keys, out=out, quiet=True).folder
+    return fedsim.run({}, overrides=keys, out=out, quiet=True, **live_model(case)).folder
 
 
-def attack(folder, client, method, labels, options):
+def attack(case, folder, client, arguments):
     from fedsim.attacks import attack
 
     with tempfile.TemporaryDirectory() as out:
-        arguments = {"method": method, "labels": labels, "options": options, "out": out}
-        return attack(folder, client=client, quiet=True, **arguments)
+        return attack(folder, client=client, out=out, quiet=True, **arguments, **live_model(case))
+
+
+COLUMNS = {
+    "PSNR": lambda r: r["psnr_capped"],
+    "Blind guess": lambda r: r["blind_guess"]["psnr_capped"],
+    "Gain": lambda r: r["psnr_capped"] - r["blind_guess"]["psnr_capped"],
+    "Recovered": lambda r: r["recovered"],
+    "Exact": lambda r: r["exact"],
+    "Labels": lambda r: r["label_accuracy"],
+    "Iterations": lambda r: r["evaluations"],
+    "Seconds": lambda r: r["seconds"],
+}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("data")
-    parser.add_argument("--suite", choices=SUITES, default="auto")
-    parser.add_argument("--sets", type=int, default=5)
+    parser.add_argument("suite", choices=SUITES)
+    parser.add_argument("--cifar")
+    parser.add_argument("--clients", type=int, default=5)
+    parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--workers", type=int)
     arguments = parser.parse_args()
-    cases, keys, contenders = SUITES[arguments.suite]
     os.environ["OMP_NUM_THREADS"] = "1"
-    print("| N, E, B, rate | Attack | PSNR | Worst set | SSIM | Labels | Blind guess | Seconds |")
-    print("|---|---|---|---|---|---|---|---|")
+    print(f"| Case | Attack | {' | '.join(COLUMNS)} | Each client's PSNR |")
+    print("|---" * (len(COLUMNS) + 3) + "|")
     with (
         tempfile.TemporaryDirectory() as root,
         ProcessPoolExecutor(arguments.workers, mp_context=get_context("spawn")) as pool,
     ):
-        runs = [
-            pool.submit(record, arguments.data, case, arguments.sets, keys, Path(root, str(number)))
-            for number, case in enumerate(cases)
-        ]
-        jobs = {
-            (case, name): [
-                pool.submit(attack, run.result(), c, *how) for c in range(arguments.sets)
-            ]
-            for case, run in zip(cases, runs, strict=True)
-            for name, how in contenders.items()
-        }
-        for (case, name), futures in jobs.items():
-            results = [future.result() for future in futures]
-            psnr, ssim, labels, seconds = (
-                [result[key] for result in results]
-                for key in ("psnr", "ssim", "label_accuracy", "seconds")
-            )
-            blind = fmean(result["blind_guess"]["psnr"] for result in results)
-            print(
-                f"| {', '.join(map(str, case))} | {name} | {fmean(psnr):.1f} | {min(psnr):.1f} | "
-                f"{fmean(ssim):.2f} | {fmean(labels):.0%} | {blind:.1f} | {fmean(seconds):.0f} |",
-                flush=True,
-            )
+        for number, case in enumerate(SUITES[arguments.suite]):
+            run = pool.submit(record, case, arguments, Path(root, str(number))).result()
+            for name, how in case.attacks.items():
+                jobs = [pool.submit(attack, case, run, c, how) for c in range(arguments.clients)]
+                results = [job.result() for job in jobs]
+                cells = [f"{median(map(column, results)):.4g}" for column in COLUMNS.values()]
+                each = ", ".join(f"{result['psnr_capped']:.1f}" for result in results)
+                print(f"| {case.name} | {name} | {' | '.join(cells)} | {each} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,58 +1,21 @@
 import math
-import warnings
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from typing import Literal
 
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
-from torch import Tensor, nn
+from torch import Tensor
 
 from fedsim.core.errors import InputError
 
 from ..distances import inner, relative_squared
+from ..layer_weights import Weighting, tune
 from ..layers import Layer, layers_of
 from ..observation import Observation
 from ..search import Guess, Search
-from ..simulation import Replay
+from ..simulation import Replay, gradient_at, weights_along
+from ..whitening import WhitenedCosine, input_directions
 from .method import Method
-
-_INITIAL_TRIALS = 12 / 50
-
-
-@dataclass(frozen=True)
-class Weighting:
-    """The defaults are the unweighted distance."""
-
-    q_cv: float = 1
-    q_bn: float = 1
-    q_fc: float = 1
-    q_en: float = 1
-    p_mean: float = 0
-    p_var: float = 0
-
-    def ramp(self, layers: list[Layer]) -> Tensor:
-        """Weights that rise with depth from 1 to q in each layer type. A lone layer gets q."""
-        kinds = [_kind(layer.module) for layer in layers]
-        weights = torch.ones(len(layers))
-        for kind in set(kinds):
-            places, top = [n for n, k in enumerate(kinds) if k == kind], getattr(self, kind)
-            weights[places] = torch.linspace(top, 1, len(places)).flip(0)
-        return weights
-
-    def enhance(self, ramp: Tensor, found: list[Tensor], target: list[Tensor]) -> Tensor:
-        """q_en for the layers that are among the worst both in mean and in variance."""
-        worst = torch.ones(len(ramp), dtype=torch.bool)
-        for statistic, share in ((torch.mean, self.p_mean), (_variance, self.p_var)):
-            if not share:
-                return ramp
-            ours, theirs = (
-                torch.stack([statistic(v.detach()) for v in side]) for side in (found, target)
-            )
-            # Under softmax the last layer's mean update is zero.
-            floor = 1e-3 * torch.stack([statistic(v.abs()) for v in target]) + 1e-30
-            errors = (ours - theirs).abs() / (theirs.abs() + floor)
-            worst &= errors.argsort(descending=True).argsort() < math.ceil(share * len(ramp))
-        return torch.where(worst, self.q_en, ramp)
 
 
 class AWA(Method):
@@ -77,36 +40,42 @@ class AWA(Method):
     lr: PositiveFloat = 0.1
     """Adam's rate."""
     total_variation: NonNegativeFloat = 0.0
-    """The weight of a prior that the paper does not have."""
+    """The weight of a prior that the paper does not have. 0.08 gives it that of its rivals."""
+    criterion: Literal["distance", "whitened"] = "distance"
+    """What the tuning minimises: the paper's unweighted distance, or the angles of `auto`."""
 
     def unused_options(self) -> dict[str, str]:
-        return {} if self.trials else {"trial_share": "there are no trials"}
-
-    def planned_iterations(self, view: Observation) -> int:
-        return self.iterations + self.trials * self._trial_iterations
+        return (
+            {}
+            if self.trials
+            else dict.fromkeys(("trial_share", "criterion"), "there are no trials")
+        )
 
     def caveats(self, view: Observation) -> list[str]:
         if view.settings.optimizer != "sgd":
             raise InputError("awa replays SGD, and this client used Adam. Use --method auto.")
+        if view.clients > 1:
+            raise InputError("awa replays one client's training, not a sum. Use --method auto.")
         if view.defence is not None:
             return ["Replay matches the update's size, which clipping changes. Use auto."]
         return []
 
     def reconstruct(self, search: Search) -> Guess:
+        search.expect(self.iterations + self.trials * self._trial_iterations)
         start = search.initial_guess(0.25)
         weighting = self._tune(search, start) if self.trials else Weighting()
         search.diagnostics["layer_weights"] = vars(weighting)
-        return self._attack(search, start, weighting, self.iterations, keep=True)
+        return self.attack(search, start, weighting, self.iterations, keep=True)
 
     @property
     def _trial_iterations(self) -> int:
         return max(1, round(self.trial_share * self.iterations))
 
-    def _attack(
+    def attack(
         self, search: Search, start: Guess, weighting: Weighting, iterations: int, keep: bool
     ) -> Guess:
         view, layers = search.view, layers_of(search.view)
-        replay, ramp = Replay(view), weighting.ramp(layers)
+        replay, ramp = Replay(view), weighting.ramp(layers).to(view.start)
         target = _by_layer(layers, replay.target)
         scale = sum(q * t @ t for q, t in zip(ramp, target, strict=True)) + 1e-30
 
@@ -114,51 +83,37 @@ class AWA(Method):
             found = _by_layer(layers, replay(inputs, targets))
             errors = [ours - theirs for ours, theirs in zip(found, target, strict=True)]
             squares = torch.stack([inner([error], [error]) for error in errors])
-            distance = weighting.enhance(ramp, found, target).to(squares) @ squares / scale
+            distance = weighting.enhance(ramp, found, target) @ squares / scale
             return distance + self.total_variation * view.space.total_variation(inputs)
 
         return search.minimise(objective, start, iterations, self.lr, keep=keep)
 
+    def cost(self, search: Search) -> Callable[[Guess], float]:
+        """What the tuning minimises: the logarithm of a distance from the observed update."""
+        view, replay = search.view, Replay(search.view)
+        if self.criterion == "distance":
+            return lambda found: _log(
+                relative_squared(replay(found.inputs, found.targets), replay.target)
+            )
+        whitened = WhitenedCosine(view, input_directions(view, search.generator), strength=1)
+        weights = weights_along(view, view.middle)
+        return lambda found: _log(whitened(gradient_at(view, weights, found.inputs, found.targets)))
+
     def _tune(self, search: Search, start: Guess) -> Weighting:
-        import optuna
+        cost, least = self.cost(search), math.inf
 
-        replay, least = Replay(search.view), math.inf
-
-        def distance_left(trial: Any) -> float:
+        def trial(weighting: Weighting) -> float:
             nonlocal least
-            weights = {
-                q: trial.suggest_float(q, 1, 1000, log=True)
-                for q in ("q_cv", "q_bn", "q_fc", "q_en")
-            }
-            weights |= {p: trial.suggest_float(p, 0, 0.5) for p in ("p_mean", "p_var")}
-            found = self._attack(
-                search, start, Weighting(**weights), self._trial_iterations, keep=False
-            )
-            left = relative_squared(replay(found.inputs, found.targets), replay.target).item()
-            if left < least:
+            found = self.attack(search, start, weighting, self._trial_iterations, keep=False)
+            if (left := cost(found)) < least:
                 least, search.best = left, found
-            return math.log(left + 1e-30)
+            return left
 
-        optuna.logging.set_verbosity(optuna.logging.ERROR)
-        with warnings.catch_warnings(action="ignore"):  # that the sampler is experimental
-            initial = max(3, round(_INITIAL_TRIALS * self.trials))
-            seed = search.generator.initial_seed() % 2**32
-            study = optuna.create_study(
-                sampler=optuna.samplers.GPSampler(seed=seed, n_startup_trials=initial)
-            )
-            study.enqueue_trial(vars(Weighting()))
-            study.optimize(distance_left, self.trials)
-        return Weighting(**study.best_params)
+        return tune(trial, self.trials, search.generator.initial_seed())
 
 
-def _kind(module: nn.Module) -> str:
-    if isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d):
-        return "q_cv"
-    return "q_bn" if "Norm" in type(module).__name__ else "q_fc"
-
-
-def _variance(values: Tensor) -> Tensor:
-    return values.var(correction=0)
+def _log(distance: Tensor) -> float:
+    return math.log(distance.item() + 1e-30)
 
 
 def _by_layer(layers: list[Layer], tensors: list[Tensor]) -> list[Tensor]:

@@ -12,9 +12,6 @@ class Method(Options):
     iterations: PositiveInt = 1000
     """Evaluations of the matching loss."""
 
-    def planned_iterations(self, view: Observation) -> int:
-        return self.iterations
-
     def unused_on(self, view: Observation) -> dict[str, str]:
         """Return `unused_options`, and the options that have no effect on this update."""
         if view.space.spec.kind == "tokens":

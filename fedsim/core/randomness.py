@@ -4,6 +4,7 @@ No generator carries state from one draw to the next, so a draw does not depend 
 on the number of workers, on what else was drawn, or on whether the run was resumed.
 """
 
+import math
 import os
 import random
 import threading
@@ -53,7 +54,11 @@ def _mix(bits: Any) -> Any:
 
 def uniform(seed: int, purpose: str, *counters: ArrayLike) -> NDArray[np.float64]:
     """A uniform number in [0, 1) for each element of the broadcast `counters`."""
-    return (hashed(seed, purpose, *counters) >> np.uint64(11)) / 2.0**53
+    return uniform_from(hashed(seed, purpose, *counters))
+
+
+def uniform_from(bits: NDArray[np.uint64]) -> NDArray[np.float64]:
+    return (bits >> np.uint64(11)) / 2.0**53
 
 
 def generator(seed: int, purpose: str, *counters: int) -> np.random.RandomState:
@@ -75,9 +80,13 @@ def choose(count: int, population: int, seed: int, purpose: str, *counters: int)
         draws *= 2
 
 
+def secret_bits(shape: tuple[int, ...]) -> NDArray[np.uint64]:
+    """From the system's entropy, which no seed can repeat."""
+    return np.frombuffer(os.urandom(8 * math.prod(shape)), np.uint64).reshape(shape)
+
+
 def secret_normal(like: torch.Tensor) -> torch.Tensor:
-    """Standard normal numbers from the system's entropy, which no seed can repeat."""
-    bits = np.frombuffer(os.urandom(8 * like.numel()), np.uint64) >> np.uint64(12)
+    bits = secret_bits((like.numel(),)) >> np.uint64(12)
     uniform = torch.from_numpy((bits + 0.5) / 2**52)
     normal: torch.Tensor = torch.special.ndtri(uniform)
     return normal.view(like.shape).to(like)

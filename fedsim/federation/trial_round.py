@@ -67,6 +67,8 @@ def run_trial_round(setup: NodeSetup, coordinator: Coordinator, initial: ServerS
     with seeded(0, "rehearsal"):
         steps_per_epoch = np.ceil(data.sizes / setup.settings.batch_sizes(data.sizes))
         epochs, online = _STEPS * compares / steps_per_epoch, np.ones(len(clients), np.bool_)
+        if gate.dp_sgd is not None:  # which allows no more steps than the scenario gives
+            epochs = np.minimum(epochs, setup.settings.epochs_of(data.sizes))
         schedule = Schedule(initial, setup.settings.lr, clients, epochs, online)
         server = coordinator.calls.view(schedule)
         broadcast, assignment = coordinator.calls.instruct(server, schedule)

@@ -28,6 +28,7 @@ class Batch:
     shares: Tensor
     """Each example's weight in its client's mean: 1/count, or 0 for padding."""
     seeds: Seeds
+    """One for each client or, under DP-SGD, for each example."""
     training: bool
     rows: Integers | None = None
     """The clients' places in their cohort, for a strategy's own loss."""
@@ -80,7 +81,7 @@ class Batcher:
         device: torch.device,
         augmentation: Augmentation | None = None,
     ) -> None:
-        self._data = data
+        self.data = data
         self._dtype = dtype
         self._device = device
         self._augmentation = augmentation
@@ -88,14 +89,14 @@ class Batcher:
     @property
     def has_fixed_samples(self) -> bool:
         """Whether a sample is known to be the same in every pass."""
-        store = self._data.samples
+        store = self.data.samples
         is_random = isinstance(store, LazySamples) and store.reader.is_random
         return self._augmentation is None and not is_random
 
     @property
     def is_resident(self) -> bool:
         """Whether training can read the samples where they lie."""
-        return isinstance(self._data.samples, Samples) and self._augmentation is None
+        return isinstance(self.data.samples, Samples) and self._augmentation is None
 
     def of_client(
         self, client: int, steps: int, width: int, seed: np.uint64, training: bool
@@ -105,11 +106,28 @@ class Batcher:
         (rows,), (sample_seeds,), _ = self._order(np.array([client]), width, seeds, training)
         spans = [slice(step * width, (step + 1) * width) for step in range(steps)]
         requests = [Request(rows[s], sample_seeds[s] if training else None) for s in spans]
-        loaded, step_seeds = self._data.samples.batches(requests), np.arange(steps, dtype=np.uint64)
+        loaded, step_seeds = self.data.samples.batches(requests), np.arange(steps, dtype=np.uint64)
         for batch, request, own in zip(loaded, requests, seeds + step_seeds, strict=True):
             if training and self._augmentation is not None:
                 batch = batch._replace(inputs=self._augmentation.of_batch(batch.inputs, own))
             yield ClientBatch(batch, len(request.rows), own, training)
+
+    def singly(self, rows: Integers, seeds: Seeds) -> Iterator[ClientBatch]:
+        """These rows of the store for training, each as a batch of its own."""
+        requests = (Request(*parts) for parts in zip(rows[:, None], seeds[:, None], strict=True))
+        for batch, seed in zip(self.data.samples.batches(requests), seeds, strict=True):
+            if self._augmentation is not None:
+                batch = batch._replace(inputs=self._augmentation.of_batch(batch.inputs, seed))
+            yield ClientBatch(batch, 1, seed, True)
+
+    def stacked_singly(self, rows: Integers, counts: Integers, seeds: Seeds) -> Batch:
+        """`singly` for `[clients, width]` rows at once. Each real sample has the share 1."""
+        ((inputs, targets),) = self.data.samples.batches([Request(rows.ravel(), seeds.ravel())])
+        if self._augmentation is not None:
+            self._augmentation.of_stack(inputs[:, None], seeds.ravel(), np.ones(rows.size, int))
+        shares = torch.from_numpy(np.arange(rows.shape[1]) < counts[:, None])
+        inputs, targets = (values.unflatten(0, rows.shape) for values in (inputs, targets))
+        return Batch(inputs, targets, counts, shares.to(self._device, self._dtype), seeds, True)
 
     def one_pass(
         self, clients: Integers, steps: Integers, width: int, seeds: Seeds, training: bool
@@ -132,7 +150,7 @@ class Batcher:
         span: int,
     ) -> Iterator[Selection]:
         """The same pass, up to `span` steps at a time. Samples that are ready are not copied."""
-        store = self._data.samples
+        store = self.data.samples
         if not isinstance(store, Samples) or (training and not self.is_resident):
             fitting = _WINDOW_BYTES // (len(clients) * width * store.sample_bytes)
             yield from self._copied(clients, steps, width, seeds, training, min(span, fitting or 1))
@@ -172,7 +190,7 @@ class Batcher:
 
         For training, a client's samples are shuffled by its seed, unless they make one batch.
         """
-        starts, sizes = self._data.locate(clients)
+        starts, sizes = self.data.locate(clients)
         places = np.arange(sizes.max())
         positions = places
         if training and len(places) > width:
@@ -181,7 +199,7 @@ class Batcher:
             keys[places >= sizes[:, None]] = np.iinfo(np.uint64).max
             positions = np.argsort(keys, axis=1)
         positions = np.minimum(positions, sizes[:, None] - 1)
-        rows = self._data.indices[starts[:, None] + positions]
+        rows = self.data.indices[starts[:, None] + positions]
         if self.has_fixed_samples:
             return rows, np.zeros_like(rows, np.uint64), sizes
         return rows, hashed(0, "sample", seeds[:, None], positions), sizes
@@ -190,7 +208,7 @@ class Batcher:
         self, rows: Integers, seeds: Seeds | None, parts: list[tuple[slice, slice]]
     ) -> Iterator[Collated]:
         """The samples of each of these parts of `rows`, one client's after another's."""
-        store = self._data.samples
+        store = self.data.samples
         if isinstance(store, Samples):
             # Sent to a GPU once for the whole pass, so that no step waits for a copy.
             order = torch.from_numpy(rows).to(self._device)

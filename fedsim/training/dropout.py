@@ -95,7 +95,9 @@ class HashedDropout(TorchFunctionMode):
             raise ValueError(f"dropout probability has to be between 0 and 1, but got {p}")
         if self._seeds is None or not (training and p):
             return x
-        mask = masks(self._seeds, next(self._calls), p, shape, x)[self._row]
+        every, row = masks(self._seeds, next(self._calls), p, shape, x), self._row
+        # Under `torch.func.grad`, plain indexing would try to read the tensor's value.
+        mask = every.index_select(0, row[None])[0] if isinstance(row, Tensor) else every[row]
         return x.mul_(mask) if inplace else x * mask
 
     def _attention(

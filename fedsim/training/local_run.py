@@ -93,10 +93,10 @@ class LocalRun:
         return self.batcher.selections(*self._full_pass(rows, width), int(self.sizes.max()))
 
     def _epoch(self, rows: Integers, epoch: int) -> _Pass:
-        seeds = self._epoch_seeds(rows, epoch)
+        seeds = self.epoch_seeds(rows, epoch)
         return self.clients[rows], self.steps_in(epoch)[rows], self.width, seeds, True
 
-    def _epoch_seeds(self, rows: Integers | int, epoch: int) -> NDArray[np.uint64]:
+    def epoch_seeds(self, rows: Integers | int, epoch: int) -> NDArray[np.uint64]:
         return hashed(self.first_epoch + epoch, "epoch", self.batch_seeds[rows])
 
     def _full_pass(self, rows: Integers, width: int) -> _Pass:
@@ -105,7 +105,7 @@ class LocalRun:
 
     def batches(self, row: int, epoch: int, steps: int) -> Iterator[ClientBatch]:
         """So many steps of one client's part of `stacked_batches`."""
-        (seed,) = self._epoch_seeds(row, epoch)
+        (seed,) = self.epoch_seeds(row, epoch)
         return self.batcher.of_client(self.clients[row], steps, self.width, seed, True)
 
     def slices_of(self, row: int, width: int) -> Iterator[ClientBatch]:

@@ -19,6 +19,7 @@ from fedsim.training.local_run import LocalProblem, LocalRun, Work
 from fedsim.training.objective import Terms
 from fedsim.training.own_loop import Loop, run_own_loop
 from fedsim.training.parts import Part
+from fedsim.training.settings import whole_steps
 from fedsim.training.sharing import Kept
 from fedsim.training.trainer import Trainer
 
@@ -84,7 +85,7 @@ class LocalTraining:
             lr=lr,
             width=int(widths.max()),
             steps_per_epoch=per_epoch,
-            steps=_steps(epochs, per_epoch),
+            steps=whole_steps(epochs, per_epoch),
             batch_seeds=self._batch_seeds(),
             full_pass_seeds=hashed(trainer.seed, "full pass", round, clients),
             wide_seeds=trainer.wide_seeds,
@@ -113,7 +114,7 @@ class LocalTraining:
     ) -> Tensor:
         """Train from `start`; see `Cohort.descend`."""
         sharing, count = self._sharing, len(self.clients)
-        trained, run = self.trainer.trained_in(procedure.part), self._run_of(procedure.epochs)
+        trained, run = self.trainer.trained_in(procedure.part), self.run_of(procedure.epochs)
         if trained == frozenset() or not run.steps.any():
             return self._on_device(start).expand(count, -1).clone()
         self.descents += 1
@@ -165,11 +166,11 @@ class LocalTraining:
         descend = self.trainer.backend.descend
         return partial(descend_until_estimate, descend) if procedure.estimates else descend
 
-    def _run_of(self, epochs: NDArray[np.float64] | None) -> LocalRun:
+    def run_of(self, epochs: NDArray[np.float64] | None) -> LocalRun:
         run = replace(self.plan, batch_seeds=self._batch_seeds()) if self.descents else self.plan
         if epochs is None:
             return run
-        return replace(run, steps=_steps(epochs, run.steps_per_epoch) * (epochs > 0))
+        return replace(run, steps=whole_steps(epochs, run.steps_per_epoch) * (epochs > 0))
 
     def _problem(self, parameters: Tensor, given: Tensor | None, usual: Buffers) -> LocalProblem:
         """At these shared parameters, and with the strategy's vector of buffers if it gave one."""
@@ -218,7 +219,3 @@ class LocalTraining:
 
     def _on_device(self, parameters: Tensor) -> Tensor:
         return parameters.to(self.trainer.device, self.layout.dtype)
-
-
-def _steps(epochs: NDArray[np.float64], per_epoch: Integers) -> Integers:
-    return np.asarray(np.maximum(1, np.floor(epochs * per_epoch + 0.5)).astype(int))

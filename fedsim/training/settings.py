@@ -23,6 +23,10 @@ _MOST_EPOCHS = 10**9
 _OPTIMIZER_DEFAULTS = {"adam": {"lr": 0.001}, "adamw": {"lr": 0.001, "weight_decay": 0.01}}
 
 
+def whole_steps(epochs: NDArray[np.float64], per_epoch: Integers) -> Integers:
+    return np.asarray(np.maximum(1, np.floor(epochs * per_epoch + 0.5)).astype(int))
+
+
 class ClientSettings(Options):
     """Local training. The optimiser starts afresh for each client in each round."""
 
@@ -97,6 +101,11 @@ class ClientSettings(Options):
             return np.full(len(sizes), float(self.epochs))
         sizes = np.maximum(sizes, 1)
         return np.asarray(self.steps / np.ceil(sizes / self.batch_sizes(sizes)))
+
+    def steps_of(self, sizes: Integers) -> Integers:
+        """A round's steps, for clients with `sizes` samples."""
+        sizes = np.maximum(sizes, 1)
+        return whole_steps(self.epochs_of(sizes), -(-sizes // self.batch_sizes(sizes)))
 
     @property
     def is_plain_sgd(self) -> bool:

@@ -7,8 +7,8 @@ import torch
 from fedsim.attacks.cases import recorded_case
 from fedsim.attacks.distances import cosine, relative_squared
 from fedsim.attacks.labels import infer_labels
+from fedsim.attacks.layer_weights import Weighting
 from fedsim.attacks.layers import Layer
-from fedsim.attacks.methods.awa import Weighting
 from fedsim.attacks.scoring import label_accuracy, score_inputs
 from fedsim.attacks.simulation import Replay, gradient_at, weights_along
 from fedsim.attacks.soft_gates import SoftGates

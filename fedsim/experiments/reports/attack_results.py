@@ -14,12 +14,22 @@ from fedsim.experiments.run_folder import RunFolder, is_number
 
 _RESULT = "result.json"
 _SCORES = {
-    "psnr": "PSNR (dB)",
+    "recovered": "Samples recovered",
+    "exact": "Images exact",
+    "best_psnr": "Best PSNR (dB)",
+    "median_psnr": "Median PSNR (dB)",
+    "psnr": "Mean PSNR (dB)",
+    "psnr_capped": "Mean PSNR, each capped at 40",
     "ssim": "SSIM",
+    "best_mse": "Least squared error",
+    "median_mse": "Median squared error",
     "mse": "Mean squared error",
     "label_accuracy": "Label accuracy",
     "word_precision": "Word precision",
     "word_recall": "Word recall",
+    "word_order": "Words in their place",
+    "auc": "Area under the ROC curve",
+    "tpr_at_1_percent": "Members found at 1% false alarms",
 }
 
 
@@ -31,12 +41,31 @@ class Attack:
 
     @property
     def scores(self) -> list[list[str]]:
-        blind = self.result.get("blind_guess", {})
-        return [
-            [title, *(f"{own[key]:.4g}" if key in own else "" for own in (self.result, blind))]
-            for key, title in _SCORES.items()
-            if is_number(self.result.get(key))
-        ]
+        return score_rows(self.result)
+
+    @property
+    def columns(self) -> list[list[str]]:
+        return column_rows(self.result)
+
+
+def score_rows(result: dict[str, Any]) -> list[list[str]]:
+    """Each score's name, its value, and that of the blind guess."""
+    blind = result.get("blind_guess", {})
+    return [
+        [title, *(f"{own[key]:.4g}" if key in own else "" for own in (result, blind))]
+        for key, title in _SCORES.items()
+        if is_number(result.get(key))
+    ]
+
+
+def column_rows(result: dict[str, Any]) -> list[list[str]]:
+    """For each column of a table: its name, the kind of score, the score and the blind one."""
+    return [
+        [name, title, f"{scores[key]:.4g}", f"{scores[f'blind_{key}']:.4g}"]
+        for name, scores in result.get("columns", {}).items()
+        for key, title in (("error", "mean error"), ("accuracy", "accuracy"))
+        if key in scores
+    ]
 
 
 def find_attacks(study: Study, named: list[Path]) -> Iterator[Attack]:
@@ -60,7 +89,8 @@ def find_attacks(study: Study, named: list[Path]) -> Iterator[Attack]:
             title = ", ".join(
                 filter(None, [str(result.get("method")), *which, run * study.is_sweep])
             )
-            yield Attack(title, result, path.with_name("reconstruction.png"))
+            picture = "roc.png" if "auc" in result else "reconstruction.png"
+            yield Attack(title, result, path.with_name(picture))
 
 
 def _is_on(result: dict[str, Any], run: Path) -> bool:

@@ -1,12 +1,10 @@
 """Writing a report: the page, and beside it the figures and tables."""
 
-import base64
 import shutil
 from collections import defaultdict
 from pathlib import Path
 
 import tomli_w
-from jinja2 import ChainableUndefined, Environment, PackageLoader
 
 from fedsim.core.errors import InputError
 from fedsim.core.storage.atomic import write_atomically
@@ -16,9 +14,9 @@ from fedsim.experiments.reports.attack_results import find_attacks
 from fedsim.experiments.reports.gallery import draw_figures
 from fedsim.experiments.reports.labels import metric_label
 from fedsim.experiments.reports.study import Study
+from fedsim.experiments.reports.templating import page_environment
 
 _PRIVACY = ("delta", "simulated", "uncovered")
-_PNG = b"\x89PNG\r\n\x1a\n"
 
 
 def write_report(study: Study, out: Path, attack_folders: list[Path]) -> dict[str, Path]:
@@ -54,18 +52,8 @@ def write_report(study: Study, out: Path, attack_folders: list[Path]) -> dict[st
 
 
 def _page(study: Study, **parts: object) -> str:
-    environment = Environment(
-        loader=PackageLoader("fedsim.experiments.reports"),
-        autoescape=True,
-        undefined=ChainableUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters |= {
-        "embedded": _embedded,
-        "toml": tomli_w.dumps,
-        "metric_label": metric_label,
-    }
+    environment = page_environment()
+    environment.filters |= {"toml": tomli_w.dumps, "metric_label": metric_label}
     header, *rows = summary.as_lines(study)
     pictures = [] if study.is_sweep else sorted(study.folder.glob("*.png"))
     private = [run.summary["privacy"] for run in study.runs if "privacy" in run.summary]
@@ -82,10 +70,3 @@ def _page(study: Study, **parts: object) -> str:
         pictures=[path for path in pictures if path.name != "curves.png"],
         **parts,
     )
-
-
-def _embedded(path: Path) -> str:
-    """A PNG as a data URL. Any other file of an untrusted folder gives the empty string."""
-    content = path.read_bytes() if path.is_file() and not path.is_symlink() else b""
-    is_picture = content.startswith(_PNG)
-    return f"data:image/png;base64,{base64.b64encode(content).decode()}" if is_picture else ""

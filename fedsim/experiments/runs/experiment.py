@@ -40,6 +40,8 @@ from fedsim.models.assembly import Assembled, assemble
 from fedsim.models.stored_weights import StoredWeights
 from fedsim.runtimes.superlink.apps import Blueprint
 from fedsim.training.backends.choice import choose_backend, evaluation_backend
+from fedsim.training.backends.private.choice import choose_private_backend
+from fedsim.training.backends.private.mechanism import DPSGD
 
 logger = logging.getLogger(__name__)
 
@@ -100,9 +102,13 @@ class Experiment:
         model, layout = assembled.model, assembled.model.layout
         model.evaluation_batch_size = scenario.client.evaluation_batch_size
         augmentation = Augmentation.of(scenario.data.augment, data.spec, assembled.examples.whole())
-        if scenario.runtime.backend != "auto":
-            wanted = scenario.runtime.backend
-            choose_backend(wanted, model, assembled.examples, scenario.client, on_gpu=False)
+        if (wanted := scenario.runtime.backend) != "auto":
+            if scenario.privacy is not None and scenario.privacy.unit == "sample":
+                choose_private_backend(
+                    wanted, model, assembled.examples, scenario.client, DPSGD(1, 0)
+                )
+            else:
+                choose_backend(wanted, model, assembled.examples, scenario.client, on_gpu=False)
 
         byzantine = scenario.adversary.controlled(clients, scenario.seed)
 

@@ -55,6 +55,11 @@ def build_scheduler(scenario: Scenario, evaluator: Evaluator, on_devices: bool) 
                     f"{name}: its efforts and payments are those of a cohort, and asynchronous "
                     f"rounds have none. Remove [{name}], or choose a synchronous strategy."
                 )
+            if scenario.privacy is not None and scenario.privacy.unit == "sample":
+                raise InputError(
+                    f'{name}: under privacy.unit = "sample", epsilon is for the steps that '
+                    f"[client] gives, which efforts would change. Remove [{name}]."
+                )
             if not strategy.takes_efforts:
                 raise InputError(
                     f"{name}: under this strategy clients do not train for the epochs that they "

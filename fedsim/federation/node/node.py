@@ -37,6 +37,7 @@ from fedsim.training.backends.choice import (
     obstacle_to_own_loss,
     require_gpu_support,
 )
+from fedsim.training.backends.private.choice import choose_private_backend
 from fedsim.training.chunk_threads import ChunkThreads
 from fedsim.training.trainer import Trainer
 
@@ -46,7 +47,11 @@ _Result = TypeVar("_Result")
 class Node:
     def __init__(self, setup: NodeSetup, device: torch.device) -> None:
         on_gpu, given = device.type == "cuda", (setup.model, setup.examples, setup.settings)
-        choice = choose_backend(setup.backend, *given, on_gpu)
+        self._gate = gate_among(setup.stages)
+        if (dp_sgd := self._gate.dp_sgd) is None:
+            choice = choose_backend(setup.backend, *given, on_gpu)
+        else:
+            choice = choose_private_backend(setup.backend, *given, dp_sgd)
         self.description = f"{choice.name} on {device.type} ({choice.reason})"
         if on_gpu:
             require_gpu_support(setup.model.copy_to(device), setup.examples.to(device))
@@ -64,7 +69,6 @@ class Node:
         self.trainer = self._threads.trainer
         self._strategy = setup.strategy
         self._stages = setup.stages
-        self._gate = gate_among(setup.stages)
         self._splits = {"train": data.samples, **setup.held_out}
         self.states = ClientStates(setup.client_state(), data.clients, setup.state_bytes)
 

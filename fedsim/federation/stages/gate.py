@@ -9,6 +9,7 @@ from fedsim.federation.replies import Replies
 from fedsim.federation.rounds import Outcome
 from fedsim.federation.stages.base import Stage
 from fedsim.federation.strategy import Federation, Server, Tensors, Update
+from fedsim.training.backends.private.mechanism import DPSGD
 from fedsim.training.layout import Buffers
 from fedsim.training.local_training import LocalTraining
 
@@ -28,6 +29,11 @@ class Gate(Stage):
     def isolates_clients(self) -> bool:
         """Whether the strategy must train one client at a time."""
         return False
+
+    @property
+    def dp_sgd(self) -> DPSGD | None:
+        """The mechanism under which all local training must run, if there is one."""
+        return None
 
     def train(
         self,

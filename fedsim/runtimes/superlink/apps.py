@@ -89,4 +89,5 @@ def _privacy(section: dict[str, Any], mechanism: Mechanism) -> dict[str, Any]:
     if "epsilon" in section:
         noise = math.ceil(noise * 1e9) / 1e9
     kept = {key: section[key] for key in ("clip_norm", "noise_at", "buffers")}
+    kept |= {"unit": "sample"} if mechanism.for_samples else {}  # released digests have no unit
     return kept | {"noise_multiplier": noise}

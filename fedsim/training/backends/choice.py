@@ -43,7 +43,7 @@ _COMPILED_TAKES = (
     "it takes only a chain of dense layers, 2-d convolutions, pooling, the usual activations and "
     "dropout, with a built-in loss"
 )
-_FUSED_TAKES = (
+FUSED_TAKES = (
     "it takes only a chain of trainable dense layers, convolutions, max-pooling, ReLU, Tanh, "
     "Sigmoid and dropout, with a built-in loss"
 )
@@ -69,7 +69,7 @@ def choose_backend(
 ) -> BackendChoice:
     if wanted == "loop":
         return _loop("one client at a time, as asked", model, examples)
-    if obstacle := _obstacle_to_batching(model, examples, settings):
+    if obstacle := obstacle_to_batching(model, examples, settings):
         return _only_loop(wanted, obstacle, model, examples)
     assert isinstance(examples, Samples)
     if wanted in ("auto", "compiled"):
@@ -80,7 +80,7 @@ def choose_backend(
     if wanted == "auto" and not on_gpu and model.traits.convolution_work > _HEAVY_CONVOLUTIONS:
         return _loop(_TOO_HEAVY, model, examples)
     if wanted in ("auto", "fused"):
-        obstacle = _FUSED_TAKES
+        obstacle = FUSED_TAKES
         if (chain := chain_of(model, examples.inputs)) and (layers := batched_layers(chain, model)):
             fused = partial(FusedBackend, chain=layers)
             if (obstacle := disagreement(fused, model, examples, _TRIAL_WIDTHS[0])) is None:
@@ -102,7 +102,7 @@ def evaluation_backend(
     """For `predictions` alone, on a copy of `model`. Only compiled kernels make those faster."""
     build: BackendFactory = LoopBackend
     may_compile = wanted in ("auto", "compiled") and device.type == "cpu"
-    if may_compile and not _obstacle_to_batching(model, examples, settings):
+    if may_compile and not obstacle_to_batching(model, examples, settings):
         assert isinstance(examples, Samples)
         found = _compiled(model, examples)
         build = found.build if isinstance(found, BackendChoice) else build
@@ -125,7 +125,7 @@ def obstacle_to_own_loss(
     return _obstacle_to_vmap(model, examples, settings)
 
 
-def _obstacle_to_batching(
+def obstacle_to_batching(
     model: Model, examples: SampleStore, settings: ClientSettings
 ) -> str | None:
     if not isinstance(examples, Samples):
@@ -167,7 +167,7 @@ def require_gpu_support(model: Model, examples: SampleStore) -> None:
         )
 
 
-def _obstacle_to_vmap(model: Model, examples: Samples, settings: ClientSettings) -> str | None:
+def unfit_for_vmap(model: Model) -> str | None:
     traits = model.traits
     if traits.draws_random_numbers and not traits.has_hashed_dropout:
         return "the module draws random numbers, and each client needs its own seed"
@@ -175,6 +175,13 @@ def _obstacle_to_vmap(model: Model, examples: Samples, settings: ClientSettings)
         return f"the module {traits.side_effect}"
     if unknown := sorted(traits.operations - EXACT_UNDER_VMAP):
         return f"it is not known to be exact for {abridge(unknown, 3)}"
+    return None
+
+
+def _obstacle_to_vmap(model: Model, examples: Samples, settings: ClientSettings) -> str | None:
+    traits = model.traits
+    if obstacle := unfit_for_vmap(model):
+        return obstacle
     if traits.unreached and settings.weight_decay:
         return f"weight decay must pass over '{traits.unreached[0]}', which gets no gradient"
     narrowest, widest = _TRIAL_WIDTHS

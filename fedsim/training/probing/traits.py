@@ -142,7 +142,7 @@ def find_traits(original: ModuleWithLoss, examples: SampleStore, may_hash: bool 
         "stores tensors as it runs": second.keeps_tensors or evaluated.keeps_tensors,
         "gives two losses for one batch": not is_repeatable,
     }
-    normalises = any(isinstance(layer, _BatchNorm) for layer in probe.modules())
+    normalises = bool(batch_statistics_layers(probe.train()))
     same_passes = (first.loss, first.operations) == (evaluated.loss, evaluated.operations)
     names = frozenset(first.operations + evaluated.operations + [CHECKPOINTING] * recomputes)
     side_effect = next((effect for effect, found in effects.items() if found), None)
@@ -169,6 +169,15 @@ def find_traits(original: ModuleWithLoss, examples: SampleStore, may_hash: bool 
         convolution_work=convolution_work,
         head=head,
     )
+
+
+def batch_statistics_layers(module: nn.Module) -> dict[str, _BatchNorm]:
+    """The BatchNorm layers that, in their present mode, normalise by the batch's statistics."""
+    return {
+        name: layer
+        for name, layer in module.named_modules()
+        if isinstance(layer, _BatchNorm) and (layer.training or layer.running_mean is None)
+    }
 
 
 def has_hooks(module: nn.Module) -> bool:

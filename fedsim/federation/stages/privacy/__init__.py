@@ -1,1 +1,1 @@
-"""Client-level differential privacy: the mechanism, its ledger and its accounting."""
+"""Differential privacy: the mechanism, its ledger and its accounting."""

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Iterator
 from functools import cache
 from typing import Any, Literal
 
@@ -10,6 +11,8 @@ from fedsim.federation.stages.privacy import loss_distributions
 from fedsim.federation.stages.privacy.loss_distributions import FINEST
 
 Accountant = Literal["rdp", "pld"]
+Exposure = dict[float, int]
+"""For each sampling rate, the most noised steps that any client has taken at it."""
 
 _NOISE_RANGE = (1e-2, 1e6)
 _MARGIN = 1 + 2e-6  # for the tolerance of the search
@@ -34,6 +37,32 @@ def epsilon(
         return float(dp_accounting.get_epsilon_gaussian(noise / math.sqrt(steps), delta))
     orders, divergences = _renyi_divergences(rate, noise)
     return float(dp_accounting.rdp.compute_epsilon(orders, steps * divergences, delta)[0])
+
+
+def greatest_epsilon(
+    exposure: Exposure, noise: float, delta: float, accountant: Accountant
+) -> float:
+    each = (epsilon(rate, noise, steps, delta, accountant) for rate, steps in _frontier(exposure))
+    return max(each, default=0.0)
+
+
+def least_noise_for_all(
+    target: float, exposure: Exposure, delta: float, accountant: Accountant
+) -> float:
+    """Start with the likely worst, so that the others need only be checked."""
+    noise = 0.0
+    for rate, steps in sorted(_frontier(exposure), key=lambda pair: -(pair[0] ** 2) * pair[1]):
+        if not noise or epsilon(rate, noise, steps, delta, accountant) > target:
+            noise = max(noise, least_noise(target, rate, steps, delta, accountant))
+    return noise
+
+
+def _frontier(exposure: Exposure) -> Iterator[tuple[float, int]]:
+    """Epsilon grows with the rate and with the steps, so a pair below another in both can go."""
+    most = -1
+    for rate, steps in sorted(exposure.items(), reverse=True):
+        if steps > most:
+            yield rate, (most := steps)
 
 
 def least_noise(

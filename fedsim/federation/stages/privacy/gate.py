@@ -22,6 +22,7 @@ from fedsim.federation.stages.privacy.disclosures import Disclosure
 from fedsim.federation.stages.privacy.mechanism import NOISE_PURPOSE, Mechanism
 from fedsim.federation.stages.privacy.risk import RELATIVE_ENTROPY
 from fedsim.federation.strategy import Federation, Server, Tensors, Update
+from fedsim.training.backends.private.mechanism import DPSGD
 from fedsim.training.layout import Buffers
 from fedsim.training.local_training import LocalTraining
 
@@ -53,7 +54,7 @@ class PrivacyGate(Gate):
                 "it.",
                 abridge(trial.withheld_logs),
             )
-        if trial.stops_early:
+        if trial.stops_early and not self.mechanism.for_samples:
             self.disclosed.add(Disclosure.STOPPING)
             logger.warning("Epsilon also does not cover %s.", Disclosure.STOPPING)
         if trial.mixes_clients:
@@ -70,6 +71,11 @@ class PrivacyGate(Gate):
     def isolates_clients(self) -> bool:
         return self.one_at_a_time
 
+    @property
+    def dp_sgd(self) -> DPSGD | None:
+        own = self.mechanism
+        return DPSGD(own.clip_norm, own.noise_multiplier, own.secret) if own.for_samples else None
+
     def train(
         self,
         train: Callable[[Cohort], Update],
@@ -80,11 +86,12 @@ class PrivacyGate(Gate):
     ) -> Update:
         if not self.mechanism.on_client:  # whatever it makes of the data is clipped afterwards
             return train(views.PrivateCohort(training, state, received, stages))
-        cohort = views.NoisedCohort(training, _copied(state), _copied(received), stages)
+        kind = views.CohortUnderDPSGD if self.mechanism.for_samples else views.NoisedCohort
+        cohort = kind(training, _copied(state), _copied(received), stages)
         update = train(cohort)
         if cohort.to_replay is None:
             return update
-        return train(views.NoisedCohort(training, state, received, stages, cohort.to_replay))
+        return train(kind(training, state, received, stages, cohort.to_replay))
 
     def encode(self, training: LocalTraining, outgoing: Outgoing) -> Outgoing:
         """A new message, so that whatever is not named here stays behind."""

@@ -2,17 +2,22 @@
 
 import json
 import os
-from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from fedsim.core.errors import InputError
 from fedsim.core.randomness import Integers
 from fedsim.core.storage.atomic import write_atomically
+from fedsim.data.tables.writer import to_csv
 from fedsim.federation.rounds import RoundResult
 from fedsim.federation.stages.base import Stage
-from fedsim.federation.stages.privacy.plan import Privacy
+from fedsim.federation.stages.privacy.accounting import Exposure
+from fedsim.federation.stages.privacy.plan import Privacy, exposure_of
 
 
 class Ledger(Stage):
@@ -31,8 +36,8 @@ class Ledger(Stage):
 
     def open(self, folder: Path) -> None:
         self._path = path = folder / "ledger.jsonl"
-        self._participations: Counter[int] = Counter()
-        self._steps = [0]  # after each round, those of the most exposed client
+        self._steps = np.zeros(len(self._privacy.rates), np.int64)
+        self._exposures: list[Exposure] = [{}]  # after each round
         text = path.read_text() if path.exists() else ""
         whole = text[: text.rfind("\n") + 1]  # a line cut short is of a round that never began
         for line in whole.splitlines():
@@ -42,12 +47,12 @@ class Ledger(Stage):
 
     def begin_round(self, round: int, clients: Integers, is_resent: bool = False) -> None:
         mechanism = self._privacy.mechanism
-        is_charged = round < len(self._steps) and not mechanism.secret
+        is_charged = round < len(self._exposures) and not mechanism.secret
         if is_charged or (is_resent and not mechanism.on_client):
             return
-        if round > len(self._steps):
+        if round > len(self._exposures):
             raise InputError(
-                f"{self._path} lacks round {len(self._steps)}. Restore it from a copy."
+                f"{self._path} lacks round {len(self._exposures)}. Restore it from a copy."
             )
         entry = {
             "round": round,
@@ -66,13 +71,24 @@ class Ledger(Stage):
     def end_round(self, result: RoundResult) -> RoundResult:
         if not result.schedule.evaluates:
             return result
-        spent = {"epsilon": self._privacy.epsilon(self._steps[result.schedule.round])}
+        spent = {"epsilon": self._privacy.epsilon(self._exposures[result.schedule.round])}
         secret = {"secret_noise": True} if self._privacy.mechanism.secret else {}
         return replace(result, metrics=result.metrics | spent | secret)
 
     def summary(self) -> dict[str, Any]:
         """What was spent on every round that was ever begun."""
-        return {"epsilon": self._privacy.epsilon(self._steps[-1]), "privacy": self._privacy.terms()}
+        privacy = self._privacy
+        if privacy.mechanism.for_samples:
+            write_atomically(self._path.with_name("client-epsilons.csv"), to_csv(self._by_client()))
+        return {"epsilon": privacy.epsilon(self._exposures[-1]), "privacy": privacy.terms()}
+
+    def _by_client(self) -> Iterator[dict[str, float]]:
+        privacy = self._privacy
+        epsilon = cache(lambda rate, steps: privacy.epsilon({rate: steps}))
+        columns = privacy.sizes.tolist(), privacy.rates.tolist(), self._steps.tolist()
+        for client, (samples, rate, steps) in enumerate(zip(*columns, strict=True)):
+            spent = {"rate": rate, "steps": steps, "epsilon": epsilon(rate, steps)}
+            yield {"client": client, "samples": samples} | spent
 
     def _read(self, line: str) -> dict[str, Any]:
         try:
@@ -87,11 +103,14 @@ class Ledger(Stage):
         return entry
 
     def _count(self, entry: dict[str, Any]) -> None:
-        steps = self._steps[-1] + 1
-        if "clients" in entry:
-            self._participations.update(entry["clients"])
-            steps = max([self._steps[-1], *(self._participations[c] for c in entry["clients"])])
-        if entry["round"] == len(self._steps):
-            self._steps.append(steps)
+        privacy = self._privacy
+        # Noise at the server exposes all clients alike, so the first stands for them.
+        clients = np.array(entry.get("clients", [0]), np.int64)
+        np.add.at(self._steps, clients, privacy.steps_per_round[clients])
+        exposure = dict(self._exposures[-1])
+        for rate, steps in exposure_of(privacy.rates[clients], self._steps[clients]).items():
+            exposure[rate] = max(steps, exposure.get(rate, 0))
+        if entry["round"] == len(self._exposures):
+            self._exposures.append(exposure)
         else:
-            self._steps[-1] = steps
+            self._exposures[-1] = exposure

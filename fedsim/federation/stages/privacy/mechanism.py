@@ -26,12 +26,15 @@ class Mechanism(Stage):
     """Each coordinate's relative deviation, with mean square 1."""
     secret: bool
     """Whether the noise comes from the system's entropy, as on devices, and not from the seed."""
+    for_samples: bool = False
+    """Whether local training clips and noises instead, by DP-SGD."""
 
     @classmethod
     def of(
         cls, settings: PrivacySettings, noise: float, scales: Tensor, secret: bool
     ) -> "Mechanism":
-        return cls(settings.clip_norm, noise, settings.noise_at == "client", scales, secret)
+        on_client, for_samples = settings.noise_at == "client", settings.unit == "sample"
+        return cls(settings.clip_norm, noise, on_client, scales, secret, for_samples)
 
     def clip(self, steps: Tensor) -> Tensor:
         """A step that is not finite becomes zero: rejecting it would tell on the client."""
@@ -45,6 +48,8 @@ class Mechanism(Stage):
         )
 
     def after_descent(self, descent: Descent, result: Tensor) -> Tensor:
+        if self.for_samples:
+            return result
         steps = self.clip(result - descent.start)
         if self.on_client and self.noise_multiplier:
             normal = secret_normal(steps) if self.secret else descent.training.normal(NOISE_PURPOSE)

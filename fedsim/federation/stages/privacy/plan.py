@@ -6,11 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedsim.core.errors import InputError, abridge
+from fedsim.core.randomness import Integers
 from fedsim.data.spec import Scaling
 from fedsim.federation.stages.context import StageContext
 from fedsim.federation.stages.privacy import accounting
+from fedsim.federation.stages.privacy.accounting import Exposure
 from fedsim.federation.stages.privacy.batch_counters import is_batch_counter
 from fedsim.federation.stages.privacy.disclosures import Disclosure, from_clients, from_recording
 from fedsim.federation.stages.privacy.gate import PrivacyGate
@@ -23,17 +26,29 @@ from fedsim.training.layout import Layout
 
 logger = logging.getLogger(__name__)
 
-# A client that adds its own noise may send any step in the ball, so two differ by its diameter.
-_CLIENT_SENSITIVITY = 2
+
+def _sensitivity(settings: PrivacySettings) -> int:
+    """A client that adds its own noise may send any step in the ball, so two differ by 2C."""
+    return 2 if (settings.unit, settings.noise_at) == ("client", "client") else 1
+
+
+def exposure_of(rates: NDArray[np.float64], steps: Integers) -> Exposure:
+    distinct, groups = np.unique(rates, return_inverse=True)
+    most = np.zeros(len(distinct), np.int64)
+    np.maximum.at(most, groups, steps)
+    return dict(zip(distinct.tolist(), most.tolist(), strict=True))
 
 
 @dataclass(frozen=True)
 class Privacy:
     settings: PrivacySettings
     gate: PrivacyGate
-    rate: float
-    """The sampling rate for which amplification is claimed; 1 for none."""
-    planned_steps: int
+    rates: NDArray[np.float64]
+    """For each client, the sampling rate for which amplification is claimed; 1 for none."""
+    steps_per_round: Integers
+    """Each client's noised steps in a round of its own."""
+    sizes: Integers
+    planned: Exposure
     layout: Layout
 
     @classmethod
@@ -57,20 +72,23 @@ class Privacy:
         _refuse_if_unsound(
             evaluator.strategy, federation, on_client, amplified and server.log_clients
         )
-        rate, steps = federation.cohort_size / population if amplified else 1.0, rounds
+        sizes = federation.sizes.numpy()
+        rates = np.full(population, federation.cohort_size / population if amplified else 1.0)
+        each, counts = np.ones(population, np.int64), np.full(population, rounds)
+        if settings.unit == "sample":
+            rates = federation.settings.batch_sizes(sizes) / np.maximum(sizes, 1)
+            each = federation.settings.steps_of(sizes) * (sizes > 0)
         # Where the cohorts are not known beforehand, a client may be in every one.
         if on_client and not isinstance(evaluator.strategy, AsyncStrategy | SelectingStrategy):
-            counts = np.zeros(population, np.int64)
+            counts[:] = 0
             for round in range(1, rounds + 1):
                 counts[server.cohort(federation.seed, round, population)] += 1
-            steps = int(counts.max())
-        noise = settings.noise_multiplier
+        planned, noise = exposure_of(rates, each * counts), settings.noise_multiplier
         if noise is None:
             assert settings.epsilon is not None
-            noise = accounting.least_noise(
-                settings.epsilon, rate, steps, settings.delta, settings.accountant
+            noise = _sensitivity(settings) * accounting.least_noise_for_all(
+                settings.epsilon, planned, settings.delta, settings.accountant
             )
-            noise *= _CLIENT_SENSITIVITY if on_client else 1
         scales = noise_scales(settings, federation.layout.parameters)
         mechanism = Mechanism.of(settings, noise, scales, on_devices)
         fitted = spec.kind == "table" or spec.input_scaling != Scaling(
@@ -83,8 +101,12 @@ class Privacy:
         disclosed |= {Disclosure.VOCABULARY} if spec.vocabulary else set()
         if isinstance(record := context.sections.get("record"), RecordSettings):
             disclosed |= from_recording(settings, record.truth)
-        gate = PrivacyGate(mechanism, disclosed, rate < 1)
-        return cls(settings, gate, rate, steps, federation.layout)
+        gate = PrivacyGate(mechanism, disclosed, amplified and bool(rates[0] < 1))
+        return cls(settings, gate, rates, each, sizes, planned, federation.layout)
+
+    @property
+    def rate(self) -> float:
+        return float(self.rates.max())
 
     @property
     def mechanism(self) -> Mechanism:
@@ -94,19 +116,19 @@ class Privacy:
     def uncovered(self) -> list[str]:
         return [disclosure.value for disclosure in Disclosure if disclosure in self.gate.disclosed]
 
-    def epsilon(self, steps: int) -> float:
-        """After `steps` rounds; with noise on the client, after that many participations."""
-        noise = self.mechanism.noise_multiplier / (
-            _CLIENT_SENSITIVITY if self.mechanism.on_client else 1
-        )
+    def epsilon(self, exposure: Exposure) -> float:
+        """That of the most exposed client."""
         settings = self.settings
-        spent = accounting.epsilon(self.rate, noise, steps, settings.delta, settings.accountant)
-        if settings.epsilon is not None and steps <= self.planned_steps:
+        noise = self.mechanism.noise_multiplier / _sensitivity(settings)
+        spent = accounting.greatest_epsilon(exposure, noise, settings.delta, settings.accountant)
+        is_planned = all(steps <= self.planned[rate] for rate, steps in exposure.items())
+        if settings.epsilon is not None and is_planned:
             return min(spent, settings.epsilon)  # the noise was set to that on a finer grid
         return spent
 
     def terms(self) -> dict[str, Any]:
         return {
+            "unit": self.settings.unit,
             "noise_at": self.settings.noise_at,
             "noise_multiplier": self.mechanism.noise_multiplier,
             "clip_norm": self.mechanism.clip_norm,
@@ -122,10 +144,13 @@ class Privacy:
         against = (
             "the server too" if mechanism.on_client else "those who see the model, not the server"
         )
+        where = (
+            "for each sample, by DP-SGD" if mechanism.for_samples else f"at the {settings.noise_at}"
+        )
         notes = {
             "privacy": f"clip {mechanism.clip_norm:g}, noise multiplier "
-            f"{mechanism.noise_multiplier:g} at the {settings.noise_at}: against {against}",
-            "epsilon": f"{self.epsilon(self.planned_steps):.4g} at delta {settings.delta:g} by the "
+            f"{mechanism.noise_multiplier:g} {where}: against {against}",
+            "epsilon": f"{self.epsilon(self.planned):.4g} at delta {settings.delta:g} by the "
             f"end, {'amplified by sampling' if self.rate < 1 else 'not amplified'}"
             + ("" if mechanism.secret else "; simulated, since the noise is seeded"),
             "not covered": "; ".join(self.uncovered),

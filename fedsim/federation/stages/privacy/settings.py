@@ -17,10 +17,12 @@ from fedsim.federation.stages.privacy.accounting import Accountant
 
 
 class PrivacySettings(Options):
-    """Client-level differential privacy. It is off unless the section is present."""
+    """Differential privacy. It is off unless the section is present."""
 
+    unit: Literal["client", "sample"] = "client"
+    """What is protected: all of a client's data, or each sample, by DP-SGD in local training."""
     clip_norm: PositiveFloat = 1.0
-    """The largest norm of a client's step in a round (C)."""
+    """The largest norm of a client's step in a round, or of a sample's gradient (C)."""
     noise_multiplier: NonNegativeFloat | None = None
     """The noise's deviation, in units of `clip_norm`. 0 only clips."""
     epsilon: PositiveFloat | None = None
@@ -29,7 +31,7 @@ class PrivacySettings(Options):
     """The delta that goes with epsilon."""
     noise_at: Literal["server", "client"] = "server"
     """Noise on the cohort's sum protects against those who see the model. Noise on each client
-    also protects against the server."""
+    also protects against the server. With `unit = "sample"` it is always on the client."""
     accountant: Accountant = "rdp"
     """Rényi divergences, or the tighter privacy loss distributions."""
     buffers: Literal["withhold", "send"] = "withhold"
@@ -51,6 +53,12 @@ class PrivacySettings(Options):
             unused |= dict.fromkeys(("delta", "accountant"), "without noise, epsilon is infinite")
         return unused
 
+    @model_validator(mode="before")
+    @classmethod
+    def _dp_sgd_is_on_the_client(cls, given: Any) -> Any:
+        is_dp_sgd = isinstance(given, dict) and given.get("unit") == "sample"
+        return {"noise_at": "client"} | given if is_dp_sgd else given
+
     @field_validator("variances", mode="before")
     @classmethod
     def _dotted_names(cls, variances: Any) -> Any:
@@ -60,4 +68,20 @@ class PrivacySettings(Options):
     def _one_way_to_set_the_noise(self) -> Self:
         if (self.noise_multiplier is None) == (self.epsilon is None):
             raise ValueError("set either privacy.noise_multiplier or privacy.epsilon")
+        return self
+
+    @model_validator(mode="after")
+    def _fits_the_unit(self) -> Self:
+        of_clients = {
+            "noise_at": self.noise_at == "server",
+            "variances": self.variances,
+            "variances_file": self.variances_file,
+            "risk_client": self.risk_client is not None,
+        }
+        for option, is_set in of_clients.items() if self.unit == "sample" else ():
+            if is_set:
+                raise ValueError(
+                    f'unit = "sample" adds isotropic noise in local training. Leave '
+                    f"privacy.{option} out"
+                )
         return self

@@ -20,13 +20,6 @@ from fedsim.training.objective import Terms
 STEP = "delta"
 
 
-def uncovered(what: str) -> InputError:
-    return InputError(
-        f"privacy.noise_at: with these options the strategy {what}, which the noise on its one "
-        "step does not cover. Change its options, or choose another strategy."
-    )
-
-
 def _tells_the_cohort(what: str) -> InputError:
     return InputError(
         f"server.sampling: the strategy uses {what}, and amplification by Poisson sampling needs "
@@ -68,20 +61,20 @@ class NoisedCohort(PrivateCohort):
     @property
     def steps(self) -> Tensor:
         if self._has_stopping_test:
-            raise uncovered("reads cohort.steps after a stopping test or a loop of its own")
+            raise self._uncovered("reads cohort.steps after a stopping test or a loop of its own")
         return super().steps if self._has_descended else torch.zeros_like(super().steps)
 
     def gradient(self, at: Tensor) -> Tensor:
-        raise uncovered("takes gradients outside local training")
+        raise self._uncovered("takes gradients outside local training")
 
     def loss(self, at: Tensor, buffers: Tensor | None = None) -> Tensor:
-        raise uncovered("reads its clients' losses")
+        raise self._uncovered("reads its clients' losses")
 
     def _descend(
         self, start: Tensor, terms: Terms, tolerance: Tensor | None, procedure: Procedure
     ) -> Tensor:
         if self._has_descended:
-            raise uncovered("trains more than once a round")
+            raise self._uncovered("trains more than once a round")
         self._has_descended = True
         self._has_stopping_test = tolerance is not None or procedure.loop is not None
         if self._result is not None:
@@ -98,6 +91,40 @@ class NoisedCohort(PrivateCohort):
         result = super()._descend(start.clone(), terms, tolerance, procedure)
         self.to_replay = result.clone()
         return result
+
+    def _uncovered(self, what: str) -> InputError:
+        return InputError(
+            f"privacy.noise_at: with these options the strategy {what}, which the noise on its one "
+            "step does not cover. Change its options, or choose another strategy."
+        )
+
+
+class CohortUnderDPSGD(NoisedCohort):
+    """The strategy sees the data only through noised gradients, as many as the ledger charged."""
+
+    def _descend(
+        self, start: Tensor, terms: Terms, tolerance: Tensor | None, procedure: Procedure
+    ) -> Tensor:
+        training = self._training
+        asked = training.run_of(procedure.epochs).steps
+        faults = {
+            "trains with a loss, a rule or a loop of its own": procedure.runs_own_code,
+            "tests gradients without noise for when to stop (the ADMM methods need criterion = "
+            '"estimate")': tolerance is not None and not procedure.estimates,
+            "takes more steps than [client] gives": any(
+                asked > self.settings.steps_of(training.sizes)
+            ),
+        }
+        for fault, applies in faults.items():
+            if applies:
+                raise self._uncovered(fault)
+        return super()._descend(start, terms, tolerance, procedure)
+
+    def _uncovered(self, what: str) -> InputError:
+        return InputError(
+            f"privacy.unit: with these options the strategy {what}, which the ledger of DP-SGD "
+            "does not cover. Change its options, or choose another strategy."
+        )
 
 
 class PrivateFederation(Federation):

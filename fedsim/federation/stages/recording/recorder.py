@@ -13,6 +13,7 @@ from fedsim.federation.messages import TRUTH, UPDATE
 from fedsim.federation.rounds import RoundResult
 from fedsim.federation.stages.base import Descent, Outgoing, Stage
 from fedsim.federation.stages.context import StageContext
+from fedsim.federation.stages.recording.reference import reference_stages
 from fedsim.federation.stages.recording.settings import RecordSettings
 from fedsim.federation.stages.recording.store import save_records
 from fedsim.training.local_training import LocalTraining
@@ -26,7 +27,9 @@ def recording_stages(settings: RecordSettings, context: StageContext) -> list[St
             "it to false."
         )
     plan = settings.plan(evaluator.federation, context.scheduler.participants, evaluator.rounds)
-    return [Recorder(plan, settings.truth)]
+    clients = set().union(*plan.values())
+    reference = reference_stages(context, clients) if settings.truth else []
+    return [*reference, Recorder(plan, settings.truth)]
 
 
 @dataclass

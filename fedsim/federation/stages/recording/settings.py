@@ -1,7 +1,7 @@
 """The `[record]` section."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 from pydantic import NonNegativeInt, PositiveInt
@@ -21,8 +21,15 @@ class RecordSettings(Options):
     """Left out: each listed client's first participation."""
     clients: list[NonNegativeInt] | None = None
     """Left out: the whole cohort."""
+    most_clients: PositiveInt | None = None
+    """Record at most so many clients: those that take part first."""
+    last: bool | None = None
+    """Without `rounds`: also record each of these clients' last participation."""
     truth: bool = False
     """Also keep the clients' samples and labels, apart from the updates, for scoring attacks."""
+
+    def unused_options(self) -> dict[str, str]:
+        return {"last": "record.rounds lists the rounds"} if self.rounds else {}
 
     def plan(
         self, federation: Federation, online: Callable[[int], Integers | None], rounds: int
@@ -41,16 +48,26 @@ class RecordSettings(Options):
                     "record.rounds: under this strategy it is not known beforehand who trains "
                     "when. List the rounds in which to record those that do."
                 )
-            return dict.fromkeys(self.rounds, listed)
-        waiting, plan = set(listed), {}
-        for round in range(1, rounds + 1) if self.rounds is None else self.rounds:
+            return {round: set(sorted(listed)[: self.most_clients]) for round in self.rounds}
+
+        def trained(round: int) -> set[int]:
             cohort = np.asarray(online(round))
-            trained = cohort[np.flatnonzero(federation.sizes.numpy()[cohort])].tolist()
-            if chosen := (waiting if self.rounds is None else listed).intersection(trained):
-                plan[round] = chosen
-            waiting -= chosen
-            if not waiting and self.rounds is None:
-                break
+            return listed & set(cohort[np.flatnonzero(federation.sizes.numpy()[cohort])].tolist())
+
+        most = self.most_clients or len(listed)
+        if self.rounds is None:
+            plan = _first_participations(trained, range(1, rounds + 1), most)
+        else:
+            first_ones = _first_participations(trained, self.rounds, most)
+            taken = set().union(*first_ones.values())
+            plan = {round: chosen for round in self.rounds if (chosen := trained(round) & taken)}
+        taken = set().union(*plan.values())
+        if self.last and self.rounds is None:
+            backwards = range(rounds, 0, -1)
+            last = _first_participations(
+                lambda round: trained(round) & taken, backwards, len(taken)
+            )
+            plan |= {round: plan.get(round, set()) | chosen for round, chosen in last.items()}
         if not plan:
             first = (self.rounds or [1])[0]
             present = abridge(np.asarray(online(first)))
@@ -59,7 +76,7 @@ class RecordSettings(Options):
                 f"rounds. Round {first} has client {present}; list one of them, or leave "
                 "record.rounds or record.clients out."
             )
-        if waiting and self.clients is not None:
+        if (waiting := listed - taken) and self.clients is not None and len(taken) < most:
             logger.warning(
                 "Client %s will not train in a recorded round.", abridge(sorted(waiting))
             )
@@ -69,3 +86,17 @@ class RecordSettings(Options):
                 abridge(idle),
             )
         return plan
+
+
+def _first_participations(
+    trained: Callable[[int], set[int]], rounds: Iterable[int], most: int
+) -> dict[int, set[int]]:
+    plan: dict[int, set[int]] = {}
+    seen: set[int] = set()
+    for round in rounds:
+        if new := set(sorted(trained(round) - seen)[: most - len(seen)]):
+            plan[round] = new
+            seen |= new
+        if len(seen) == most:
+            break
+    return plan

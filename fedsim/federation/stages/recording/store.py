@@ -20,6 +20,10 @@ def truth_path(run: Path, round: int, client: int) -> Path:
     return run / "truth" / update_path(run, round, client).name
 
 
+def reference_path(run: Path) -> Path:
+    return run / "truth" / "reference.safetensors"
+
+
 def recorded(run: Path) -> list[tuple[int, int]]:
     """Each (round, client) that has an update."""
     names = (_NAME.fullmatch(path.name) for path in run.glob("updates/*"))

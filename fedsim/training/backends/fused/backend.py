@@ -13,6 +13,7 @@ from fedsim.training.backends.stacked.gradients import Gradient
 from fedsim.training.batches import Batch
 from fedsim.training.model import Model
 from fedsim.training.settings import ClientSettings
+from fedsim.training.tasks import Task
 
 _aten = torch.ops.aten
 _RELU = layers.Activation(
@@ -33,22 +34,30 @@ class FusedBackend(StackedBackend):
     def gradients(
         self, weights: list[Tensor], buffers: list[Tensor], batch: Batch
     ) -> tuple[Tensor, list[Gradient]]:
-        takes_images, remaining = self._chain[0].takes_images, iter(weights)
-        values = batch.inputs.permute(0, 2, 3, 4, 1) if takes_images else batch.inputs.flatten(2)
-        trail: list[tuple[Layer, Any, Any]] = []
-        for layer in self._chain:
-            weight = next(remaining) if layer.weights else None
-            weight = layer.masks_for(batch) if isinstance(layer, layers.Dropout) else weight
-            values, kept = layer.forward(values, weight)
-            trail.append((layer, kept, weight))
-        losses, error = self.model.task.losses_and_errors(values, batch.targets, batch.shares)
-        gradients: list[Gradient] = []
-        for layer, kept, weight in reversed(trail):
-            gradients += [layer.gradient(error, kept)] if layer.weights else []
-            if len(gradients) == len(weights):
-                break
-            error = layer.backward(error, kept, weight)
-        return losses, gradients[::-1]
+        losses, signals = backpropagate(self._chain, self.model.task, weights, batch)
+        return losses, [layer.gradient(error, kept) for layer, error, kept in signals]
+
+
+def backpropagate(
+    chain: list[Layer], task: Task, weights: list[Tensor], batch: Batch
+) -> tuple[Tensor, list[tuple[Layer, Tensor, Any]]]:
+    """The losses and, for each weight, its layer with the arguments of `Layer.gradient`."""
+    takes_images, remaining = chain[0].takes_images, iter(weights)
+    values = batch.inputs.permute(0, 2, 3, 4, 1) if takes_images else batch.inputs.flatten(2)
+    trail: list[tuple[Layer, Any, Any]] = []
+    for layer in chain:
+        weight = next(remaining) if layer.weights else None
+        weight = layer.masks_for(batch) if isinstance(layer, layers.Dropout) else weight
+        values, kept = layer.forward(values, weight)
+        trail.append((layer, kept, weight))
+    losses, error = task.losses_and_errors(values, batch.targets, batch.shares)
+    signals = []
+    for layer, kept, weight in reversed(trail):
+        signals += [(layer, error, kept)] if layer.weights else []
+        if len(signals) == len(weights):
+            break
+        error = layer.backward(error, kept, weight)
+    return losses, signals[::-1]
 
 
 def batched_layers(links: list[Link], model: Model) -> list[Layer] | None:

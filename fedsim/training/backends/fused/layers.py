@@ -32,6 +32,10 @@ class Layer(ABC):
     def gradient(self, error: Tensor, kept: Any) -> Gradient:
         raise NotImplementedError
 
+    def squared_norms(self, error: Tensor, kept: Any) -> Tensor:
+        """Those of each example's part of `gradient`, `[clients, batch]`."""
+        raise NotImplementedError
+
     @abstractmethod
     def backward(self, error: Tensor, kept: Any, weight: Any) -> Tensor:
         """The error at the input."""
@@ -46,6 +50,9 @@ class Dense(Layer):
     def gradient(self, error: Tensor, kept: Tensor) -> Gradient:
         return Product(error.mT, kept)
 
+    def squared_norms(self, error: Tensor, kept: Tensor) -> Tensor:
+        return error.square().sum(dim=2) * kept.square().sum(dim=2)
+
     def backward(self, error: Tensor, kept: Tensor, weight: Tensor) -> Tensor:
         return torch.bmm(error, weight)
 
@@ -58,6 +65,9 @@ class Bias(Layer):
 
     def gradient(self, error: Tensor, kept: None) -> Gradient:
         return error.sum(dim=1) if error.dim() == 3 else error.flatten(2).sum(dim=2)
+
+    def squared_norms(self, error: Tensor, kept: None) -> Tensor:
+        return (error if error.dim() == 3 else error.sum(dim=(2, 3)).mT).square().sum(dim=2)
 
     def backward(self, error: Tensor, kept: None, weight: Tensor) -> Tensor:
         return error
@@ -89,8 +99,9 @@ class Dropout(Layer):
     def masks_for(self, batch: Batch) -> Tensor | None:
         if not batch.training:
             return None
-        shape = batch.inputs.shape[1], *self.shape
-        drawn = masks(batch.seeds, self.call, self.rate, shape, batch.shares)
+        shape = batch.shares.numel() // batch.seeds.size, *self.shape
+        drawn = masks(batch.seeds.ravel(), self.call, self.rate, shape, batch.shares)
+        drawn = drawn.view(*batch.shares.shape, *self.shape)
         return drawn.permute(0, 2, 3, 4, 1) if len(self.shape) == 3 else drawn
 
     def forward(self, x: Tensor, weight: Tensor | None) -> tuple[Tensor, None]:
@@ -123,6 +134,15 @@ class Convolution(Layer):
 
     def gradient(self, error: Tensor, kept: tuple[Tensor, torch.Size, torch.Size]) -> Gradient:
         return torch.bmm(error.flatten(2), kept[0].mT).view(kept[2])
+
+    def squared_norms(self, error: Tensor, kept: tuple[Tensor, torch.Size, torch.Size]) -> Tensor:
+        errors = error.flatten(2, 3).permute(0, 3, 1, 2)
+        patches = kept[0].unflatten(2, (-1, error.shape[4])).permute(0, 3, 1, 2)
+        errors, patches = errors.contiguous(), patches.contiguous()
+        (filters, places), width = errors.shape[2:], patches.shape[2]
+        if places * (filters + width) < filters * width:  # |E P'|^2 = <E'E, P'P>
+            return torch.sum((errors.mT @ errors) * (patches.mT @ patches), (2, 3)).clamp_(min=0)
+        return torch.matmul(errors, patches.mT).square_().sum(dim=(2, 3))
 
     def backward(
         self, error: Tensor, kept: tuple[Tensor, torch.Size, torch.Size], weight: Tensor

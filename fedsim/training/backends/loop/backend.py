@@ -27,7 +27,7 @@ class LoopBackend(Backend):
         layout = self.model.layout
         result = problem.start.new_empty((len(run.clients), layout.parameters.size))
         for row in range(len(run.clients)):
-            client = _Client(self, run, problem, row)
+            client = self.client(run, problem, row)
             with self._constants_watched(client.model), client.model.training_only(problem.trained):
                 client.descend(None if problem.tolerance is None else problem.tolerance[row])
             result[row] = layout.parameters.join(client.weights).detach()
@@ -36,8 +36,11 @@ class LoopBackend(Backend):
         return result
 
     def gradient(self, run: LocalRun, problem: LocalProblem) -> Tensor:
-        clients = (_Client(self, run, problem, row) for row in range(len(run.clients)))
+        clients = (self.client(run, problem, row) for row in range(len(run.clients)))
         return torch.stack([client.full_gradient()[1] for client in clients])
+
+    def client(self, run: LocalRun, problem: LocalProblem, row: int) -> "Client":
+        return Client(self, run, problem, row)
 
     @cached_property
     def reference(self) -> Model:
@@ -56,7 +59,7 @@ class LoopBackend(Backend):
             )
 
 
-class _Client:
+class Client:
     """One client's module, loaded with its weights and buffers."""
 
     def __init__(

@@ -13,12 +13,22 @@ from torch.overrides import TorchFunctionMode
 from fedsim.core.randomness import Integers
 from fedsim.training.backends.stacked.backend import StackedBackend
 from fedsim.training.batches import Batch
+from fedsim.training.model import Model
 from fedsim.training.probing.operations import PADDED_EMBEDDING
+
+
+def batchable_attention() -> AbstractContextManager[object]:
+    """vmap can batch attention only in its plain form."""
+    return sdpa_kernel(SDPBackend.MATH)
+
+
+def fixed_padding_rows(model: Model) -> AbstractContextManager[object]:
+    return _FixedPaddingRows() if PADDED_EMBEDDING in model.traits.operations else nullcontext()
 
 
 class VmapBackend(StackedBackend):
     def process_settings(self) -> AbstractContextManager[object]:
-        return sdpa_kernel(SDPBackend.MATH)  # vmap can batch attention only in its plain form
+        return batchable_attention()
 
     def gradients(
         self, weights: list[Tensor], buffers: list[Tensor], batch: Batch
@@ -30,7 +40,6 @@ class VmapBackend(StackedBackend):
         self.model.set_mode(batch.training, batch.inputs.shape[1])
         leaves = [weight.detach().requires_grad_() for weight in weights]
         own_buffers = [buffer.clone() for buffer in buffers]
-        pads = PADDED_EMBEDDING in self.model.traits.operations
 
         places = np.arange(len(batch.counts))
         rows = places if batch.rows is None else batch.rows
@@ -39,7 +48,7 @@ class VmapBackend(StackedBackend):
             with self.model.dropout(batch.seeds, place):
                 return self.client_loss(*arguments)
 
-        with torch.enable_grad(), _FixedPaddingRows() if pads else nullcontext():
+        with torch.enable_grad(), fixed_padding_rows(self.model):
             if len(batch.counts) > 1:
                 numbers = torch.from_numpy(np.stack([places, rows])).to(batch.inputs.device)
                 losses, own_buffers = torch.vmap(loss)(*numbers, leaves, own_buffers, *arguments)

@@ -1,0 +1,1 @@
+"""An audit: what a scenario leaks, against the strength of its defence."""

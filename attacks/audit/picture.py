@@ -1,0 +1,94 @@
+"""audit.png: each measure against the noise."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from fedsim.core.figures import COLOURS, panels
+from fedsim.core.storage.tensor_files import load_tensors
+
+from ..cases import RecordedRun
+from ..pictures import show_image
+from .level import QUALITY, UTILITY, Level
+from .tables import label
+
+_SHOWN_IMAGES = 4
+_COLUMNS = 3
+_BLIND = {"color": COLOURS[-1], "linestyle": "--", "marker": ""}
+
+
+def draw_audit(levels: list[Level], title: str, path: Path) -> None:
+    known = {name for level in levels for name in level.figures}
+    drawers: list[Callable[[Any], None]] = [partial(_epsilons, levels)]
+    for choices in (UTILITY, ["membership_auc"], QUALITY, ["recovered"]):
+        if name := next((name for name in choices if name in known), None):
+            drawers.append(partial(_utility if name in UTILITY else _by_phase, levels, name))
+    if "psnr" in known:
+        drawers.append(partial(_examples, levels))
+    with panels(path, title, math.ceil(len(drawers) / _COLUMNS), _COLUMNS, (3.7, 3.1)) as grid:
+        for axes, draw in zip(grid.flat, drawers, strict=False):
+            draw(axes)
+        for axes in grid.flat[len(drawers) :]:
+            axes.set_visible(False)
+
+
+def _plot(axes: Any, levels: list[Level], values: list[float | None], **style: Any) -> None:
+    if any(value is not None for value in values):
+        shown = [math.nan if value in (None, math.inf) else value for value in values]
+        axes.plot([f"{level.noise:g}" for level in levels], shown, **{"marker": "o"} | style)
+        axes.set(xlabel="Noise multiplier", xlim=(-0.3, len(levels) - 0.7))
+        axes.grid(True)
+
+
+def _utility(levels: list[Level], name: str, axes: Any) -> None:
+    _plot(axes, levels, [level.figures.get(name) for level in levels], color=COLOURS[0])
+    axes.set_ylabel(f"{label(name)} after round {levels[0].summary['rounds']}")
+
+
+def _epsilons(levels: list[Level], axes: Any) -> None:
+    proven, shown = [x.epsilon for x in levels], [x.empirical_epsilon for x in levels]
+    finite = [0.0, *(value for value in (*proven, *shown) if value and value < math.inf)]
+    _plot(axes, levels, [*proven], color=COLOURS[0], label="proven: at most")
+    _plot(axes, levels, shown, color=COLOURS[1], label="canaries: at least")
+    axes.set(yscale="symlog", ylabel="Epsilon (simulated)", ylim=(0, 2 * max(1, *finite)))
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.legend()
+
+
+def _by_phase(levels: list[Level], name: str, axes: Any) -> None:
+    for (phase, rounds), colour in zip(levels[0].phases.items(), COLOURS, strict=False):
+        values = [level.attack_figures(rounds).get(name) for level in levels]
+        _plot(axes, levels, values, color=colour, label=phase)
+    blind = [level.figures.get(f"blind_{name}") for level in levels]
+    if name == "membership_auc":
+        final = [level.figures.get("final_model_auc") for level in levels]
+        _plot(axes, levels, final, color=COLOURS[-2], marker="s", label="final model")
+        blind = [0.5] * len(levels)
+    _plot(axes, levels, blind, label="blind guess", **_BLIND)
+    axes.set_ylabel("Samples recovered" if name == "recovered" else label(name))
+    axes.legend()
+
+
+def _examples(levels: list[Level], axes: Any) -> None:
+    """Some images of the last attacked update, and their partners at each level."""
+    last = next(level for level in levels if level.attacks)
+    round, client = (last.attacks[-1][key] for key in ("round", "client"))
+    truth = RecordedRun(last.run.path, {}).truth(round, client)
+    assert truth is not None
+    strips = {"true": truth.inputs[:_SHOWN_IMAGES]}
+    for level in levels:
+        for result in level.attacks:
+            if (result["round"], result["client"]) == (round, client):
+                path = Path(result["folder"], "reconstruction.safetensors")
+                partners = [sample["guess"] for sample in result["each_sample"][:_SHOWN_IMAGES]]
+                found = load_tensors(path, "Remove its folder.")["inputs"]
+                strips[f"noise {level.noise:g}"] = found[partners]
+    framed = [functional.pad(images, (0, 1, 0, 1), value=1) for images in strips.values()]
+    show_image(axes, torch.cat([torch.cat(list(images), dim=2) for images in framed], dim=1))
+    axes.set_yticks([(n + 0.5) * framed[0].shape[2] - 1 for n in range(len(strips))], list(strips))
+    axes.set_xlabel(f"Client {client} in round {round}")

@@ -1,0 +1,1 @@
+"""Membership inference: was this sample among those that a client trained on?"""

@@ -1,0 +1,28 @@
+"""What membership tests and canaries showed, in plain words."""
+
+import math
+from typing import Any
+
+
+def of_test(figures: dict[str, Any], source: str) -> str:
+    found = (
+        f"an AUC of {figures['auc']:.3f}, and finds {figures['tpr_at_1_percent']:.0%} of "
+        f"{figures['members']:,} members at 1% false alarms"
+    )
+    if figures["auc"] > figures["chance_auc"]:
+        return f"Membership leaks from {source}: the test has {found}."
+    return (
+        f"No leak of membership was shown in {source}: the test has {found}. Chance alone can "
+        f"give up to {figures['chance_auc']:.3f}."
+    )
+
+
+def of_canaries(empirical: float, proven: float, confidence: float) -> str:
+    shown = (
+        f"Canaries show that epsilon is at least {empirical:.3g}, with {confidence:.0%} confidence"
+    )
+    if empirical > proven:
+        return f"{shown}. That is above the proven {proven:.3g}, so the guarantee is broken."
+    if proven == math.inf:
+        return f"{shown}; without noise, no bound is proven."
+    return f"{shown}; it is proven to be at most {proven:,.3g}."

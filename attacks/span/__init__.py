@@ -1,0 +1,1 @@
+"""Attacks through the row space of a layer's update, which its inputs span."""

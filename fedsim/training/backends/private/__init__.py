@@ -1,0 +1,1 @@
+"""DP-SGD: local training on Poisson batches, with clipped and noised gradients."""
