@@ -9,7 +9,7 @@ from fedsim.data.samples import Samples
 from .assignment import nearest
 from .blind import blind_inputs, blind_labels
 from .cases import Case
-from .scoring import label_accuracy, score_each, summarise
+from .scoring import label_accuracy, score_each, score_inputs, summarise
 from .table_rows import as_rows, score_columns
 from .threat import counted
 
@@ -42,13 +42,14 @@ def assess(case: Case, found: Samples, truth: Samples) -> dict[str, Any]:
     result: dict[str, Any] = summarise(each) | {
         "recovered": sum(sample["recovered"] for sample in samples),
         **({"exact": int(exact.sum())} if images else {}),
-        "blind_guess": dict(summaries[best]),
+        "blind_scores": dict(summaries[best]),
+        "blind_guess": score_inputs(guesses[best], truth.inputs, images),
         "blind_guess_name": best,
         "blind_guesses": summaries,
     }
     if space.spec.classes:
         result["label_accuracy"] = label_accuracy(found.targets, truth.targets)
-        result["blind_guess"]["label_accuracy"] = label_accuracy(blind_labels(case), truth.targets)
+        result["blind_scores"]["label_accuracy"] = label_accuracy(blind_labels(case), truth.targets)
     if space.spec.kind == "table":
 
         def rows(inputs: Tensor) -> list[dict[str, Any]]:
@@ -60,7 +61,7 @@ def assess(case: Case, found: Samples, truth: Samples) -> dict[str, Any]:
 
 
 def beats_blind_guess(result: dict[str, Any]) -> bool:
-    return bool(result["mse"] < _CLEARLY_BETTER * result["blind_guess"]["mse"])
+    return bool(result["mse"] < _CLEARLY_BETTER * result["blind_scores"]["mse"])
 
 
 def findings(case: Case, result: dict[str, Any]) -> list[str]:
@@ -70,7 +71,7 @@ def findings(case: Case, result: dict[str, Any]) -> list[str]:
         certain = result.get("certainly_exact")
         proven = f" It can tell that {certain} of them are exact." if certain else ""
         return [f"{start} guessed {samples}.{proven} Without the truth, nothing was scored."]
-    blind, name = result["blind_guess"], result["blind_guess_name"]
+    blind, name = result["blind_scores"], result["blind_guess_name"]
     if result["recovered"]:
         exact = f", {result['exact']:,} of them pixel for pixel" if result.get("exact") else ""
         verdict = f"{start} recovered {result['recovered']:,} of {samples}{exact}."
@@ -84,7 +85,7 @@ def findings(case: Case, result: dict[str, Any]) -> list[str]:
 def label_findings(result: dict[str, Any]) -> list[str]:
     if "label_accuracy" not in result or result["labels"] == "known":
         return []
-    own, prior = (scores["label_accuracy"] for scores in (result, result["blind_guess"]))
+    own, prior = (scores["label_accuracy"] for scores in (result, result["blind_scores"]))
     return [f"It counted {own:.0%} of the labels, where the label prior gives {prior:.0%}."]
 
 

@@ -55,7 +55,7 @@ def write_reconstruction(folder: Path, case: Case, best: Guess, result: dict[str
         result |= assess(case, found, truth)
         result["caveats"][:0] = [WEAK_BASELINE] if case.reference is None else []
         if space.is_image:
-            own, blind = (scores["median_psnr"] for scores in (result, result["blind_guess"]))
+            own, blind = (scores["median_psnr"] for scores in (result, result["blind_scores"]))
             title += f": median {own:.1f} dB ({result['blind_guess_name']}: {blind:.1f})"
     result["findings"] = [*findings(case, result), NOT_TESTED]
     tensors = {"inputs": space.to_original_units(found.inputs), "labels": labels}

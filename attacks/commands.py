@@ -87,7 +87,9 @@ def _print_result(result: dict[str, Any]) -> None:
 def _details(result: dict[str, Any]) -> Iterator[list[str]]:
     if each := sorted(result.get("each_sample", []), key=lambda scores: scores["mse"]):
         name, form = ("psnr", ".1f") if "psnr" in result else ("mse", ".2g")
-        yield [f"each {name}", abridge((format(scores[name], form) for scores in each), 12)]
+        exact = [f"{result['exact']} exact"] if result.get("exact") else []
+        others = [format(scores[name], form) for scores in each if not scores.get("exact")]
+        yield [f"each {name}", abridge(exact + others, 14)]
     if "label_counts" in result:
         counts = (f"{n} of '{label}'" for label, n in result["label_counts"].items())
         yield ["labels", abridge(counts, 12)]

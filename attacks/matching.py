@@ -16,6 +16,7 @@ from torch import Tensor
 
 from .distances import relative_squared
 from .norm_statistics import NormStatistics
+from .observation import Observation
 from .search import Guess, Search, until_converged, warm_cosine
 from .simulation import Replay, gradient_at, weights_along
 from .soft_gates import SoftGates
@@ -57,11 +58,10 @@ class Matching:
     def reconstruct(self, converge: bool) -> Guess:
         """Three variants each get a short start, and the one that matches best goes on.
 
-        Two gentler stages are each kept if they match better still. Where the client had one
-        batch, exact replay finishes, and is kept if it matches a hundred times better.
+        Two gentler stages are each kept if they match better still.
         """
         search, total = self._search, self._iterations
-        search.expect(total + self._replay_iterations)
+        search.expect(total + _replay_iterations(self._view, total))
         short, last = (int(share * total) for share in (_START_SHARE, _FINE_TUNING_SHARE))
         starts: dict[_Variant, Guess] = {}
         for variant in _STARTS:
@@ -71,12 +71,12 @@ class Matching:
         search.diagnostics["chosen"] = vars(winner)
         middle = total - short * len(_STARTS) - last * len(_FINE_TUNINGS)
         best = self._refine(winner, self._relabelled(starts[winner]), middle, True)
-        best = self.fine_tune(best, last)
+        best = self._fine_tune(best, last)
         if converge:
-            best = until_converged(lambda guess: self.fine_tune(guess, last), best, self.mismatch)
-        return self._finish_by_replay(best)
+            best = until_converged(lambda guess: self._fine_tune(guess, last), best, self.mismatch)
+        return _finish_by_replay(search, best, total)
 
-    def fine_tune(self, best: Guess, iterations: int) -> Guess:
+    def _fine_tune(self, best: Guess, iterations: int) -> Guess:
         self._search.expect(len(_FINE_TUNINGS) * iterations)
         for variant in _FINE_TUNINGS:
             self._search.best = best
@@ -97,27 +97,6 @@ class Matching:
         return self._search.minimise(
             objective, start, iterations, variant.lr, warm_cosine, keep=keep
         )
-
-    @property
-    def _replay_iterations(self) -> int:
-        view = self._view
-        if view.samples > view.batch_size or view.defence or view.settings.optimizer != "sgd":
-            return 0
-        # An iteration replays every step, so a long path gets fewer.
-        return int(_REPLAY_SHARE * self._iterations * min(1, 2 / view.steps))
-
-    def _finish_by_replay(self, best: Guess) -> Guess:
-        search, iterations = self._search, self._replay_iterations
-        if not iterations:
-            return best
-        replay = Replay(self._view)
-
-        def residual(inputs: Tensor, targets: Tensor, _: float = 0) -> Tensor:
-            return relative_squared(replay(inputs, targets), replay.target)
-
-        search.best = best
-        found = search.minimise(residual, best, iterations, _REPLAY_RATE, warm_cosine, keep=False)
-        return found if _REPLAY_GAIN * found.loss < residual(best.inputs, best.targets) else best
 
     def _simulate(self, inputs: Tensor, targets: Tensor, width: float | None) -> list[Tensor]:
         """The update that the client's optimiser would make from the guess, up to its scale."""
@@ -142,3 +121,24 @@ class Matching:
         for place, label in zip(spare, wanted, strict=True):
             labels[place] = label
         return Guess(guess.inputs, torch.tensor(labels))
+
+
+def _finish_by_replay(search: Search, best: Guess, budget: int) -> Guess:
+    """Where the client had one batch, replay it exactly; keep that if it is far closer."""
+    if not (iterations := _replay_iterations(search.view, budget)):
+        return best
+    replay = Replay(search.view)
+
+    def residual(inputs: Tensor, targets: Tensor, _: float = 0) -> Tensor:
+        return relative_squared(replay(inputs, targets), replay.target)
+
+    search.best = best
+    found = search.minimise(residual, best, iterations, _REPLAY_RATE, warm_cosine, keep=False)
+    return found if _REPLAY_GAIN * found.loss < residual(best.inputs, best.targets) else best
+
+
+def _replay_iterations(view: Observation, budget: int) -> int:
+    if view.samples > view.batch_size or view.defence or view.settings.optimizer != "sgd":
+        return 0
+    # An iteration replays every step, so a long path gets fewer.
+    return int(_REPLAY_SHARE * budget * min(1, 2 / view.steps))

@@ -50,7 +50,8 @@ class Replay:
         self._start = weights_along(view, 0)
         self._curvature, offset = view.affine()
         self._offsets = view.split(offset) if self._curvature or offset.any() else None
-        self.target = view.split(view.update * (self._steps / view.steps))
+        self.share = self._steps / view.steps
+        self.target = view.split(view.update * self.share)
 
     def __call__(self, guess: Tensor, targets: Tensor) -> list[Tensor]:
         view, settings = self._seen, self._seen.settings

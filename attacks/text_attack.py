@@ -54,7 +54,7 @@ def text_findings(case: Case, result: dict[str, Any]) -> list[str]:
         f"{first}: {result['word_recall']:.0%} of those used, with a precision of "
         f"{result['word_precision']:.0%}."
     ]
-    if "word_recall" in (blind := result["blind_guess"]):
+    if "word_recall" in (blind := result["blind_scores"]):
         sentences.append(f"As many frequent words would give {blind['word_recall']:.0%} of them.")
     if "word_order" in result:
         sentences.append(f"It put the right word at {result['word_order']:.0%} of the positions.")
@@ -74,7 +74,7 @@ def _assess(case: Case, found: dict[str, Tensor], truth: Samples) -> dict[str, A
     if "labels" in found:
         scores["label_accuracy"] = label_accuracy(found["labels"], truth.targets)
         blind["label_accuracy"] = label_accuracy(blind_labels(case), truth.targets)
-    return scores | {"blind_guess": blind, "blind_guess_name": "frequent words"}
+    return scores | {"blind_scores": blind, "blind_guess_name": "frequent words"}
 
 
 def _frequent_words(texts: Tensor, table: WordTable, like: dict[str, Tensor]) -> dict[str, Tensor]:

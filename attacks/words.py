@@ -4,15 +4,14 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from fedsim.core.errors import InputError
 
 from .layers import forward_with_hook, layers_of
 from .observation import Observation
+from .word_order import word_at_each_position
 
 _NOISE_DEVIATIONS = 6
-_SAME_ROW = 0.02  # the distance between two rows of length 1
 
 
 @dataclass(frozen=True)
@@ -49,46 +48,18 @@ def infer_words(view: Observation, table: WordTable) -> Tensor:
 
 
 def order_words(view: Observation, table: WordTable) -> Tensor | None:
-    """The words of a client's only text in order, if the model learns a row for each position.
-
-    Under SGD a word's row moves by the sum of its positions' rows. A word that occurs once matches
-    its position outright, and the others are shared out by non-negative least squares.
-    """
-    from scipy.optimize import nnls
-
+    """The words of a client's only text in order, if the model learns a row for each position."""
     gradients, ids = view.split(view.mean_gradient), _moved_rows(view, table.place)
+    if view.samples > 1 or not len(ids):
+        return None
     words = gradients[table.place][ids].double()
     candidates = [
-        rows[_beyond_rounding(view, place)].double()
+        gradient.flatten(0, -2)[_beyond_rounding(view, place)].double()
         for place, gradient in enumerate(gradients)
         if place != table.place and gradient.dim() > 1 and gradient.shape[-1] == words.shape[1]
-        for rows in [gradient.flatten(0, -2)]
     ]
-    matches = [(_single_words(rows, words), rows) for rows in candidates if len(rows) > 1]
-    if view.samples > 1 or not len(ids) or not matches:
-        return None
-    text, positions = max(matches, key=lambda match: int((match[0] >= 0).sum()))
-    if not (single := text >= 0).any():
-        return None
-    repeated = torch.arange(len(ids))[~torch.isin(torch.arange(len(ids)), text)]
-    if len(repeated) and not single.all():
-        left = positions[~single].T
-        scale = (words[text[single]].norm(dim=1) / positions[single].norm(dim=1)).median()
-        solved = [nnls(left, row / scale, maxiter=30 * left.shape[1])[0] for row in words[repeated]]
-        share, best = torch.stack([torch.from_numpy(shares) for shares in solved]).max(dim=0)
-        # A padded position may move although its word's row is held still.
-        text[~single] = repeated[best].where(share > 0.1 * len(table.padding), -1)
-    return table.words_of(ids[text[text >= 0]])
-
-
-def _single_words(positions: Tensor, words: Tensor) -> Tensor:
-    """For each position, the word whose row moved in its direction and in no other's; or -1."""
-    if not len(words):
-        return torch.full((len(positions),), -1)
-    apart = torch.cdist(functional.normalize(positions), functional.normalize(words))
-    least, word = apart.min(dim=1)
-    is_mutual = apart.argmin(dim=0)[word] == torch.arange(len(positions))
-    return word.where(is_mutual & (least < _SAME_ROW), -1)
+    text = word_at_each_position([rows for rows in candidates if len(rows) > 1], words)
+    return None if text is None else table.words_of(ids[text[text >= 0]])
 
 
 def _lengths(view: Observation, flat: Tensor, place: int) -> Tensor:

@@ -104,8 +104,8 @@ def attack(case, folder, client, arguments):
 
 COLUMNS = {
     "PSNR": lambda r: r["psnr_capped"],
-    "Blind guess": lambda r: r["blind_guess"]["psnr_capped"],
-    "Gain": lambda r: r["psnr_capped"] - r["blind_guess"]["psnr_capped"],
+    "Blind guess": lambda r: r["blind_scores"]["psnr_capped"],
+    "Gain": lambda r: r["psnr_capped"] - r["blind_scores"]["psnr_capped"],
     "Recovered": lambda r: r["recovered"],
     "Exact": lambda r: r["exact"],
     "Labels": lambda r: r["label_accuracy"],

@@ -4,6 +4,7 @@ import warnings
 
 import pytest
 import torch
+from fedsim.attacks import attack, infer_membership
 from support import assert_agree, assert_identical, blobs, untimed_metrics, write_mnist
 from torch import nn
 
@@ -106,3 +107,20 @@ def test_a_model_that_works_only_on_the_cpu_is_refused_before_the_run(run, tmp_p
     with pytest.raises(fedsim.InputError, match=r'fails on the GPU.*runtime.device = "cpu"'):
         run(SMALL, model=Shifted(5, 3), data=blobs(), out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_dp_sgd_agrees_with_the_cpu(run):
+    keys = {"privacy.unit": "sample", "privacy.noise_multiplier": 1}
+    assert_as_on_the_cpu(run, keys, model=wide(), data=blobs(200, 80))
+
+
+@pytest.mark.parametrize(
+    ("model", "method"), [("mlp", "auto"), ("mlp", "awa"), ("mlp", "sme"), ("cnn", "auto")]
+)
+def test_attacks_run_on_the_gpu(model, method, run):
+    keys = {"rounds": 1, "data.train_size": 8, "partition.clients": 2, "model.name": model}
+    folder = run(keys | {"client.lr": 0.01, "record": {"clients": [0], "truth": True}}).folder
+    result = attack(folder, method=method, options={"iterations": 150}, quiet=True)
+    assert result["device"] == "cuda"
+    assert result["psnr"] > result["blind_guess"]["psnr"]
+    assert infer_membership(folder, quiet=True)["auc"] > 0.9

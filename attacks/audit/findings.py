@@ -52,7 +52,7 @@ def _reconstruction(results: list[Result]) -> str:
         worst = max(results, key=lambda result: result["recovered"])
         share = "all" if worst["recovered"] == recovered else f"{worst['recovered']:,} of them"
         return f"the attack recovered {recovered:,} of {samples:,} samples, {share} {_from(worst)}"
-    worst = min(results, key=lambda result: result["mse"] / (result["blind_guess"]["mse"] or 1))
+    worst = min(results, key=lambda result: result["mse"] / (result["blind_scores"]["mse"] or 1))
     if beats_blind_guess(worst):
         return f"no sample was recovered, but the attack beat a blind guess {_from(worst)}"
     return "reconstruction did no better than a blind guess"

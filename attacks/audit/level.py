@@ -90,9 +90,9 @@ class Level:
             if results and all(name in result for result in results)
         }
         figures |= {
-            f"blind_{name}": fmean(result["blind_guess"][name] for result in results)
+            f"blind_{name}": fmean(result["blind_scores"][name] for result in results)
             for name in figures
-            if name in results[0]["blind_guess"]
+            if name in results[0]["blind_scores"]
         }
         if "mse" in figures:
             figures["recovered"] = sum(result["recovered"] for result in results)

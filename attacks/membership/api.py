@@ -169,7 +169,7 @@ def _describe(last: Case, ranks: Ranks, updates: list[dict[str, Any]]) -> dict[s
         "findings": [findings.of_test(ranks.figures(), source)],
         "threat_model": threat + (f" It sees the update after {defence}." if defence else ""),
         **ranks.figures(),
-        "blind_guess": {"auc": 0.5, "tpr_at_1_percent": 0.01},
+        "blind_scores": {"auc": 0.5, "tpr_at_1_percent": 0.01},
         "roc": ranks.curve(),
         "updates": updates,
         "caveats": [

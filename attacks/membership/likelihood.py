@@ -52,6 +52,8 @@ def log_likelihood_ratios(
         for moment, factors in zip(moments, layers, strict=True):
             moment.add_(factors.sums(), alpha=1 / len(public))
     spreads = [(square - mean.square()).clamp(min=0) / samples for mean, square in moments]
+    # An entry that no public sample moved may still move for the next.
+    spreads = [spread + spread.mean() / len(public) for spread in spreads]
     scale, noise = _fit(observed, spreads)
     shift = _SHIFT * scale / samples
     # With the precision W, the ratio is shift <g - m, G - a m>_W - shift^2 |g - m|_W^2 / 2. The

@@ -16,7 +16,7 @@ from ..span.targets import with_targets
 from .method import Method
 
 _WITHIN_SPAN_SHARE, _INVERSION_SHARE = 1.25, 0.375
-_CLOSE_MATCH = 0.01
+_CLOSE_FOR_FEATURES, _CLOSE_FOR_ROWS = 0.01, 0.001  # mismatches below which matching is trusted
 
 
 class Auto(Method):
@@ -63,30 +63,38 @@ class Auto(Method):
         view = search.view
         spans = row_spaces(view, search.generator) if self.use_span else []
         if first := next((span for span in spans if span.sees_inputs and span.is_affine), None):
-            search.diagnostics["approach"] = "the first layer's span"
-            iterations = math.ceil(_WITHIN_SPAN_SHARE * self.iterations)
-            return with_targets(
-                search, FirstLayer(search, first).reconstruct(iterations, self.converge)
-            )
+            return self._within_span(search, first)
         if features := recover_features(view, spans, search.generator):
             return self._from_features(search, features, spans)
         search.diagnostics["approach"] = "gradient matching"
         return Matching(search, self.iterations, self.prior).reconstruct(self.converge)
 
+    def _within_span(self, search: Search, span: RowSpace) -> Guess:
+        search.diagnostics["approach"] = "the first layer's span"
+        layer, iterations = FirstLayer(search, span), _WITHIN_SPAN_SHARE * self.iterations
+        found = with_targets(search, layer.reconstruct(math.ceil(iterations), self.converge))
+        if search.view.space.is_image:
+            return found
+        return self._unless_matched(search, found, _CLOSE_FOR_ROWS)
+
     def _from_features(self, search: Search, features: Features, spans: list[RowSpace]) -> Guess:
         search.diagnostics["approach"] = "a hidden layer's span"
         iterations = math.ceil(_INVERSION_SHARE * self.iterations)
         inverted = invert(search, features, spans, iterations, self.prior, self.converge)
-        search.best = inverted = with_targets(search, inverted)
+        found = with_targets(search, inverted)
         if not _gradients_say_more(search.view, features):
-            return inverted
+            return found
+        return self._unless_matched(search, found, _CLOSE_FOR_FEATURES)
+
+    def _unless_matched(self, search: Search, found: Guess, close: float) -> Guess:
+        """A loose match says little about the samples, so only a close one counts."""
         matching = Matching(search, self.iterations, self.prior)
         try:
             matched = matching.reconstruct(self.converge)
         finally:
-            search.best = inverted  # a search that was cut short has not shown itself better
-        if matching.mismatch(matched) > _CLOSE_MATCH:
-            return inverted
+            search.best = found  # a search that was cut short has not shown itself better
+        if matching.mismatch(matched) > min(close, matching.mismatch(found)):
+            return found
         search.diagnostics["approach"] = "gradient matching"
         return matched
 

@@ -1,5 +1,6 @@
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Literal
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from fedsim.core.errors import InputError
 
+from ..assignment import nearest
 from ..distances import inner, relative_squared
 from ..layer_weights import Weighting, tune
 from ..layers import Layer, layers_of
@@ -41,7 +43,7 @@ class AWA(Method):
     """Adam's rate."""
     total_variation: NonNegativeFloat = 0.0
     """The weight of a prior that the paper does not have. 0.08 gives it that of its rivals."""
-    criterion: Literal["distance", "whitened"] = "distance"
+    criterion: Literal["distance", "whitened", "rehearsal"] = "distance"
     """What the tuning minimises: the paper's unweighted distance, or the angles of `auto`."""
 
     def unused_options(self) -> dict[str, str]:
@@ -98,6 +100,23 @@ class AWA(Method):
         whitened = WhitenedCosine(view, input_directions(view, search.generator), strength=1)
         weights = weights_along(view, view.middle)
         return lambda found: _log(whitened(gradient_at(view, weights, found.inputs, found.targets)))
+
+    def rehearse(
+        self, search: Search, start: Guess, iterations: int
+    ) -> Callable[[Weighting], float]:
+        """The logarithm of an attack's true error on a simulated client with synthetic inputs."""
+        view = search.view
+        known = view.space.synthetic_inputs(view.samples, search.generator)
+        replay = Replay(view)
+        moved = view.model.layout.parameters.join(replay(known, start.targets)).detach()
+        simulated = replace(view, end=view.start + moved / replay.share)
+        rehearsal = Search(simulated, start.targets, search.generator, search.advance)
+
+        def cost(weighting: Weighting) -> float:
+            found = self.attack(rehearsal, start, weighting, iterations, keep=False).inputs
+            return _log((found[nearest(known, found)] - known).square().mean())
+
+        return cost
 
     def _tune(self, search: Search, start: Guess) -> Weighting:
         cost, least = self.cost(search), math.inf

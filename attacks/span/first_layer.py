@@ -1,5 +1,7 @@
 """The samples themselves, where a dense first layer gives their span."""
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -12,7 +14,7 @@ from .within_span import AffineSpan, match_within
 
 _SMOOTHINGS = 0.3, 0.1, 0.03
 _OFF_SPAN = 0.05  # of a grey level. Rounding a wrong image leaves 0.29.
-_MOST_CYCLES = 6
+_MOST_CYCLES, _MOST_STALLS = 8, 2
 _MOST_SPARSE_SEARCH = 128
 
 
@@ -37,27 +39,29 @@ class FirstLayer:
         search, count = self._search, len(self._basis)
         blind = search.initial_guess(0)
         span = AffineSpan.of(self._basis, blind.inputs[0].flatten())
-        found, loss = blind.inputs.flatten(1), 0.0
+        found, loss = blind.inputs.flatten(1), math.inf
 
         def keep() -> Guess:
             search.diagnostics["certainly_exact"] = len(self.exact)
-            search.best = Guess(found.view_as(blind.inputs), blind.targets, loss)
+            left = 0.0 if len(self.exact) == count else loss
+            search.best = Guess(found.view_as(blind.inputs), blind.targets, left)
             return search.best
 
         found = self._with_exact(found)
         best = keep()
-        for cycle in range(_MOST_CYCLES if converge else 1):
-            if (before := len(self.exact)) == count:
+        start, stalls = None, 0
+        for _ in range(_MOST_CYCLES if converge else 1):
+            if (before := len(self.exact)) == count or stalls == _MOST_STALLS:
                 break
-            start = found[before:] if cycle else None
-            found, loss = match_within(search, span, found[:before], start, iterations)
+            tried, left = match_within(search, span, found[:before], start, iterations)
             for smoothing in _SMOOTHINGS:
-                estimates = functional.pad(found[before:].double(), (0, 1), value=1)
+                estimates = functional.pad(tried[before:].double(), (0, 1), value=1)
                 self._find_exact(estimates @ self._basis.T, smoothing)
-            found = self._with_exact(found)
-            best = keep()
-            if len(self.exact) == before:
-                break
+            stalls = 0 if len(self.exact) > before else stalls + 1
+            if not stalls or left < loss:
+                found, loss = self._with_exact(tried), left
+                best = keep()
+            start = None if stalls else found[len(self.exact) :]  # after a stall, start afresh
         return best
 
     def _find_exact(self, starts: Tensor, smoothing: float) -> None:

@@ -16,6 +16,7 @@ _FIRST_GATE_WIDTH, _LAST_GATE_WIDTH = 0.3, 0.05
 _REWHITEN_EVERY, _RIDGE = 25, 0.1
 _HEAD_WEIGHT, _BOUNDS_WEIGHT, _ONE_HOT_WEIGHT = 0.3, 0.03, 0.3
 _NOISE, _NOISY_SHARE = 0.15, 0.8
+_PRIOR = 0.5
 
 
 @dataclass(frozen=True)
@@ -52,12 +53,11 @@ def match_within(
     model.set_mode(True, count)
     layers = [x for x in layers_of(view) if x.is_product and isinstance(x.module, nn.Linear)]
     sums = {layer.module: count * layer.matrix(view.split(view.mean_gradient)) for layer in layers}
-    unit = 1.0 if space.is_image else 3.0  # a pixel varies by about a third as much
 
     def random(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, dtype=space.dtype)
 
-    free = 0.3 * unit * random(count - len(known), len(span.directions))
+    free = 0.3 * random(count - len(known), len(span.directions))
     free = free if start is None else (start - span.origin) @ span.directions.T
     shaped = (count, *space.spec.input_shape)
     errors = 0.1 * random(*_forward(search, layers, span.origin.expand(count, -1), 1)[0].shape)
@@ -68,7 +68,7 @@ def match_within(
     search.expect(iterations)
     for step in range(iterations):
         share = step / iterations
-        for group, rate in zip(adam.param_groups, (unit * _RATES[0], _RATES[1]), strict=True):
+        for group, rate in zip(adam.param_groups, _RATES, strict=True):
             group["lr"] = rate * min(1, (step + 1) / 20) * (1.01 - share)
         inputs = torch.cat([known, span.origin + free @ span.directions])
         width = _FIRST_GATE_WIDTH * (_LAST_GATE_WIDTH / _FIRST_GATE_WIDTH) ** share
@@ -91,12 +91,14 @@ def match_within(
         inside = inputs.detach().clone().view(shaped)
         space.clamp_(inside)
         loss = loss + _BOUNDS_WEIGHT * (inputs - inside.flatten(1)).square().sum() / count
+        # Little else holds a sample whose error is small.
+        loss = loss + _PRIOR * (1 - share) * (inputs - span.origin).square().mean()
         if is_softmax and view.defence is None:  # clipping changes the errors' scale
             loss = loss + _ONE_HOT_WEIGHT * _far_from_one_hot(scores.softmax(dim=1) - last) / count
         for variable, slope in zip(variables, torch.autograd.grad(loss, variables), strict=True):
             variable.grad = slope.nan_to_num(0, 0, 0)
         adam.step()
-        free.data += _NOISE * unit * max(0, 1 - share / _NOISY_SHARE) * random(*free.shape)
+        free.data += _NOISE * max(0, 1 - share / _NOISY_SHARE) * random(*free.shape)
         search.advance(mismatch.item())
     return inside.flatten(1), mismatch.item()
 

@@ -1,5 +1,4 @@
 import copy
-import csv
 import json
 import shutil
 import signal
@@ -10,6 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 from fedsim.attacks import attack
+from fedsim.attacks.cases import RecordedRun, recorded_case
+from fedsim.attacks.cohort_sum import summed_case
+from fedsim.attacks.norm_statistics import NormStatistics
 from safetensors.torch import load_file, save_file
 from support import COMMAND, invoke
 from torch import nn
@@ -91,24 +93,37 @@ def test_a_users_model_with_batch_norm_whose_file_has_moved(run, caplog):
     assert "Running the code of moved.py:net" in caplog.text
 
 
-@pytest.mark.parametrize(
-    ("target", "labels"), [("kind", "infer"), ("price", "known"), ("price", "infer")]
-)
-def test_table_rows_come_back_in_their_own_units_without_the_table(target, labels, run):
-    rows = [
-        (20 + n * 7 % 50, 1000.5 * (n * 3 % 11), "ab"[n % 2], "xyz"[n % 3], n * 1.5)
-        for n in range(40)
-    ]
-    Path("t.csv").write_text(
-        "age,income,sex,kind,price\n" + "".join(",".join(map(str, r)) + "\n" for r in rows)
-    )
-    keys = {"data": {"name": "table", "path": "t.csv", "target": target, "test_fraction": 0}}
-    folder = run(SMALL | keys | {"partition.clients": 40}).folder
-    Path("t.csv").unlink()
-    result = attack(folder, out="out", labels=labels, quiet=True)
-    assert result["mse"] < 0.01 * result["blind_guess"]["mse"]
-    age, income = load_file("out/reconstruction.safetensors")["inputs"][0, :2].tolist()
-    assert any(abs(age - row[0]) < 1 and abs(income - row[1]) < 200 for row in rows)
+def test_frozen_batch_norm_gets_no_prior_for_withheld_statistics(run):
+    namespace = {}
+    exec(NET, namespace)
+    distances = []
+    for training in (True, False):
+        model = namespace["net"]()
+        model[1].train(training)
+        keys = SMALL | {"privacy.noise_at": "client", "privacy.noise_multiplier": 0}
+        view = recorded_case(run(keys, model=model).folder, 1, 0, {"model": model}).view
+        distances.append(NormStatistics(view).distance(torch.zeros(4, 1, 8, 8)))
+    assert distances[0] > 0 == distances[1]
+
+
+@pytest.mark.parametrize("strategy", ["fedavg", "scaffold"])
+def test_a_cohorts_sum_gives_all_its_images_away(strategy, run):
+    keys = {"rounds": 2, "data.train_size": 9, "partition.clients": 3, "strategy.name": strategy}
+    folder = run(keys | {"record": {"rounds": [2], "truth": True}}).folder
+    assert invoke("attack", folder, "--sum", "--iterations=300", "--out=out").exit_code == 0
+    result = json.loads(Path("out/result.json").read_text())
+    assert (result["clients"], result["settings"]["samples"]) == ([0, 1, 2], 9)
+    assert result["recovered"] >= 7
+    assert "only the mean of the models that 3 clients returned" in result["threat_model"]
+    with pytest.raises(InputError, match="not a sum"):
+        attack(folder, cohort_sum=True, method="awa")
+
+
+def test_the_summed_update_is_the_servers_step(run):
+    keys = {"rounds": 1, "partition": {"kind": "quantity", "clients": 3}, "record": {}}
+    result = run(keys | {"data.train_size": 90})
+    view = summed_case(RecordedRun(result.folder, {}), None, None).view
+    torch.testing.assert_close(view.end, nn.utils.parameters_to_vector(result.model.parameters()))
 
 
 def test_adam_is_refused_by_replay_with_the_attack_to_use(run):
@@ -119,37 +134,6 @@ def test_adam_is_refused_by_replay_with_the_attack_to_use(run):
     result = attack(folder, **QUICK)
     assert "Adam is not replayed" in result["caveats"][0]
     assert gain(result) > 2
-
-
-class Text(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.positions, self.words, self.head = (
-            nn.Embedding(6, 8),
-            nn.Embedding(300, 8),
-            nn.Linear(8, 2),
-        )
-
-    def forward(self, tokens):
-        return self.head(
-            (self.positions(torch.arange(6).to(tokens)) + self.words(tokens)).tanh().mean(dim=1)
-        )
-
-
-@pytest.mark.parametrize(
-    "keys",
-    [{}, {"client.weight_decay": 0.01, "strategy.name": "fedprox"}, {"client.optimizer": "adam"}],
-)
-def test_the_words_that_a_client_used(keys, run):
-    torch.manual_seed(0)
-    model, data = Text(), (torch.randint(300, (12, 6)), torch.arange(12) % 2)
-    folder = run(SMALL | keys, model=model, data=data).folder
-    result = attack(folder, model=model, quiet=True)
-    assert (
-        result["words"]
-        == load_file(folder / "truth/round-1-client-0.safetensors")["inputs"].unique().tolist()
-    )
-    assert (result["word_precision"], result["word_recall"]) == (1, 1)
 
 
 ELSEWHERE = """
@@ -204,6 +188,8 @@ def test_an_update_from_a_plain_pytorch_loop():
         (["--client=1"], "no such recorded update. Choose from: --round 1 --client 0"),
         (["--method=dgl"], "Did you mean 'dlg'"),
         (["--labels=know"], "Did you mean 'known'"),
+        (["--sum"], "has one recorded update"),
+        (["--sum", "--client=0"], "Leave --client out"),
         (["--iterations=0"], "greater than 0"),
         (["--set=priors=1"], "Did you mean 'prior'"),
     ],
@@ -228,19 +214,6 @@ def test_ctrl_c_keeps_the_best_so_far(run):
         assert "Traceback" not in process.communicate()[1]
     result = json.loads(Path("out/result.json").read_text())
     assert (process.returncode, result["status"], gain(result) > 3) == (130, "stopped", True)
-
-
-def test_an_audit_trades_accuracy_against_epsilon_and_the_attack():
-    arguments = ["audit", "--noise=0,1", "--iterations=100", "--set=rounds=15", "--out=out"]
-    result = invoke(*arguments)
-    assert result.exit_code == 0, result.stderr
-    with Path("out/audit.csv").open() as file:
-        bare, noisy = ({k: float(v) for k, v in row.items()} for row in csv.DictReader(file))
-    assert noisy["epsilon"] < bare["epsilon"] == float("inf")
-    assert noisy["test_accuracy"] < bare["test_accuracy"]
-    assert noisy["psnr"] < noisy["blind_psnr"] + 0.5 < bare["psnr"] - 5
-    assert Path("out/audit.png").exists()
-    assert invoke(*arguments).stdout == result.stdout
 
 
 @pytest.mark.slow

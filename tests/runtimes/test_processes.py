@@ -59,6 +59,15 @@ def test_real_processes_take_over_from_local_and_give_its_model(strategy, run):
 
 
 @pytest.mark.slow
+def test_real_processes_give_the_local_model_under_dp_sgd(run):
+    keys = SMALL | {"privacy.unit": "sample", "privacy.noise_multiplier": 1}
+    keys["model.activation"] = "tanh"
+    local, real = run(keys), run(keys | PROCESSES)
+    assert_agree(real.folder, local.folder)
+    assert real.summary["epsilon"] == local.summary["epsilon"]
+
+
+@pytest.mark.slow
 def test_a_failed_run_exits_with_1_and_leaves_no_process(tmp_path, monkeypatch):
     Path("failing.py").write_text(FAILING)
     Path("helper.py").write_text("LAST_ROUND = 1")

@@ -122,6 +122,12 @@ def test_the_loop_vmap_and_ray_with_one_and_two_workers_agree(one_ray, run):
 
 
 @pytest.mark.slow
+def test_dp_sgd_draws_the_same_batches_and_noise_on_ray(one_ray, run):
+    keys = {"rounds": 2, "privacy.unit": "sample", "privacy.noise_multiplier": 1}
+    keys["model.activation"] = "tanh"
+    assert_agree(run(keys | RAY).folder, run(keys).folder)
+
+
 def test_a_random_dataset_too_large_to_send_is_opened_by_each_worker(one_ray, run, monkeypatch):
     monkeypatch.setattr(survey, "MOST_VALUES_IN_MEMORY", 1000)
     monkeypatch.setattr(survey, "_LOADED_ELSEWHERE_FROM_BYTES", 0)

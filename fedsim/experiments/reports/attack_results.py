@@ -50,7 +50,7 @@ class Attack:
 
 def score_rows(result: dict[str, Any]) -> list[list[str]]:
     """Each score's name, its value, and that of the blind guess."""
-    blind = result.get("blind_guess", {})
+    blind = result.get("blind_scores") or result.get("blind_guess", {})
     return [
         [title, *(f"{own[key]:.4g}" if key in own else "" for own in (result, blind))]
         for key, title in _SCORES.items()

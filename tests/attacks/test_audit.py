@@ -1,0 +1,57 @@
+import csv
+from pathlib import Path
+
+from support import invoke
+
+from fedsim.federation.stages.recording.store import recorded
+
+SCENARIO = """
+rounds = 4
+data = { name = "digits", train_size = 24 }
+partition.clients = 6
+client.lr = 0.3
+"""
+
+
+def rows_of(path):
+    with Path(path).open() as file:
+        return [{name: float(cell) for name, cell in row.items()} for row in csv.DictReader(file)]
+
+
+def test_an_audit_trades_accuracy_against_epsilon_and_the_attacks():
+    Path("<b>.toml").write_text(SCENARIO + "record.most_clients = 2")
+    arguments = ["audit", "<b>.toml", "--noise=0,1", "--iterations=60", "--out=out"]
+    result = invoke(*arguments)
+    assert result.exit_code == 0, result.stderr
+    bare, noisy = rows_of("out/audit.csv")
+    assert noisy["empirical_epsilon"] < noisy["epsilon"] < bare["epsilon"] == float("inf")
+    assert noisy["test_accuracy"] < bare["test_accuracy"]
+    assert noisy["psnr"] < noisy["blind_psnr"] + 0.5 < bare["psnr"] - 5
+    assert noisy["membership_auc"] < 0.8 < 0.99 < bare["membership_auc"]
+    updates = [(row["round"], row["client"]) for row in rows_of("out/audit-updates.csv")]
+    assert updates == [(1, 0), (1, 1), (4, 0), (4, 1)] * 2
+    page, printed = Path("out/audit.html").read_text(), " ".join(result.stdout.split())
+    for words in ("in round 1 and round 4", "those after round 4", "Not tested", "no better"):
+        assert (words in page, words in printed) == (True, True)
+    assert "<b>" not in page
+    assert page.count("data:image/png") == 11
+    again = invoke(*arguments)
+    assert (again.stdout, "Attacking" in again.stderr) == (result.stdout, False)
+
+
+def test_it_says_that_noise_at_the_server_comes_after_the_update():
+    Path("a.toml").write_text(SCENARIO + 'privacy.noise_at = "server"\nrecord.rounds = [2]')
+    options = "--noise=1", "--iterations=60", "--set=record.clients=[3]"
+    printed = " ".join(invoke("audit", "a.toml", *options).stdout.split())
+    assert "the attacks see each update before the noise" in printed
+    assert "recovered 4 of 4 samples, all from client 3 in round 2" in printed
+
+
+def test_the_first_and_last_participations_are_recorded(run):
+    keys = {"rounds": 12, "server.clients_per_round": 3, "partition.clients": 8}
+    everyone = recorded(run(keys | {"record.rounds": list(range(1, 13))}).folder)
+    rounds = {client: [r for r, c in everyone if c == client] for _, client in everyone[:2]}
+    wanted = {(end(own), client) for client, own in rounds.items() for end in (min, max)}
+    assert recorded(run(keys | {"record": {"most_clients": 2, "last": True}}).folder) == sorted(
+        wanted
+    )
