@@ -52,7 +52,7 @@ def test_sparse_vectors_are_unmixed(seed, count):
 
 @pytest.mark.parametrize("strategy", ["fedavg", "fedadmm-insa"])
 def test_a_trained_mlp_gives_images_away_exactly_and_the_attacker_can_tell(strategy, run):
-    keys = {"data.train_size": 40, "strategy.name": strategy, "rounds": 20, "record.rounds": [20]}
+    keys = {"data.train_size": 40, "strategy.name": strategy}
     torch.manual_seed(0)
     images = (300 * torch.randn(60, 1, 16, 16)).clamp(0, 255).to(torch.uint8)  # half are black
     folder = run(RECORD | keys, data=(images, torch.arange(60) % 4)).folder
