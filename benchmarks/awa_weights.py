@@ -60,7 +60,6 @@ def compare(case, arguments):
     def psnr(guess):
         return score_inputs(guess.inputs.cpu(), case.truth.inputs, images=True)["psnr"]
 
-    @cache
     def trial(weighting):
         return method.attack(search, trial_start, weighting, arguments.trial_iterations, keep=False)
 
@@ -69,14 +68,19 @@ def compare(case, arguments):
         return psnr(method.attack(search, final_start, weighting, arguments.iterations, keep=False))
 
     def tuned(cost):
-        return final(tune(lambda weighting: cost(trial(weighting)), arguments.trials, seed=0))
+        return final(tune(cost, arguments.trials, seed=0))
+
+    def by(criterion):
+        search.generator.manual_seed(1)
+        tuner = AWA(total_variation=PRIOR, criterion=criterion)
+        return tuned(tuner.cost(search, trial_start, arguments.trial_iterations))
 
     return {
         "unweighted, no prior": final(Weighting(), AWA()),
         "unweighted": final(Weighting()),
-        "tuned by distance": tuned(AWA(criterion="distance").cost(search)),
-        "tuned by whitened": tuned(AWA(criterion="whitened").cost(search)),
-        "best by true PSNR": tuned(lambda guess: -psnr(guess)),
+        "tuned by distance": by("distance"),
+        "tuned by rehearsal": by("rehearsal"),
+        "best by true PSNR": tuned(lambda weighting: -psnr(trial(weighting))),
     }
 
 

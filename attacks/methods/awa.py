@@ -15,8 +15,7 @@ from ..layer_weights import Weighting, tune
 from ..layers import Layer, layers_of
 from ..observation import Observation
 from ..search import Guess, Search
-from ..simulation import Replay, gradient_at, weights_along
-from ..whitening import WhitenedCosine, input_directions
+from ..simulation import Replay
 from .method import Method
 
 
@@ -25,12 +24,13 @@ class AWA(Method):
 
     It replays local training on the guess (one epoch of an interpolated path, if there were
     several epochs of several batches), and minimises sum_l q_l |D_l(x) - D_l|^2 over the layers.
-    A Gaussian process with expected improvement chooses the weights, to minimise the unweighted
-    distance that an attack leaves.
+    A Gaussian process with expected improvement chooses the weights.
 
     Song, Wang and Zuazua, arXiv 2308.06822. No code is published, and these details were not
-    checked against the paper's text. Its budget is --trials 50 --iterations 1000 --set
-    trial_share=1.
+    checked against the paper's text. It tunes for the unweighted distance that an attack leaves,
+    which says little of the images. By default the tuning here minimises the true error of a
+    rehearsal: an attack on a simulated client with synthetic inputs. The paper's setting is
+    --trials 50 --iterations 1000 --set trial_share=1 --set criterion=distance.
     """
 
     iterations: PositiveInt = 500
@@ -43,8 +43,8 @@ class AWA(Method):
     """Adam's rate."""
     total_variation: NonNegativeFloat = 0.0
     """The weight of a prior that the paper does not have. 0.08 gives it that of its rivals."""
-    criterion: Literal["distance", "whitened", "rehearsal"] = "distance"
-    """What the tuning minimises: the paper's unweighted distance, or the angles of `auto`."""
+    criterion: Literal["rehearsal", "distance"] = "rehearsal"
+    """What the tuning minimises: the error on a simulated client, or the paper's distance."""
 
     def unused_options(self) -> dict[str, str]:
         return (
@@ -63,15 +63,15 @@ class AWA(Method):
         return []
 
     def reconstruct(self, search: Search) -> Guess:
-        search.expect(self.iterations + self.trials * self._trial_iterations)
+        short, weighting = max(1, round(self.trial_share * self.iterations)), Weighting()
+        search.expect(self.iterations + (self.trials + bool(self.trials)) * short)
         start = search.initial_guess(0.25)
-        weighting = self._tune(search, start) if self.trials else Weighting()
+        if self.trials:
+            self.attack(search, start, weighting, short, keep=True)  # what a stop would leave
+            cost = self.cost(search, start, short)
+            weighting = tune(cost, self.trials, search.generator.initial_seed())
         search.diagnostics["layer_weights"] = vars(weighting)
         return self.attack(search, start, weighting, self.iterations, keep=True)
-
-    @property
-    def _trial_iterations(self) -> int:
-        return max(1, round(self.trial_share * self.iterations))
 
     def attack(
         self, search: Search, start: Guess, weighting: Weighting, iterations: int, keep: bool
@@ -90,45 +90,26 @@ class AWA(Method):
 
         return search.minimise(objective, start, iterations, self.lr, keep=keep)
 
-    def cost(self, search: Search) -> Callable[[Guess], float]:
-        """What the tuning minimises: the logarithm of a distance from the observed update."""
+    def cost(self, search: Search, start: Guess, iterations: int) -> Callable[[Weighting], float]:
+        """What the tuning minimises, after an attack of so many iterations."""
         view, replay = search.view, Replay(search.view)
-        if self.criterion == "distance":
-            return lambda found: _log(
-                relative_squared(replay(found.inputs, found.targets), replay.target)
-            )
-        whitened = WhitenedCosine(view, input_directions(view, search.generator), strength=1)
-        weights = weights_along(view, view.middle)
-        return lambda found: _log(whitened(gradient_at(view, weights, found.inputs, found.targets)))
 
-    def rehearse(
-        self, search: Search, start: Guess, iterations: int
-    ) -> Callable[[Weighting], float]:
-        """The logarithm of an attack's true error on a simulated client with synthetic inputs."""
-        view = search.view
+        def distance(weighting: Weighting) -> float:
+            found = self.attack(search, start, weighting, iterations, keep=False)
+            return _log(relative_squared(replay(found.inputs, found.targets), replay.target))
+
+        if self.criterion == "distance":
+            return distance
         known = view.space.synthetic_inputs(view.samples, search.generator)
-        replay = Replay(view)
         moved = view.model.layout.parameters.join(replay(known, start.targets)).detach()
         simulated = replace(view, end=view.start + moved / replay.share)
         rehearsal = Search(simulated, start.targets, search.generator, search.advance)
 
-        def cost(weighting: Weighting) -> float:
+        def error(weighting: Weighting) -> float:
             found = self.attack(rehearsal, start, weighting, iterations, keep=False).inputs
             return _log((found[nearest(known, found)] - known).square().mean())
 
-        return cost
-
-    def _tune(self, search: Search, start: Guess) -> Weighting:
-        cost, least = self.cost(search), math.inf
-
-        def trial(weighting: Weighting) -> float:
-            nonlocal least
-            found = self.attack(search, start, weighting, self._trial_iterations, keep=False)
-            if (left := cost(found)) < least:
-                least, search.best = left, found
-            return left
-
-        return tune(trial, self.trials, search.generator.initial_seed())
+        return error
 
 
 def _log(distance: Tensor) -> float:
