@@ -1,3 +1,5 @@
+from typing import ClassVar
+
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
@@ -58,6 +60,8 @@ class FedADMM(Strategy):
                 f"penalty of {limit:g} or more. Lower the penalty or the rate."
             )
         return {}
+
+    _state_is_mean_over: ClassVar[str | None] = "samples"
 
     def server_state(self, federation: Federation) -> dict[str, Tensor]:
         penalty = federation.start.new_full((1,), self.penalty)

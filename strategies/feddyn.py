@@ -1,3 +1,5 @@
+from typing import ClassVar
+
 import torch
 from pydantic import PositiveFloat
 from torch import Tensor
@@ -22,6 +24,8 @@ class FedDyn(Strategy):
 
     alpha: PositiveFloat = 0.01
     """The strength of the regulariser."""
+
+    _state_is_mean_over: ClassVar[str | None] = "clients"
 
     def server_state(self, federation: Federation) -> dict[str, Tensor]:
         return {"drift": torch.zeros_like(federation.start)}

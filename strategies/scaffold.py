@@ -1,4 +1,4 @@
-from typing import Literal
+from typing import ClassVar, Literal
 
 import torch
 from pydantic import PositiveFloat
@@ -39,6 +39,8 @@ class Scaffold(Strategy):
                 'Set strategy.control = "gradient".'
             )
         return {}
+
+    _state_is_mean_over: ClassVar[str | None] = "samples"
 
     def server_state(self, federation: Federation) -> dict[str, Tensor]:
         return {"control": torch.zeros_like(federation.start)}

@@ -52,7 +52,7 @@ class _StandardError(logging.Handler):
     """Looks `sys.stderr` up each time, because a live progress bar replaces it."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        print(record.getMessage(), file=sys.stderr)
+        print(self.format(record), file=sys.stderr)
 
 
 def _print_version(wanted: bool) -> None:

@@ -82,6 +82,17 @@ def print_summary(summary: dict[str, Any], folder: Path) -> None:
         "run folder": str(folder),
     }
     print(aligned(lines))
+    if devices := summary.get("devices"):
+        names = list(dict.fromkeys(name for own in devices.values() for name in own))
+        rows = [[device, *(_figure(own.get(n)) for n in names)] for device, own in devices.items()]
+        print()
+        print_table([["device", *(name.replace("_", " ") for name in names)], *rows])
+    if absent := summary.get("unevaluated"):
+        print(f"\nThe pooled metrics above lack the samples of {', '.join(absent)}.")
+
+
+def _figure(value: float | None) -> str:
+    return "-" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
 
 
 def print_table(rows: list[list[str]]) -> None:

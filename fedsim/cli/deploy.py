@@ -3,6 +3,7 @@
 import json
 import shlex
 import sys
+import time
 from pathlib import Path
 from typing import Annotated
 
@@ -11,10 +12,12 @@ import typer
 from fedsim.cli.common import Overrides, parse_overrides, print_summary, print_table
 from fedsim.deploy.addresses import Address
 from fedsim.deploy.server_bundle import ServerBundle, Submission
+from fedsim.deploy.status import Status, ago, duration
 
 app = typer.Typer(
     help="Run a scenario on a server and real devices. Begin with `fedsim deploy init`.",
     no_args_is_help=True,
+    rich_markup_mode=None,
 )
 
 Server = Annotated[Path, typer.Argument(metavar="SERVER", help="The server's bundle.")]
@@ -107,12 +110,17 @@ def submit(
     overrides: Overrides = None,
     name: Annotated[str | None, typer.Option(help="The run's name. Default: run-N.")] = None,
     detach: Detach = False,
+    start_with: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, help="Begin once N devices are there; others join later."),
+    ] = None,
 ) -> None:
-    """Queue a run on all present devices, and follow it."""
+    """Queue a run on the server's devices, and follow it."""
     from fedsim.deploy.submission import submit
 
     bundle = ServerBundle.existing(server)
-    _follow(bundle, submit(bundle, scenario, parse_overrides(overrides), name), detach, 0)
+    submission = submit(bundle, scenario, parse_overrides(overrides), name, start_with)
+    _follow(bundle, submission, detach, 0)
 
 
 @app.command()
@@ -126,13 +134,18 @@ def resume(
     folder: Run,
     rounds: Annotated[int | None, typer.Option(metavar="N", min=1, help="Train on to N.")] = None,
     detach: Detach = False,
+    quorum: Annotated[int | None, typer.Option(metavar="N", min=1, help="A new quorum.")] = None,
+    deadline: Annotated[
+        float | None, typer.Option(metavar="SECONDS", min=0.1, help="A new deadline.")
+    ] = None,
 ) -> None:
     """Queue a stopped or failed run again, and follow it."""
     from fedsim.deploy.submission import requeue
 
     bundle, submission = _find(folder)
     log_offset = submission.log.stat().st_size if submission.log.exists() else 0
-    requeue(submission, rounds)
+    changes = {"quorum": quorum, "deadline": deadline}
+    requeue(submission, rounds, {key: value for key, value in changes.items() if value})
     _follow(bundle, submission, detach, log_offset)
 
 
@@ -140,22 +153,31 @@ def resume(
 def status(
     server: Server, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False
 ) -> None:
-    """Show the devices and the runs."""
+    """Show the devices, the runs, and whom a round awaits."""
+    from fedsim.deploy.rotation import expiry
     from fedsim.deploy.submission import progress
 
     bundle = ServerBundle.existing(server)
-    online, runs = bundle.online(), {s.folder.name: progress(s) for s in bundle.submissions()}
-    devices = {n: "online" if (online or {}).get(n) else "offline" for n in bundle.devices()}
-    state = "stopped" if online is None else "running"
+    known, runs = bundle.status(), {s.folder.name: progress(s) for s in bundle.submissions()}
+    state, now = "stopped" if known is None else "running", known or Status(0, {})
+    devices = {name: "online" if now.online.get(name) else "offline" for name in bundle.devices()}
     if as_json:
         listed = {name: {"status": s, "round": r, "rounds": n} for name, (s, r, n) in runs.items()}
-        print(json.dumps({"server": state, "devices": devices, "runs": listed}))
+        waits = now.awaited and {"run": now.run} | vars(now.awaited)
+        more = {"last_heard": now.heard, "awaited": waits, "certificate_ends": str(expiry(bundle))}
+        print(json.dumps({"server": state, "devices": devices, "runs": listed} | more))
         return
-    rows = [["server", str(bundle.settings()[0]), state]]
-    rows += [["device", name, presence] for name, presence in devices.items()]
+    rows = [["server", str(bundle.settings()[0]), f"{state}; certificate until {expiry(bundle)}"]]
+    rows += [
+        ["device", name, presence + f"; heard {ago(now.heard.get(name))}" * bool(known)]
+        for name, presence in devices.items()
+    ]
     print_table(
         rows + [["run", name, f"{s}, round {r} of {n}"] for name, (s, r, n) in runs.items()]
     )
+    if (awaited := now.awaited) is not None:
+        waited, names = duration(time.time() - awaited.since), ", ".join(awaited.devices)
+        print(f"\n{awaited.by} of {now.run} has waited {waited} for {names}.")
 
 
 @app.command()
@@ -166,7 +188,7 @@ def add(
         Path | None, typer.Option(metavar="DIR", help="Its new bundle. Default: ./NAME.")
     ] = None,
 ) -> None:
-    """Write a bundle for one more device. It takes part from the next run on."""
+    """Write a bundle for one more device. It joins the next run, or one with --start-with."""
     from fedsim.deploy.bundles import add_device
 
     add_device(ServerBundle.existing(server), name, out or Path(name))
@@ -180,6 +202,30 @@ def revoke(server: Server, name: Name) -> None:
     print(f"Revoked {name}.")
 
 
+@app.command()
+def rotate(
+    server: Server,
+    now: Annotated[
+        bool, typer.Option("--now", help="Do not wait until every device has learnt of it.")
+    ] = False,
+) -> None:
+    """Give the server a new certificate, from a new authority. A run under way continues."""
+    from fedsim.deploy.rotation import expiry, rotate
+
+    rotate(bundle := ServerBundle.existing(server), waits=not now)
+    print(f"The server has a new certificate, which is valid until {expiry(bundle)}.")
+
+
+@app.command()
+def service(
+    bundle: Annotated[Path, typer.Argument(help="The server's bundle, or a device's.")],
+) -> None:
+    """Print a systemd unit that keeps this bundle running on this machine."""
+    from fedsim.deploy.service import unit_for
+
+    print(unit_for(bundle), end="")
+
+
 def _find(folder: Path) -> tuple[ServerBundle, Submission]:
     bundle = ServerBundle.existing(folder.resolve().parent.parent)
     return bundle, bundle.submission(folder.resolve().name)
@@ -188,7 +234,7 @@ def _find(folder: Path) -> tuple[ServerBundle, Submission]:
 def _follow(bundle: ServerBundle, submission: Submission, detach: bool, log_offset: int) -> None:
     from fedsim.deploy.submission import follow
 
-    if bundle.online() is None:
+    if bundle.status() is None:
         print("The server is not running yet. The run is queued for it.", file=sys.stderr)
     if detach:
         print(f"queued  {submission.folder}")

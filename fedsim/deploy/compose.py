@@ -52,6 +52,7 @@ def _service(image: str) -> dict[str, Any]:
         "init": True,
         "restart": "unless-stopped",
         "stop_grace_period": "30s",
+        "logging": {"driver": "json-file", "options": {"max-size": "1m", "max-file": "3"}},
         "read_only": True,
         "tmpfs": ["/tmp"],
         "cap_drop": ["ALL"],

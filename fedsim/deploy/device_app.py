@@ -4,6 +4,7 @@ import logging
 import shutil
 import traceback
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,11 +16,13 @@ from fedsim.core.storage.atomic import write_atomically
 from fedsim.data.dataset import checksum
 from fedsim.deploy.installed_app import InstalledApp
 from fedsim.deploy.refusal import RefusalError
+from fedsim.deploy.reply_store import ReplyStore
 from fedsim.deploy.stored_states import StoredStates
 from fedsim.federation import messages
-from fedsim.federation.flower.internals import CLIENT_APP_RAISED, NODE_UNAVAILABLE
+from fedsim.federation.flower.internals import CLIENT_APP_RAISED, NODE_UNAVAILABLE, OUT_OF_STEP
 from fedsim.federation.node.client_app import build_client_app
 from fedsim.federation.node.node import Node
+from fedsim.federation.stages.secure.participant import ProtocolError
 from fedsim.runtimes.superlink import enrolment as enrolling
 from fedsim.runtimes.superlink.apps import App
 from fedsim.runtimes.superlink.device_bundle import TRUSTED, DeviceBundle
@@ -43,6 +46,8 @@ class Device:
         self._apps = (bundle.state / "apps").resolve()
         self._node: Node | None = None
         self._evaluates = False
+        self._recorded: dict[int, str] = {}
+        self._replies = ReplyStore(bundle.state)
         self._client_app = build_client_app(self._enrolled_node)
 
     def check_data(self) -> str:
@@ -53,19 +58,26 @@ class Device:
         data, _ = self._install(app, {}).samples(np.zeros(1, np.int64), 0, torch.float32)
         return f"{len(data.samples):,} training samples from {self._data}"
 
-    def handle(self, message: Message, context: Context) -> Message:
-        kind = message.metadata.message_type
+    def handle(self, message: Message) -> Message:
+        kind, content = message.metadata.message_type, message.content
         try:
-            if enrolling.RECORD in message.content:
-                self._enrol(message.content)
+            if enrolling.RECORD in content:
+                self._enrol(content)
+            if (earlier := self._replies.find(content)) is not None:
+                return Message(earlier, reply_to=message)
             if self._node is None:  # the message was waiting from before a restart
                 return Message(Error(NODE_UNAVAILABLE, "not enrolled"), reply_to=message)
             if kind in _EVALUATIONS and not self._evaluates:
                 raise RefusalError("its app does not allow evaluation on its samples")
-            reply = self._client_app(message, context)
-            if "config" in message.content and kind != messages.EVALUATE_CLIENTS:
-                logger.warning("Answered round %s.", message.content["config"]["round"])
+            ids = message.metadata.run_id, message.metadata.dst_node_id
+            reply = self._client_app(message, Context(*ids, {}, RecordDict(), {}))
+            self._replies.keep(content, reply.content)
+            if "config" in content and kind != messages.EVALUATE_CLIENTS:
+                self._mention_round(content)
             return reply
+        except ProtocolError as error:
+            logger.warning("This device left a secure aggregation: %s.", error)
+            return Message(Error(OUT_OF_STEP, str(error)), reply_to=message)
         except RefusalError as error:
             logger.warning("This device refused: %s.", error)
             reason = str(error)
@@ -75,6 +87,12 @@ class Device:
             reason = f"{fault}, and its own log says how"
             reason = traceback.format_exc() if self._settings.simulated else reason
         return Message(Error(CLIENT_APP_RAISED, reason), reply_to=message)
+
+    def _mention_round(self, content: RecordDict) -> None:
+        config: Any = content["config"]
+        logger.warning("Answered round %s.", config["round"])
+        if not config["poll"] and (what := self._recorded.get(config["round"])):
+            logger.warning("The server records %s in round %s.", what, config["round"])
 
     def _enrolled_node(self, _: Context) -> Node:
         assert self._node is not None
@@ -101,6 +119,10 @@ class Device:
             _require_same_data(folder, checksum(parts, installed.spec))
             node.states = StoredStates(setup.client_state(), enrolment.clients, folder)
         self._node, self._evaluates = node, installed.evaluates
+        terms, client = enrolment.terms, int(enrolment.clients[0])
+        with_samples = terms.truth and settings.allow_recording_samples
+        what = "this device's update" + " and its samples" * with_samples
+        self._recorded = {round: what for round, own in terms.recorded.items() if client in own}
         logger.warning(
             "Enrolled in the run %s as client %d.", enrolment.terms.run, enrolment.clients[0]
         )

@@ -17,6 +17,7 @@ from fedsim.data.spec import DataSpec
 from fedsim.deploy.server_bundle import ServerBundle
 from fedsim.experiments.runs.experiment import Experiment
 from fedsim.experiments.scenario.scenario import Scenario
+from fedsim.federation.server.growth import require_room_to_grow
 from fedsim.models.constructions.models import Construction
 from fedsim.models.stored_weights import StoredWeights
 from fedsim.runtimes.superlink import apps
@@ -50,7 +51,29 @@ def plan(
     for what, is_asked in simulated.items():
         if is_asked:
             raise InputError(f"{what} exists only in simulation. Choose something else.")
+    if (privacy := scenario.privacy) and privacy.unit == "sample" and privacy.epsilon is not None:
+        raise InputError(
+            "privacy.epsilon: the noise for it depends on the devices' numbers of samples, which "
+            "the server learns only after they have agreed to the noise. Set "
+            "privacy.noise_multiplier, as a simulation of the scenario prints it."
+        )
+    if scenario.server.secure_aggregation and scenario.record is not None:
+        raise InputError(
+            "record: it would show the server the very updates that secure aggregation hides. "
+            "Remove [record], or record in a simulation."
+        )
     return Experiment.prepare(scenario, start, remote, format=format)
+
+
+def require_open_roster(experiment: Experiment) -> None:
+    scenario = experiment.scenario
+    if scenario.privacy is not None and scenario.privacy.epsilon is not None:
+        raise InputError(
+            "--start-with: the noise for privacy.epsilon is set for a fixed roster. Set "
+            "privacy.noise_multiplier in its place."
+        )
+    strategy, initial = scenario.strategy, experiment.initial
+    require_room_to_grow(strategy, initial, bool(strategy.client_state(initial.model)))
 
 
 def relative_to(scenario: Scenario, folder: Path) -> Scenario:

@@ -30,6 +30,8 @@ from fedsim.federation.stages.privacy.disclosures import from_clients, from_reco
 from fedsim.federation.stages.privacy.gate import PrivacyGate
 from fedsim.federation.stages.privacy.mechanism import Mechanism
 from fedsim.federation.stages.recording.recorder import Recorder
+from fedsim.federation.stages.secure.plan import require_summable
+from fedsim.federation.stages.secure.stage import SecureAggregation
 from fedsim.federation.strategy_kinds import sharing_of
 from fedsim.models.assembly import assemble
 from fedsim.runtimes.superlink import apps, shares
@@ -170,4 +172,12 @@ class InstalledApp:
             stages.append(Compressor(codec_of(terms.codec), terms.fed_back, not settings.simulated))
         if terms.recorded:
             stages.append(Recorder(terms.recorded, truth))
+        if terms.secure_aggregation:
+            require_summable(scenario.strategy, layout)
+            stages.append(SecureAggregation())
+        is_hidden = terms.secure_aggregation and not (terms.recorded or terms.codec)
+        if settings.require_secure_aggregation and not is_hidden:
+            raise RefusalError(
+                "its owner requires secure aggregation. Set server.secure_aggregation = true"
+            )
         return tuple(stages)

@@ -1,28 +1,29 @@
 """Exchanges with devices that may be slow, offline or restarted at any moment."""
 
 import logging
-import queue
-import threading
+import secrets
 import time
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-import httpx
-from flwr.app import Message, RecordDict
+from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.serverapp import Grid
 
 from fedsim.core.errors import abridge
-from fedsim.federation.flower.internals import CLIENT_APP_RAISED
+from fedsim.deploy.reply_store import EXCHANGE
+from fedsim.deploy.status import Awaited, ago
+from fedsim.federation.flower.internals import CLIENT_APP_RAISED, OUT_OF_STEP
 from fedsim.federation.rounds import DropReason
 from fedsim.runtimes.flower_internals.link import Presence
-from fedsim.runtimes.flower_internals.polling import Patience
+from fedsim.runtimes.flower_internals.mailbox import Letter, Mailbox
+from fedsim.runtimes.superlink.polling import Patience
 
 logger = logging.getLogger(__name__)
 
-_MOST_SENDS = 3
-_FIRST_NOTICE_SECONDS = 20
+_MANY_SENDS = 10  # after which an exchange that can do without the device does
+_LEAST_SECONDS_FOR_QUORUM = 40
+_FIRST_NOTICE_SECONDS, _NOTICE_SECONDS = 20, 300
 
 
 class Drop(NamedTuple):
@@ -45,40 +46,54 @@ class Exchange(Protocol):
         """Whether the exchange can do without devices that are offline or busy."""
 
 
+class Site(Protocol):
+    """What a messenger needs of the server."""
+
+    def presence(self) -> dict[str, Presence]:
+        """It lacks revoked devices, and may raise to end an exchange."""
+
+    @property
+    def is_starting(self) -> bool:
+        """Whether devices that are not online yet are probably about to be."""
+
+    def announce(self, awaited: Awaited | None) -> None: ...
+
+
 @dataclass(eq=False)
-class _SentMessage:
-    client: int
-    session: str
+class _Question:
+    kind: str
+    content: RecordDict
     exchange: Exchange | None
     """None once that has gone on without it."""
-    forgotten: threading.Event = field(default_factory=threading.Event)
+    letter: Letter = field(default_factory=Letter)
+    session: str = ""
+    """The device's, when the last copy was sent."""
 
 
 class DeviceMessenger:
-    """A device has one message at a time. It gets the next when it answers, or joins anew."""
+    """A device has one question at a time. It gets a copy for each session, until it answers."""
 
     def __init__(
         self,
         grid: Grid,
         names: list[str],
-        presence: Callable[[], dict[str, Presence]],
+        site: Site,
         enrol: Callable[[int, RecordDict], RecordDict],
     ) -> None:
-        """`presence` lacks revoked devices, and may raise to end an exchange."""
-        self._grid, self.names, self._presence, self._enrol = grid, names, presence, enrol
-        self._awaited: dict[int, _SentMessage] = {}
-        self._superseded: dict[int, _SentMessage] = {}
-        self._enrolled: dict[int, str] = {}
-        self._replies: queue.Queue[tuple[_SentMessage, Message | None]] = queue.Queue()
+        self._mailbox, self.names, self._site, self._enrol = Mailbox(grid), names, site, enrol
+        self._asked: dict[int, _Question] = {}
+        self._enrolled: set[int] = set()
 
-    def close(self) -> None:
-        for sent in (*self._awaited.values(), *self._superseded.values()):
-            sent.forgotten.set()
+    def forget(self, client: int) -> None:
+        self._enrolled.discard(client)
+        if question := self._asked.pop(client, None):
+            self._mailbox.close(question.letter)
 
     def exchange(
         self,
         exchange: Exchange,
         clients: list[int],
+        title: str,
         deadline: float | None,
         until_first: bool = False,
     ) -> dict[int, Drop]:
@@ -87,101 +102,105 @@ class DeviceMessenger:
         With `until_first` it returns once any client's part has ended. The others are still
         awaited, and a later call with the same `exchange` takes their replies.
         """
-        waiting, dropped, sends = set(clients), dict[int, Drop](), Counter[int]()
-        started, notice = time.monotonic(), _FIRST_NOTICE_SECONDS
-        patience = Patience(1)
-        while True:
-            present = self._presence()
-            for client in sorted(waiting):
-                if why := self._send(exchange, client, present.get(self.names[client]), sends):
-                    dropped[client] = Drop(why)
-            waiting -= dropped.keys()
-            working = {
-                c for c in waiting if c in self._awaited and self._awaited[c].exchange is exchange
-            }
-            if until_first and len(waiting) < len(clients):
-                return dropped
-            elapsed = time.monotonic() - started
-            if (
-                not waiting
-                or (deadline and elapsed > deadline)
-                or (not working and exchange.has_enough())
-            ):
-                for client in working:
-                    self._awaited[client].exchange = None
-                late, offline = Drop(DropReason.LATE), Drop(DropReason.OFFLINE)
-                return dropped | {c: late if c in self._awaited else offline for c in waiting}
-            if elapsed > notice and waiting - working:
-                absent = abridge(self.names[client] for client in sorted(waiting - working))
-                logger.warning("Waiting for %s to come online.", absent)
-                notice *= 4
-            for client, drop in self._collect(exchange, patience.next_wait()).items():
-                waiting.remove(client)
-                dropped |= {client: drop} if drop else {}
+        waiting, dropped = set(clients), dict[int, Drop]()
+        started, notice, patience = time.time(), _FIRST_NOTICE_SECONDS, Patience(1)
+        try:
+            while True:
+                present = self._site.presence()
+                for client in sorted(waiting):
+                    if why := self._send(exchange, client, present.get(self.names[client])):
+                        dropped[client] = Drop(why)
+                waiting -= dropped.keys()
+                if not waiting or (until_first and len(waiting) < len(clients)):
+                    return dropped
+                at, elapsed = {c: present[self.names[c]] for c in waiting}, time.time() - started
+                if self._is_over(exchange, at, elapsed, deadline):
+                    return dropped | self._go_on_without(at)
+                self._site.announce(Awaited(title, [self.names[c] for c in sorted(at)], started))
+                if elapsed > notice:
+                    logger.warning("%s waits for %s.", title, self._describe(at))
+                    notice = min(4 * notice, notice + _NOTICE_SECONDS)
+                time.sleep(patience.next_wait())
+                for client, drop in self._collect(exchange).items():
+                    waiting.remove(client)
+                    dropped |= {client: drop} if drop else {}
+        finally:
+            self._site.announce(None)
 
-    def _send(
-        self, exchange: Exchange, client: int, at: Presence | None, sends: Counter[int]
-    ) -> DropReason | None:
-        """Send the client its message if it can take one; or say why it never will."""
-        sent = self._awaited.get(client)
-        if sent and not (at and at.online and at.session == sent.session):
-            if older := self._superseded.get(client):
-                older.forgotten.set()
-            self._superseded[client] = self._awaited.pop(client)
+    def _is_over(
+        self, exchange: Exchange, at: dict[int, Presence], elapsed: float, deadline: float | None
+    ) -> bool:
+        if not exchange.has_enough():
+            return deadline is not None and elapsed > max(deadline, _LEAST_SECONDS_FOR_QUORUM)
+
+        def is_at_work(client: int) -> bool:
+            if not at[client].online:
+                return at[client].heard is None and self._site.is_starting
+            return self._asked[client].exchange is exchange
+
+        return elapsed > (deadline or elapsed) or not any(map(is_at_work, at))
+
+    def _go_on_without(self, at: dict[int, Presence]) -> dict[int, Drop]:
+        for client in at.keys() & self._asked.keys():
+            self._asked[client].exchange = None
+        return {c: Drop(DropReason.LATE if at[c].online else DropReason.OFFLINE) for c in at}
+
+    def _describe(self, at: dict[int, Presence]) -> str:
+        states = {c: "at work" if at[c].online else "offline" for c in sorted(at)}
+        return abridge(
+            f"{self.names[c]} ({s}; heard {ago(at[c].heard)})" for c, s in states.items()
+        )
+
+    def _send(self, exchange: Exchange, client: int, at: Presence | None) -> DropReason | None:
+        """Send the client its message if it has none; or say why it is not waited for."""
         if at is None:
+            self.forget(client)
             return DropReason.REVOKED
-        if not at.online or client in self._awaited:
+        question = self._asked.get(client)
+        holds_it = question and question.session == at.session and not question.letter.is_spent
+        if not at.online or holds_it:
             return None
-        if sends[client] == _MOST_SENDS:
+        if question is None or question.exchange is not exchange:
+            if question is not None:
+                self._mailbox.close(question.letter)
+            kind, content = exchange.message_for(client)
+            content[EXCHANGE] = ConfigRecord({"id": secrets.token_hex(16)})
+            question = self._asked[client] = _Question(kind, content, exchange)
+        elif len(question.letter.copies) >= _MANY_SENDS and exchange.has_enough():
+            self.forget(client)
             return DropReason.LOST
-        kind, content = exchange.message_for(client)
-        sends[client] += 1
-        if self._enrolled.get(client) != at.session:
-            content = self._enrol(client, content)
-        (message_id,) = self._grid.push_messages([Message(content, at.node, kind)])
-        sent = self._awaited[client] = _SentMessage(client, at.session, exchange)
-        # A thread each, because fetching a reply blocks for as long as its upload does.
-        threading.Thread(target=self._await, args=(sent, message_id), daemon=True).start()
+        content = RecordDict(dict(question.content))
+        content = content if client in self._enrolled else self._enrol(client, content)
+        self._mailbox.send(question.letter, at.node, question.kind, content)
+        question.session = at.session
         return None
 
-    def _await(self, sent: _SentMessage, message_id: str) -> None:
-        patience = Patience(2)
-        while message_id and not sent.forgotten.wait(patience.next_wait()):
-            try:
-                for reply in self._grid.pull_messages([message_id]):
-                    self._replies.put((sent, reply))
-                    return
-            except httpx.TransportError:
-                continue
-            except Exception:  # such as a reply that Flower cannot decode
-                break
-        self._replies.put((sent, None))
-
-    def _collect(self, exchange: Exchange, seconds: float) -> dict[int, Drop | None]:
+    def _collect(self, exchange: Exchange) -> dict[int, Drop | None]:
         """The clients whose part in `exchange` has ended, and why if it ended badly."""
         ended: dict[int, Drop | None] = {}
-        while True:
-            try:
-                sent, reply = self._replies.get(timeout=seconds)
-            except queue.Empty:
-                return ended
-            client, seconds = sent.client, 0
-            current = self._awaited.get(client) is sent
-            if current:
-                del self._awaited[client]
-            if reply is None or (reply.has_error() and reply.error.code != CLIENT_APP_RAISED):
-                if current:
-                    self._enrolled.pop(client, None)  # lost on the way, and so sent again
-            elif not current or sent.exchange is not exchange:
-                why = DropReason.LATE if current else DropReason.REPEATED
-                logger.warning("Rejected a reply from %s: %s.", self.names[client], why)
-            elif reply.has_error():
-                self._enrolled.pop(client, None)
-                ended[client] = Drop(DropReason.REFUSED, _printable(reply.error.reason or ""))
+        replies = self._mailbox.collect([question.letter for question in self._asked.values()])
+        for client, question in list(self._asked.items()):
+            if (reply := replies.get(question.letter)) is None:
+                continue
+            if reply.has_error() and reply.error.code not in (CLIENT_APP_RAISED, OUT_OF_STEP):
+                self._enrolled.discard(client)  # as after a restart, and so it is sent again
+                continue
+            self.forget(client)
+            if not reply.has_error():
+                self._enrolled.add(client)
+            if question.exchange is exchange:
+                ended[client] = _receive(exchange, client, reply)
             else:
-                self._enrolled[client] = sent.session
-                fault = exchange.receive(client, reply.content)
-                ended[client] = Drop(fault) if fault else None
+                logger.warning("Rejected a reply from %s: %s.", self.names[client], DropReason.LATE)
+        return ended
+
+
+def _receive(exchange: Exchange, client: int, reply: Message) -> Drop | None:
+    if reply.has_error():
+        why = DropReason.LOST if reply.error.code == OUT_OF_STEP else DropReason.REFUSED
+        return Drop(why, _printable(reply.error.reason or ""))
+    fault = exchange.receive(client, reply.content)
+    return Drop(fault) if fault else None
 
 
 def _printable(text: str) -> str:

@@ -4,18 +4,28 @@ The SuperLink's control routes have no authentication, and share its port with t
 """
 
 import os
+import re
 import shutil
+import signal
 import socket
+import subprocess
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from cryptography import x509
+from cryptography.hazmat.primitives.serialization import Encoding
+
 from fedsim.core.errors import InputError
+from fedsim.core.storage.text_files import read_bytes
 from fedsim.deploy.addresses import Address
+from fedsim.deploy.authorities import ROUTE
+from fedsim.deploy.server_bundle import ServerBundle
 from fedsim.runtimes.superlink import keys
 from fedsim.runtimes.superlink.children import Child
 
+_LEAST_VERSION = (1, 19, 5)  # for its option -e
 _ROUTES = (
     "activate-node",
     "confirm-message-received",
@@ -50,6 +60,7 @@ http {{
         proxy_request_buffering off;
         proxy_buffering off;
         {routes}
+        location = {route} {{ return 200 "{authorities}"; }}
         location / {{ return 404; }}
     }}
 }}
@@ -58,10 +69,14 @@ http {{
 
 def find_nginx() -> str:
     if found := shutil.which("nginx", path=f"{os.environ.get('PATH', '')}:/usr/sbin"):
-        return found
+        said = subprocess.run([found, "-v"], capture_output=True, text=True, check=False).stderr
+        version = re.search(r"nginx/(\d+)\.(\d+)\.(\d+)", said)
+        if version is None or tuple(map(int, version.groups())) >= _LEAST_VERSION:
+            return found
     raise InputError(
-        "The server needs nginx, which keeps Flower's control routes off the network. Install it "
-        "(on Debian: apt install nginx-light), or use the server's compose.yaml."
+        "The server needs nginx 1.19.5 or later, which keeps Flower's control routes off the "
+        "network. Install it (on Debian: apt install nginx-light), or use the server's "
+        "compose.yaml."
     )
 
 
@@ -76,24 +91,61 @@ def require_free(listen: Address) -> None:
         ) from error
 
 
-@contextmanager
-def proxy(listen: Address, upstream: int, certificates: Path, scratch: Path) -> Iterator[Child]:
-    for name in (keys.CERTIFICATE, keys.SERVER_KEY):  # so that no user's path needs quoting
-        (scratch / name).symlink_to((certificates / name).resolve())
-    kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
-    (scratch / "nginx.conf").write_text(
-        _CONFIGURATION.format(
+class Proxy:
+    def __init__(self, listen: Address, upstream: int, bundle: ServerBundle, scratch: Path) -> None:
+        self._listen, self._upstream, self._bundle, self._scratch = (
+            listen,
+            upstream,
+            bundle,
+            scratch,
+        )
+        self._files: dict[str, bytes] = {}
+        self.announces_rotation_since: float | None = None
+
+    @contextmanager
+    def running(self) -> Iterator[Child]:
+        scratch = self._scratch
+        self._configure()
+        command = [find_nginx(), "-p", scratch, "-c", scratch / "nginx.conf", "-e", "stderr"]
+        with Child("nginx", command, scratch / "nginx.log") as self._nginx:
+            while not (scratch / "nginx.pid").exists():
+                self._nginx.require_alive()
+                time.sleep(0.05)
+            yield self._nginx
+
+    def follow_certificates(self) -> None:
+        """Take up new ones. Requests that are under way go on."""
+        if self._configure():
+            self._nginx.send(signal.SIGHUP)
+
+    def _configure(self) -> bool:
+        """Whether anything has changed."""
+        present, following = self._bundle.folder, self._bundle.next_certificates
+        is_rotating = following.exists()
+        listed = (folder / keys.AUTHORITY for folder in (present, *[following] * is_rotating))
+        authorities = b"".join(
+            x509.load_pem_x509_certificate(read_bytes(path)).public_bytes(Encoding.PEM)
+            for path in listed
+        )
+        # Copies, so that no user's path needs quoting. They change only when a rotation ends.
+        files = {
+            name: (is_rotating and self._files.get(name)) or read_bytes(present / name)
+            for name in (keys.CERTIFICATE, keys.SERVER_KEY)
+        }
+        kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+        files["nginx.conf"] = _CONFIGURATION.format(
             temporary=" ".join(f"{kind}_temp_path {kind};" for kind in kinds),
-            upstream=upstream,
-            listen=listen,
+            upstream=self._upstream,
+            listen=self._listen,
             certificate=keys.CERTIFICATE,
             key=keys.SERVER_KEY,
             routes="\n        ".join(map(_ROUTE.format, _ROUTES)),
-        )
-    )
-    command = [find_nginx(), "-p", scratch, "-c", scratch / "nginx.conf", "-e", "stderr"]
-    with Child("nginx", command, scratch / "nginx.log") as nginx:
-        while not (scratch / "nginx.pid").exists():
-            nginx.require_alive()
-            time.sleep(0.05)
-        yield nginx
+            route=ROUTE,
+            authorities=authorities.decode(),
+        ).encode()
+        if files == self._files:
+            return False
+        for name, content in files.items():
+            keys.write_secret(self._scratch / name, content)
+        self._files, self.announces_rotation_since = files, time.time() if is_rotating else None
+        return True

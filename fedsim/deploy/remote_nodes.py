@@ -3,59 +3,37 @@
 import logging
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
-from flwr.app import RecordDict
 
-from fedsim.core.errors import RunError
+from fedsim.core.errors import RunError, abridge
 from fedsim.core.randomness import Integers
 from fedsim.deploy import reply_validation
+from fedsim.deploy.device_log import DeviceLog
 from fedsim.deploy.messenger import DeviceMessenger, Drop, Exchange
-from fedsim.deploy.round_exchange import AsyncExchange, Check, RoundExchange, ScoresExchange
+from fedsim.deploy.round_exchange import (
+    AsyncExchange,
+    Check,
+    ProtocolExchange,
+    RoundExchange,
+    ScoresExchange,
+)
 from fedsim.federation import messages
 from fedsim.federation.messages import Assignment, Broadcast, ClientScores, Report, Scores
 from fedsim.federation.node.client_states import Snapshot
 from fedsim.federation.node.node import Node
 from fedsim.federation.node.setup import NodeSetup
-from fedsim.federation.rounds import DropReason, Responses
-from fedsim.federation.server.nodes import RealNodes
+from fedsim.federation.rounds import Dropped, DropReason, Responses
+from fedsim.federation.server.nodes import AnswerCheck, QuorumError, RealNodes
 from fedsim.federation.settings import ServerSettings
 from fedsim.federation.stages.recording.recorder import Recorder
 
 logger = logging.getLogger(__name__)
 
 _COMMIT_TOKEN = "fedsim.ticket"
-_MOST_VOID_ROUNDS = 3
-
-
-@dataclass
-class _SizeQuery:
-    sizes: dict[int, int] = field(default_factory=dict)
-
-    def message_for(self, client: int) -> tuple[str, RecordDict]:
-        return messages.ROSTER, RecordDict()
-
-    def receive(self, client: int, content: RecordDict) -> DropReason | None:
-        try:
-            (size,) = messages.from_record(content, "roster")["sizes"].long().tolist()
-            self.sizes[client] = int(size)
-        except Exception:
-            return DropReason.MISSHAPEN
-        return None if 0 < size < 2**40 else DropReason.MISSHAPEN
-
-    def has_enough(self) -> bool:
-        return False
-
-
-def enrol_devices(messenger: DeviceMessenger) -> Integers:
-    """Enrol every device, waiting for as long as that takes, and return their sizes."""
-    query, clients = _SizeQuery(), list(range(len(messenger.names)))
-    if dropped := messenger.exchange(query, clients, None):
-        lines = (f"{messenger.names[client]} {why}." for client, why in sorted(dropped.items()))
-        raise RunError("\n".join(["The run cannot begin.", *lines]))
-    return np.array([query.sizes[client] for client in clients])
 
 
 class Devices(RealNodes):
@@ -76,7 +54,8 @@ class Devices(RealNodes):
         self._trial = Node(replace(setup, backend="loop"), torch.device("cpu"))
         self._accepted = np.zeros(len(sizes), np.int64)
         self._offered: dict[int, int] = {}
-        self._void_rounds = 0
+        self._log = DeviceLog(messenger.names, self._trial.trainer.model.task)
+        self._shares_model = setup.strategy.shares_model
         self._at_work = AsyncExchange()
 
     def train(self, broadcast: Broadcast, assignment: Assignment, score: bool) -> Responses:
@@ -84,16 +63,18 @@ class Devices(RealNodes):
         check = self._checker(broadcast, assignment) if cohort else None
         round = self._round(broadcast, assignment, check, score)
         asked = list(range(len(self._sizes))) if score else cohort
-        dropped = defaultdict(list)
         title = f"{'The poll of round' if assignment.is_poll else 'Round'} {assignment.round}"
-        for client, why in self._exchange(round, asked, title).items():
-            if client in cohort:
-                dropped[why.reason].append(client)
-        if not (round.has_enough() and (assignment.is_poll or not cohort)):
-            self._count_round(round.has_enough(), round.quorum)
+        dropped = {c: why for c, why in self._exchange(round, asked, title).items() if c in cohort}
+        if not round.has_enough():
+            self._require_quorum(title, round.quorum, dropped)
         self._offered = {c: round.tokens[c].this for c, r in round.reports.items() if r.weight}
+        if not assignment.is_poll:
+            self._log.trained(self._offered)
+        if score:
+            self._log.scored(round.scores, is_of_last_round=True)
         reports = [round.reports[client] for client in sorted(round.reports)]
-        return Responses(reports, dict(dropped), [round.scores[c] for c in sorted(round.scores)])
+        scores = [round.scores[client] for client in sorted(round.scores)]
+        return Responses(reports, _by_reason(dropped), scores)
 
     def busy(self) -> Integers:
         return np.array(sorted(self._at_work.rounds), np.int64)
@@ -108,8 +89,8 @@ class Devices(RealNodes):
     ) -> Responses:
         check = self._checker(broadcast, assignment) if len(queue) else None
         round, at_work = self._round(broadcast, assignment, check, False), self._at_work
-        waiting, reports, dropped = queue.tolist(), list[Report](), defaultdict(list)
-        self._offered = {}
+        waiting, reports, dropped = queue.tolist(), list[Report](), dict[int, Drop]()
+        self._offered, title = {}, f"Round {assignment.round}"
         while len(self._offered) < wanted:
             while waiting and len(at_work.rounds) < places:
                 at_work.rounds[waiting.pop(0)] = round
@@ -119,14 +100,29 @@ class Devices(RealNodes):
                 self._offered |= {int(report.clients[0]): token} if report.weight else {}
             elif at_work.rounds:
                 at_work.is_content = bool(self._offered or waiting)
-                clients, title = sorted(at_work.rounds), f"Round {assignment.round}"
-                for client, why in self._exchange(at_work, clients, title, True).items():
-                    dropped[why.reason].append(client)
+                for client, why in self._exchange(
+                    at_work, self.busy().tolist(), title, True
+                ).items():
+                    dropped[client] = why
                     del at_work.rounds[client]
             else:
                 break
-        self._count_round(bool(self._offered), 1)
-        return Responses(sorted(reports, key=lambda report: report.clients[0]), dict(dropped))
+        if not self._offered:
+            self._require_quorum(title, 1, dropped)
+        self._log.trained(self._offered)
+        return Responses(sorted(reports, key=lambda report: report.clients[0]), _by_reason(dropped))
+
+    def ask(
+        self, title: str, questions: dict[int, bytes], quorum: int, is_sound: AnswerCheck
+    ) -> tuple[dict[int, bytes], Dropped]:
+        exchange = ProtocolExchange(questions, quorum, is_sound)
+        dropped = self._exchange(exchange, list(questions), title)
+        if not exchange.has_enough():
+            self._require_quorum(title, quorum, dropped)
+        return exchange.answers, _by_reason(dropped)
+
+    def own_metrics(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        return self._log.take()
 
     def commit(self) -> None:
         self._accepted[list(self._offered)] = list(self._offered.values())
@@ -135,6 +131,8 @@ class Devices(RealNodes):
         self._let_all_finish()
         round = self._round(broadcast, None, None, True)
         self._exchange(round, list(range(len(self._sizes))), "Evaluation")
+        if self._shares_model:
+            self._log.scored(round.scores, is_of_last_round=False)
         return [round.scores[client] for client in sorted(round.scores)]
 
     def score_clients(
@@ -147,6 +145,7 @@ class Devices(RealNodes):
         names = set(self._score_form(broadcast))
         exchange = ScoresExchange(broadcast.to_record(), assignment, tokens, names)
         self._exchange(exchange, assignment.clients.tolist(), "Evaluation")
+        self._log.scored_clients(exchange.scores)
         return list(exchange.scores.values())
 
     def changes(self) -> Iterator[Snapshot]:
@@ -167,22 +166,24 @@ class Devices(RealNodes):
         asked = self._sizes if assignment is None else assignment.clients
         form, quorum = (
             self._score_form(broadcast) if score else None,
-            min(self._settings.quorum, len(asked)),
+            min(max(self._settings.quorum, assignment.quorum if assignment else 1), len(asked)),
         )
         record = broadcast.to_record()
-        return RoundExchange(record, assignment, self._accepted, quorum, check, form, self._stages)
+        return RoundExchange(record, assignment, self._accepted, quorum, check, form)
 
     def _score_form(self, broadcast: Broadcast) -> dict[str, float]:
         trainer = self._trial.trainer
         model = trainer.sharing.whole_model(broadcast.parameters, broadcast.buffers)
         return trainer.model.score(*model, trainer.data.samples[:2])
 
-    def _count_round(self, has_enough: bool, quorum: int) -> None:
-        self._void_rounds = 0 if has_enough else self._void_rounds + 1
-        if self._void_rounds == _MOST_VOID_ROUNDS:
-            raise RunError(
-                f"{_MOST_VOID_ROUNDS} rounds in a row had fewer than {quorum} usable "
-                "updates. See `fedsim deploy status`, and the devices' logs."
+    def _require_quorum(self, title: str, quorum: int, dropped: dict[int, Drop]) -> None:
+        """If all have answered, another try would give the same, and the round is void."""
+        if dropped:
+            names = self._messenger.names
+            absent = abridge(f"{names[client]} ({why})" for client, why in dropped.items())
+            raise QuorumError(
+                f"{title} lacks its quorum of {quorum} without {absent}.",
+                is_passing=all(why.reason is DropReason.LOST for why in dropped.values()),
             )
 
     def _let_all_finish(self) -> None:
@@ -190,20 +191,24 @@ class Devices(RealNodes):
         at_work, self._at_work = self._at_work, AsyncExchange()
         at_work.is_content = True
         if working := sorted(at_work.rounds.keys() - set(at_work.arrived)):
-            self._messenger.exchange(at_work, working, self._settings.deadline)
+            self._messenger.exchange(at_work, working, "Evaluation", self._settings.deadline)
 
     def _exchange(
         self, exchange: Exchange, clients: list[int], title: str, until_first: bool = False
     ) -> dict[int, Drop]:
-        found = self._messenger.exchange(exchange, clients, self._settings.deadline, until_first)
+        deadline = self._settings.deadline
+        found = self._messenger.exchange(exchange, clients, title, deadline, until_first)
         dropped = dict(sorted(found.items()))
-        for client, why in dropped.items():
+        for client, why in dropped.items() if until_first or exchange.has_enough() else ():
             logger.warning("%s goes on without %s (%s).", title, self._messenger.names[client], why)
         return dropped
 
     def _checker(self, broadcast: Broadcast, assignment: Assignment) -> Check:
         one_step = replace(assignment.select(np.zeros(1, np.int64)), epochs=np.zeros(1))
-        trial = self._trial.train(broadcast, one_step)
+        extras = {
+            n: v for n, v in broadcast.extras.items() if not n.startswith(messages.ENGINE_PREFIX)
+        }
+        trial = self._trial.train(replace(broadcast, extras=extras), one_step)
         self._trial.states.settle(0)
         if not trial.accepted.all():
             raise RunError("One step on made-up samples was not finite. Lower client.lr.")
@@ -220,3 +225,10 @@ class Devices(RealNodes):
             )
 
         return check
+
+
+def _by_reason(dropped: dict[int, Drop]) -> Dropped:
+    grouped = defaultdict(list)
+    for client, why in dropped.items():
+        grouped[why.reason].append(client)
+    return dict(grouped)

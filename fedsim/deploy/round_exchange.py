@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -12,7 +13,6 @@ from fedsim.deploy import reply_validation
 from fedsim.federation import messages
 from fedsim.federation.messages import Assignment, ClientScores, CommitTokens, Report, Scores
 from fedsim.federation.rounds import DropReason
-from fedsim.federation.stages.base import Stage
 
 # From what a client sent to the report to use, or to what is wrong with it.
 Check = Callable[[Report, int], Report | DropReason]
@@ -28,7 +28,6 @@ class RoundExchange:
     quorum: int
     check_report: Check | None
     score_form: dict[str, float] | None
-    stages: tuple[Stage, ...]
     tokens: dict[int, CommitTokens] = field(default_factory=dict)
     reports: dict[int, Report] = field(default_factory=dict)
     scores: dict[int, Scores] = field(default_factory=dict)
@@ -37,8 +36,6 @@ class RoundExchange:
         if self.assignment is None or client not in self.assignment.clients:
             return messages.EVALUATE, RecordDict({"broadcast": self.broadcast})
         own = self.assignment.select(np.flatnonzero(self.assignment.clients == client))
-        for stage in self.stages if client in self.tokens else ():
-            stage.begin_round(own.round, own.clients, is_resent=True)
         # Random, so that no token from before a crash of the server is ever given out again.
         self.tokens[client] = CommitTokens(1 + secrets.randbits(62), int(self.accepted[client]))
         content = own.to_content(self.broadcast)
@@ -127,3 +124,25 @@ class ScoresExchange:
 
     def has_enough(self) -> bool:
         return bool(self.scores)
+
+
+@dataclass
+class ProtocolExchange:
+    """A step of a stage's own protocol."""
+
+    questions: dict[int, bytes]
+    quorum: int
+    is_sound: Callable[[int, bytes], bool]
+    answers: dict[int, bytes] = field(default_factory=dict)
+
+    def message_for(self, client: int) -> tuple[str, RecordDict]:
+        return messages.PROTOCOL, messages.protocol_content({client: self.questions[client]})
+
+    def receive(self, client: int, content: RecordDict) -> DropReason | None:
+        with suppress(Exception):  # the bytes are a stranger's, and may fail in any way
+            if self.is_sound(client, answer := messages.protocol_texts(content)[client]):
+                self.answers[client] = answer
+        return None if client in self.answers else DropReason.MISSHAPEN
+
+    def has_enough(self) -> bool:
+        return len(self.answers) >= self.quorum

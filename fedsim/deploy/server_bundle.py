@@ -4,7 +4,7 @@ import json
 import re
 import time
 import tomllib
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from fedsim.core.errors import InputError, suggest
 from fedsim.core.storage.atomic import write_atomically
 from fedsim.core.storage.text_files import read_text
 from fedsim.deploy.addresses import Address
+from fedsim.deploy.status import Awaited, Status
 
 _SILENT_SECONDS = 20
 _NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,62}")
@@ -39,6 +40,11 @@ class Submission:
     @property
     def scenario(self) -> Path:
         return self.folder / "submitted" / "scenario.toml"
+
+    @property
+    def start_with(self) -> Path:
+        """If it exists, it has the number of devices that suffice to begin."""
+        return self.folder / "submitted" / "start-with.txt"
 
     @property
     def queued(self) -> Path:
@@ -79,6 +85,10 @@ class ServerBundle:
     def held_out(self) -> Path:
         return self.folder / "held-out.safetensors"
 
+    @property
+    def next_certificates(self) -> Path:
+        return self.folder / "next-certificates"
+
     def settings(self) -> tuple[Address, str]:
         """The address that devices use, and where a new device looks for its data."""
         path = self.folder / "server.toml"
@@ -117,17 +127,19 @@ class ServerBundle:
             raise InputError(f"The server has no run '{name}'. {hint}")
         return known[name]
 
-    def publish(self, online: dict[str, bool] | None) -> None:
-        """Say which devices are online; None says that the server has stopped."""
-        if online is None:
+    def publish(self, status: Status | None) -> None:
+        """None says that the server has stopped."""
+        if status is None:
             (self.folder / "status.json").unlink(missing_ok=True)
         else:
-            status = {"time": time.time(), "online": online}
-            write_atomically(self.folder / "status.json", json.dumps(status))
+            write_atomically(self.folder / "status.json", json.dumps(asdict(status)))
 
-    def online(self) -> dict[str, bool] | None:
+    def status(self) -> Status | None:
+        """None unless the server is running."""
         try:
-            status: dict[str, Any] = json.loads((self.folder / "status.json").read_text())
+            values: dict[str, Any] = json.loads((self.folder / "status.json").read_text())
         except FileNotFoundError:
             return None
-        return status["online"] if time.time() - status["time"] < _SILENT_SECONDS else None
+        awaited = values.pop("awaited", None)
+        status = Status(**values, awaited=awaited and Awaited(**awaited))
+        return status if time.time() - status.time < _SILENT_SECONDS else None

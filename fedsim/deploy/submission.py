@@ -23,7 +23,11 @@ _PATIENCE_SECONDS = 120
 
 
 def submit(
-    bundle: ServerBundle, source: str | None, overrides: dict[str, Any], name: str | None
+    bundle: ServerBundle,
+    source: str | None,
+    overrides: dict[str, Any],
+    name: str | None,
+    start_with: int | None,
 ) -> Submission:
     from fedsim.deploy import device_experiment
     from fedsim.experiments.runs.request import Request, drafted
@@ -44,24 +48,33 @@ def submit(
                 "data: the section differs from the one that the bundles were made for. Keep that "
                 "one, or make new bundles with `fedsim deploy init`."
             )
-        experiment = device_experiment.plan(
-            scenario, device_experiment.remote_of(bundle, len(bundle.devices()) or 1)
-        )
+        devices = len(bundle.devices())
+        if (start_with or 0) > devices:
+            raise InputError(f"--start-with: the server has {devices} devices. Give at most that.")
+        remote = device_experiment.remote_of(bundle, start_with or devices or 1)
+        experiment = device_experiment.plan(scenario, remote)
+        if start_with is not None:
+            device_experiment.require_open_roster(experiment)
         app = App.of(experiment.blueprint, experiment.setup)
     if app.digest != App.read(bundle.app).digest:
         logger.warning("This is not the bundles' own app. Each device must trust %s.", app.digest)
     with atomic_folder(runs / name) as folder:
         device_experiment.write_scenario(scenario, Submission(folder).scenario)
+        if start_with is not None:
+            Submission(folder).start_with.write_text(str(start_with))
         Submission(folder).queued.touch()
     return Submission(runs / name)
 
 
-def requeue(submission: Submission, rounds: int | None) -> None:
+def requeue(submission: Submission, rounds: int | None, server: dict[str, float]) -> None:
+    """`server` has new values for keys of that section."""
     if submission.queued.exists():
+        if rounds is not None or server:
+            raise InputError("This run is still queued. Stop it first, with `fedsim deploy stop`.")
         return
-    if rounds is not None:
-        document = read_document(submission.scenario) | {"rounds": rounds}
-        write_atomically(submission.scenario, tomli_w.dumps(document))
+    document = read_document(submission.scenario)
+    document |= {"rounds": rounds or document["rounds"], "server": document["server"] | server}
+    write_atomically(submission.scenario, tomli_w.dumps(document))
     submission.error.unlink(missing_ok=True)
     submission.queued.touch()
 
@@ -97,7 +110,7 @@ def follow(bundle: ServerBundle, submission: Submission, said: int) -> dict[str,
             shown = max(shown, len(settled))
             if ended:
                 break
-            heard = heard if bundle.online() is None else time.monotonic()
+            heard = heard if bundle.status() is None else time.monotonic()
             if time.monotonic() - heard > _PATIENCE_SECONDS:
                 raise RunError(
                     "The server is not running. The run goes on with `fedsim deploy serve`."

@@ -153,10 +153,16 @@ class RunFolder:
         """Forget the rounds after `round`, which are about to be run again."""
         self._write_metrics([row for row in self.read_metrics() if 0 < row["round"] <= round])
 
-    def amend_metrics(self, values: dict[str, float]) -> None:
-        """Add to the last row."""
+    def amend_metrics(self, values: dict[str, Any]) -> None:
+        """Add to the last row, and to the tables within it."""
+
+        def merged(old: Any, new: Any) -> Any:
+            if not (isinstance(old, dict) and isinstance(new, dict)):
+                return new
+            return old | {name: merged(old.get(name), value) for name, value in new.items()}
+
         rows = self.read_metrics()
-        self._write_metrics([*rows[:-1], *(row | values for row in rows[-1:])])
+        self._write_metrics([*rows[:-1], *(merged(row, values) for row in rows[-1:])])
 
     def _write_metrics(self, rows: list[dict[str, Any]]) -> None:
         write_atomically(self.metrics, "".join(json.dumps(json_safe(row)) + "\n" for row in rows))

@@ -20,6 +20,7 @@ _LARGEST_IN_BLOB = 2**20
 ROSTER = "query.roster"
 RESTORE = "query.restore"
 SNAPSHOT = "query.snapshot"
+PROTOCOL = "query.protocol"
 TRAIN = "train"
 TRAIN_AND_EVALUATE = "train.and_evaluate"
 EVALUATE = "evaluate"
@@ -66,6 +67,15 @@ def from_record(content: RecordDict, name: str) -> dict[str, Tensor]:
     return {key: torch.from_numpy(arrays[key]) for key in sorted(arrays)}
 
 
+def protocol_content(texts: dict[int, bytes]) -> RecordDict:
+    arrays = {str(client): np.frombuffer(text, np.uint8) for client, text in texts.items()}
+    return RecordDict({"protocol": to_record(arrays)})
+
+
+def protocol_texts(content: RecordDict) -> dict[int, bytes]:
+    return {int(c): text.numpy().tobytes() for c, text in from_record(content, "protocol").items()}
+
+
 @dataclass(frozen=True)
 class Broadcast:
     """The part of a message that every node gets alike, so that a grid can ship it once."""
@@ -99,13 +109,15 @@ class Assignment:
     timing: Tensor | None = None
     is_poll: bool = False
     """Whether the clients answer the strategy's poll, and do not train."""
+    quorum: int = 1
+    """A stage may need more updates than `server.quorum`. It is not sent."""
 
     def select(self, rows: Integers) -> "Assignment":
         index = torch.from_numpy(rows)
         addressed = {name: values.index_select(0, index) for name, values in self.addressed.items()}
         floats, timing = (t if t is None else t[index] for t in (self.own_floats, self.timing))
         own = self.clients[rows], self.epochs[rows], addressed, floats, timing
-        return Assignment(self.round, self.lr, *own, self.is_poll)
+        return Assignment(self.round, self.lr, *own, self.is_poll, self.quorum)
 
     def to_content(self, broadcast: ArrayRecord) -> RecordDict:
         own = {"clients": self.clients, "epochs": self.epochs, **flatten(own=self.addressed)}

@@ -47,16 +47,21 @@ class DropReason(StrEnum):
     NOT_FINITE = "not finite"
 
 
+Dropped = dict[DropReason, list[int]]
+
+
 @dataclass(frozen=True)
 class Responses:
     reports: list[Report]
     """In a fixed order, so that sums do not depend on who was first."""
-    dropped: dict[DropReason, list[int]] = field(default_factory=dict)
+    dropped: Dropped = field(default_factory=dict)
     """The real devices from which no usable reply came."""
     scores: list[Scores] = field(default_factory=list)
     """Of the model that was sent, where devices evaluate it while they train."""
     in_flight: InFlight = field(default_factory=InFlight)
     """What is still on its way."""
+    is_withheld: bool = False
+    """Whether too few were left for their sum to be revealed. The reports' means are then zero."""
 
     @cached_property
     def accepted(self) -> Integers:

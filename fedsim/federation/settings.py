@@ -21,10 +21,13 @@ class ServerSettings(Options):
     """Each round's clients, in place of sampling. The list repeats when it runs out."""
     deadline: PositiveFloat | None = None
     """The seconds after which a round goes on without those that have not answered: real ones on
-    devices, and simulated ones with `[devices]`. Left out: it waits for all who are online."""
+    devices, and simulated ones with `[devices]`. Left out: it waits for all who are online.
+    Devices that leave a round without its quorum are asked again."""
     quorum: PositiveInt = 1
     """The fewest accepted updates with which a round counts; at most the whole cohort. Until it
     has them, a round also waits for real devices that are offline."""
+    secure_aggregation: bool = False
+    """Clients mask their updates, so that the server learns only their sum."""
     evaluate_every: NonNegativeInt = 1
     """Rounds between evaluations. The last round is always evaluated; 0 means only that one."""
     evaluate_clients: bool = False

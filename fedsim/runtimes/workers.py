@@ -23,8 +23,8 @@ from fedsim.federation.messages import (
     to_record,
 )
 from fedsim.federation.node.client_states import Snapshot
-from fedsim.federation.rounds import Responses
-from fedsim.federation.server.nodes import NodeLostError, Nodes
+from fedsim.federation.rounds import Dropped, Responses
+from fedsim.federation.server.nodes import AnswerCheck, NodeLostError, Nodes
 
 
 class Workers(Nodes):
@@ -50,6 +50,18 @@ class Workers(Nodes):
             content["tokens"] = CommitTokens(token, self._accepted[node]).to_record()
         self._offered = dict.fromkeys(contents, token)
         return Responses(list(map(Report.from_content, self._exchange(messages.TRAIN, contents))))
+
+    def ask(
+        self, title: str, questions: dict[int, bytes], quorum: int, is_sound: AnswerCheck
+    ) -> tuple[dict[int, bytes], Dropped]:
+        clients = np.array(list(questions), np.int64)
+        contents = {
+            node: messages.protocol_content({c: questions[c] for c in clients[positions].tolist()})
+            for node, positions in self._by_node(clients).items()
+            if len(positions)
+        }
+        replies = map(messages.protocol_texts, self._exchange(messages.PROTOCOL, contents))
+        return {client: text for reply in replies for client, text in reply.items()}, {}
 
     def commit(self) -> None:
         self._accepted |= self._offered

@@ -1,9 +1,9 @@
 """One real server and two real devices, which the tests of this file use in turn."""
 
 import json
+import re
 import shutil
 import ssl
-import subprocess
 import time
 from pathlib import Path
 
@@ -11,163 +11,24 @@ import httpx
 import numpy as np
 import pytest
 import torch
+from deployments import NAMES, NEEDS_NGINX, Deployment, rounds_of, until
 from fedsim.attacks import attack
 from safetensors.torch import load_file
-from support import COMMAND, assert_agree, blobs, checkpoint, invoke, sets
+from support import assert_agree, checkpoint, invoke
 from torch import nn
 
 from fedsim import RunError
-from fedsim.deploy import device_experiment
 from fedsim.deploy.device import join
-from fedsim.deploy.server_bundle import ServerBundle
 from fedsim.experiments.run_folder import RunFolder
-from fedsim.experiments.runs.request import Request, drafted
-from fedsim.experiments.scenario.scenario import check_scenario
 from fedsim.runtimes.superlink import keys
-from fedsim.runtimes.superlink.apps import App
-from fedsim.runtimes.superlink.children import free_port
 
-pytestmark = [
-    pytest.mark.xdist_group("processes"),
-    pytest.mark.skipif(
-        not shutil.which("nginx", path="/usr/sbin:/usr/bin"), reason="install nginx"
-    ),
-]
-
-# A device stalls, fails, or sends a wrong shape, while a file in its working folder says so.
-NETWORK = """
-import time
-from pathlib import Path
-
-from torch import nn
-
-from fedsim import RunError
-from fedsim.federation.messages import Report
-
-
-class Network(nn.Sequential):
-    def __init__(self):
-        super().__init__(nn.Linear(5, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 3))
-
-
-def to_content(report, honest=vars(Report).get("honest", Report.to_content)):
-    while Path("stall").exists():
-        Path("stalled").touch()
-        time.sleep(0.02)
-    Path("sent").write_text(" ".join(name for name in report.means if "." not in name))
-    if Path("fail").exists():
-        raise RunError("cannot train on the patient's row")
-    if Path("garble").exists():
-        report.means.update({name: value[1:] for name, value in report.means.items()})
-    return honest(report)
-
-
-Report.honest, Report.to_content = to_content.__defaults__[0], to_content
-"""
-SCENARIO = """
-rounds = 3
-data = { name = "table", path = "all.csv", target = "kind", test_fraction = 0 }
-partition = { kind = "column", column = "site" }
-model = { name = "network.py:Network" }
-server = { quorum = 2 }
-"""
-NAMES = ["north", "south"]
-
-
-def until(condition):
-    deadline = time.monotonic() + 180
-    while not (result := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-    return result
-
-
-class Deployment:
-    def __init__(self, root):
-        self.root, self.server, self.port = root, root / "out/server", free_port()
-        self.processes = {}
-        inputs, labels = blobs(50)
-        rows = [[*map(str, x), "abc"[y]] for x, y in zip(inputs.tolist(), labels, strict=True)]
-        sites = {"north": rows[:30], "south": [row for row in rows[30:] if row[-1] != "a"]}
-        lines = [",".join([*row, site]) for site in NAMES for row in sites[site]]
-        (root / "all.csv").write_text("\n".join(["v,w,x,y,z,kind,site", *lines]))
-        (root / "network.py").write_text(NETWORK)
-        (root / "study.toml").write_text(SCENARIO)
-        where = [f"--server=localhost:{self.port}", "--devices=south,north", f"--out={root}/out"]
-        assert invoke("deploy", "init", root / "study.toml", *where).exit_code == 0
-        # One device keeps its table as a German spreadsheet would, with the columns reversed.
-        north = "\n".join(map(",".join, [[*"vwxyz", "kind"], *sites["north"]]))
-        south = "\r\n".join(";".join(row[::-1]) for row in [[*"VWXYZ", "Kind"], *sites["south"]])
-        (self.device("north") / "data/all.csv").write_text(north)
-        (self.device("south") / "data/all.csv").write_text(south.replace(".", ",").upper())
-
-    def device(self, name):
-        return self.root / "out/devices" / name
-
-    def start(self, name):
-        folder = self.server if name == "server" else self.device(name)
-        command = [*COMMAND, "deploy", "serve" if name == "server" else "join", "."]
-        with (self.root / f"{name}.log").open("a") as log:
-            self.processes[name] = subprocess.Popen(command, cwd=folder, stderr=log)
-
-    def kill(self, name):
-        self.processes[name].kill()
-        self.processes[name].wait()
-
-    def status(self):
-        return json.loads(invoke("deploy", "status", self.server, "--json").stdout)
-
-    def submit(self, name, overrides, *more):
-        result = invoke("deploy", "submit", self.server, "--name", name, *sets(overrides), *more)
-        return result, self.server / "runs" / name
-
-    def trust(self, overrides):
-        bundle = ServerBundle(self.server)
-        with drafted(bundle.scenario, Request(overrides)) as draft:
-            planned = device_experiment.plan(
-                check_scenario(draft, {}), device_experiment.remote_of(bundle, 2)
-            )
-        for name in NAMES:
-            with (self.device(name) / "trusted-apps.txt").open("a") as file:
-                print("\n" + App.of(planned.blueprint, planned.setup).digest, file=file)
-
-    def begin(self, name, overrides):
-        self.trust(overrides)
-        return self.submit(name, overrides, "--detach")[1]
-
-    def finish(self, folder):
-        until(lambda: not (folder / "queued").exists())
-        assert not (folder / "error.txt").exists(), (folder / "error.txt").read_text()
-        return RunFolder(folder).read_metrics()
-
-    def stall(self, name, folder, after_round):
-        until(lambda: len(RunFolder(folder).read_metrics()) >= after_round)
-        (self.device(name) / "stalled").unlink(missing_ok=True)
-        (self.device(name) / "stall").touch()
-        until((self.device(name) / "stalled").exists)
-
-    def stored_state(self, name, folder):
-        """The state of the device that the server's checkpoint says it accepted."""
-        token = checkpoint(folder)["client/fedsim.ticket"][NAMES.index(name)]
-        run = json.loads((folder / "run.json").read_text())["devices"]["run"]
-        files = self.device(name) / "state/runs" / run
-        assert len(list(files.glob("ticket-*"))) <= 2
-        return load_file(files / f"ticket-{int(token)}.safetensors")
+pytestmark = [pytest.mark.xdist_group("processes"), NEEDS_NGINX]
 
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
-    site = Deployment(tmp_path_factory.mktemp("deployment"))
-    try:
-        for name in ("server", *NAMES):
-            site.start(name)
-        until(lambda: set(site.status()["devices"].values()) == {"online"})
+    with Deployment(tmp_path_factory.mktemp("deployment")).running() as site:
         yield site
-    finally:
-        for process in site.processes.values():
-            process.terminate()
-        for process in site.processes.values():
-            process.wait()
 
 
 def test_an_app_runs_only_once_the_owners_trust_it(site):
@@ -207,7 +68,7 @@ def test_devices_keep_layers_score_their_own_test_parts_and_answer_polls(keys, s
 
 
 def test_asynchronous_rounds_go_on_while_a_device_stalls_and_take_its_stale_update(site, run):
-    keys = {"strategy.name": "fedasync", "rounds": 14, "server.log_clients": True}
+    keys = {"strategy.name": "fedasync", "rounds": 25, "server.log_clients": True}
     stall = site.device("south") / "stall"
     stall.touch()
     folder = site.begin("async", keys)
@@ -230,6 +91,7 @@ def test_asynchronous_rounds_go_on_while_a_device_stalls_and_take_its_stale_upda
     [
         ("fedavg", {"compression.kind": "top-k", "compression.fraction": 0.3}),
         ("fedadmm-insa", {}),
+        ("scaffold", {"server.secure_aggregation": True}),
         ("isgd", {"compression.bits": 5}),
     ],
 )
@@ -238,7 +100,13 @@ def test_devices_give_the_simulations_model_and_metrics(strategy, compression, s
     folder, local = site.begin(strategy, keys), run(keys, site.root / "study.toml")
     rows = site.finish(folder)
     assert_agree(folder, local.folder)
-    assert bool((site.device("north") / "sent").read_text()) != bool(compression)
+    assert bool((site.device("north") / "sent").read_text()) != any(
+        "compression" in k for k in keys
+    )
+    for row in rows:
+        north, south = (row["device_metrics"][name]["train_loss"] for name in NAMES)
+        assert (row["participants"], row["unevaluated"]) == (NAMES, [])
+        assert min(north, south) < row["train_loss"] < max(north, south)
     for name in ("train_loss", "train_accuracy", "local_epochs", "bytes_up"):
         assert [row[name] for row in rows] == pytest.approx(
             [row[name] for row in local.metrics], abs=1e-5
@@ -252,6 +120,11 @@ def test_samples_are_recorded_only_where_the_owner_allows_it(site):
     site.finish(folder)
     assert [path.name for path in (folder / "truth").iterdir()] == ["round-1-client-0.safetensors"]
     shutil.copytree(folder, "copy")
+    logs = {name: (site.device(name) / "state/device.log").read_text() for name in NAMES}
+    assert "The server records this device's update and its samples in round 1" in logs["north"]
+    assert re.search(
+        r"\d:\d\d\S+ The server records this device's update in round 1", logs["south"]
+    )
     assert attack("copy", client=1, options={"iterations": 3}, quiet=True)["status"] == "completed"
 
 
@@ -267,6 +140,7 @@ def test_late_and_misshapen_replies_leave_no_state_but_are_charged(site):
     until(lambda: any("dropped" not in row for row in RunFolder(folder).read_metrics()))
     site.stall("south", folder, 1)
     until(lambda: dropped("late"))
+    assert site.status()["last_heard"]["south"] > time.time() - 30
     (site.device("south") / "garble").touch()
     (site.device("south") / "stall").unlink()
     until(lambda: dropped("misshapen"))
@@ -279,6 +153,9 @@ def test_late_and_misshapen_replies_leave_no_state_but_are_charged(site):
     assert "patient" in (site.root / "south.log").read_text()
     assert "patient" not in (folder / "log.txt").read_text()
     assert "Rejected a reply from south: late" in (folder / "log.txt").read_text()
+    summary = RunFolder(folder).read_summary()
+    assert summary["devices"]["north"]["rounds"] > summary["devices"]["south"]["rounds"] > 0
+    assert summary["unevaluated"] == ["south"]
     assert_sums_agree(site, folder)
     ledger = [json.loads(line) for line in (folder / "ledger.jsonl").read_text().splitlines()]
     assert ledger[dropped("late")[0]["round"] - 1]["clients"] == [0, 1]
@@ -303,6 +180,64 @@ def assert_sums_agree(site, folder):
         torch.testing.assert_close(
             server[name].flatten(), sum(parts).flatten().double(), atol=1e-5, rtol=0
         )
+
+
+def test_an_owner_can_require_secure_aggregation(site):
+    settings = site.device("south") / "device.toml"
+    before = settings.read_text()
+    settings.write_text(before.replace("aggregation = false", "aggregation = true"))
+    try:
+        assert "its owner requires secure aggregation" in site.submit("plain", {})[0].stderr
+        assert "completed" in site.submit("secure", {"server.secure_aggregation": True})[0].stdout
+    finally:
+        settings.write_text(before)
+
+
+def test_a_round_without_its_quorum_is_repeated_and_the_run_resumes_with_a_lower_one(site):
+    folder = site.begin("quorum", {"rounds": 10_000})
+    site.stall("south", folder, 1)
+    until(lambda: (site.status()["awaited"] or {}).get("devices") == ["south"])
+    assert re.search(
+        r"Round \d+ of quorum has waited \d+ s for south",
+        invoke("deploy", "status", site.server).stdout,
+    )
+    (site.device("south") / "fail").touch()
+    (site.device("south") / "stall").unlink()
+    try:
+        until((folder / "error.txt").exists)
+        until(lambda: not (folder / "queued").exists())
+        assert "lacks its quorum of 2 without south (refused" in (folder / "error.txt").read_text()
+        result = invoke(
+            "deploy", "resume", folder, "--quorum=1", f"--rounds={rounds_of(folder) + 2}"
+        )
+    finally:
+        (site.device("south") / "fail").unlink()
+    assert "The pooled metrics above lack" not in result.stdout  # it can still evaluate
+    rows = site.finish(folder)
+    assert [row["participants"] for row in rows[-3:]] == [NAMES, ["north"], ["north"]]
+    assert not any("void" in row for row in rows)
+
+
+def test_a_run_begins_without_a_device_and_takes_it_in_later(site):
+    site.processes["south"].terminate()
+    site.processes["south"].wait()
+    folder = site.begin("late", {"strategy.name": "fedadmm", "rounds": 10_000}, "--start-with=1")
+    until(lambda: rounds_of(folder) >= 2)
+    site.start("south")
+    until(lambda: RunFolder(folder).read_metrics()[-1]["participants"] == NAMES)
+    assert site.wind_up(folder)[0]["participants"] == ["north"]
+    assert_sums_agree(site, folder)
+
+
+@pytest.mark.slow
+def test_a_run_goes_on_through_a_rotation_of_the_certificate(site):
+    folder, old = site.begin("rotation", {"rounds": 10_000}), (site.server / "ca.crt").read_bytes()
+    assert invoke("deploy", "rotate", site.server).exit_code == 0
+    new = (site.server / "ca.crt").read_bytes()
+    for name in NAMES:
+        (learnt,) = site.device(name).glob("state/authorities-*")
+        until(lambda learnt=learnt: learnt.read_bytes() == new != old)
+    assert {row["cohort"] for row in site.wind_up(folder)} == {2}
 
 
 @pytest.mark.slow

@@ -20,6 +20,7 @@ from fedsim.federation.stages.context import StageContext
 from fedsim.federation.stages.gate import Gate
 from fedsim.federation.stages.privacy.stages import privacy_stages
 from fedsim.federation.stages.recording.recorder import recording_stages
+from fedsim.federation.stages.secure.plan import secure_stage
 from fedsim.federation.strategy_kinds import AsyncStrategy, SelectingStrategy
 
 # By section, in the order in which a client's message passes through them.
@@ -32,7 +33,9 @@ _STAGES: dict[str, Callable[[Any, StageContext], list[Stage]]] = {
 
 def build_stages(context: StageContext) -> list[Stage]:
     present = (name for name in _STAGES if name in context.sections)
-    return [stage for name in present for stage in _STAGES[name](context.sections[name], context)]
+    stages = [stage for name in present for stage in _STAGES[name](context.sections[name], context)]
+    is_secure = context.evaluator.settings.secure_aggregation
+    return [*stages, secure_stage(context, stages)] if is_secure else stages
 
 
 def build_scheduler(scenario: Scenario, evaluator: Evaluator, on_devices: bool) -> Scheduler:

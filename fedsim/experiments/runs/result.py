@@ -17,6 +17,7 @@ from fedsim.experiments.pictures.fits import can_draw_fit, draw_fit
 from fedsim.experiments.pictures.paths import draw_paths
 from fedsim.experiments.run_folder import RunFolder
 from fedsim.experiments.runs.client_models import client_models
+from fedsim.experiments.runs.device_summary import summarise_devices
 from fedsim.experiments.runs.experiment import Experiment
 from fedsim.experiments.runs.population import survey, tails
 from fedsim.federation.messages import SUMMED
@@ -86,6 +87,8 @@ def write_results(
     if experiment.spec.kind == "objective" and len(state.model) == 2:
         draw_paths(rows, evaluator.surface, title, folder.paths)
     summary = summarise_run(status, state.round, rows)
+    if experiment.remote is not None:
+        summary |= summarise_devices(folder.read_json(folder.manifest)["devices"], rows)
     for stage in experiment.coordinator.stages:
         summary |= stage.summary()
     if population := survey(experiment, state, summary["gradient_evaluations"], status):

@@ -17,12 +17,13 @@ from fedsim.experiments.runs.experiment import Experiment
 from fedsim.experiments.runs.overview import overview
 from fedsim.experiments.runs.signals import Signals
 from fedsim.federation.rounds import Outcome, RoundResult
-from fedsim.federation.server.nodes import NodeLostError, Nodes
+from fedsim.federation.server.nodes import NodeLostError, Nodes, QuorumError
 from fedsim.federation.server.round_log import RoundLog
 
 logger = logging.getLogger(__name__)
 
 _LOSSES_WITHOUT_PROGRESS = 3
+_TRIES_FOR_A_QUORUM = 3
 
 Callback = Callable[[dict[str, Any]], object]
 
@@ -94,7 +95,7 @@ class ServerLoop:
         try:
             while self.state.round < last_round:
                 started = time.perf_counter()
-                result = self._experiment.coordinator.run_round(self.state, nodes)
+                result = self._run_round(nodes)
                 row = self._log.row(result, time.perf_counter() - started)
                 with self._signals.deferred():
                     self._commit(result, row, nodes)
@@ -120,6 +121,21 @@ class ServerLoop:
         if self.state.round == self._experiment.scenario.rounds:
             self._checkpoints.keep_only_the_one_in_use()
 
+    def _run_round(self, nodes: Nodes) -> RoundResult:
+        """A round that devices left without its quorum is not skipped, but tried again."""
+        tries = 0
+        while True:
+            try:
+                return self._experiment.coordinator.run_round(self.state, nodes)
+            except QuorumError as missed:
+                tries += not missed.is_passing
+                if tries == _TRIES_FOR_A_QUORUM:
+                    raise RunError(
+                        f"{missed} It was tried {tries} times. See `fedsim deploy status` and the "
+                        "devices' logs, or resume with a lower --quorum."
+                    ) from missed
+                logger.warning("%s Trying it again.", missed)
+
     def _commit(self, result: RoundResult, row: dict[str, Any], nodes: Nodes) -> None:
         responses, evaluator = result.responses, self._experiment.coordinator.evaluator
         if len(responses.rejected) and result.outcome is not Outcome.NO_FINITE_UPDATE:
@@ -127,8 +143,10 @@ class ServerLoop:
                 "Round %d: rejected updates that are not finite, from client %s.",
                 *(result.schedule.round, abridge(responses.rejected)),
             )
-        if scores_of_last_round := evaluator.pool(responses.scores):
-            self._folder.amend_metrics(scores_of_last_round)
+        of_last_round, of_this_round = nodes.own_metrics()
+        if (scores_of_last_round := evaluator.pool(responses.scores)) or of_last_round:
+            self._folder.amend_metrics(scores_of_last_round | of_last_round)
+        row |= of_this_round
         self._folder.append_metrics(row)
         if not result.outcome.is_divergence:
             self.state = result.state.committed()

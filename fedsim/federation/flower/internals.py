@@ -8,6 +8,7 @@ from flwr.supercore.task_identity import TaskIdentity
 __all__ = [
     "CLIENT_APP_RAISED",
     "NODE_UNAVAILABLE",
+    "OUT_OF_STEP",
     "Run",
     "begin_run",
     "set_message_id",
@@ -15,6 +16,7 @@ __all__ = [
 
 CLIENT_APP_RAISED = ErrorCode.CLIENT_APP_RAISED_EXCEPTION
 NODE_UNAVAILABLE = ErrorCode.NODE_UNAVAILABLE
+OUT_OF_STEP = 100  # beyond Flower's own codes
 
 
 def begin_run(run_id: int) -> Run:

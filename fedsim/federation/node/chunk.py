@@ -33,7 +33,9 @@ class Chunk:
     ) -> "Chunk":
         device = trainer.device
         # Copies, so that a strategy that works in place cannot affect the next chunk.
-        received = {name: value.clone() for name, value in broadcast.extras.items()}
+        received = {
+            n: v.clone() for n, v in broadcast.extras.items() if not n.startswith(ENGINE_PREFIX)
+        }
         received |= {name: value.to(device) for name, value in own.addressed.items()}
         buffers = broadcast.buffers
         if own.own_floats is not None:

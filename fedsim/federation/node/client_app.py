@@ -10,6 +10,8 @@ from fedsim.federation.messages import (
     Broadcast,
     CommitTokens,
     from_record,
+    protocol_content,
+    protocol_texts,
     scores_to_record,
     to_record,
 )
@@ -43,6 +45,11 @@ def build_client_app(node_for: Callable[[Context], Node]) -> ClientApp:
         states.settle(CommitTokens.from_content(message.content).accepted)
         record = to_record(states.snapshot().to_tensors())
         return Message(RecordDict({"snapshot": record}), reply_to=message)
+
+    @app.query("protocol")
+    def protocol(message: Message, context: Context) -> Message:
+        answers = node_for(context).answer(protocol_texts(message.content))
+        return Message(protocol_content(answers), reply_to=message)
 
     @app.train()
     def train(message: Message, context: Context) -> Message:

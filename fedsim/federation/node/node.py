@@ -68,7 +68,7 @@ class Node:
         self._threads = ChunkThreads(new_trainer)
         self.trainer = self._threads.trainer
         self._strategy = setup.strategy
-        self._stages = setup.stages
+        self._stages = tuple(stage.on_node() for stage in setup.stages)
         self._splits = {"train": data.samples, **setup.held_out}
         self.states = ClientStates(setup.client_state(), data.clients, setup.state_bytes)
 
@@ -81,8 +81,11 @@ class Node:
         self._map(partial(work, broadcast, sums), assignment, sums.add)
         report = sums.report()
         for stage in self._stages:
-            report = stage.encode_report(report)
+            report = stage.encode_report(report, broadcast)
         return report
+
+    def answer(self, questions: dict[int, bytes]) -> dict[int, bytes]:
+        return {client: self._stages[-1].answer(client, text) for client, text in questions.items()}
 
     def score(self, broadcast: Broadcast) -> Scores:
         """The model's totals on all the samples that this node holds."""

@@ -1,7 +1,7 @@
 """A round on the server: from one state to the next, without changing the first."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 
@@ -10,11 +10,12 @@ from fedsim.federation.messages import Report
 from fedsim.federation.rounds import Outcome, Responses, RoundResult
 from fedsim.federation.schedulers.base import Scheduler
 from fedsim.federation.server.evaluator import Evaluator
+from fedsim.federation.server.growth import Growth
 from fedsim.federation.server.nodes import Nodes
 from fedsim.federation.server.personal_evaluator import PersonalEvaluator
 from fedsim.federation.server.state import ServerState
 from fedsim.federation.server.strategy_calls import StrategyCalls
-from fedsim.federation.stages.base import Stage
+from fedsim.federation.stages.base import Gather, Stage
 from fedsim.federation.stages.gate import Gate, gate_among
 from fedsim.federation.strategy import Federation, Server, Strategy
 from fedsim.training.layout import Buffers
@@ -27,8 +28,12 @@ class Coordinator:
     scheduler: Scheduler
     stages: tuple[Stage, ...]
     evaluator: Evaluator
+    growth: tuple[Growth, ...] = ()
 
     def run_round(self, state: ServerState, nodes: Nodes) -> RoundResult:
+        for growth in self.growth:
+            if growth.after_round == state.round:
+                state = growth.applied(state, self.initial_state(state.buffers), self.strategy)
         schedule = self.scheduler.schedule(state, nodes)
         for stage in self.stages:
             stage.begin_round(schedule.round, schedule.cohort)
@@ -38,10 +43,16 @@ class Coordinator:
                 self.calls.instruct(server, schedule),
                 self.evaluator.is_owed(state, nodes),
             )
-            responses = self.scheduler.gather(schedule, nodes, *messages, score)
+            gather: Gather = partial(self.scheduler.gather, schedule, nodes, score=score)
+            for stage in self.stages:
+                gather = partial(stage.gather, gather, nodes)
+            responses = gather(*messages)
             for stage in self.stages:
                 responses = stage.receive(responses, state.model)
-            outcome = self.gate.overrule(self.scheduler.judge(schedule, responses))
+            outcome = self.scheduler.judge(schedule, responses)
+            if responses.is_withheld and outcome is Outcome.UPDATED:
+                outcome = Outcome.VOID
+            outcome = self.gate.overrule(outcome)
             after = replace(state, round=schedule.round, in_flight=responses.in_flight)
             result = RoundResult(schedule, responses, outcome, after)
             if outcome is Outcome.UPDATED:

@@ -1,17 +1,30 @@
 """How the server reaches its nodes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 from fedsim.core.errors import RunError
 from fedsim.core.randomness import Integers
 from fedsim.federation.messages import Assignment, Broadcast, ClientScores, Scores
 from fedsim.federation.node.client_states import Snapshot
-from fedsim.federation.rounds import Responses
+from fedsim.federation.rounds import Dropped, Responses
 
 
 class NodeLostError(RunError):
     """A node went away with its state. The run can go on from its checkpoint."""
+
+
+class QuorumError(RunError):
+    """Too few devices answered. Nothing has changed, so the round can be tried again."""
+
+    def __init__(self, message: str, is_passing: bool) -> None:
+        """`is_passing` says that all of them are back already."""
+        super().__init__(message)
+        self.is_passing = is_passing
+
+
+AnswerCheck = Callable[[int, bytes], bool]
 
 
 class Nodes(ABC):
@@ -24,6 +37,16 @@ class Nodes(ABC):
     @abstractmethod
     def train(self, broadcast: Broadcast, assignment: Assignment, score: bool) -> Responses:
         """With `score`, all nodes also evaluate the model that they are sent."""
+
+    @abstractmethod
+    def ask(
+        self, title: str, questions: dict[int, bytes], quorum: int, is_sound: AnswerCheck
+    ) -> tuple[dict[int, bytes], Dropped]:
+        """A step of a stage's own protocol: each client's `Stage.answer`, and who gave none."""
+
+    def own_metrics(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Further entries for the last round's row of the metrics, and for this round's."""
+        return {}, {}
 
     @abstractmethod
     def commit(self) -> None:

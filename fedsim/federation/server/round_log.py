@@ -15,13 +15,14 @@ from fedsim.federation.server.coordinator import Coordinator
 logger = logging.getLogger(__name__)
 
 _OCCASIONAL = ("local_loss", "dropped", "rejected", "void", "clients")
+_OF_DEVICES = ("participants", "device_metrics", "unevaluated")
 
 
 class RoundLog:
     def __init__(self, coordinator: Coordinator) -> None:
         self._scheduler = coordinator.scheduler
         self._logs_clients = coordinator.evaluator.settings.log_clients
-        self._reserved = {*_OCCASIONAL, *coordinator.evaluator.metric_names()}
+        self._reserved = {*_OCCASIONAL, *_OF_DEVICES, *coordinator.evaluator.metric_names()}
         self._reserved.update(coordinator.scheduler.occasional_metrics)
         for stage in coordinator.stages:
             self._reserved.update(stage.occasional_metrics)

@@ -1,5 +1,6 @@
 """The interface of a stage, and what passes through one."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
@@ -7,10 +8,13 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from fedsim.core.randomness import Integers
-from fedsim.federation.messages import Report
+from fedsim.federation.messages import Assignment, Broadcast, Report
 from fedsim.federation.rounds import Responses, RoundResult
+from fedsim.federation.server.nodes import Nodes
 from fedsim.training.local_training import LocalTraining, Procedure
 from fedsim.training.objective import Terms
+
+Gather = Callable[[Broadcast, Assignment], Responses]
 
 
 @dataclass(frozen=True)
@@ -74,7 +78,7 @@ class Stage:
     occasional_metrics: ClassVar[tuple[str, ...]] = ()
     """The names that it writes in only some rounds, which a strategy's log must not take."""
     needs_single_updates: ClassVar[bool] = False
-    """Whether `receive` reads `Report.singles`."""
+    """Whether `encode_report` or `receive` reads `Report.singles`."""
 
     @property
     def needs_true_updates(self) -> str:
@@ -91,6 +95,14 @@ class Stage:
 
     # The client half.
 
+    def on_node(self) -> "Stage":
+        """The stage that one node runs, if it keeps anything of its own."""
+        return self
+
+    def answer(self, client: int, question: bytes) -> bytes:
+        """A client's answer to `Nodes.ask`. Only the last of the stages is asked."""
+        raise NotImplementedError
+
     def client_state(self, start: Tensor) -> dict[str, Tensor]:
         """Stored with the strategy's own, under names that start with "fedsim."."""
         return {}
@@ -106,7 +118,7 @@ class Stage:
         """What a chunk sends in place of `outgoing`, whose dictionaries may be changed."""
         return outgoing
 
-    def encode_report(self, report: Report) -> Report:
+    def encode_report(self, report: Report, broadcast: Broadcast) -> Report:
         """What a node sends, once it has accumulated its chunks."""
         return report
 
@@ -115,8 +127,14 @@ class Stage:
     def open(self, folder: Path) -> None:
         """Take up its files in the run folder."""
 
-    def begin_round(self, round: int, clients: Integers, is_resent: bool = False) -> None:
-        """Before these clients are given their work, and again if a device's was lost."""
+    def begin_round(self, round: int, clients: Integers) -> None:
+        """Before these clients are given their work, and again if the round is repeated."""
+
+    def gather(
+        self, inner: Gather, nodes: Nodes, broadcast: Broadcast, assignment: Assignment
+    ) -> Responses:
+        """Hand out the work by calling `inner`, with any exchanges of its own around that."""
+        return inner(broadcast, assignment)
 
     def decode(self, report: Report, trial: Report, model: Tensor) -> Report:
         """Undo `encode_report` on a device's report, which should then look like `trial`."""

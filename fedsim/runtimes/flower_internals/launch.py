@@ -1,38 +1,25 @@
-"""Flower's own programs. Run as a module, with `superlink|supernode ARGUMENTS`."""
+"""Flower's SuperLink, with two changes for bad networks. Run as a module."""
 
-import sys
-import time
+from flwr.server.superlink.linkstate.in_memory_linkstate import InMemoryLinkState
+from flwr.supercore.corestate import in_memory_corestate
+from flwr.superlink.cli import flower_superlink
 
-from fedsim.runtimes.flower_internals.polling import Patience, prepare_clients
-
-
-class _Clock:
-    """Stands in for `time` in the SuperNode, which sleeps 3 s when idle and 0.5 s when busy."""
-
-    def __init__(self) -> None:
-        self._seconds, self._patience = 0.0, Patience(0)
-
-    def sleep(self, seconds: float) -> None:
-        if seconds != self._seconds:
-            self._seconds, self._patience = seconds, Patience(seconds)
-        time.sleep(self._patience.next_wait())
-
-    def __getattr__(self, name: str) -> object:
-        return getattr(time, name)
+_UPLOAD_PAUSE_SECONDS = 24 * 3600
 
 
 def main() -> None:
-    if sys.argv.pop(1) == "superlink":
-        from flwr.superlink.cli import flower_superlink
+    activate = InMemoryLinkState.activate_node
 
-        flower_superlink()
-        return
-    from flwr.supernode import start_client_internal
-    from flwr.supernode.cli import flower_supernode
+    def activate_anew(state: InMemoryLinkState, node_id: int, heartbeat_interval: float) -> bool:
+        """Flower refuses a node that it takes to be online, as after a crash or a lost answer."""
+        with state.lock:
+            state.deactivate_node(node_id)
+            return activate(state, node_id, heartbeat_interval)
 
-    prepare_clients()
-    vars(start_client_internal)["time"] = _Clock()
-    flower_supernode()
+    InMemoryLinkState.activate_node = activate_anew  # type: ignore[method-assign,assignment]
+    # Flower discards an upload that pauses for three minutes.
+    vars(in_memory_corestate)["OBJECT_PUSH_SESSION_TTL_SECONDS"] = _UPLOAD_PAUSE_SECONDS
+    flower_superlink()
 
 
 if __name__ == "__main__":

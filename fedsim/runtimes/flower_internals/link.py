@@ -4,13 +4,13 @@ import hashlib
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import httpx
 import tomli_w
 from flwr.app import Message
 from flwr.cli.build import build_fab_from_files
-from flwr.common.constant import SubStatus
+from flwr.common.constant import HEARTBEAT_PATIENCE, SubStatus
 from flwr.common.serde import fab_to_proto, run_from_proto
 from flwr.proto import control_pb2, runtime_pb2
 from flwr.serverapp import Grid
@@ -18,11 +18,16 @@ from flwr.supercore.constant import NodeStatus, TaskType
 from flwr.supercore.control import ControlHttpClient
 from flwr.supercore.fab import Fab
 from flwr.supercore.heartbeat import HeartbeatSender, make_task_heartbeat_fn_http
+from flwr.supercore.interceptors import SuperExecAuthHttpInterceptor
+from flwr.supercore.runtime import RuntimeHttpClient
 from flwr.supercore.task_identity import TaskIdentity
 from flwr.superlink.grid import HttpGrid
 
-from fedsim.runtimes.flower_internals.polling import Patience, prepare_clients
-from fedsim.runtimes.flower_internals.tasks import Tasks
+from fedsim.runtimes.flower_internals.mailbox import Letter, Mailbox
+from fedsim.runtimes.flower_internals.objects import prepare_clients
+from fedsim.runtimes.superlink.polling import Patience
+
+_SILENT_SECONDS = 60  # after which a node counts as offline
 
 # A run needs a Flower app bundle. Nobody unpacks this one: both sides run the installed fedsim.
 _PROJECT = {
@@ -42,7 +47,17 @@ class Presence(NamedTuple):
     node: int
     online: bool
     session: str
-    """Changes whenever the node joins anew."""
+    """Changes whenever the node says that it holds no message."""
+    heard: float | None
+    """When, in seconds since 1970. None if not since the SuperLink began."""
+
+
+def _presence(node: Any) -> Presence:
+    if node.status != NodeStatus.ONLINE:
+        return Presence(node.node_id, False, "", node.online_until or None)
+    heard = node.online_until - HEARTBEAT_PATIENCE * node.heartbeat_interval
+    is_online = time.time() - heard < _SILENT_SECONDS
+    return Presence(node.node_id, is_online, node.last_activated_at, heard)
 
 
 class Control:
@@ -50,7 +65,11 @@ class Control:
         prepare_clients()
         self._address, self._authority = address, authority
         self._client = ControlHttpClient.from_server_address(address, False, authority, [])
-        self._tasks = Tasks(address, authority, secret, TaskType.SERVER_APP)
+        # The run's task is taken here as Flower's SuperExec would, which starts a process for it.
+        proof = SuperExecAuthHttpInterceptor(
+            master_secret=secret, protected_methods={"/flwr.proto.Runtime/AcquireTask"}
+        )
+        self._tasks = RuntimeHttpClient.from_server_address(address, False, authority, [proof])
 
     def register(self, public_key: bytes) -> None:
         self._client.RegisterNode(control_pb2.RegisterNodeRequest(public_key=public_key))
@@ -61,9 +80,7 @@ class Control:
     def nodes(self) -> dict[bytes, Presence]:
         """The registered nodes by their public keys."""
         return {
-            node.public_key: Presence(
-                node.node_id, node.status == NodeStatus.ONLINE, node.last_activated_at
-            )
+            node.public_key: _presence(node)
             for node in self._client.ListNodes(control_pb2.ListNodesRequest()).nodes_info
             if node.status != NodeStatus.UNREGISTERED
         }
@@ -74,7 +91,8 @@ class Control:
         bundle, _ = build_fab_from_files({"pyproject.toml": tomli_w.dumps(_PROJECT).encode()})
         fab = fab_to_proto(Fab(hashlib.sha256(bundle).hexdigest(), bundle, {}))
         run_id = self._client.StartRun(control_pb2.StartRunRequest(fab=fab)).run_id
-        while (task := self._tasks.take()) is None or task.run_id != run_id:
+        wanted = runtime_pb2.AcquireTaskRequest(supported_task_types=[TaskType.SERVER_APP])
+        while not (task := self._tasks.AcquireTask(wanted)).token or task.task.run_id != run_id:
             watch()
             time.sleep(0.05)
         grid = _Grid(self._address, root_certificates=self._authority, token=task.token)
@@ -105,11 +123,13 @@ class _Grid(HttpGrid):
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> list[Message]:
-        waiting, patience = set(self.push_messages(list(messages))), Patience(0.5)
-        replies: list[Message] = []
+        mailbox, patience, replies = Mailbox(self), Patience(0.5), list[Message]()
+        waiting = [Letter([id]) for id in self.push_messages(list(messages))]
         while waiting:
             self.watch()
             time.sleep(patience.next_wait())
-            replies += self.pull_messages(waiting)
-            waiting -= {reply.metadata.reply_to_message_id for reply in replies}
+            replies += mailbox.collect(waiting).values()
+            for letter in [letter for letter in waiting if letter.is_spent]:
+                mailbox.close(letter)
+                waiting.remove(letter)
         return replies

@@ -1,25 +1,22 @@
 """Child processes that cannot outlive this one."""
 
+import logging
 import os
 import signal
 import socket
 import subprocess
-import sys
+import threading
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Self
 
 from fedsim.core.errors import RunError
+from fedsim.core.logs import rotating_log
 
 # The pipe on standard input closes however this process ends, and the child's group is then told.
-_WATCHDOG = 'exec 3<&0; (read -r _ <&3; kill 0) & exec "$@" </dev/null 3<&-'
+_WATCHDOG = 'exec 3<&0; (read -r _ <&3; kill 0) >/dev/null 2>&1 & exec "$@" </dev/null 3<&-'
 _GRACE_SECONDS = 15
-_QUIET_FLOWER = {
-    "FLWR_TELEMETRY_ENABLED": "0",
-    "FLWR_DISABLE_UPDATE_CHECK": "1",
-    "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
-}
 
 
 class Child:
@@ -27,23 +24,22 @@ class Child:
         self, name: str, command: Sequence[object], log: Path, environment: Mapping[str, str] = {}
     ) -> None:
         self._name, self.log = name, log
-        with log.open("wb") as output:
-            self._process = subprocess.Popen(
-                ["sh", "-c", _WATCHDOG, "sh", *map(str, command)],
-                stdin=subprocess.PIPE,
-                stdout=output,
-                stderr=subprocess.STDOUT,
-                env={**os.environ, **environment},
-                start_new_session=True,
-            )
+        self._process = subprocess.Popen(
+            ["sh", "-c", _WATCHDOG, "sh", *map(str, command)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env={**os.environ, **environment},
+            start_new_session=True,
+        )
+        self._copier = threading.Thread(target=self._copy_output, daemon=True)
+        self._copier.start()
 
-    @classmethod
-    def of_flower(cls, program: str, options: Mapping[str, object], home: Path) -> Self:
-        """An option whose value is True is a flag."""
-        command = [sys.executable, "-P", "-m", "fedsim.runtimes.flower_internals.launch", program]
-        command += [f"--{n}" if value is True else f"--{n}={value}" for n, value in options.items()]
-        environment = _QUIET_FLOWER | {"FLWR_HOME": str(home)}
-        return cls(f"Flower's {program}", command, home / f"{program}.log", environment)
+    def _copy_output(self) -> None:
+        assert self._process.stdout is not None
+        with closing(rotating_log(self.log)) as log, self._process.stdout as lines:
+            for line in lines:
+                log.emit(logging.makeLogRecord({"msg": line.decode(errors="replace").rstrip()}))
 
     def __enter__(self) -> Self:
         return self
@@ -62,12 +58,16 @@ class Child:
         assert self._process.stdin is not None
         self._process.stdin.close()
 
+    def send(self, number: signal.Signals) -> None:
+        self._process.send_signal(number)
+
     @property
     def alive(self) -> bool:
         return self._process.poll() is None
 
     def require_alive(self) -> None:
         if not self.alive:
+            self._copier.join(1)
             last_words = "\n".join(self.log.read_text(errors="replace").splitlines()[-12:])
             raise RunError(
                 f"{self._name} ended with status {self._process.returncode}.\n{last_words}"

@@ -24,6 +24,8 @@ server = {server}
 data = {data}
 # Whether a run's [record] may copy this device's samples to the server.
 allow_recording_samples = false
+# Whether to refuse runs in which the server would see this device's own update.
+require_secure_aggregation = false
 """
 
 
@@ -31,6 +33,7 @@ class DeviceSettings(Options):
     server: str
     data: Path = Path("data")
     allow_recording_samples: bool = False
+    require_secure_aggregation: bool = False
     simulated: bool = False
     """Seeded noise, and state that the server may read and replace. Never for real data."""
 

@@ -54,6 +54,7 @@ class Terms(BaseModel):
     population: NonNegativeInt
     simulated: dict[str, Any]
     """Sections that only a simulated device follows."""
+    secure_aggregation: bool = False
     format: int = 1
     """That of the run's folder. A server of format 1 does not say."""
 
@@ -87,6 +88,7 @@ class Enrolment:
             frozen=frozen_checksum(setup.model.module),
             population=len(setup.data.clients),
             simulated=simulated,
+            secure_aggregation=blueprint.document["server"]["secure_aggregation"],
             format=setup.format,
         )
         start, buffers = setup.model.read()

@@ -37,8 +37,7 @@ class ProcessRuntime(Runtime):
         threads = {"OMP_NUM_THREADS": str(max(1, allocated_cpus() // count))}
         with ExitStack() as stack:
             root = stack.enter_context(scratch_folder())
-            keys.write_certificates(root, [])
-            link = stack.enter_context(superlink(root, root))
+            link = stack.enter_context(superlink(root))
             hosted, children = {}, []
             for worker in range(count):
                 folder, clients = root / f"worker-{worker}", setup.data.clients[worker::count]

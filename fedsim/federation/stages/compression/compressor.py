@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fedsim.core.tensor_groups import flatten, group
-from fedsim.federation.messages import Report
+from fedsim.federation.messages import Broadcast, Report
 from fedsim.federation.stages.base import Outgoing, Stage, TrialRound
 from fedsim.federation.stages.compression.codecs import Codec
 from fedsim.training.local_training import LocalTraining
@@ -63,7 +63,7 @@ class Compressor(Stage):
                 )
         return outgoing
 
-    def encode_report(self, report: Report) -> Report:
+    def encode_report(self, report: Report, broadcast: Broadcast) -> Report:
         coded = _coded(report)
         means, singles = (
             {name: value for name, value in tensors.items() if name not in coded}

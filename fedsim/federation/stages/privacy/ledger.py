@@ -45,10 +45,9 @@ class Ledger(Stage):
         if whole != text:
             write_atomically(path, whole)
 
-    def begin_round(self, round: int, clients: Integers, is_resent: bool = False) -> None:
+    def begin_round(self, round: int, clients: Integers) -> None:
         mechanism = self._privacy.mechanism
-        is_charged = round < len(self._exposures) and not mechanism.secret
-        if is_charged or (is_resent and not mechanism.on_client):
+        if round < len(self._exposures) and not mechanism.secret:
             return
         if round > len(self._exposures):
             raise InputError(

@@ -57,7 +57,8 @@ class Privacy:
         federation, server, rounds = evaluator.federation, evaluator.settings, evaluator.rounds
         on_client, population = settings.noise_at == "client", len(federation.sizes)
         # Devices know the seed, and their times and absences tell who took part.
-        is_public = on_devices or "devices" in context.sections
+        # Whether a secure sum is revealed depends on the cohort's size.
+        is_public = on_devices or "devices" in context.sections or server.secure_aggregation
         amplified = not on_client and server.sampling == "poisson" and not is_public
         if not on_client and server.quorum > 1:
             raise InputError(

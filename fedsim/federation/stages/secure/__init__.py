@@ -1,0 +1,1 @@
+"""Secure aggregation by pairwise masks (Bonawitz et al., CCS 2017)."""
