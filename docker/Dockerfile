@@ -1,6 +1,6 @@
 # From the repository's root, on amd64 or arm64:
-#   docker build -f docker/Dockerfile --build-arg TORCH_INDEX=URL --target device -t fedsim-device .
-#   docker build -f docker/Dockerfile --build-arg TORCH_INDEX=URL --target server -t fedsim-server .
+#   docker build -f docker/Dockerfile --target device -t fedsim-device .
+#   docker build -f docker/Dockerfile --target server -t fedsim-server .
 
 # Any Debian or Ubuntu whose python3 is 3.11 or later.
 ARG BASE=debian:bookworm-slim
@@ -12,7 +12,7 @@ RUN apt-get update \
 
 FROM base AS device-build
 RUN apt-get update && apt-get install --yes --no-install-recommends ca-certificates python3-pip
-# The index of PyTorch's CPU builds. It may be left out if pip finds such a build by itself.
+# The index of PyTorch's CPU builds, for a small image. Left out: whichever build pip finds.
 ARG TORCH_INDEX
 # Whatever else your model or data function imports.
 ARG EXTRA_PACKAGES
@@ -22,7 +22,7 @@ COPY constraints.txt pyproject.toml docker/requirements.py ./
 RUN python3 -m venv --without-pip /opt/fedsim \
  && pip install --no-deps --constraint constraints.txt ${TORCH_INDEX:+--index-url $TORCH_INDEX} torch \
  && { grep -q '^cuda.* = None' /opt/fedsim/lib/*/site-packages/torch/version.py \
-      || { echo "This PyTorch is a CUDA build. Set TORCH_INDEX to the index of CPU builds."; false; }; } \
+      || echo "This PyTorch is a CUDA build, which adds gigabytes. TORCH_INDEX can name CPU builds."; } \
  && python3 requirements.py device > requirements.txt \
  && pip install --requirement requirements.txt ${EXTRA_PACKAGES} \
  && cd /opt/fedsim/lib/*/site-packages \

@@ -16,7 +16,7 @@ from ..span.targets import with_targets
 from .method import Method
 
 _WITHIN_SPAN_SHARE, _INVERSION_SHARE = 1.25, 0.375
-_CLOSE_FOR_FEATURES, _CLOSE_FOR_ROWS = 0.01, 0.001  # mismatches below which matching is trusted
+_CLOSE_FOR_FEATURES, _CLOSE_FOR_ROWS = 0.05, 0.001  # mismatches below which matching is trusted
 
 
 class Auto(Method):

@@ -15,7 +15,7 @@ import typer
 from typer.core import TyperGroup
 
 import fedsim
-from fedsim.cli import deploy, init, model_commands, sweep
+from fedsim.cli import deploy, init, model_commands, serving, sweep
 from fedsim.cli.common import (
     NewRunFolder,
     Overrides,
@@ -25,6 +25,9 @@ from fedsim.cli.common import (
     quick_imports,
 )
 from fedsim.core.errors import InputError
+
+# Typer escapes its help for rich even with markup off, and would print a backslash.
+vars(typer.core)["HAS_RICH"] = False
 
 
 class _Commands(TyperGroup):
@@ -165,6 +168,8 @@ def _print_result(result: "fedsim.Result") -> None:
     print_summary(result.summary, result.folder)
 
 
+app.command()(serving.predict)
+app.command()(serving.export)
 app.add_typer(deploy.app, name="deploy")
 for _command in (model_commands.construct, model_commands.explain, model_commands.sample):
     app.command()(_command)

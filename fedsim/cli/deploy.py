@@ -43,8 +43,12 @@ def init(
         bool, typer.Option(help="Give the server the test samples. If not, devices evaluate.")
     ] = True,
     spec: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", help="Read no data, and take its specification from this run."),
+        list[Path] | None,
+        typer.Option(
+            metavar="PATH",
+            help="Read no data. Take its specification from a run folder, from a TOML file, or "
+            "from the sites' summaries: repeat the option for each.",
+        ),
     ] = None,
     overrides: Overrides = None,
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder.")] = Path("deployment"),
@@ -53,7 +57,9 @@ def init(
     address = Address.parse(server)
     from fedsim.deploy.bundles import Order, initialise
 
-    order = Order(scenario, parse_overrides(overrides), address, devices, split, test_data, spec)
+    order = Order(
+        scenario, parse_overrides(overrides), address, devices, split, test_data, spec or []
+    )
     names, is_split = initialise(order, out)
     bundle, first = shlex.quote(str(out / "server")), shlex.quote(str(out / "devices" / names[0]))
     data = (
@@ -70,6 +76,23 @@ def init(
         ),
         sep="\n",
     )
+
+
+@app.command()
+def summarise(
+    scenario: Annotated[str, typer.Argument(help="A TOML file or a bundled name.")],
+    overrides: Overrides = None,
+    out: Annotated[Path, typer.Option(metavar="FILE.json", help="A new file.")] = Path(
+        "summary.json"
+    ),
+) -> None:
+    """At a site: summarise its data, for its owner to read and hand to `init --spec`."""
+    from fedsim.deploy.specifications import write_summary
+
+    summary = write_summary(scenario, parse_overrides(overrides), out)
+    print(f"Wrote {out}, of {summary.samples:,} samples. Nothing was sent.")
+    print("It has the data's classes, categories or words, and its counts, means and variances,")
+    print("without noise. Read it before you hand it over.")
 
 
 @app.command()

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsim.core.errors import InputError, abridge
+from fedsim.core.notices import FOR_THE_SERVER
 from fedsim.core.randomness import Integers
 from fedsim.core.storage.text_files import fold
 from fedsim.data.labels import find_labels, number_labels
@@ -72,6 +73,7 @@ def known_categories_of(table: Table, column: str, known: tuple[str, ...]) -> In
             table.path,
             column,
             abridge(sorted(new)),
+            extra={FOR_THE_SERVER: f"unknown categories in its column '{column}' count as empty"},
         )
     return places[codes] + 1
 

@@ -11,10 +11,10 @@ from fedsim.data.spec import DataSpec
 
 def conform_to_spec(raw: RawData, spec: DataSpec) -> RawData:
     """The same samples under `spec`, with its numbers for their classes."""
-    if _describe(raw.spec) != _describe(spec):
+    if describe(raw.spec) != describe(spec):
         raise InputError(
-            f"data: this device has {_describe(raw.spec)}, and the federation takes "
-            f"{_describe(spec)}. Convert the data."
+            f"data: this device has {describe(raw.spec)}, and the federation takes "
+            f"{describe(spec)}. Convert the data."
         )
     places = find_labels(raw.spec.classes, spec.classes, "data")
     exact = {name: number for number, name in enumerate(spec.classes)}  # characters differ by case
@@ -37,7 +37,7 @@ def conform_to_spec(raw: RawData, spec: DataSpec) -> RawData:
     return RawData(spec, renumbered(raw.train), test, texts=raw.texts, validation=validation)
 
 
-def _describe(spec: DataSpec) -> str:
+def describe(spec: DataSpec) -> str:
     units = " in bytes" if spec.input_scaling.divisor == 255 else ""
     targets = "classes" if spec.classes else f"{spec.outputs} targets"
     targets = "its own tokens as targets" if spec.next_token else targets

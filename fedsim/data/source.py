@@ -76,6 +76,12 @@ class Wanted:
     format: int = FORMAT
     """The run's format. A run of format 1 keeps its old tokeniser and splits."""
     tokenizer: Tokenizer | None = None
+    is_one_site: bool = False
+    """Whether it is being summarised for a federation, and so may have a single class."""
+
+    @property
+    def least_classes(self) -> int:
+        return 1 if self.spec is not None or self.is_one_site else 2
 
     @property
     def predicts_next(self) -> bool:

@@ -28,7 +28,7 @@ def with_statistics(spec: DataSpec, store: SampleStore, standardize: bool) -> Da
         return _with_binary_targets(spec, store.labels)
     if not isinstance(store, Samples) and not (standardize or _is_regression(spec)):
         return spec
-    train = store if isinstance(store, Samples) else _spread(store)
+    train = store if isinstance(store, Samples) else spread(store)
     inputs = train.inputs
     if spec.kind == "table":
         spec = spec.model_copy(update={"fill": tuple(_feature_means(spec, inputs).tolist())})
@@ -45,7 +45,7 @@ def with_statistics(spec: DataSpec, store: SampleStore, standardize: bool) -> Da
     return spec
 
 
-def _spread(store: SampleStore) -> Samples:
+def spread(store: SampleStore) -> Samples:
     """Evenly spaced samples of data that may not fit in memory."""
     count = min(len(store), max(2, _SAMPLED_BYTES // store.sample_bytes))
     return store[np.arange(count) * len(store) // count].in_memory()

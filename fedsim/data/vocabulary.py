@@ -75,6 +75,11 @@ def read_vocabulary(path: Path, cut_at_marks: bool = False) -> tuple[str, ...]:
     return tuple(words)
 
 
+def commonest(counts: dict[str, int], most_words: int) -> tuple[str, ...]:
+    """A vocabulary of the words that occur in most texts; those that tie, by the alphabet."""
+    return ("", *sorted(counts, key=lambda word: (-counts[word], word))[:most_words])
+
+
 @dataclass(frozen=True)
 class Texts:
     """Texts as lists of words, waiting for the split that decides the vocabulary."""
@@ -85,11 +90,12 @@ class Texts:
     are_characters: bool = False
 
     def vocabulary(self, train: SampleStore) -> tuple[str, ...]:
-        """The words that occur in most training texts; those that tie, by the alphabet."""
+        return commonest(self.counts(train), self.most_words)
+
+    def counts(self, train: SampleStore) -> dict[str, int]:
+        """In how many of these texts each word occurs."""
         rows = train.in_memory().inputs.tolist()
-        counts = Counter(word for row in rows for word in set(self.words[row]))
-        ranked = sorted(counts.keys() - self.stop_words, key=lambda word: (-counts[word], word))
-        return ("", *ranked[: self.most_words])
+        return Counter(word for row in rows for word in set(self.words[row]) - self.stop_words)
 
     def encode(self, store: SampleStore, spec: DataSpec) -> Samples:
         samples = store.in_memory()

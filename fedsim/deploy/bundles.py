@@ -22,7 +22,7 @@ from fedsim.data.spec import DataSpec
 from fedsim.deploy import compose, device_experiment
 from fedsim.deploy.addresses import Address
 from fedsim.deploy.server_bundle import ServerBundle, natural_order, require_plain_name
-from fedsim.experiments.run_folder import RunFolder
+from fedsim.deploy.specifications import read_spec
 from fedsim.experiments.runs.experiment import split_data
 from fedsim.experiments.runs.request import Request, drafted
 from fedsim.experiments.scenario.scenario import Scenario, check_scenario
@@ -46,7 +46,7 @@ class Order:
     """A number, or names between commas."""
     split: bool
     test_data: bool
-    spec_from: Path | None
+    spec_from: list[Path]
 
 
 def initialise(order: Order, out: Path) -> tuple[list[str], bool]:
@@ -63,7 +63,7 @@ def initialise(order: Order, out: Path) -> tuple[list[str], bool]:
             scenario = check_scenario(draft, {})
         section = scenario.document["data"]
         split = order.split or not (type(scenario.data).accepts("path") or ":" in section["name"])
-        if order.spec_from is None:
+        if not order.spec_from:
             data, owners, clients = split_data(scenario)
             spec, held_out = data.spec, data.held_out
         elif split or names is None:
@@ -71,11 +71,7 @@ def initialise(order: Order, out: Path) -> tuple[list[str], bool]:
                 "--spec reads no data. Give it --devices, data with a path, and no --split."
             )
         else:
-            spec, held_out, clients = (
-                RunFolder.existing(order.spec_from).read_spec(),
-                {},
-                len(names),
-            )
+            spec, held_out, clients = read_spec(order.spec_from, scenario), {}, len(names)
         names = names or _names(str(clients))
         if split and (clients != len(names) or len(np.unique(owners)) < clients):
             raise InputError(

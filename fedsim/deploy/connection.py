@@ -34,7 +34,7 @@ class Connection:
     """A session with a SuperLink. Any of httpx's errors that it lets through ends the session."""
 
     def __init__(self, fleet: Fleet, heartbeat: Heartbeat, known: dict[str, bytes]) -> None:
-        """`known` keeps the pieces of an unfinished download from one session to the next."""
+        """`known` keeps the last message's pieces, which the next may share or complete."""
         self._fleet, self._heartbeat, self._known = fleet, heartbeat, known
         self.node = fleet.activate()
         self._rate = float(_FIRST_RATE)

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from flwr.app import Context, Error, Message, RecordDict
+from flwr.app import ConfigRecord, Context, Error, Message, RecordDict
 
 from fedsim.core import user_code
 from fedsim.core.errors import InputError, explain
+from fedsim.core.notices import notices_for_the_server
 from fedsim.core.storage.atomic import write_atomically
 from fedsim.data.dataset import checksum
 from fedsim.deploy.installed_app import InstalledApp
@@ -46,6 +47,7 @@ class Device:
         self._apps = (bundle.state / "apps").resolve()
         self._node: Node | None = None
         self._evaluates = False
+        self._notices: list[str] = []
         self._recorded: dict[int, str] = {}
         self._replies = ReplyStore(bundle.state)
         self._client_app = build_client_app(self._enrolled_node)
@@ -71,6 +73,8 @@ class Device:
                 raise RefusalError("its app does not allow evaluation on its samples")
             ids = message.metadata.run_id, message.metadata.dst_node_id
             reply = self._client_app(message, Context(*ids, {}, RecordDict(), {}))
+            if kind == messages.ROSTER and self._notices:
+                reply.content[messages.NOTICES] = ConfigRecord({"texts": self._notices})
             self._replies.keep(content, reply.content)
             if "config" in content and kind != messages.EVALUATE_CLIENTS:
                 self._mention_round(content)
@@ -111,7 +115,8 @@ class Device:
         installed = self._install(
             enrolment.app, enrolment.terms.simulated if settings.simulated else {}
         )
-        setup = installed.setup(enrolment, settings)
+        with notices_for_the_server() as self._notices:
+            setup = installed.setup(enrolment, settings)
         node = Node(setup, installed.scenario.runtime.device_here())
         if not settings.simulated:
             folder = self._bundle.state / "runs" / enrolment.terms.run

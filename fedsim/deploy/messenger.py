@@ -198,10 +198,10 @@ class DeviceMessenger:
 def _receive(exchange: Exchange, client: int, reply: Message) -> Drop | None:
     if reply.has_error():
         why = DropReason.LOST if reply.error.code == OUT_OF_STEP else DropReason.REFUSED
-        return Drop(why, _printable(reply.error.reason or ""))
+        return Drop(why, printable(reply.error.reason or ""))
     fault = exchange.receive(client, reply.content)
     return Drop(fault) if fault else None
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     return "".join(character if character.isprintable() else " " for character in text[:400])

@@ -1,16 +1,22 @@
 """A run's devices, in the order of their client numbers."""
 
+import logging
 import uuid
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
+from typing import Any
 
 from flwr.app import RecordDict
 
 from fedsim.core.errors import RunError
-from fedsim.deploy.messenger import DeviceMessenger, Drop
+from fedsim.deploy.messenger import DeviceMessenger, Drop, printable
 from fedsim.federation import messages
 from fedsim.federation.rounds import DropReason
 from fedsim.federation.server.growth import Growth
+
+logger = logging.getLogger(__name__)
+
+_MOST_NOTICES = 20
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,7 @@ class Roster:
 
 @dataclass
 class _SizeQuery:
+    names: list[str]
     wanted: int
     sizes: dict[int, int] = field(default_factory=dict)
 
@@ -45,6 +52,9 @@ class _SizeQuery:
     def receive(self, client: int, content: RecordDict) -> DropReason | None:
         try:
             (size,) = messages.from_record(content, "roster")["sizes"].long().tolist()
+            notices: Any = content.get(messages.NOTICES, {"texts": []})
+            for text in notices["texts"][:_MOST_NOTICES]:
+                logger.warning("%s: %s.", self.names[client], printable(text))
         except Exception:
             return DropReason.MISSHAPEN
         if not 0 < size < 2**40:
@@ -58,7 +68,7 @@ class _SizeQuery:
 
 def enrol(roster: Roster, messenger: DeviceMessenger, wanted: int) -> Roster:
     """Those that are online, once there are so many of them, however long that takes."""
-    query, names = _SizeQuery(wanted), roster.names
+    query, names = _SizeQuery(roster.names, wanted), roster.names
     dropped = messenger.exchange(query, list(range(len(names))), "The start", None)
     if not query.has_enough():
         lines = (f"{names[client]} {why}." for client, why in sorted(dropped.items()))
@@ -69,7 +79,7 @@ def enrol(roster: Roster, messenger: DeviceMessenger, wanted: int) -> Roster:
 
 def enrol_late(name: str, messenger: DeviceMessenger, deadline: float | None) -> int | Drop:
     """Its number of samples, or why it cannot take part."""
-    query, client = _SizeQuery(0), len(messenger.names)
+    query, client = _SizeQuery(messenger.names, 0), len(messenger.names)
     messenger.names.append(name)
     try:
         dropped = messenger.exchange(query, [client], "Taking in a late device", deadline)

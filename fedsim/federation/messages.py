@@ -26,6 +26,8 @@ TRAIN_AND_EVALUATE = "train.and_evaluate"
 EVALUATE = "evaluate"
 EVALUATE_CLIENTS = "evaluate.clients"
 
+# In a device's roster: what it has to say of its data.
+NOTICES = "notices"
 # Tensors whose names start so are the engine's, and no strategy's.
 ENGINE_PREFIX = "fedsim."
 # In an evaluation, the model that the server holds for a client.

@@ -42,8 +42,10 @@ class Argmax:
 
     def hits(self, scores: Tensor, targets: Tensor) -> Tensor:
         labels = targets.argmax(dim=1) if targets.dim() > 1 else targets
-        best = scores.argmax(dim=1) if self.sign > 0 else scores.argmin(dim=1)
-        return (best + self.first_label == labels).sum()
+        return (self.labels(scores) == labels).sum()
+
+    def labels(self, scores: Tensor) -> Tensor:
+        return (scores.argmax(dim=1) if self.sign > 0 else scores.argmin(dim=1)) + self.first_label
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,9 @@ class Threshold:
     def hits(self, scores: Tensor, targets: Tensor) -> Tensor:
         right = (scores.reshape(targets.shape) > self.level) == (targets > 0.5)
         return right.sum(dtype=torch.float64) * len(targets) / targets.numel()
+
+    def labels(self, scores: Tensor) -> Tensor:
+        return (scores > self.level).long()
 
 
 Decision = Argmax | Threshold

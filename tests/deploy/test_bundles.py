@@ -101,7 +101,7 @@ def test_a_version_mismatch_is_named():
     message = Message(
         RecordDict({"enrolment": ConfigRecord(), "versions": versions}), 2, "query.roster"
     )
-    reply = Device(DeviceBundle(Path("deployment/devices/device-0")), None).handle(message, None)
+    reply = Device(DeviceBundle(Path("deployment/devices/device-0")), None).handle(message)
     assert "with Flower 1.42, and the server fedsim 9.9 with Flower 2.0" in reply.error.reason
 
 

@@ -24,7 +24,7 @@ class Network(nn.Sequential):
         self.double()
 
     def forward(self, inputs):
-        return super().forward(inputs) + 1e-3 * self.spare.square().mean()
+        return super().forward(inputs) * self.spare.square().mean()
 """
 SECURE = {"strategy.name": "scaffold", "server.secure_aggregation": True}
 

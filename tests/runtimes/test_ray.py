@@ -1,12 +1,15 @@
 """Real Ray processes throughout."""
 
+import itertools
 import json
 import os
 import pickle
+import shutil
 import signal
 import socket
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +28,9 @@ from support import (
 
 import fedsim
 from fedsim.data.lazy import survey
-from fedsim.runtimes.ray.cluster import Cluster, Plan, connected, loopback_settings
+from fedsim.runtimes.ray.cluster import connected, loopback_settings
+from fedsim.runtimes.ray.cluster import survey as survey_cluster
+from fedsim.runtimes.ray.placement import Cluster, Machine, Plan
 from fedsim.runtimes.ray.shipping import pack
 
 pytestmark = pytest.mark.xdist_group("ray")
@@ -88,19 +93,26 @@ def own_code(tmp_path):
     }
 
 
-@pytest.fixture
-def two_nodes(tmp_path):
+@contextmanager
+def cluster_of(cpus, tmp_path):
     (home := tmp_path / "home").mkdir()
     with loopback_settings(home):
         from ray.cluster_utils import Cluster
 
-        cluster = Cluster(True, head_node_args={"num_cpus": 1, "include_dashboard": False})
+        cluster = Cluster(True, head_node_args={"num_cpus": cpus[0], "include_dashboard": False})
         try:
-            cluster.add_node(num_cpus=1)
+            for count in cpus[1:]:
+                cluster.add_node(num_cpus=count)
             cluster.wait_for_nodes()
             yield cluster
         finally:
             cluster.shutdown()
+
+
+@pytest.fixture
+def two_nodes(tmp_path):
+    with cluster_of([1, 1], tmp_path) as cluster:
+        yield cluster
 
 
 @pytest.fixture
@@ -198,9 +210,87 @@ def test_a_sweep_spreads_its_runs_over_a_cluster(own_code, two_nodes, run, tmp_p
     assert_identical("out/client.lr=0.1,partition.clients=20,seed=0", alone.folder)
 
 
+@pytest.mark.slow
+def test_a_run_outlives_one_of_three_nodes(own_code, run, tmp_path):
+    with cluster_of([1, 1, 1], tmp_path) as cluster:
+        victims = [next(iter(cluster.worker_nodes))]
+
+        def kill(row):
+            if row["round"] == 2 and victims:
+                cluster.remove_node(victims.pop(), allow_graceful=False)
+
+        keys = {"runtime.kind": "ray", "runtime.address": cluster.address}
+        result = run(own_code | keys, "demo", callback=kill)
+    assert len(list(tmp_path.glob("node-*"))) == 3
+    assert_agree(result.folder, run(own_code, "demo").folder, 1e-9)
+
+
+LIBRARY_USER = """
+from fedsim.strategies.fedavg import FedAvg
+
+class Borrowing(FedAvg):
+    def train(self, cohort, z):
+        from lent import scale
+        return super().train(cohort, scale() * z)
+"""
+
+
+@pytest.mark.slow
+def test_a_head_without_cpus_waits_for_a_node_that_gets_the_libraries_on_pythonpath(
+    run, tmp_path, monkeypatch
+):
+    Path("libraries/lent").mkdir(parents=True)
+    Path("libraries/lent/scale.txt").write_text("1")
+    Path("libraries/lent/__init__.py").write_text(
+        "scale = lambda: int(open(__file__.replace('__init__.py', 'scale.txt')).read())"
+    )
+    Path("method.py").write_text(LIBRARY_USER)
+    keys = {"rounds": 2, "strategy.name": "method.py:Borrowing", "runtime.kind": "ray"}
+    with cluster_of([0], tmp_path) as cluster:
+        monkeypatch.setenv("PYTHONPATH", str(tmp_path / "libraries"), prepend=os.pathsep)
+        command = [*COMMAND, "run", "--out=out", *sets(keys | {"runtime.address": cluster.address})]
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+            assert any("Waiting for Ray" in line for line in process.stderr)
+            shutil.rmtree("libraries")  # as on a machine with a disk of its own
+            cluster.add_node(num_cpus=1)
+            assert "round 2/2" in process.stderr.read()
+
+
+def test_an_autoscalers_node_types_are_counted(one_ray):
+    import ray
+    from ray.core.generated.autoscaler_pb2 import ClusterConfig
+
+    group = {"name": "gpu", "resources": {"CPU": 8, "GPU": 1}, "max_count": 3}
+    config = ClusterConfig(node_group_configs=[group]).SerializeToString()
+    ray._private.worker.global_worker.gcs_client.report_cluster_config(config)
+    assert survey_cluster().startable == [Machine(8, 1)] * 3
+
+
+@pytest.mark.slow
+def test_a_worker_that_rays_memory_monitor_kills_counts_as_lost(run, monkeypatch, caplog):
+    import ray
+
+    get, calls = ray.get, itertools.count()
+
+    def get_or_fail(references, **options):
+        if not isinstance(references, list) and next(calls) == 8:
+            raise ray.exceptions.OutOfMemoryError("killed by the memory monitor")
+        return get(references, **options)
+
+    monkeypatch.setattr(ray, "get", get_or_fail)
+    result = run(KEYS | RAY, "demo")
+    assert "ran out of memory. Replacing it" in caplog.text
+    assert_agree(result.folder, run(KEYS, "demo").folder)
+
+
+def test_ray_client_is_refused_with_the_way_that_works(run):
+    with pytest.raises(fedsim.InputError, match=r'does not work through Ray Client.*"auto"'):
+        run(RAY | {"runtime.address": "ray://127.0.0.1:10001"})
+
+
 def test_more_workers_than_the_cluster_has_cpus_are_refused():
     with pytest.raises(fedsim.InputError, match="the cluster has 2"):
-        Cluster([1, 1], 0).plan(3, clients=100, use_gpus=True)
+        Cluster([Machine(1)] * 2).plan(3, clients=100, use_gpus=True)
 
 
 @pytest.mark.slow
@@ -251,11 +341,18 @@ def test_a_record_that_all_nodes_get_is_shipped_once():
 @pytest.mark.parametrize(
     ("cluster", "workers", "plan"),
     [
-        (Cluster([8], 0), None, Plan(8, 1, 0)),
-        (Cluster([8], 0), 2, Plan(2, 4, 0)),
-        (Cluster([8, 3], 0), 3, Plan(3, 3, 0)),
-        (Cluster([16], 2), None, Plan(2, 8, 1)),
-        (Cluster([16], 2), 3, Plan(3, 5, 0.5)),
+        (Cluster([Machine(8)]), None, Plan(8, 1, 0)),
+        (Cluster([Machine(8)]), 2, Plan(2, 4, 0)),
+        (Cluster([Machine(8), Machine(3)]), 3, Plan(3, 3, 0)),
+        (Cluster([Machine(16, 2)]), None, Plan(2, 8, 1)),
+        (Cluster([Machine(16, 2)]), 3, Plan(3, 5, 0.5)),
+        (Cluster([Machine(64), Machine(4, 1)]), None, Plan(1, 4, 1)),
+        (Cluster([Machine(2, 4), Machine(32, 1)]), 4, Plan(4, 1, 0.5)),
+        (Cluster([Machine(6, 1)]), 6, Plan(6, 1, 0.1666)),
+        (Cluster([Machine(0)]), 3, Plan(3, 1, 0)),
+        (Cluster([Machine(0)], [Machine(4)] * 50), None, Plan(4, 1, 0)),
+        (Cluster([Machine(0)], [Machine(4)] * 50), 6, Plan(6, 1, 0)),
+        (Cluster([Machine(2)], [Machine(8, 1)] * 50), None, Plan(1, 8, 1)),
     ],
 )
 def test_workers_share_the_clusters_resources(cluster, workers, plan):

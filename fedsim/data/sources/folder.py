@@ -79,12 +79,12 @@ class ImageFolder(SurveyedSource):
         splits = self._splits()
         files = [pair for split in splits for pair in split]
         labels, classes = number_classes([name for _, name in files], str(self.path))
-        if len(classes) < (1 if wanted.spec else 2):
+        if len(classes) < wanted.least_classes:
             raise InputError(
                 f"data.path: found {len(classes)} folders of images in {self.path}, and two or "
                 "more classes are needed. Lay them out as CLASS/*.jpg or train/CLASS/*.jpg."
             )
-        images = self._images([ImageFile.of(path) for path, _ in files], labels, wanted.spec)
+        images = self.decoded([ImageFile.of(path) for path, _ in files], labels, wanted.spec)
         in_memory = True if wanted.format == 1 else self.in_memory
         found = survey(Reader(images, Collation()), in_memory)
         low, high = (0, _BYTE) if images.as_bytes else found.input_range
@@ -131,7 +131,7 @@ class ImageFolder(SurveyedSource):
             logger.warning("%s: images differ in size; fitting all to %dx%d.", self.path, *size)
         return 1 if all(image.is_grey for image in images) else 3, size
 
-    def _images(self, images: list[ImageFile], labels: Integers, spec: DataSpec | None) -> _Images:
+    def decoded(self, images: list[ImageFile], labels: Integers, spec: DataSpec | None) -> _Images:
         channels, size = self._format(images) if spec is None else _format_of(spec)
         require_memory(
             _LEAST_BYTES_A_PIXEL * math.prod(size), "data.image_size: one batch", "Lower it."
@@ -192,18 +192,23 @@ def _is_system_file(name: str) -> bool:
     return name.startswith(".") or name.casefold() in _SYSTEM_FILES
 
 
+def files_under(folder: Path) -> list[Path]:
+    found = (path for path in sorted(folder.rglob("*")) if path.is_file())
+    return [p for p in found if not any(map(_is_system_file, p.relative_to(folder).parts))]
+
+
+def is_image_file(path: Path) -> bool:
+    return path.suffix.lower() in _SUFFIXES
+
+
 def _labelled_images(root: Path) -> _Labelled:
     """Interleave the classes, so that the first few images cover them all."""
     by_class: list[_Labelled] = []
     strays: list[str] = []
     for folder in filter(Path.is_dir, _entries(root)):
-        files = [
-            path
-            for path in sorted(folder.rglob("*"))
-            if path.is_file() and not any(map(_is_system_file, path.relative_to(folder).parts))
-        ]
-        by_class.append([(p, folder.name) for p in files if p.suffix.lower() in _SUFFIXES])
-        strays += [str(p.relative_to(root)) for p in files if p.suffix.lower() not in _SUFFIXES]
+        files = files_under(folder)
+        by_class.append([(p, folder.name) for p in files if is_image_file(p)])
+        strays += [str(p.relative_to(root)) for p in files if not is_image_file(p)]
     if strays:
         logger.warning("%s: skipping %s, which are not images.", root, abridge(strays))
     return [pair for turn in zip_longest(*by_class) for pair in turn if pair is not None]

@@ -27,6 +27,17 @@ _BYTES_PER_INDICATOR = 8  # in float64, or in float32 with room for the rest of 
 _RESAVED_INDEX = re.compile(r"Unnamed: \d+(\.\d+)?")
 
 
+def features_as(table: Table, numbers: Numbers, spec: DataSpec) -> NDArray[np.float64]:
+    """The specification's features, found by name, as `DataSpec.expand` takes them."""
+    numeric = [table.find(n) for n in spec.features[: len(spec.features) - spec.indicators]]
+    codes = [
+        columns.known_categories_of(table, table.find(name), levels)
+        for name, levels in spec.categories.items()
+        if levels
+    ]
+    return numbers.matrix(numeric, appended=codes)
+
+
 class CsvTable(DataSource):
     """A CSV file with a header row. Text columns become one indicator for each category."""
 
@@ -69,7 +80,9 @@ class CsvTable(DataSource):
         numbers = Numbers(table, self.decimal, 'Set data.decimal = "." or ",".')
         inputs, numeric, categories = self._features(table, numbers, features)
         targets, classes = self._targets(table, numbers, names)
-        if classes and not 2 <= len(classes) <= max(_FEW_VALUES, len(targets) / 2):
+        if classes and not wanted.least_classes <= len(classes) <= max(
+            _FEW_VALUES, len(targets) / 2
+        ):
             raise InputError(
                 f"data.target: column '{names[0]}' of {self.path} has {len(classes):,} different "
                 f"values in {len(targets):,} rows ({abridge(classes, 3)}), which are no classes to "
@@ -93,13 +106,7 @@ class CsvTable(DataSource):
         for name in names:
             columns.drop_rows_without(table, name)
         numbers = Numbers(table, self.decimal, 'Set data.decimal = "." or ",".')
-        numeric = [table.find(n) for n in spec.features[: len(spec.features) - spec.indicators]]
-        codes = [
-            columns.known_categories_of(table, table.find(name), levels)
-            for name, levels in spec.categories.items()
-            if levels
-        ]
-        inputs = numbers.matrix(numeric, appended=codes)
+        inputs = features_as(table, numbers, spec)
         reader = self.model_copy(
             update={"task": "classification" if spec.classes else "regression"}
         )

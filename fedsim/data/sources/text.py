@@ -93,7 +93,7 @@ class TextSource(DataSource):
         else:
             labels, classes = number_classes(written, "data.target")
         most = max(_MAX_CLASSES_IN_A_SMALL_TABLE, len(labels) / 2)
-        if wanted.spec is not None or 2 <= len(classes) <= most:
+        if wanted.spec is not None or wanted.least_classes <= len(classes) <= most:
             return labels, classes
         if wanted.predicts_next:
             return 0 * labels, ()

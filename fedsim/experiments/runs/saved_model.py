@@ -66,14 +66,17 @@ class SavedModel:
             built = source.make(self.spec, weights.tensors)
             module = source.adapt(built, built.module) if source.lora else built.module
         load_weights(module, weights)
+        self.mention_kept_parts()
+        module.eval()
+        return module
+
+    def mention_kept_parts(self) -> None:
         if kept := self.folder.read_json(self.folder.manifest).get("kept"):
             logger.warning(
                 "The clients kept %s, so this module has their initial values. A simulation saves "
                 "each client's in %s.",
                 *(abridge(kept), self.folder.own_models.name),
             )
-        module.eval()
-        return module
 
 
 def load_model(folder: str | os.PathLike[str]) -> nn.Module:

@@ -29,7 +29,7 @@ def on_cluster(
     with connected(runtime.address, runtime.workers) as cluster:
         from fedsim.runtimes.ray.tasks import as_tasks
 
-        runtime.require_gpu_if_asked(cluster.gpus > 0)
+        runtime.require_gpu_if_asked(cluster.has_gpus)
         plan = cluster.plan(runtime.workers, cells, runtime.wants_gpu)
         local_outcomes: list[tuple[Job, JobOutcome]] = []
 

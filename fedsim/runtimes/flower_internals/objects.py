@@ -55,7 +55,7 @@ class Download:
             if not found.object_available:
                 return None
             self.contents[self._missing.pop()] = found.object_content
-        message = inflate_object_from_contents(self.id, self.contents)
+        message = inflate_object_from_contents(self.id, self.contents, keep_object_contents=True)
         if not isinstance(message, Message):
             raise MessageGoneError
         set_message_id(message, self.id)

@@ -1,19 +1,19 @@
 """Starting a private Ray that stays on loopback, or joining a cluster."""
 
 import logging
-import math
 import os
 import signal
 import site
 import socket
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
 from fedsim.core.errors import InputError
+from fedsim.runtimes.ray.placement import Cluster, Machine
 from fedsim.training.process import allocated_cpus
 
 _NO_REPORTS = {
@@ -24,36 +24,7 @@ _NO_REPORTS = {
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",  # else every start warns of a future default
 }
 _CONNECT_SECONDS = 5
-
-
-@dataclass(frozen=True)
-class Plan:
-    """How many actors to start, and what each gets."""
-
-    workers: int
-    cpus: int
-    gpus: float
-
-
-@dataclass(frozen=True)
-class Cluster:
-    cpus_by_node: list[int]
-    gpus: int
-
-    def plan(self, workers: int | None, clients: int, use_gpus: bool) -> Plan:
-        gpus, cpus = self.gpus if use_gpus else 0, sum(self.cpus_by_node)
-        workers = min(workers or min(gpus, cpus) or cpus or 1, clients)
-        if workers > cpus:
-            raise InputError(
-                f"runtime.workers: {workers} workers need a CPU each, and the cluster has {cpus}. "
-                "Lower it, or add nodes."
-            )
-        most = max(
-            each
-            for each in range(1, max(self.cpus_by_node) + 1)
-            if sum(node // each for node in self.cpus_by_node) >= workers
-        )
-        return Plan(workers, most, 1 / math.ceil(workers / gpus) if gpus else 0)
+_MOST_MACHINES = 10_000
 
 
 @contextmanager
@@ -97,14 +68,14 @@ def connected(address: str | None, workers: int | None) -> Iterator[Cluster]:
     from ray._private import ray_constants
 
     if ray.is_initialized():
-        yield _survey()
+        yield survey()
         return
     beyond_loopback = ray_constants.ENABLE_RAY_CLUSTER
     with tempfile.TemporaryDirectory(prefix="fedsim-ray-") as home:
         try:
             with _own_sigterm_handler():
                 _start(Path(home), workers) if address is None else _join(address)
-            yield _survey()
+            yield survey()
         finally:
             ray.shutdown()
             ray_constants.ENABLE_RAY_CLUSTER = beyond_loopback
@@ -140,14 +111,21 @@ def _join(address: str) -> None:
         ) from error
 
 
-def _survey() -> Cluster:
+def survey() -> Cluster:
     import ray
+    from ray._private.state import state
 
-    resources = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    return Cluster(
-        [int(node.get("CPU", 0)) for node in resources],
-        sum(int(node.get("GPU", 0)) for node in resources),
-    )
+    def machine(resources: Mapping[str, float]) -> Machine:
+        return Machine(int(resources.get("CPU", 0)), int(resources.get("GPU", 0)))
+
+    running = [machine(node["Resources"]) for node in ray.nodes() if node["Alive"]]
+    # Ray's second autoscaler publishes its node types. A count of -1 means no limit.
+    groups = getattr(state.get_cluster_config(), "node_group_configs", ())
+    possible = Counter[Machine]()
+    for group in groups:
+        is_bounded = 0 <= group.max_count < _MOST_MACHINES
+        possible[machine(group.resources)] += group.max_count if is_bounded else _MOST_MACHINES
+    return Cluster(running, list((possible - Counter(running)).elements()))
 
 
 @contextmanager

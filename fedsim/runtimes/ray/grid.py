@@ -1,9 +1,9 @@
 """A Flower `Grid` over Ray actors that keep their nodes resident."""
 
 import copy
+import logging
 import os
 import pickle
-import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -13,28 +13,38 @@ from typing import Any, Self
 import ray
 import torch
 from flwr.app import Error, Message, RecordDict
-from ray.exceptions import GetTimeoutError, RayActorError, RayTaskError
+from ray import exceptions
 
 from fedsim.core.errors import RunError
 from fedsim.federation.flower.internals import NODE_UNAVAILABLE
 from fedsim.federation.flower.simulated_grid import SimulatedGrid
 from fedsim.runtimes.host import Host, Hosting
-from fedsim.runtimes.ray.cluster import Plan
+from fedsim.runtimes.ray.import_path import ImportPath
+from fedsim.runtimes.ray.placement import PLACEMENT_SECONDS, Plan
 from fedsim.runtimes.ray.shipping import pack
 from fedsim.training.process import training_process
 
-_PLACEMENT_SECONDS = 300
+logger = logging.getLogger(__name__)
+
+_PATIENT_SECONDS = 20
+# Ray's memory monitor kills a worker with an error that is no `RayActorError`.
+_LOSSES = (
+    exceptions.RayActorError,
+    exceptions.OutOfMemoryError,
+    exceptions.NodeDiedError,
+    exceptions.WorkerCrashedError,
+    exceptions.ObjectLostError,
+)
 
 
 class _Worker:
     """The actor."""
 
-    def __init__(self, threads: int, home: str, import_path: list[str]) -> None:
+    def __init__(self, threads: int, home: str, import_path: ImportPath) -> None:
         torch.set_num_threads(threads)
         if Path(home).is_dir():
             os.environ["HOME"] = home  # a private Ray starts with a scratch one
-        # Where the files are shared, this serves imports made inside the user's functions.
-        sys.path += [folder for folder in import_path if folder not in sys.path]
+        import_path.install()
         self._settings = ExitStack()
         self._settings.enter_context(training_process())
 
@@ -64,9 +74,10 @@ class RayGrid(SimulatedGrid):
         self._hosting = hosting
         self._plan = plan
         self._actors: dict[int, Any] = {}
+        self._import_path = ray.put(ImportPath.of_this_process())
 
     def __enter__(self) -> Self:
-        self._start_missing()
+        self._start_missing(are_replacements=False)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -74,7 +85,7 @@ class RayGrid(SimulatedGrid):
             ray.kill(actor)
 
     def deliver(self, messages: list[Message]) -> Iterator[Message]:
-        self._start_missing()
+        self._start_missing(are_replacements=True)
         by_worker: dict[int, list[Message]] = defaultdict(list)
         for message in messages:
             by_worker[self._worker_of[message.metadata.dst_node_id]].append(message)
@@ -88,39 +99,54 @@ class RayGrid(SimulatedGrid):
         for worker, call in calls.items():
             try:
                 yield from ray.get(call)
-            except RayActorError:
-                del self._actors[worker]
-                error = Error(NODE_UNAVAILABLE, f"Ray worker {worker} died")
+            except _LOSSES as loss:
+                ray.kill(self._actors.pop(worker))
+                is_full = isinstance(loss, exceptions.OutOfMemoryError)
+                fate = "ran out of memory" if is_full else "died"
+                error = Error(NODE_UNAVAILABLE, f"Ray worker {worker} {fate}")
                 yield from (Message(error, reply_to=message) for message in by_worker[worker])
 
-    def _start_missing(self) -> None:
-        missing = [worker for worker in range(self._plan.workers) if worker not in self._actors]
-        if not missing:
+    def _start_missing(self, are_replacements: bool) -> None:
+        plan = self._plan
+        if not (missing := [w for w in range(plan.workers) if w not in self._actors]):
             return
-        actor_class = ray.remote(_Worker).options(
-            num_cpus=self._plan.cpus, num_gpus=self._plan.gpus, scheduling_strategy="SPREAD"
-        )
-        arguments = self._plan.cpus, str(Path.home()), sys.path
-        started: dict[int, Any] = {worker: actor_class.remote(*arguments) for worker in missing}
-        self._actors |= started
-        placed = [actor.placed.remote() for actor in started.values()]
-        loaded = [
-            actor.load.remote(pack(self._hosting.recipe(worker, self._plan.workers)))
-            for worker, actor in started.items()
-        ]
+        self._start(missing, plan.cpus)
         try:
-            ray.get(placed, timeout=_PLACEMENT_SECONDS)
-            ray.get(loaded)
-        except GetTimeoutError as error:
+            unplaced = self._unplaced(missing, _PATIENT_SECONDS)
+            if unplaced and are_replacements:
+                logger.warning("The cluster has no room left, so workers now share their CPUs.")
+                self._start(unplaced, 0)
+            elif unplaced:
+                logger.warning("Waiting for Ray to place %d workers.", len(unplaced))
+            if unplaced := self._unplaced(unplaced, PLACEMENT_SECONDS):
+                raise RunError(
+                    f"Ray found no place for {len(unplaced)} workers of {plan.cpus} CPUs in "
+                    f"{PLACEMENT_SECONDS} s. Free the cluster, or lower runtime.workers."
+                )
+            recipes = ((w, pack(self._hosting.recipe(w, plan.workers))) for w in missing)
+            ray.get([self._actors[worker].load.remote(recipe) for worker, recipe in recipes])
+        except (*_LOSSES, exceptions.RayTaskError) as error:
             raise RunError(
-                f"Ray found no place for {len(missing)} workers of {self._plan.cpus} CPUs in "
-                f"{_PLACEMENT_SECONDS} s. Free the cluster, or lower runtime.workers."
+                "A Ray worker could not start. Every machine needs this version of fedsim, the "
+                f"packages that your files import, and memory for its share.\n{error}"
             ) from error
-        except (RayActorError, RayTaskError) as error:
-            raise RunError(
-                "A Ray worker could not start. Every machine needs this version of fedsim and the "
-                f"packages that your files import.\n{error}"
-            ) from error
+
+    def _start(self, workers: list[int], reserved_cpus: int) -> None:
+        actor_class = ray.remote(_Worker).options(
+            num_cpus=reserved_cpus, num_gpus=self._plan.gpus, scheduling_strategy="SPREAD"
+        )
+        for worker in workers:
+            if worker in self._actors:
+                ray.kill(self._actors[worker])
+            arguments = self._plan.cpus, str(Path.home()), self._import_path
+            self._actors[worker] = actor_class.remote(*arguments)
+
+    def _unplaced(self, workers: list[int], seconds: float) -> list[int]:
+        calls = {self._actors[worker].placed.remote(): worker for worker in workers}
+        _, pending = (
+            ray.wait(list(calls), num_returns=len(calls), timeout=seconds) if calls else ((), ())
+        )
+        return [calls[call] for call in pending]
 
 
 def _shared_records(messages: list[Message]) -> dict[int, Any]:

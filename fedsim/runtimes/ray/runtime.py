@@ -18,6 +18,11 @@ class RayRuntime(HostingRuntime):
     """A cluster to join: "host:port" or "auto". Left out: a private Ray on this machine."""
 
     def check(self) -> None:
+        if "://" in (self.address or ""):
+            raise InputError(
+                "runtime.address: fedsim does not work through Ray Client or Ray's job server. Run "
+                'it on a machine of the cluster, with runtime.address = "auto".'
+            )
         if importlib.util.find_spec("ray") is None:
             raise InputError(
                 "runtime.kind: Ray is not installed. Run `pip install '.[ray]'` in fedsim's "
@@ -31,7 +36,7 @@ class RayRuntime(HostingRuntime):
         with connected(self.address, self.workers) as cluster:
             from fedsim.runtimes.ray.grid import RayGrid
 
-            self.require_gpu_if_asked(cluster.gpus > 0)
+            self.require_gpu_if_asked(cluster.has_gpus)
             with RayGrid(hosting, cluster.plan(self.workers, clients, self.wants_gpu)) as grid:
                 yield grid
 

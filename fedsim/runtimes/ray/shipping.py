@@ -15,7 +15,7 @@ from fedsim.core.locations import is_users_file
 from fedsim.core.user_code import LOADED_PREFIX
 
 # Actors have these installed, even where this process runs them from a source checkout.
-_INSTALLED_EVERYWHERE = ("fedsim", "flwr", "numpy", "ray", "torch")
+INSTALLED_EVERYWHERE = ("fedsim", "flwr", "numpy", "ray", "torch")
 
 
 class _Pickler(cloudpickle.CloudPickler):
@@ -53,7 +53,7 @@ def pack(value: object) -> bytes:
 
 
 def _is_users_module(name: str, module: object) -> bool:
-    if not isinstance(module, ModuleType) or name.partition(".")[0] in _INSTALLED_EVERYWHERE:
+    if not isinstance(module, ModuleType) or name.partition(".")[0] in INSTALLED_EVERYWHERE:
         return False
     file = vars(module).get("__file__")
     is_users = name.startswith(LOADED_PREFIX) or (bool(file) and is_users_file(Path(str(file))))

@@ -1,0 +1,70 @@
+"""`fedsim predict` and `fedsim export`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedsim.core.errors import InputError
+from fedsim.core.storage.atomic import write_atomically
+from fedsim.core.storage.folders import require_empty
+from fedsim.data.tables.writer import to_csv
+
+Run = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]
+Module = Annotated[
+    str | None,
+    typer.Option(
+        "--model", metavar="FILE.py:NAME", help="The run's model, if it was live or moved."
+    ),
+]
+
+
+def predict(
+    folder: Run,
+    inputs: Annotated[
+        Path,
+        typer.Argument(
+            metavar="INPUT", help="A CSV table, a .txt with a text a line, images, or a .npy array."
+        ),
+    ],
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE.csv", help="A new file. Default: print the rows.")
+    ] = None,
+    encoding: Annotated[str | None, typer.Option(help="The input's, such as cp1251.")] = None,
+    module: Module = None,
+) -> None:
+    """Apply a run's model to new rows, images or texts."""
+    if out is not None and (out.exists() or not out.parent.is_dir()):
+        raise InputError(
+            f"--out {out}: name a new file in a folder that exists. Nothing is overwritten."
+        )
+    try:
+        "".encode(encoding or "utf-8")
+    except (LookupError, ValueError) as error:
+        raise InputError(
+            f"--encoding: '{encoding}' is not known. Give one such as cp1251."
+        ) from error
+    from fedsim.experiments.serving.predict import predictions
+    from fedsim.experiments.serving.predictor import Predictor
+
+    rows = predictions(Predictor.of(folder, module), inputs, encoding)
+    if out is None:
+        sys.stdout.write(to_csv(rows))
+    else:
+        write_atomically(out, to_csv(rows))
+        print(f"Wrote {len(rows):,} predictions to {out}.")
+
+
+def export(
+    folder: Run,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder.")] = Path("exported"),
+    module: Module = None,
+) -> None:
+    """Write a run's model with its preprocessing, for use without fedsim."""
+    require_empty(out)
+    from fedsim.experiments.serving.export import export
+    from fedsim.experiments.serving.predictor import Predictor
+
+    export(Predictor.of(folder, module), out)
+    print(f"Wrote {out}. Its predict.py needs only PyTorch, and shows how to call model.pt2.")

@@ -1,0 +1,65 @@
+"""The data specification of a server that has no data, and the summaries that it may come from."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from fedsim.core.errors import InputError
+from fedsim.core.storage.atomic import write_atomically
+from fedsim.core.storage.formats import FORMAT
+from fedsim.core.storage.text_files import read_text
+from fedsim.data.pooled_spec import pooled_spec
+from fedsim.data.site_summary import SiteSummary
+from fedsim.data.sources.table import CsvTable
+from fedsim.data.spec import DataSpec
+from fedsim.data.tables.reading import read_table
+from fedsim.data.written_spec import WrittenSpec
+from fedsim.experiments.run_folder import RunFolder
+from fedsim.experiments.runs.request import Request, drafted
+from fedsim.experiments.scenario.draft import Draft
+from fedsim.experiments.scenario.scenario import Scenario, check_scenario, validate_section
+
+
+def read_spec(paths: list[Path], scenario: Scenario) -> DataSpec:
+    """From a run folder, a TOML file, or summaries."""
+    if all(path.suffix == ".json" for path in paths):
+        spec = pooled_spec({str(path): _summary(path) for path in paths}, scenario.data)
+        if len(spec.classes) == 1:
+            raise InputError(f"--spec: all sites have only the class '{spec.classes[0]}'. Add one.")
+        return spec
+    if paths[1:]:
+        raise InputError("--spec: give one run folder, one TOML file, or each site's summary.")
+    if paths[0].suffix != ".toml":
+        return RunFolder.existing(paths[0]).read_spec()
+    draft = Draft.read(paths[0])
+    try:
+        written: WrittenSpec = validate_section(WrittenSpec, "", draft.values, draft)
+        return written.for_source(scenario.data, scenario.model.tokenizer())
+    except InputError as error:
+        raise draft.locate(error) from error
+
+
+def write_summary(source: str, overrides: dict[str, Any], out: Path) -> SiteSummary:
+    if out.exists() or out.suffix != ".json" or not out.parent.is_dir():
+        raise InputError(f"--out {out}: name a new .json file, in a folder that exists.")
+    with drafted(source, Request(overrides, {}, None, True)) as draft:
+        scenario = check_scenario(draft, {})
+        wanted = replace(scenario.wanted_of_data(FORMAT), is_one_site=True, column=None)
+        data = scenario.data
+        if (column := scenario.wanted_of_data(FORMAT).column) and isinstance(data, CsvTable):
+            has_it = read_table(data.path, data.encoding, "data.encoding").match(column)
+            wanted = replace(wanted, column=has_it)  # it names the site, and is no feature
+        summary = SiteSummary.of(data.load(wanted))
+    write_atomically(out, summary.model_dump_json(indent=1))
+    return summary
+
+
+def _summary(path: Path) -> SiteSummary:
+    try:
+        return SiteSummary.model_validate_json(read_text(path))
+    except ValidationError as error:
+        raise InputError(
+            f"--spec: {path} is no site's summary. Write one with `fedsim deploy summarise`."
+        ) from error

@@ -1,0 +1,1 @@
+"""Using a finished run: predictions, and an export that needs no fedsim."""

@@ -1,0 +1,126 @@
+import csv
+import io
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from support import invoke, write_reviews
+
+ROWS = [
+    (20 + n * 7 % 50, "fm"[n % 2], -1 if n * 7 % 50 < 25 else 1, 100.5 + 3 * (n * 7 % 50))
+    for n in range(90)
+]
+WITHOUT_FEDSIM = """
+import runpy, sys
+sys.modules["fedsim"] = None
+del sys.argv[0]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+def predicted(folder, source):
+    result = invoke("predict", folder, source)
+    assert result.exit_code == 0, result.stderr
+    return list(csv.DictReader(io.StringIO(result.stdout)))
+
+
+def exported(folder, *inputs):
+    result = invoke("export", folder, "--out=out")
+    assert result.exit_code == 0, result.stderr
+    command = [sys.executable, "-c", WITHOUT_FEDSIM, "out/predict.py", *inputs]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
+
+
+def table_run(run, target, other):
+    Path("t.csv").write_text(
+        "age,sex,kind,price\n" + "".join(",".join(map(str, r)) + "\n" for r in ROWS)
+    )
+    data = {"name": "table", "path": "t.csv", "target": target, "ignore": [other]}
+    keys = {"rounds": 30, "data": data, "partition.clients": 2, "server.evaluate_every": 0}
+    return run(keys | {"model.name": "linear", "client.lr": 0.1}).folder
+
+
+def test_new_rows_get_the_tables_own_labels_however_they_were_saved(run):
+    folder = table_run(run, "kind", "price")
+    Path("new.csv").write_bytes("Note;SEX;Age\r\nä;F;21,5\r\n\r\nb;m;68\r\n".encode("cp1252"))
+    rows = predicted(folder, "new.csv")
+    assert [(row["line"], row["prediction"]) for row in rows] == [("2", "-1"), ("4", "1")]
+    assert all(0.9 < float(row["probability"]) <= 1 for row in rows)
+    assert invoke("predict", folder, "new.csv", "--out=p.csv").exit_code == 0
+    assert "Nothing is overwritten" in invoke("predict", folder, "new.csv", "--out=p.csv").stderr
+    Path("bad.csv").write_text("sex,years\nf,3\n")
+    assert "has no column 'age'" in invoke("predict", folder, "bad.csv").stderr
+
+
+def test_a_regression_comes_in_its_units_also_from_the_export(run):
+    folder, mean = table_run(run, "price", "kind"), np.mean([row[3] for row in ROWS])
+    Path("new.csv").write_text("sex,age\nf,30\nm,60\nm,\n")
+    values = [float(row["prediction"]) for row in predicted(folder, "new.csv")]
+    assert values[:2] == pytest.approx([130.5, 220.5], abs=0.1)
+    assert values[2] == pytest.approx(mean, abs=5)
+    assert list(map(float, exported(folder, "new.csv"))) == pytest.approx(values)
+
+
+def test_images_are_fitted_and_scaled_as_in_training(run):
+    random = np.random.default_rng(0)
+    for name, channel in (("red", 0), ("=blue", 2)):
+        Path("photos", name).mkdir(parents=True)
+        for number in range(12):
+            pixels = random.integers(90, size=(12, 12, 3), dtype=np.uint8)
+            pixels[..., channel] += 160
+            Image.fromarray(pixels).save(f"photos/{name}/{number}.png")
+    keys = {"rounds": 5, "data": {"name": "folder", "path": "photos"}, "partition.clients": 2}
+    folder = run(keys | {"model.name": "resnet", "model.depth": 8, "client.epochs": 4}).folder
+    Path("new").mkdir()
+    Image.new("RGB", (40, 30), (200, 40, 40)).save("new/a.jpg")
+    Image.new("RGBA", (9, 9), (40, 40, 200, 255)).save("new/b.png")
+    found = [(row["file"], row["prediction"]) for row in predicted(folder, "new")]
+    assert found == [("a.jpg", "red"), ("b.png", "'=blue")]
+    assert exported(folder, "new/a.jpg", "new/b.png") == ["red", "=blue"]
+
+
+def test_digits_are_read_from_pictures_and_arrays_alike(run):
+    from sklearn.datasets import load_digits
+
+    digits, folder = load_digits(), run({"rounds": 10, "partition.kind": "iid"}).folder
+    Path("new").mkdir()
+    for number in range(10):
+        Image.fromarray((digits.images[number] * 255 / 16).round().astype(np.uint8)).save(
+            f"new/{number}.png"
+        )
+    labels = [row["prediction"] for row in predicted(folder, "new")]
+    assert np.mean(np.array(labels, int) == digits.target[:10]) >= 0.8
+    np.save("wrong.npy", digits.images)
+    assert "in the shape ['n', 1, 8, 8]" in invoke("predict", folder, "wrong.npy").stderr
+
+
+def test_texts_get_the_labels_that_the_module_gives_them(run):
+    write_reviews(Path("reviews.csv"), 60)
+    data = {"name": "text", "path": "reviews.csv", "length": 8, "test_fraction": 0}
+    result = run({"rounds": 8, "data": data, "partition.clients": 2, "client.optimizer": "adam"})
+    with Path("reviews.csv").open() as file:
+        texts, labels = zip(*list(csv.reader(file))[1:], strict=True)
+    Path("new.txt").write_text("\n".join(texts))
+    found = [row["prediction"] for row in predicted(result.folder, "reviews.csv")]
+    assert np.mean(np.array(found) == labels) == pytest.approx(result.summary["train_accuracy"])
+    assert exported(result.folder, "new.txt") == found
+
+
+def test_a_module_that_branches_on_its_data_predicts_but_is_not_exported(run):
+    Path("net.py").write_text(
+        "from torch import nn\nclass Net(nn.Linear):\n"
+        "    def __init__(self): super().__init__(3, 2)\n"
+        "    def forward(self, x): return super().forward(x if x.sum() > 0 else -x)\n"
+    )
+    result = run(
+        {"rounds": 1, "model.name": "net.py:Net"}, data=(torch.rand(40, 3), torch.arange(40) % 2)
+    )
+    np.save("new.npy", inputs := torch.rand(5, 3))
+    wanted = result.model(inputs).argmax(dim=1).tolist()
+    assert [int(row["prediction"]) for row in predicted(result.folder, "new.npy")] == wanted
+    assert "torch.export cannot capture" in invoke("export", result.folder, "--out=out").stderr
+    assert not Path("out").exists()
