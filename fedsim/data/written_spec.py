@@ -41,7 +41,7 @@ class WrittenSpec(Options):
                 TypeAdapter(Spread | _Labels).validate_python(column)
             except ValidationError as error:
                 raise ValueError(
-                    f"'{name}' takes a list of categories, or {{ mean = M, std = S }} with S above 0"
+                    f"'{name}' takes a list of categories, or a mean and a std above 0"
                 ) from error
         return columns
 

@@ -122,16 +122,18 @@ class Proxy:
         """Whether anything has changed."""
         present, following = self._bundle.folder, self._bundle.next_certificates
         is_rotating = following.exists()
-        listed = (folder / keys.AUTHORITY for folder in (present, *[following] * is_rotating))
-        authorities = b"".join(
-            x509.load_pem_x509_certificate(read_bytes(path)).public_bytes(Encoding.PEM)
-            for path in listed
-        )
         # Copies, so that no user's path needs quoting. They change only when a rotation ends.
         files = {
             name: (is_rotating and self._files.get(name)) or read_bytes(present / name)
-            for name in (keys.CERTIFICATE, keys.SERVER_KEY)
+            for name in (keys.CERTIFICATE, keys.SERVER_KEY, keys.AUTHORITY)
         }
+        listed = files[keys.AUTHORITY] + (
+            read_bytes(following / keys.AUTHORITY) if is_rotating else b""
+        )
+        certificates = x509.load_pem_x509_certificates(listed)
+        authorities = b"".join(
+            certificate.public_bytes(Encoding.PEM) for certificate in certificates
+        )
         kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
         files["nginx.conf"] = _CONFIGURATION.format(
             temporary=" ".join(f"{kind}_temp_path {kind};" for kind in kinds),

@@ -94,7 +94,7 @@ def test_lost_requests_and_answers_change_nothing(site, run):
 @pytest.mark.parametrize(
     ("name", "keys", "long_ones"),
     [
-        ("admm", {"strategy.name": "fedadmm-insa"}, [("silence", 35), ("server killed", 50)]),
+        ("admm", {"strategy.name": "fedadmm"}, [("silence", 35), ("server killed", 50)]),
         ("secure", SECURE, [("refusal", 70), ("server killed", 0)]),
         ("deadline", {"server.deadline": 3}, [("silence", 45), ("server killed", 0)]),
     ],

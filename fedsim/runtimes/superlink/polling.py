@@ -2,7 +2,7 @@
 
 import time
 
-_SHORTEST = 0.02
+_SHORTEST = 0.04
 _SHARE = 0.1
 
 
