@@ -50,8 +50,8 @@ def _reconstruction(results: list[Result]) -> str:
     samples = sum(result["settings"]["samples"] for result in results)
     if recovered := sum(result["recovered"] for result in results):
         worst = max(results, key=lambda result: result["recovered"])
-        share = "all" if worst["recovered"] == recovered else f"{worst['recovered']:,} of them"
-        return f"the attack recovered {recovered:,} of {samples:,} samples, {share} {_from(worst)}"
+        share = "" if worst["recovered"] == recovered else f", {worst['recovered']:,} of them"
+        return f"the attack recovered {recovered:,} of {samples:,} samples{share} {_from(worst)}"
     worst = min(results, key=lambda result: result["mse"] / (result["blind_scores"]["mse"] or 1))
     if beats_blind_guess(worst):
         return f"no sample was recovered, but the attack beat a blind guess {_from(worst)}"

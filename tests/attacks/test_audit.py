@@ -44,7 +44,7 @@ def test_it_says_that_noise_at_the_server_comes_after_the_update():
     options = "--noise=1", "--iterations=60", "--set=record.clients=[3]"
     printed = " ".join(invoke("audit", "a.toml", *options).stdout.split())
     assert "the attacks see each update before the noise" in printed
-    assert "recovered 4 of 4 samples, all from client 3 in round 2" in printed
+    assert "recovered 4 of 4 samples from client 3 in round 2" in printed
 
 
 def test_the_first_and_last_participations_are_recorded(run):

@@ -71,7 +71,11 @@ def test_the_command_finds_every_member_of_a_bare_update(run):
 
 @pytest.mark.parametrize(
     ("keys", "least"),
-    [({"compression.kind": "top-k"}, 0.75), ({"model.name": "cnn"}, 0.9), ({}, 0.99)],
+    [
+        ({"compression.kind": "top-k"}, 0.75),
+        pytest.param({"model.name": "cnn"}, 0.9, marks=pytest.mark.slow),
+        ({}, 0.99),
+    ],
 )
 def test_members_are_found_and_those_who_never_took_part_are_not(keys, least, run):
     folder = run(KEYS | keys).folder

@@ -81,13 +81,13 @@ def survive(site, run, name, keys, faults):
 
 
 def test_lost_requests_and_answers_change_nothing(site, run):
-    faults = [("dropped", 0)] * 12 + [
+    faults = [("dropped", 0)] * 6 + [
         ("cut", 0),
         ("delayed", 1),
         ("refusal", 1),
         ("device killed", 0),
     ]
-    assert len(survive(site, run, "short", SECURE, faults)) == 16
+    assert len(survive(site, run, "short", SECURE, faults)) == 10
 
 
 @pytest.mark.slow

@@ -20,6 +20,7 @@ from fedsim.runtimes.superlink.portable import Files, write_files
 logger = logging.getLogger(__name__)
 
 _MOST_BYTES = 64 * 2**20
+_COPY = "fedsim-libraries-"
 
 
 @dataclass(frozen=True)
@@ -49,11 +50,11 @@ class ImportPath:
 
     def install(self) -> None:
         """After the worker's own folders, so that its installed packages come first."""
-        new = [folder for folder in self.folders if folder not in sys.path]
-        sys.path += new
-        if self.files and new:  # a worker that serves several tasks has them already
+        sys.path += [folder for folder in self.folders if folder not in sys.path]
+        # A worker that serves several tasks has them already.
+        if self.files and not any(Path(folder).name.startswith(_COPY) for folder in sys.path):
             # Workers are killed when they are done, so the copy goes where Ray keeps its own.
             node: Any = ray._private.worker._global_node
             session = node.get_session_dir_path()
-            sys.path.append(copy := tempfile.mkdtemp(prefix="fedsim-", dir=session))
+            sys.path.append(copy := tempfile.mkdtemp(prefix=_COPY, dir=session))
             write_files(Path(copy), self.files)
