@@ -49,6 +49,8 @@ bench: install .venv-pfl
 	$(BIN)/python benchmarks/limit.py $(ARGS)
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/deployment.py
+	$(BIN)/python benchmarks/secure_aggregation.py
+	$(BIN)/python benchmarks/dp_sgd.py
 	$(BIN)/python benchmarks/tables.py
 	$(BIN)/python benchmarks/graph_scaling.py
 	$(BIN)/python benchmarks/accounting.py

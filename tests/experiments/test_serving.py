@@ -61,6 +61,9 @@ def test_a_regression_comes_in_its_units_also_from_the_export(run):
     Path("new.csv").write_text("sex,age\nf,30\nm,60\nm,\n")
     values = [float(row["prediction"]) for row in predicted(folder, "new.csv")]
     assert values[:2] == pytest.approx([130.5, 220.5], abs=0.1)
+    assert (
+        "line 4: empty cells take the training mean" in invoke("predict", folder, "new.csv").stderr
+    )
     assert values[2] == pytest.approx(mean, abs=5)
     assert list(map(float, exported(folder, "new.csv"))) == pytest.approx(values)
 

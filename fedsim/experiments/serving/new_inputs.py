@@ -46,6 +46,8 @@ def read_inputs(path: Path, predictor: Predictor, encoding: str | None) -> NewIn
     if spec.kind == "table":
         table = read_table(path, encoding, "--encoding")
         rows = features_as(table, _numbers(table), spec)
+        if lines := table.lines[np.isnan(rows).any(axis=1)].tolist():
+            logger.warning("%s, line %s: empty cells take the training mean.", path, abridge(lines))
         return NewInputs(
             "line", table.lines.tolist(), _unlabelled(torch.from_numpy(rows), predictor)
         )

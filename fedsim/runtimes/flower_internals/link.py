@@ -71,6 +71,11 @@ class Control:
         )
         self._tasks = RuntimeHttpClient.from_server_address(address, False, authority, [proof])
 
+    def close(self) -> None:
+        """The SuperLink does not end while a connection to it is open."""
+        self._client.close()
+        self._tasks.close()
+
     def register(self, public_key: bytes) -> None:
         self._client.RegisterNode(control_pb2.RegisterNodeRequest(public_key=public_key))
 

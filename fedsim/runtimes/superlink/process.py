@@ -4,7 +4,7 @@ import os
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -57,7 +57,8 @@ def superlink(scratch: Path) -> Iterator[SuperLink]:
         while not _answers(control):
             process.require_alive()
             time.sleep(0.1)
-        yield SuperLink(port, control, process)
+        with closing(control):
+            yield SuperLink(port, control, process)
 
 
 def _answers(control: Control) -> bool:
