@@ -150,6 +150,9 @@ def test_a_run_gives_the_plain_model_and_metrics(keys, run):
         assert ours.get("dropped") == theirs.get("dropped")
         same = theirs.keys() - {"seconds", "dropped", "bytes_up", "bytes_down"}
         same -= {"simulated_seconds", "client_seconds"}
+        if "void" in theirs:  # no sum is revealed, and the loss is part of it
+            assert "local_loss" not in ours
+            same -= {"local_loss"}
         assert {n: ours[n] for n in same} == pytest.approx({n: theirs[n] for n in same}, abs=1e-6)
     assert ("devices" in keys) == any("late" in row.get("dropped", {}) for row in secure.metrics)
 
