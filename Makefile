@@ -1,17 +1,25 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALLED := .venv/.installed
+PIP := $(BIN)/python -m pip install --constraint constraints.txt
 
-.PHONY: install demo test pytest test-slow lint docs bench images try-images
+.PHONY: install demo test pytest test-slow test-lowest lint docs site bench images try-images
 
-install: $(INSTALLED)
-
-$(INSTALLED): pyproject.toml constraints.txt
+$(BIN)/python:
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+
+.venv/.base: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python scripts/install_torch.py
+	$(PIP) --editable .
 	touch $@
 
-demo: install
+.venv/.installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python scripts/install_torch.py
+	$(PIP) --editable '.[dev]'
+	touch $@ .venv/.base
+
+install: .venv/.installed
+
+demo: .venv/.base
 	$(BIN)/fedsim run demo
 
 lint: install
@@ -25,11 +33,18 @@ pytest: install
 	$(BIN)/pytest --numprocesses 3 --dist loadgroup
 
 test: install
-	$(MAKE) --jobs 2 lint pytest
+	$(MAKE) --jobs 2 lint site pytest
 
 test-slow: install .venv-vision/.installed
 	$(BIN)/pytest -m 'slow and not vision'
 	.venv-vision/bin/pytest -m vision
+
+# The oldest release of each library that pyproject.toml admits. pip cannot choose so, and uv can.
+test-lowest: install
+	$(BIN)/uv venv --clear --seed --python $(BIN)/python .venv-lowest
+	$(BIN)/uv pip install --python .venv-lowest --resolution lowest-direct --editable '.[datasets,hf,ray,tensorboard]'
+	.venv-lowest/bin/python -m pip install --editable '.[dev]'
+	.venv-lowest/bin/pytest --numprocesses 3 --dist loadgroup
 
 # torchvision imports only beside the build of PyTorch that it was made for.
 .venv-vision/.installed: pyproject.toml
@@ -38,7 +53,10 @@ test-slow: install .venv-vision/.installed
 	touch $@
 
 docs: install
-	$(BIN)/python -m fedsim.experiments.scenario.reference > docs/scenario-reference.md
+	$(BIN)/python -m fedsim.experiments.scenario.reference > docs/reference/scenario-keys.md
+
+site: install
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 .venv-pfl:
 	$(PYTHON) -m venv $@
@@ -48,6 +66,7 @@ bench: install .venv-pfl
 	$(BIN)/python benchmarks/compare.py --pfl .venv-pfl/bin/python $(ARGS)
 	$(BIN)/python benchmarks/limit.py $(ARGS)
 	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/flower_app.py
 	$(BIN)/python benchmarks/deployment.py
 	$(BIN)/python benchmarks/secure_aggregation.py
 	$(BIN)/python benchmarks/dp_sgd.py

@@ -5,7 +5,7 @@ import sys
 import tomllib
 from pathlib import Path
 
-FOR_ATTACKS_AND_SIMULATION = {"optuna", "scikit-image", "scikit-learn"}
+FOR_ATTACKS_AND_SIMULATION = {"optuna", "pandas", "scikit-image", "scikit-learn"}
 LEFT_OUT = {
     "server": FOR_ATTACKS_AND_SIMULATION,
     "device": FOR_ATTACKS_AND_SIMULATION | {"dp-accounting", "matplotlib", "scipy", "torchdiffeq"},

@@ -14,9 +14,11 @@ from fedsim.core.moved_modules import MovedModules
 if TYPE_CHECKING:
     from fedsim.core.errors import InputError, RunError
     from fedsim.experiments.api import resume, run
-    from fedsim.experiments.flower_apps import run_flower
+    from fedsim.experiments.flower_apps.hosting import run_flower
+    from fedsim.experiments.reports.api import Report, report
     from fedsim.experiments.runs.result import Result
     from fedsim.experiments.runs.saved_model import load_model
+    from fedsim.experiments.sweeps.api import sweep
     from fedsim.federation.cohort import Cohort
     from fedsim.federation.replies import Replies
     from fedsim.federation.strategy import Aggregate, Federation, Server, Strategy, Update
@@ -44,6 +46,7 @@ __all__ = [
     "PersonalStrategy",
     "Pull",
     "Replies",
+    "Report",
     "Result",
     "RunError",
     "SelectingStrategy",
@@ -51,9 +54,11 @@ __all__ = [
     "Strategy",
     "Update",
     "load_model",
+    "report",
     "resume",
     "run",
     "run_flower",
+    "sweep",
 ]
 
 _HOMES = {
@@ -62,7 +67,9 @@ _HOMES = {
     "fedsim.federation.cohort": ("Cohort",),
     "fedsim.federation.replies": ("Replies",),
     "fedsim.federation.strategy": ("Aggregate", "Federation", "Server", "Strategy", "Update"),
-    "fedsim.experiments.flower_apps": ("run_flower",),
+    "fedsim.experiments.flower_apps.hosting": ("run_flower",),
+    "fedsim.experiments.reports.api": ("Report", "report"),
+    "fedsim.experiments.sweeps.api": ("sweep",),
     "fedsim.experiments.runs.result": ("Result",),
     "fedsim.experiments.runs.saved_model": ("load_model",),
     "fedsim.federation.strategy_kinds": (

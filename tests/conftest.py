@@ -64,7 +64,7 @@ def run(tmp_path):
 def reference_data():
     if "FEDSIM_TEST_DATA" not in os.environ:
         pytest.skip(
-            "set FEDSIM_TEST_DATA to the folder of reference data (see docs/contributing.md)"
+            "set FEDSIM_TEST_DATA to the folder of reference data (see docs/how-to/contributing.md)"
         )
     return Path(os.environ["FEDSIM_TEST_DATA"])
 

@@ -14,8 +14,8 @@ from fedsim.experiments.scenario.draft import Draft
 from fedsim.experiments.scenario.scenario import check_scenario
 from fedsim.experiments.scenario.sections import SECTIONS
 
-PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
-TUTORIALS = [page for page in PAGES if page.name.startswith("tutorial")]
+PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").rglob("*.md"))]
+TUTORIALS = [page for page in PAGES if page.parent.name == "tutorials"]
 
 
 def blocks(page, language):

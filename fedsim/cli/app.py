@@ -77,7 +77,8 @@ def _options(
 @app.command()
 def run(
     scenario: Annotated[
-        str | None, typer.Argument(help="A TOML file or a bundled name. Default: demo.")
+        str | None,
+        typer.Argument(help="A TOML file, a bundled name or a Flower app's folder. Default: demo."),
     ] = None,
     overrides: Overrides = None,
     out: NewRunFolder = None,

@@ -12,6 +12,7 @@ import typer
 
 from fedsim.core.errors import InputError, RunError
 from fedsim.core.storage.disk_space import UNWRITABLE, scratch_root
+from fedsim.experiments.reports.table import aligned
 from fedsim.experiments.runs.signals import Interrupted
 from fedsim.experiments.scenario.draft import parse_override
 
@@ -66,22 +67,22 @@ def parse_overrides(overrides: list[str] | None) -> dict[str, Any]:
 
 
 def print_summary(summary: dict[str, Any], folder: Path) -> None:
-    from fedsim.experiments.runs.display import aligned, headline_metrics, model_figures
+    from fedsim.experiments.runs.display import headline_metrics, model_figures
 
     up, down = summary["bytes_up"] / 1e6, summary["bytes_down"] / 1e6
-    simulated = summary.get("simulated_seconds")
+    simulated, epochs = summary.get("simulated_seconds"), summary.get("local_epochs")
     lines = {
         "status": summary["status"],
         "rounds": f"{summary['rounds']} in {summary['seconds']:.1f} s"
         + f", of which {summary['void_rounds']} were void" * bool(summary["void_rounds"]),
         **headline_metrics(summary),
         **model_figures(summary),
-        "local epochs": f"{summary['local_epochs']:,.10g}",
+        **({} if epochs is None else {"local epochs": f"{epochs:,.10g}"}),
         "megabytes": f"{up:,.2f} up, {down:,.2f} down",
         **({} if simulated is None else {"simulated time": f"{simulated:,.1f} s"}),
         "run folder": str(folder),
     }
-    print(aligned(lines))
+    print_table([*map(list, lines.items())])
     if devices := summary.get("devices"):
         names = list(dict.fromkeys(name for own in devices.values() for name in own))
         rows = [[device, *(_figure(own.get(n)) for n in names)] for device, own in devices.items()]
@@ -96,7 +97,4 @@ def _figure(value: float | None) -> str:
 
 
 def print_table(rows: list[list[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        line = "  ".join(map(str.ljust, row, widths)).rstrip()
-        print("".join(c if c.isprintable() else " " for c in line))  # no escape codes from a name
+    print(aligned(rows))

@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from fedsim.cli.common import Overrides, parse_overrides, print_summary, print_table
+from fedsim.core.systems import require_posix
 from fedsim.deploy.addresses import Address
 from fedsim.deploy.server_bundle import ServerBundle, Submission
 from fedsim.deploy.status import Status, ago, duration
@@ -24,6 +25,12 @@ Server = Annotated[Path, typer.Argument(metavar="SERVER", help="The server's bun
 Run = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder, under the server's runs/.")]
 Name = Annotated[str, typer.Argument(help="The device's name.")]
 Detach = Annotated[bool, typer.Option("--detach", help="Return at once.")]
+
+
+@app.callback()
+def _on_this_system(context: typer.Context) -> None:
+    if context.invoked_subcommand != "summarise":
+        require_posix("`fedsim deploy`")
 
 
 @app.command()

@@ -16,7 +16,7 @@ from fedsim.experiments.runs.overview import overview
 from fedsim.experiments.runs.population import label_counts
 from fedsim.experiments.runs.request import Request, drafted
 from fedsim.experiments.scenario.scenario import check_scenario
-from fedsim.training.backends.choice import choose_backend
+from fedsim.federation.node.node import backend_for
 from fedsim.training.process import training_process
 
 _SHOWN_CLIENTS, _SHOWN_CLASSES = 20, 12
@@ -28,9 +28,9 @@ def preview(source: str | None, overrides: dict[str, Any], out: Path | None) -> 
         mention_what_only_a_sweep_uses(scenario)
         folder = RunFolder.new(out, scenario.name)
         experiment = Experiment.prepare(scenario)
-        setup, on_gpu = experiment.setup, scenario.runtime.device_here().type == "cuda"
+        setup = experiment.setup
         require_room_for_state(scenario, experiment.coordinator.federation, setup, folder.path)
-        choice = choose_backend(setup.backend, setup.model, setup.examples, setup.settings, on_gpu)
+        choice = backend_for(setup, scenario.runtime.device_here())
     lines = {"rounds": str(scenario.rounds), "training": f"{choice.name} ({choice.reason})"}
     if features := experiment.spec.features:
         lines |= {"features": abridge(features, 12), "target": abridge(experiment.spec.targets)}

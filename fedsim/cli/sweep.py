@@ -1,5 +1,6 @@
 """`fedsim sweep` and `fedsim report`."""
 
+import re
 import shlex
 import sys
 from pathlib import Path
@@ -8,12 +9,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from fedsim.cli.common import Overrides, parse_overrides, print_table, quick_imports
-from fedsim.core.errors import RunError, abridge
+from fedsim.core.errors import InputError, abridge
 from fedsim.core.storage.folders import reading
 from fedsim.experiments.scenario.draft import parse_grid
 
 if TYPE_CHECKING:
-    from fedsim.experiments.sweeps.index import Entry
+    from fedsim.experiments.reports.study import Study
 
 
 def _grid_option(help: str) -> Any:
@@ -37,35 +38,28 @@ def sweep(
     with quick_imports():
         from fedsim.experiments.reports import charts, summary
         from fedsim.experiments.reports.study import Study
-        from fedsim.experiments.run_folder import FINISHED
         from fedsim.experiments.sweeps.sweep import Sweep
 
     changes = parse_overrides(overrides) | ({} if seeds is None else {"sweep.seeds": seeds})
     for part, grids in (("over", over), ("tune", tune)):
         changes |= {f"sweep.{part}.{k}": values for k, values in map(parse_grid, grids or [])}
     with Sweep.planned(scenario, changes, out) as planned:
-        cells = planned.run().cells
+        index = planned.run()
     study = Study.read(planned.folder)
     print_table(summary.as_lines(study))
     if unknown := [m for m in study.settings.metrics if m not in study.metrics]:
         print(f"No run logged {abridge(unknown)}, which sweep.metrics names.", file=sys.stderr)
+    _warn_of_narrow_grids(study)
     if charts.draw_comparison(study, picture := planned.folder / "comparison.png"):
         print(f"\npicture  {picture}\nFor more: fedsim report {shlex.quote(str(planned.folder))}")
-    failed = {r.folder.name for r in study.runs if r.status not in FINISHED}
-    if failed:
-        raise RunError(_failures([cell for cell in cells if cell.folder in failed], len(cells)))
+    index.require_no_failures(planned.folder)
 
 
-def _failures(failed: list["Entry"], runs: int) -> str:
-    lines = [f"{len(failed)} of the {runs} runs failed."]
-    for is_refused, heading in (
-        (True, "These were refused, and will be until the cause is fixed:"),
-        (False, "Run the sweep again to retry these:"),
-    ):
-        causes = {c.error: c.folder for c in reversed(failed) if bool(c.refused) == is_refused}
-        if causes:
-            lines += [heading, *[f"  {name}: {cause}" for cause, name in causes.items()][:5]]
-    return "\n".join(lines)
+def _warn_of_narrow_grids(study: "Study") -> None:
+    from fedsim.experiments.reports.tuning import edge_warnings
+
+    for warning in edge_warnings(study):
+        print(warning, file=sys.stderr)
 
 
 def report(
@@ -75,6 +69,36 @@ def report(
     ] = None,
     target: Annotated[
         float | None, typer.Option(metavar="VALUE", help="Count the rounds to this value of it.")
+    ] = None,
+    at: Annotated[
+        str | None,
+        typer.Option(
+            metavar="last|best|last-N",
+            help="Score a run at its last round, at its best on the validation samples, or as the "
+            "mean of its last N evaluations.",
+        ),
+    ] = None,
+    baseline: Annotated[
+        str | None, typer.Option(metavar="ROW", help="Give paired differences to this row.")
+    ] = None,
+    columns: Annotated[
+        str | None, typer.Option(metavar="KEY", help="The key whose values are the columns.")
+    ] = None,
+    label: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=TEXT",
+            help="Print TEXT for a method, value, key or metric. May be repeated.",
+        ),
+    ] = None,
+    order: Annotated[
+        str | None, typer.Option(metavar="A,B,C", help="Methods and values to put first.")
+    ] = None,
+    decimals: Annotated[
+        int | None, typer.Option(metavar="N", help="In table.tex. Default: by the seeds' spread.")
+    ] = None,
+    size: Annotated[
+        str | None, typer.Option(metavar="WxH", help="A figure's inches, such as 3.3x2.4.")
     ] = None,
     attack: Annotated[
         list[Path] | None,
@@ -86,13 +110,44 @@ def report(
 ) -> None:
     """Write a page, figures and tables for a run or a sweep. It runs none of the run's code."""
     with quick_imports():
-        from fedsim.experiments.reports import summary
+        from fedsim.experiments.reports import paper, summary
+        from fedsim.experiments.reports.options import ReportOptions
         from fedsim.experiments.reports.page import write_report
         from fedsim.experiments.reports.study import Study
 
+    options = ReportOptions(
+        metric=metric,
+        target=target,
+        at=at,
+        baseline=baseline,
+        columns=columns,
+        labels=dict(map(_parse_label, label or [])),
+        order=[name.strip() for name in re.findall(r"(?:\[[^]]*]|[^,])+", order or "")],
+        decimals=decimals,
+        size=None if size is None else _parse_size(size),
+    )
     with reading(folder):
-        study = Study.read(folder, metric, target)
+        study = Study.read(folder, options)
         written = write_report(study, out or folder, attack or [])
     print_table(summary.as_lines(study))
+    for table in (study.is_sweep and paper.results_table(study), paper.differences_table(study)):
+        if table:
+            print(f"\n{table.as_text()}")
     print()
     print_table([[what, str(path)] for what, path in written.items()])
+    _warn_of_narrow_grids(study)
+
+
+def _parse_label(text: str) -> tuple[str, str]:
+    name, _, label = (part.strip() for part in text.partition("="))
+    if not (name and label):
+        raise InputError(f"--label {text}: expected NAME=TEXT, for example --label fedavg=FedAvg")
+    return name, label
+
+
+def _parse_size(text: str) -> tuple[float, float]:
+    try:
+        width, height = map(float, text.lower().split("x"))
+    except ValueError as error:
+        raise InputError(f"--size {text}: expected inches, for example --size 3.3x2.4") from error
+    return width, height

@@ -1,6 +1,5 @@
 """What all of fedsim's pictures have in common."""
 
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,41 +15,37 @@ _LOG_SCALE_RATIO = 100
 
 @contextmanager
 def panels(
-    path: Path,
-    title: str,
-    rows: int,
-    columns: int,
-    size: tuple[float, float] = (4.5, 3.4),
-    also_pdf: bool = False,
+    path: Path, title: str, rows: int, columns: int, size: tuple[float, float] = (4.5, 3.4)
 ) -> Iterator[Any]:
-    """A grid of axes, saved to `path` afterwards. No text in it is read as a formula."""
-    from matplotlib import rc_context
-    from matplotlib.figure import Figure
+    """A grid of axes of this size each, which is saved to `path` afterwards."""
+    inches = 0.8 + size[0] * columns, 0.3 + size[1] * rows
+    with new_figure(inches, title) as figure:
+        yield figure.subplots(rows, columns, squeeze=False)
+    save_figure(figure, path)
 
-    style: Any = {
-        "text.parse_math": False,
-        "text.usetex": False,
-        "axes.spines.top": False,
-        "axes.spines.right": False,
-        "axes.formatter.use_mathtext": False,
-        "legend.frameon": False,
-        "grid.alpha": 0.25,
-        "pdf.fonttype": 42,  # publishers refuse the default, Type 3
-    }
-    with rc_context(style), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # it is drawn as a box
-        inches = 0.8 + size[0] * columns, 0.3 + size[1] * rows
-        figure = Figure(figsize=inches, dpi=200 if also_pdf else 130, layout="constrained")
+
+@contextmanager
+def new_figure(inches: tuple[float, float], title: str = "", points: float = 10) -> Iterator[Any]:
+    """A figure to draw in during the block, with text of so many points."""
+    from fedsim.core.styled_figure import StyledFigure, styled
+
+    with styled(points):
+        figure = StyledFigure(figsize=inches, dpi=130, layout="constrained")
+        figure.points = points
         if title:
             # Matplotlib's wrapping measures text as a formula even under text.parse_math = False.
             figure.suptitle(title.replace("$", r"\$"), wrap=True, parse_math=True)
-        yield figure.subplots(rows, columns, squeeze=False)
-        with atomic_file(path) as file:
-            figure.savefig(file, format=path.suffix[1:])
-        if also_pdf:
-            figure.set_layout_engine("none")  # it is laid out already
-            with atomic_file(path.with_suffix(".pdf")) as file:
-                figure.savefig(file, format="pdf", metadata={"CreationDate": None})
+        yield figure
+
+
+def save_figure(figure: Any, path: Path, for_paper: bool = False) -> None:
+    """For a paper it is finer, and has a PDF beside it."""
+    with atomic_file(path) as file:
+        figure.savefig(file, format=path.suffix[1:], dpi=200 if for_paper else "figure")
+    if for_paper:
+        figure.set_layout_engine("none")  # it is laid out already
+        with atomic_file(path.with_suffix(".pdf")) as file:
+            figure.savefig(file, format="pdf", metadata={"CreationDate": None})
 
 
 def require_new_picture(path: Path, flag: str) -> None:

@@ -1,11 +1,12 @@
 """Checks that refuse a job before it runs out of memory or disk space."""
 
-import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
+
+import psutil
 
 from fedsim.core.errors import InputError
 
@@ -15,7 +16,7 @@ _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.lim
 @cache
 def memory() -> int:
     """The machine's memory in bytes, or the container's limit if that is lower."""
-    sizes = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    sizes = [int(psutil.virtual_memory().total)]
     for path in _CGROUP_LIMITS:
         with suppress(OSError, ValueError):
             sizes.append(int(Path(path).read_text()))

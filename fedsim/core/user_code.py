@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 _REFERENCE = re.compile(r".+\.py:\w+")
 LOADED_PREFIX = "_fedsim_user_"
 """Of the names of the modules that `load` makes, which no other process can import."""
-_LIVE, _HUB = "python:", "hf:"
+LIVE, _HUB = "python:", "hf:"
 _plugins: set[str] = set()
 _imported_by: dict[Path, dict[str, tuple[Path, int]]] = {}
 
@@ -46,11 +46,11 @@ def anchor_local_copy(name: str, folder: Path) -> str:
 
 def live_name(value: object) -> str:
     """What a run folder records in place of an object that was passed in from Python."""
-    return f"{_LIVE}{getattr(value, '__name__', type(value).__name__)}"
+    return f"{LIVE}{getattr(value, '__name__', type(value).__name__)}"
 
 
 def is_live(name: str) -> bool:
-    return name.startswith(_LIVE)
+    return name.startswith(LIVE)
 
 
 def anchor(reference: str, folder: Path) -> str:

@@ -5,11 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-
-from fedsim.core.errors import InputError
 from fedsim.experiments.runs.lifecycle import resume_run, start_run
-from fedsim.experiments.runs.request import Request
+from fedsim.experiments.runs.request import LiveModel, Request, checked_objects
 from fedsim.experiments.runs.result import Result
 from fedsim.experiments.runs.server_loop import Callback
 from fedsim.experiments.scenario.draft import ScenarioSource
@@ -23,7 +20,7 @@ def run(
     overrides: Mapping[str, Any] | None = None,
     out: str | os.PathLike[str] | None = None,
     stop_after: int | None = None,
-    model: nn.Module | None = None,
+    model: LiveModel | None = None,
     data: Any = None,
     strategy: Strategy | None = None,
     loss: Loss | None = None,
@@ -33,11 +30,13 @@ def run(
     """Train a federation and write its run folder.
 
     Args:
-        scenario: A TOML file, a bundled name, or a dict shaped like the file. Default: the demo.
+        scenario: A TOML file, a bundled name, a dict shaped like the file, or the folder of a
+            Flower app. Default: the demo.
         overrides: Dotted keys and their values, as with `--set`.
         out: The run folder, new or empty. Default: a new one under `runs/`.
         stop_after: Stop after this round, ready to be resumed.
-        model: A module to use in place of `[model]`. Its weights are the start; it is not changed.
+        model: A module to use in place of `[model]`, or a function that builds one. Its weights
+            are the start, and it is not changed.
         data: In place of `[data]`, anything that a data function may return.
         strategy: A strategy in place of `[strategy]`.
         loss: A function of (outputs, targets) that returns the batch mean.
@@ -48,7 +47,7 @@ def run(
         InputError: Something is wrong with the input; nothing was written.
         RunError: The run diverged or failed; its folder holds the rounds that were finished.
     """
-    live = _checked_objects(callback, model=model, data=data, strategy=strategy, loss=loss)
+    live = checked_objects(model=model, data=data, strategy=strategy, loss=loss)
     folder = None if out is None else Path(out).expanduser()
     return start_run(
         scenario, folder, Request(dict(overrides or {}), live, stop_after, quiet, callback)
@@ -60,7 +59,7 @@ def resume(
     *,
     overrides: Mapping[str, Any] | None = None,
     stop_after: int | None = None,
-    model: nn.Module | None = None,
+    model: LiveModel | None = None,
     data: Any = None,
     strategy: Strategy | None = None,
     loss: Loss | None = None,
@@ -72,22 +71,6 @@ def resume(
     Objects that were passed to `run` must be passed again. `overrides` may change `rounds`, the
     runtime, and where the run's files are.
     """
-    live = _checked_objects(callback, model=model, data=data, strategy=strategy, loss=loss)
+    live = checked_objects(model=model, data=data, strategy=strategy, loss=loss)
     request = Request(dict(overrides or {}), live, stop_after, quiet, callback)
     return resume_run(Path(folder).expanduser(), request)
-
-
-def _checked_objects(callback: object, **objects: Any) -> dict[str, Any]:
-    given = {name: value for name, value in objects.items() if value is not None}
-    for name, value in given.items():
-        if isinstance(value, str):
-            key = "model.loss" if name == "loss" else f"{name}.name"
-            raise InputError(
-                f"{name}= takes an object. For a name, use overrides={{{key!r}: {value!r}}}."
-            )
-    for name, kind in (("model", nn.Module), ("strategy", Strategy)):
-        if name in given and not isinstance(given[name], kind):
-            raise InputError(f"{name}= takes an instance of {kind.__name__}, not {given[name]!r}.")
-    if callback is not None and not callable(callback):
-        raise InputError(f"callback= takes a function of a round's metrics, not {callback!r}.")
-    return given

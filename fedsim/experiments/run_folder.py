@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import time
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -66,20 +65,23 @@ class RunFolder:
     @classmethod
     def new(cls, out: Path | None, scenario_name: str) -> "RunFolder":
         """A folder that holds nothing yet. It is not created until it is locked."""
-        stem = f"runs/{scenario_name}-{time.strftime('%Y%m%d-%H%M%S')}"
-        folder = cls(out or folders.unused_path(stem))
+        folder = cls(out or folders.dated_folder(scenario_name))
         folder.require_empty()
         return folder
 
     @classmethod
-    def existing(cls, path: Path) -> "RunFolder":
+    def existing(cls, path: Path, may_be_an_apps: bool = False) -> "RunFolder":
         folder = cls(path)
         if not folder.manifest.is_file():
             raise InputError(
                 f"{path} is not a run folder: it has no run.json. Name the folder that "
                 "`fedsim run` printed."
             )
-        read_versioned(folder.manifest)
+        if "flower_strategy" in read_versioned(folder.manifest) and not may_be_an_apps:
+            raise InputError(
+                f"{path} is the run of a Flower app, whose model and data only the app knows. "
+                "`fedsim report` takes it. For anything else, write the app as a scenario."
+            )
         return folder
 
     def require_empty(self) -> None:

@@ -26,6 +26,7 @@ class LocalRuntime(HostingRuntime):
 
     def check(self) -> None:
         self.require_gpu_if_asked(torch.cuda.is_available())
+        self.device_here()
 
     @contextmanager
     def start(self, clients: int, hosting: Hosting) -> Iterator[Grid]:

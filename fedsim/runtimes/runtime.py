@@ -21,8 +21,9 @@ from fedsim.training.backends.choice import BackendName
 
 
 class Runtime(Options):
-    device: Literal["auto", "cpu", "cuda"] = "auto"
-    """Where clients train. "auto" is CUDA where there is one, unless `backend` is "compiled"."""
+    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    """Where clients train. "auto" is CUDA where there is one, unless `backend` is "compiled".
+    "mps" is Apple's GPU, which trains one client at a time, and so suits only large models."""
     backend: Literal["auto", BackendName] = "auto"
     """How gradients are computed. "auto" chooses by the module's structure."""
     workers: PositiveInt | None = None
@@ -50,6 +51,14 @@ class Runtime(Options):
         return self.device == "cuda" or (self.device == "auto" and self.backend != "compiled")
 
     def device_here(self) -> torch.device:
+        """Where clients train on this machine."""
+        if self.device != "mps":
+            return self.server_device()
+        if not torch.backends.mps.is_available():
+            raise InputError('runtime.device: no Apple GPU was found. Set runtime.device = "auto".')
+        return torch.device("mps")
+
+    def server_device(self) -> torch.device:
         use_cuda = self.wants_gpu and torch.cuda.is_available()
         return torch.device("cuda" if use_cuda else "cpu")
 

@@ -25,7 +25,9 @@ class ChunkThreads:
         self._trainers: list[Trainer] = []
         self._idle: SimpleQueue[Trainer] = SimpleQueue()
         alone = not self.trainer.model.traits.is_thread_safe or self.trainer.device.type != "cpu"
-        self._threads = 1 if alone else torch.get_num_threads()
+        self._threads = (
+            1 if alone or not self.trainer.backend.shares_cores else torch.get_num_threads()
+        )
         self._pool = ThreadPoolExecutor(self._threads, "fedsim-chunk", _use_one_core)
 
     @contextmanager

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fedsim.training.layout import Layout
+from fedsim.training.layout import Buffers, Layout
 
 Results = dict[str, Tensor]
 
@@ -37,3 +37,9 @@ def first_difference(found: Results, wanted: Results) -> str | None:
 def named(kind: str, layout: Layout, flat: Tensor) -> Results:
     parts = zip(layout.parameters.names, layout.parameters.split(flat), strict=True)
     return {f"the {kind} of '{name}'": value for name, value in parts}
+
+
+def named_buffers(layout: Layout, buffers: Buffers) -> Results:
+    """A mask may hold infinities, which are compared as zeros."""
+    parts = zip(layout.buffer_names, layout.split_buffers(buffers), strict=True)
+    return {f"the buffer '{n}'": value.to(layout.dtype).nan_to_num(0, 0, 0) for n, value in parts}

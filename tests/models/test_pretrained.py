@@ -199,7 +199,7 @@ def test_a_mistake_is_named(more, message, run):
 )
 def test_a_missing_extra_is_named_with_its_command(keys, module, extra, run, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(InputError, match=rf"pip install '\.\[{extra}\]'"):
+    with pytest.raises(InputError, match=rf'extra `{extra}`. Run: pip install "\w+>='):
         run(keys)
 
 

@@ -86,7 +86,7 @@ def test_nothing_is_gone_and_nothing_is_added_by_accident():
 
 
 def test_the_manual_lists_exactly_the_public_names():
-    page = (HERE.parent.parent / "docs/python.md").read_text()
+    page = (HERE.parent.parent / "docs/reference/python.md").read_text()
     assert sorted(re.findall(r"(?m)^\| `(fedsim\.[\w.]+)", page)) == sorted(python_names())
 
 

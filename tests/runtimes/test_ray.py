@@ -31,7 +31,7 @@ from fedsim.data.lazy import survey
 from fedsim.runtimes.ray.cluster import connected, loopback_settings
 from fedsim.runtimes.ray.cluster import survey as survey_cluster
 from fedsim.runtimes.ray.placement import Cluster, Machine, Plan
-from fedsim.runtimes.ray.shipping import pack
+from fedsim.runtimes.shipping import pack
 
 pytestmark = pytest.mark.xdist_group("ray")
 

@@ -1,4 +1,4 @@
-"""The method of docs/own-method.md, as a file and as an installed package."""
+"""The method of docs/how-to/own-method.md, as a file and as an installed package."""
 
 import os
 import re
@@ -9,7 +9,7 @@ from support import REPOSITORY, assert_identical, cli, on_quadratic
 
 import fedsim
 
-PAGE = (REPOSITORY / "docs/own-method.md").read_text()
+PAGE = (REPOSITORY / "docs/how-to/own-method.md").read_text()
 METHOD = re.search(r"```python\n(# my_method.py\n.*?)```", PAGE, re.DOTALL)[1]
 
 

@@ -9,6 +9,7 @@ from typing import BinaryIO
 
 from fedsim.core.errors import InputError
 from fedsim.core.storage.disk_space import NO_ROOM
+from fedsim.core.systems import is_windows
 
 PARTIAL_SUFFIX = ".partial"
 
@@ -36,6 +37,8 @@ def atomic_folder(path: Path) -> Iterator[Path]:
     try:
         partial.mkdir(parents=True)
         yield partial
+        if is_windows() and path.is_dir():  # where a folder cannot replace even an empty one
+            path.rmdir()
         partial.replace(path)
     except OSError as error:
         remedy = "Make room on its disk" if error.errno in NO_ROOM else "Choose another folder"

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from itertools import count
@@ -21,6 +22,11 @@ def unused_path(stem: Path | str, suffix: str = "") -> Path:
     """The first of stem, stem-2, stem-3 and so on that does not exist."""
     paths = (Path(f"{stem}{f'-{n}' * (n > 1)}{suffix}") for n in count(1))
     return next(path for path in paths if not path.exists())
+
+
+def dated_folder(name: str) -> Path:
+    """A new path under runs/."""
+    return unused_path(f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}")
 
 
 def require_empty(folder: Path, leftovers: Collection[Path] = ()) -> None:

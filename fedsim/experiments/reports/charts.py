@@ -1,13 +1,15 @@
 """A study's charts. Each draws into axes that it is given."""
 
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fedsim.core.figures import COLOURS, fit_scale, label_rounds, panels
-from fedsim.experiments.reports.labels import ROUNDS, TIME, WORK, Cost, metric_label
+from fedsim.core.figures import COLOURS, fit_scale, label_rounds, new_figure, save_figure
+from fedsim.experiments.reports.labels import ROUNDS, TIME, WORK, Cost
 from fedsim.experiments.reports.records import Record
 from fedsim.experiments.reports.study import Setting, Study, format_value, higher_is_better
 from fedsim.experiments.run_folder import series
@@ -23,6 +25,7 @@ _LINE_STYLES = (
     (0, (9, 2)),
 )
 _FEW_POINTS = 12
+_PAPER_POINTS = 8
 _MAX_MAPPED_CLIENTS, _MAX_NAMED_CLASSES = 100, 20
 
 
@@ -37,25 +40,35 @@ def style(study: Study, line: str) -> dict[str, Any]:
     return {"color": COLOURS[number % len(COLOURS)], "linestyle": dashes}
 
 
-def add_legend(study: Study, figure: Any, drawn: Any, width: float) -> None:
-    """Add a legend below. Labels are set afterwards: Matplotlib drops any that start with "_"."""
-    found = {line.get_gid(): line for axes in drawn for line in axes.get_lines()}
+@contextmanager
+def chart_grid(
+    study: Study, rows: int = 1, columns: int = 1, title: str = "", has_lines: bool = True
+) -> Iterator[Any]:
+    """Axes in a new figure, which gets a legend of their lines afterwards."""
+    if (size := study.options.size) is None:
+        width, points = 0.8 + 4 * columns, 10
+        legend_rows = -(-len(lines_of(study)) // _legend_columns(study, width, points))
+        height = 0.3 + 2.9 * rows + 0.22 * legend_rows * (has_lines and len(lines_of(study)) > 1)
+    else:
+        width, height, points = size[0] * columns, size[1] * rows, _PAPER_POINTS
+    with new_figure((width, height), title, points) as figure:
+        yield figure.subplots(rows, columns, squeeze=False)
+        _add_legend(study, figure, _legend_columns(study, width, points))
+
+
+def _add_legend(study: Study, figure: Any, across: int) -> None:
+    """Labels are set afterwards, because Matplotlib drops any that start with "_"."""
+    found = {line.get_gid(): line for axes in figure.axes for line in axes.get_lines()}
     labels = [line for line in lines_of(study) if line in found]
     if labels and len(lines_of(study)) > 1:
-        across = legend_columns(study, width)
         handles, blank = [found[line] for line in labels], [" "] * len(labels)
         legend = figure.legend(handles, blank, loc="outside lower center", ncols=across)
         for text, label in zip(legend.get_texts(), labels, strict=True):
             text.set_text(label)
 
 
-def legend_columns(study: Study, width: float) -> int:
-    return max(1, int(width / (0.62 + 0.075 * max(map(len, lines_of(study))))))
-
-
-def legend_height(study: Study, width: float) -> float:
-    count = len(lines_of(study))
-    return 0.22 * -(-count // legend_columns(study, width)) if count > 1 else 0
+def _legend_columns(study: Study, width: float, points: float) -> int:
+    return max(1, int(width / points / (0.062 + 0.0075 * max(map(len, lines_of(study))))))
 
 
 def draw_curves(
@@ -68,7 +81,7 @@ def draw_curves(
             _band(axes, study, study.line(setting), x, list(ys.T))
     if cost is ROUNDS:
         label_rounds(axes)
-    axes.set(xlabel=cost.label, ylabel=metric_label(metric))
+    axes.set(xlabel=cost.label, ylabel=study.metric_label(metric))
     if cost is not ROUNDS:
         fit_scale(axes.xaxis, [line.get_xdata()[-1] for line in axes.get_lines()], 8)
     if axes.get_xscale() == "log":
@@ -82,14 +95,14 @@ def draw_against(axes: Any, study: Study, settings: list[Setting], metric: str) 
     lines: dict[str, dict[Any, list[float]]] = defaultdict(dict)
     numeric = all(isinstance(value, int | float) for value in study.settings.over[against])
     for setting in settings:
-        if values := study.values(setting, metric):
+        if values := setting.values(metric):
             x = setting.point[against]
-            lines[study.line(setting)][x if numeric else format_value(x)] = values
+            lines[study.line(setting)][x if numeric else study.label(format_value(x))] = values
     for line, points in lines.items():
         _band(axes, study, line, list(points), list(points.values()))
     if numeric:
         fit_scale(axes.xaxis, [x for points in lines.values() for x in points], 20)
-    axes.set(xlabel=against, ylabel=metric_label(metric))
+    axes.set(xlabel=study.options.labels.get(against, against), ylabel=study.metric_label(metric))
     axes.grid()
 
 
@@ -134,7 +147,7 @@ def draw_clients(axes: Any, study: Study, settings: list[Setting], metric: str) 
     )
     axes.set(xlabel="Clients, from the worst served (%)", xlim=(0, 100))
     samples = "test part" if metric.startswith("personal_") else "samples"
-    axes.set_ylabel(f"{metric_label(metric.removeprefix('personal_'))} on own {samples}")
+    axes.set_ylabel(f"{study.metric_label(metric.removeprefix('personal_'))} on own {samples}")
     axes.grid()
 
 
@@ -160,13 +173,11 @@ def scale_rows(row: Any, metric: str) -> None:
     row[0].autoscale_view()
 
 
-def draw_comparison(study: Study, path: Path, for_paper: bool = False) -> bool:
-    """A row of panels for each metric, and a column for each value of the facet."""
-    if not (metrics := study.metrics):
-        return False
+def comparison(study: Study, title: str = "") -> Any:
+    """A figure with a row of panels for each metric, and a column for each value of the facet."""
+    metrics = study.metrics
     shape = (len(metrics), len(study.panels)) if study.facet else (1, len(metrics))
-    size = 4.0, 2.9 + legend_height(study, 0.8 + 4 * shape[1]) / shape[0]
-    with panels(path, "" if for_paper else study.name, *shape, size, for_paper) as grid:
+    with chart_grid(study, *shape, title) as grid:
         for metric, row in zip(metrics, grid.reshape(len(metrics), -1), strict=True):
             for (name, settings), axes in zip(study.panels.items(), row, strict=True):
                 draw_result(axes, study, settings, metric, fair_cost(study))
@@ -174,8 +185,14 @@ def draw_comparison(study: Study, path: Path, for_paper: bool = False) -> bool:
                 if axes is not row[0]:
                     axes.sharey(row[0])
             scale_rows(row, metric)
-        add_legend(study, grid[0, 0].figure, grid.flat, 0.8 + 4 * shape[1])
-    return True
+    return grid[0, 0].figure
+
+
+def draw_comparison(study: Study, path: Path) -> bool:
+    """Whether there was anything to draw."""
+    if study.metrics:
+        save_figure(comparison(study, study.name), path)
+    return bool(study.metrics)
 
 
 def _band(axes: Any, study: Study, line: str, x: Any, seeds: list[Any]) -> None:

@@ -1,13 +1,11 @@
-"""Which charts a study gets, and their files."""
+"""Which charts a study gets."""
 
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-from fedsim.core.figures import panels
 from fedsim.experiments.reports import charts, labels
 from fedsim.experiments.reports.labels import metric_label
 from fedsim.experiments.reports.study import Setting, Study
@@ -18,14 +16,15 @@ _COMMON = re.compile(
     "round|lr|seconds|cohort|polled|local_steps|.*_evaluations|bytes_.*|client_seconds"
     "|(test|validation|personal_validation)_.*"
 )
-_WIDTH = 4.0
 
 
 @dataclass(frozen=True)
 class Figure:
     section: str
+    name: str
+    """That of its files."""
     description: str
-    path: Path
+    drawn: Any
 
 
 @dataclass(frozen=True)
@@ -37,19 +36,20 @@ class _Chart:
     draw: Callable[[Any, Study, list[Setting]], None]
 
 
-def draw_figures(study: Study, folder: Path) -> Iterator[Figure]:
-    """A PNG and a PDF for each chart and panel: small ones stay legible in a column, or a phone."""
-    size = _WIDTH, 2.9 + charts.legend_height(study, _WIDTH + 0.8)
+def draw_figures(study: Study) -> Iterator[Figure]:
+    """A figure for each chart and panel: small ones stay legible in a column, or on a phone."""
+    if study.is_sweep and study.metrics:
+        yield Figure("comparison", "comparison", "", charts.comparison(study))
     for chart in _charts(study):
         for number, (title, settings) in enumerate(study.panels.items(), start=1):
-            path = folder / f"{_file_name(chart.name)}{f'-{number}' * bool(title)}.png"
-            with panels(path, "", 1, 1, size, also_pdf=True) as grid:
+            with charts.chart_grid(study) as grid:
                 chart.draw(grid[0, 0], study, settings)
                 charts.scale_rows(grid[0], chart.metric)
                 grid[0, 0].set_title(title, fontsize="medium")
-                charts.add_legend(study, grid[0, 0].figure, grid[0], _WIDTH + 0.8)
-            yield Figure(chart.section, ", ".join(filter(None, [chart.description, title])), path)
-    yield from _label_maps(study, folder)
+            name = _file_name(chart.name) + f"-{number}" * bool(title)
+            description = ", ".join(filter(None, [chart.description, title]))
+            yield Figure(chart.section, name, description, grid[0, 0].figure)
+    yield from _label_maps(study)
 
 
 def _charts(study: Study) -> Iterator[_Chart]:
@@ -80,7 +80,7 @@ def _charts(study: Study) -> Iterator[_Chart]:
             yield _Chart("diagnostics", metric, metric_label(metric), metric, draw)
 
 
-def _label_maps(study: Study, folder: Path) -> Iterator[Figure]:
+def _label_maps(study: Study) -> Iterator[Figure]:
     """Draw a label map for each way of splitting the data, at its first seed."""
     splits: dict[str, tuple[Setting, Any]] = {}
     for setting in study.compared:
@@ -92,11 +92,11 @@ def _label_maps(study: Study, folder: Path) -> Iterator[Figure]:
         own = {k: v for k, v in setting.point.items() if k.startswith(("data.", "partition."))}
         title = study.describe(own) or (setting.variant if len(splits) > 1 else "")
         title = ", ".join(filter(None, [title, f"seed {run.seed}"]))
-        path = folder / f"partition{f'-{number}' * (len(splits) > 1)}.png"
-        with panels(path, "", 1, 1, (_WIDTH, 2.9), also_pdf=True) as grid:
+        with charts.chart_grid(study, has_lines=False) as grid:
             charts.draw_labels(grid[0, 0], run)
             grid[0, 0].set_title(title, fontsize="medium")
-        yield Figure("partition", f"The clients' labels, {title}", path)
+        name = "partition" + f"-{number}" * (len(splits) > 1)
+        yield Figure("partition", name, f"The clients' labels, {title}", grid[0, 0].figure)
 
 
 def _file_name(name: str) -> str:

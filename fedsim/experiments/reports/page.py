@@ -1,5 +1,6 @@
 """Writing a report: the page, and beside it the figures and tables."""
 
+import logging
 import shutil
 from collections import defaultdict
 from pathlib import Path
@@ -7,14 +8,18 @@ from pathlib import Path
 import tomli_w
 
 from fedsim.core.errors import InputError
+from fedsim.core.figures import save_figure
 from fedsim.core.storage.atomic import write_atomically
 from fedsim.core.storage.disk_space import cannot_write
-from fedsim.experiments.reports import charts, summary
+from fedsim.data.tables.writer import to_csv
+from fedsim.experiments.reports import paper, summary, tuning
 from fedsim.experiments.reports.attack_results import find_attacks
 from fedsim.experiments.reports.gallery import draw_figures
 from fedsim.experiments.reports.labels import metric_label
 from fedsim.experiments.reports.study import Study
 from fedsim.experiments.reports.templating import page_environment
+
+logger = logging.getLogger(__name__)
 
 _PRIVACY = ("delta", "simulated", "uncovered")
 
@@ -27,19 +32,24 @@ def write_report(study: Study, out: Path, attack_folders: list[Path]) -> dict[st
         raise InputError(f"--out {out}: it holds other things. Name a new or empty folder.")
     if (out / "figures").is_symlink():
         raise InputError(f"{out / 'figures'} is a link to elsewhere. Remove it, or use --out.")
+    results, differences = paper.results_table(study), paper.differences_table(study)
     files = {
-        "table": (out / "table.tex", summary.as_latex(study)),
-        "summary": (out / "summary.csv", summary.as_csv(study)),
-        "metrics": (out / "metrics.csv", summary.metrics_csv(study)),
+        "table": (out / "table.tex", results.as_latex()),
+        "details": (out / "details.tex", summary.details_table(study, brief=True).as_latex()),
+        "summary": (out / "summary.csv", to_csv(summary.summary_rows(study))),
+        "metrics": (out / "metrics.csv", to_csv(summary.round_rows(study))),
     }
+    if differences is not None:
+        files["differences"] = out / "differences.tex", differences.as_latex()
+    tables = filter(None, [study.is_sweep and results, differences, summary.details_table(study)])
     try:
         (out / "figures").mkdir(parents=True, exist_ok=True)
         figures = defaultdict(list)
-        for figure in draw_figures(study, out / "figures"):
-            figures[figure.section].append(figure)
-        if study.is_sweep:
-            charts.draw_comparison(study, out / "figures" / "comparison.png", for_paper=True)
-        files["page"] = out / "report.html", _page(study, figures=figures, attacks=attacks)
+        for figure in draw_figures(study):
+            save_figure(figure.drawn, path := out / "figures" / f"{figure.name}.png", True)
+            figures[figure.section].append((path, figure.description))
+        page = _page(study, tables=tables, figures=figures, attacks=attacks)
+        files["page"] = out / "report.html", page
         for path, text in files.values():
             write_atomically(path, text)
     except OSError as error:
@@ -48,23 +58,23 @@ def write_report(study: Study, out: Path, attack_folders: list[Path]) -> dict[st
             for path in [path for path, _ in files.values() if path.exists()]:
                 path.unlink()
         raise InputError(f"{cannot_write(out, error)} Or name another with --out.") from error
+    if differences is None and (out / "differences.tex").exists():
+        logger.warning(
+            "%s is from an earlier report. --baseline renews it.", out / "differences.tex"
+        )
     return {"figures": out / "figures"} | {name: path for name, (path, _) in files.items()}
 
 
 def _page(study: Study, **parts: object) -> str:
     environment = page_environment()
     environment.filters |= {"toml": tomli_w.dumps, "metric_label": metric_label}
-    header, *rows = summary.as_lines(study)
     pictures = [] if study.is_sweep else sorted(study.folder.glob("*.png"))
     private = [run.summary["privacy"] for run in study.runs if "privacy" in run.summary]
     return environment.get_template("report.html").render(
         study=study,
-        header=header,
-        rows=rows,
-        named=len(summary.names(study, study.compared[0])),
-        caption=summary.caption(study),
+        warnings=tuning.edge_warnings(study),
         privacy={repr([t[key] for key in _PRIVACY]): t for t in private}.values(),
-        tuning=summary.tuning_lines(study),
+        tuning=tuning.tuning_lines(study),
         first=next((run for run in study.runs if run.scenario), None),
         unfinished=[run for run in study.runs if run.status != "completed"],
         pictures=[path for path in pictures if path.name != "curves.png"],

@@ -5,10 +5,19 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from fedsim.core.errors import abridge
 from fedsim.experiments.run_folder import RunFolder, is_number, series
+
+SECOND_HALF = "second-half"
+VALIDATION_METRICS = tuple(
+    f"{split}_{name}"
+    for split in ("personal_validation", "validation")
+    for name in ("accuracy", "loss")
+)
+"""Tuning and the choice of a best round go by the first of these that was logged."""
 
 
 @dataclass(frozen=True)
@@ -21,10 +30,12 @@ class Record:
     summary: dict[str, Any] = field(default_factory=dict)
     scenario: dict[str, Any] = field(default_factory=dict)
     manifest: dict[str, Any] = field(default_factory=dict)
+    at: str = "last"
+    """Where it is scored: "last", "best", "last-N" or `SECOND_HALF`."""
 
     @classmethod
     def read(cls, path: Path, error: str | None = None) -> "Record":
-        folder = RunFolder.existing(path)
+        folder = RunFolder.existing(path, may_be_an_apps=True)
         summary = folder.read_summary()
         scenario, status = folder.read_scenario(), folder.status()
         rows = [row | _counts(row) for row in folder.read_metrics()]
@@ -67,13 +78,25 @@ class Record:
         each = (sum(row.get(cost) or 0 for cost in costs) for row in self.rows)
         return dict(zip(rounds, accumulate(each) if costs else rounds, strict=True))
 
-    def outcome(self, metric: str, tail_mean: bool = False) -> float | None:
-        """The metric's last value, or with `tail_mean` its mean over the run's second half."""
+    @cached_property
+    def best_round(self) -> int | None:
+        """On the validation samples. Of equally good rounds, the first."""
+        for metric in VALIDATION_METRICS:
+            if values := series(self.rows, metric):
+                return (max if metric.endswith("accuracy") else min)(values, key=values.__getitem__)
+        return None
+
+    def outcome(self, metric: str) -> float | None:
+        """The metric's value where the run is scored."""
         if metric == "epsilon" and "privacy" in self.summary:  # that of every round begun
             return math.inf if self.summary["epsilon"] is None else float(self.summary["epsilon"])
-        if values := list(series(self.rows, metric).values()):
-            tail = values[len(values) // 2 :] if tail_mean else values[-1:]
-            return sum(tail) / len(tail)
+        if by_round := series(self.rows, metric):
+            if self.at == "best":
+                return None if self.best_round is None else by_round.get(self.best_round)
+            values, last = list(by_round.values()), int(self.at.partition("last-")[2] or 1)
+            return fmean(values[len(values) // 2 if self.at == SECOND_HALF else -last :])
+        if self.at not in ("last", SECOND_HALF) and metric != "void_rounds":
+            return None  # the summary's figures are of the final model
         figure = (self.summary | self.summary.get("model", {})).get(metric)
         return figure if is_number(figure) else None
 

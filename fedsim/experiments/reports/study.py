@@ -11,7 +11,10 @@ from statistics import fmean, median
 from typing import Any
 
 from fedsim.core.errors import InputError, suggest
-from fedsim.experiments.reports.records import Record
+from fedsim.core.user_code import LIVE
+from fedsim.experiments.reports.labels import metric_label
+from fedsim.experiments.reports.options import ReportOptions
+from fedsim.experiments.reports.records import SECOND_HALF, VALIDATION_METRICS, Record
 from fedsim.experiments.run_folder import RunFolder, series
 from fedsim.experiments.scenario.sweep import SweepSettings
 from fedsim.experiments.sweeps import index
@@ -35,12 +38,20 @@ class Setting:
     counted: list[Record]
     """The runs that completed. An average with an unfinished run would mean nothing."""
 
-    def values(self, metric: str, tail_mean: bool = False) -> list[float]:
-        return [v for run in self.counted if (v := run.outcome(metric, tail_mean)) is not None]
+    @property
+    def names(self) -> list[str]:
+        """Its variant, and its value of each key of the grid."""
+        return [self.variant, *map(format_value, self.point.values())]
+
+    def by_seed(self, metric: str) -> dict[int, float]:
+        outcomes = {run.seed or 0: run.outcome(metric) for run in self.counted}
+        return {seed: value for seed, value in outcomes.items() if value is not None}
+
+    def values(self, metric: str) -> list[float]:
+        return list(self.by_seed(metric).values())
 
     def validation(self) -> tuple[str, float] | None:
-        splits = "personal_validation", "validation"
-        for metric in (f"{split}_{name}" for split in splits for name in ("accuracy", "loss")):
+        for metric in VALIDATION_METRICS:
             if values := self.values(metric):
                 return metric, fmean(values)
         return None
@@ -58,19 +69,19 @@ class Study:
     candidates: list[list[Setting]]
     """For each compared setting, what was tried in tuning it."""
     is_sweep: bool
+    options: ReportOptions
 
     @classmethod
-    def read(cls, folder: Path, metric: str | None = None, target: float | None = None) -> "Study":
-        study = _sweep(folder) if (folder / index.NAME).exists() else _run(folder)
-        if metric is not None and metric not in study.logged:
-            raise InputError(f"--metric: no run logged '{metric}'. {suggest(metric, study.logged)}")
-        if target is not None and not math.isfinite(target):
-            raise InputError("--target: give a finite number.")
+    def read(cls, folder: Path, options: ReportOptions | None = None) -> "Study":
+        options = options or ReportOptions()
+        study = (_sweep if (folder / index.NAME).exists() else _run)(folder, options)
+        study._check_options()
         choices: dict[str, Any] = {}
-        if metric is not None and [metric] != study.metrics[:1]:
+        if (metric := options.metric) is not None and [metric] != study.metrics[:1]:
             choices = {"metrics": list(dict.fromkeys([metric, *study.metrics])), "target": None}
-        choices |= {} if target is None else {"target": target}
-        return replace(study, settings=study.settings.model_copy(update=choices))
+        choices |= {} if options.target is None else {"target": options.target}
+        settings = study.settings.model_copy(update=choices)
+        return replace(study, settings=settings, candidates=study._ordered())
 
     @cached_property
     def compared(self) -> list[Setting]:
@@ -97,9 +108,6 @@ class Study:
 
     def has(self, metric: str) -> bool:
         return any(setting.values(metric) for setting in self.compared)
-
-    def values(self, setting: Setting, metric: str) -> list[float]:
-        return setting.values(metric, tail_mean=self.settings.against is not None)
 
     @cached_property
     def target(self) -> float | None:
@@ -145,7 +153,18 @@ class Study:
         """What sets a setting apart within its panel."""
         apart = (self.facet, self.settings.against)
         rest = self.describe({k: v for k, v in setting.point.items() if k not in apart})
-        return ", ".join(filter(None, [setting.variant, rest])) or self.name
+        return ", ".join(filter(None, [self.label(setting.variant), rest])) or self.label(self.name)
+
+    def label(self, name: str) -> str:
+        """What is printed for a variant or a value."""
+        return self.options.labels.get(name, name.removeprefix(LIVE))
+
+    def key_label(self, key: str) -> str:
+        labels, short = self.options.labels, self.short(key)
+        return labels.get(key, labels.get(short, short))
+
+    def metric_label(self, metric: str) -> str:
+        return self.options.labels.get(metric, metric_label(metric))
 
     def short(self, key: str) -> str:
         """A key without its section, unless another key of the grid would then read the same."""
@@ -157,30 +176,71 @@ class Study:
 
     def describe(self, point: dict[str, Any]) -> str:
         return ", ".join(
-            format_value(value)
-            if key.endswith((".name", ".kind"))
-            else f"{self.short(key)} = {format_value(value)}"
+            text
+            if key.endswith((".name", ".kind")) or name in self.options.labels
+            else f"{self.key_label(key)} = {text}"
             for key, value in point.items()
+            for name in [format_value(value)]
+            for text in [self.label(name)]
         )
+
+    def _check_options(self) -> None:
+        """A name that matches nothing is a slip of the pen, which must not pass in silence."""
+        names = {name for tried in self.candidates for name in tried[0].names} - {""}
+        keys = {key for tried in self.candidates for key in tried[0].point | tried[0].tuned}
+        labelled = {*names, *keys, *map(self.short, keys), *self.logged, *self.metrics, self.name}
+        for flag, given, known in (
+            ("--metric", filter(None, [self.options.metric]), self.logged),
+            ("--label", self.options.labels, sorted(labelled)),
+            ("--order", self.options.order, sorted(names | set(map(self.label, names)))),
+        ):
+            for name in set(given) - set(known):
+                raise InputError(f"{flag}: the runs have no '{name}'. {suggest(name, known)}")
+        by_name = {self.label(name): name for name in names}
+        for name in names - set(by_name.values()):
+            raise InputError(
+                f"--label: '{name}' and '{by_name[self.label(name)]}' would read the same. Give "
+                "each a label of its own."
+            )
+        counted = [run for setting in self.compared for run in setting.counted]
+        if self.options.at == "best" and any(run.best_round is None for run in counted):
+            raise InputError(
+                "--at best: the best round is chosen on validation samples, never on the test "
+                "samples. Run again with data.validation_fraction = 0.1, or use --at last-5."
+            )
+
+    def _ordered(self) -> list[list[Setting]]:
+        """What `order` names comes first, and the rest stays as the sweep has it."""
+        places = {name: place for place, name in enumerate(self.options.order)}
+        seen: dict[tuple[int, str], int] = {}
+
+        def rank(tried: list[Setting]) -> list[int]:
+            return [
+                places.get(name, places.get(self.label(name), len(places) + first))
+                for axis, name in enumerate(tried[0].names)
+                for first in [seen.setdefault((axis, name), len(seen))]
+            ]
+
+        return sorted(self.candidates, key=rank)
 
 
 def format_value(value: object) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def _run(folder: Path) -> Study:
+def _run(folder: Path, options: ReportOptions) -> Study:
     if not RunFolder(folder).manifest.is_file():
         raise InputError(
             f"{folder} holds neither a run nor a sweep. Name the folder that `fedsim run` or "
             "`fedsim sweep` wrote."
         )
-    run = Record.read(folder)
-    method = Path(run.scenario["strategy"]["name"]).name
+    run = replace(Record.read(folder), at=options.at or "last")
+    method = Path(run.manifest.get("flower_strategy") or run.scenario["strategy"]["name"]).name
     setting = Setting(method, {}, {}, [run], [run])
-    return Study(str(run.manifest["name"]), folder, SweepSettings(), [[setting]], False)
+    return Study(str(run.manifest["name"]), folder, SweepSettings(), [[setting]], False, options)
 
 
-def _sweep(folder: Path) -> Study:
+def _sweep(folder: Path, options: ReportOptions) -> Study:
     listed = index.Index.read(folder)
     groups: dict[str, dict[str, Setting]] = defaultdict(dict)
     for cell in listed.cells:
@@ -189,6 +249,7 @@ def _sweep(folder: Path) -> Study:
         if RunFolder(path).manifest.exists():
             run = Record.read(path, cell.error)
         run = run.within(listed.settings.budget) if listed.settings.budget else run
+        run = replace(run, at=options.at or (SECOND_HALF if listed.settings.against else "last"))
         if run.changes:  # it was resumed on its own
             run = replace(run, status="edited", error=run.changes)
         empty = Setting(cell.variant, cell.point, cell.tuned, [], [])
@@ -196,4 +257,4 @@ def _sweep(folder: Path) -> Study:
         setting.runs.append(run)
         setting.counted.extend([run] if run.status == "completed" else [])
     candidates = [list(tried.values()) for tried in groups.values()]
-    return Study(listed.name, folder, listed.settings, candidates, True)
+    return Study(listed.name, folder, listed.settings, candidates, True, options)

@@ -1,36 +1,17 @@
-"""A study's table of results: for the terminal and the page, as CSV, and as LaTeX."""
+"""A study's results in full, with a row for each setting: as text, and as numbers."""
 
 import math
-import re
-import unicodedata
 from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import Any
 
-from fedsim.data.tables.writer import to_csv
-from fedsim.experiments.reports.labels import metric_label
+from fedsim.experiments.reports.arrangement import Arrangement
+from fedsim.experiments.reports.paired import Difference, paired_difference
 from fedsim.experiments.reports.study import Setting, Study, format_value, higher_is_better
+from fedsim.experiments.reports.table import Table
 from fedsim.experiments.run_folder import series
 
 _OPTIONAL_COLUMNS = ("worst_tenth", "round_seconds")  # left out where a page's width is short
-_LATEX = {c: f"\\{c}" for c in "&%$#_{}"} | {c: f"{{{c}}}" for c in "[]*"}
-_LATEX |= {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "`": r"\textasciigrave{}",
-    '"': "''",
-    "±": r"$\pm$",
-}
-# pdfLaTeX has no Greek in text, and names of settings often do.
-_GREEK = "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi"
-_GREEK += " mathit{o} pi rho varsigma sigma tau upsilon phi chi psi omega"
-_LATEX |= {chr(0x3B1 + k): f"$\\{name}$" for k, name in enumerate(_GREEK.split())}
-# What LaTeX sets in any font encoding: these letters, and plain ones with one such accent.
-_SAFE = re.compile("[ -~ßæÆøØœŒłŁ°]|[A-Za-z][\u0300-\u0304\u0306-\u0308\u030a-\u030c\u0327]")
 
 
 @dataclass(frozen=True)
@@ -72,14 +53,14 @@ def columns(study: Study) -> list[Column]:
         wanted.append("void_rounds")
     for metric in filter(study.has, dict.fromkeys(wanted)):
         found.append(
-            Column(metric, metric_label(metric), [study.values(s, metric) for s in settings])
+            Column(metric, study.metric_label(metric), [s.values(metric) for s in settings])
         )
     if "simulated_seconds" in study.logged and "simulated_seconds" not in wanted:
         means = [
             [fmean(series(r.rows, "simulated_seconds").values() or [0]) for r in s.counted]
             for s in settings
         ]
-        found.append(Column("round_seconds", metric_label("simulated_seconds"), means))
+        found.append(Column("round_seconds", study.metric_label("simulated_seconds"), means))
     if study.settings.budget:
         for key, title, cost in (
             ("rounds", "Rounds", ()),
@@ -118,7 +99,7 @@ def as_lines(study: Study, brief: bool = False) -> list[list[str]]:
         ]
     lines = [
         [
-            *(study.short(key).replace("_", " ").capitalize() for key in keys),
+            *(_title(study, key) for key in keys),
             "n",
             *(c.title for c in found),
         ]
@@ -126,47 +107,68 @@ def as_lines(study: Study, brief: bool = False) -> list[list[str]]:
     for row, setting in enumerate(study.compared):
         counted, seeds = len(setting.counted), len(setting.runs)
         n = str(seeds) if counted == seeds else f"{counted} of {seeds}"
-        labels = map(format_value, names(study, setting).values())
+        labels = (study.label(format_value(name)) for name in names(study, setting).values())
         lines.append([*labels, n, *(column.text(row, counted) for column in found)])
     return lines
 
 
-def tuning_lines(study: Study) -> list[list[str]]:
-    """Each candidate's result on the validation samples. Its test result is not shown."""
-    lines = [["Setting", "Tried", "n", "Validation", ""]]
-    for tried, best in zip(study.candidates, study.compared, strict=True):
-        name = ", ".join(filter(None, [best.variant, study.describe(best.point)]))
-        for one in tried if best.tuned else []:
-            found = one.validation()
-            result = f"{found[0].rpartition('_')[2]} {found[1]:#.4g}" if found else "-"
-            mark = "chosen" if one is best else ""
-            lines.append([name, study.describe(one.tuned), str(len(one.counted)), result, mark])
-    return lines
+def _title(study: Study, key: str) -> str:
+    label = study.key_label(key)
+    return label.replace("_", " ").capitalize() if label == study.short(key) else label
 
 
-def caption(study: Study, brief: bool = False) -> str:
-    when = "over the second half of a run" if study.settings.against else "after the last round"
-    if study.settings.budget:
-        when = f"at the last evaluation within {study.settings.budget:,} gradient evaluations"
-    text = f"Values {when}."
+def details_table(study: Study, brief: bool = False) -> Table:
+    header, *rows = as_lines(study, brief)
+    caption = f"Values {when_scored(study)}."
     if study.is_sweep:
-        text = f"Mean ± standard deviation {when}, over the n seeds that completed."
+        caption = (
+            f"Mean ± standard deviation {when_scored(study)}, over the n seeds that completed."
+        )
     keys = [column.key for column in columns(study)]
     if not brief and any(key.startswith("worst_tenth") for key in keys):
-        text += " The worst tenth is of the clients, each scored on its own training samples."
+        caption += " The worst tenth is of the clients, each scored on its own training samples."
     if any(key.startswith("personal_") for key in keys):
-        text += " Personal figures are of each client's model on its own test part: pooled over the"
-        text += " samples, or as the mean or the worst tenth of the clients."
-    if study.target is not None:
-        side = "at least" if higher_is_better(study.metrics[0]) else "at most"
-        text += f" The target is a {study.metrics[0].replace('_', ' ')} of {side} {study.target:g}."
-    if any(setting.tuned for setting in study.compared):
-        text += " Tuned values were chosen on validation samples."
-    return text
+        caption += (
+            " Personal figures are of each client's model on its own test part: pooled over the"
+            " samples, or as the mean or the worst tenth of the clients."
+        )
+    caption += about_target(study) + about_tuning(study)
+    return Table(header, [rows], len(names(study, study.compared[0])), caption)
 
 
-def as_csv(study: Study) -> str:
-    found, rows = columns(study), []
+def when_scored(study: Study) -> str:
+    at, budget = study.options.at, study.settings.budget
+    within = f" within {budget:,} gradient evaluations" if budget else ""
+    if at == "best":
+        return f"at each run's best round on the validation samples{within}"
+    if at not in (None, "last", "last-1"):
+        return f"over the last {str(at).removeprefix('last-')} evaluations{within}"
+    if at is None and study.settings.against:
+        return f"over the second half of a run{within}"
+    return f"at the last evaluation{within}" if budget else "after the last round"
+
+
+def about_target(study: Study) -> str:
+    if study.target is None:
+        return ""
+    side = "at least" if higher_is_better(study.metrics[0]) else "at most"
+    return f" The target is a {study.metrics[0].replace('_', ' ')} of {side} {study.target:g}."
+
+
+def about_tuning(study: Study) -> str:
+    is_tuned = any(setting.tuned for setting in study.compared)
+    return " Tuned values were chosen on validation samples." if is_tuned else ""
+
+
+def against_baseline(arrangement: Arrangement, setting: Setting, metric: str) -> Difference | None:
+    baseline = arrangement.baseline(setting)
+    if baseline is None or baseline is setting:
+        return None
+    return paired_difference(setting.by_seed(metric), baseline.by_seed(metric))
+
+
+def summary_rows(study: Study) -> list[dict[str, Any]]:
+    found, arrangement, rows = columns(study), Arrangement(study), []
     for number, setting in enumerate(study.compared):
         row = names(study, setting) | {"n": len(setting.counted), "seeds": len(setting.runs)}
         row["diverged"] = sum(run.status == "diverged" for run in setting.runs)
@@ -180,60 +182,40 @@ def as_csv(study: Study) -> str:
         if study.target is not None:
             row |= {"target": study.target, "reached": len(study.costs_to_target(setting))}
         for cost in ("local_epochs", "gradient_evaluations", "bytes_up", "bytes_down"):
-            totals = [sum(series(run.rows, cost).values()) for run in setting.counted]
+            totals = [
+                sum(series(run.rows, cost).values())
+                for run in setting.counted
+                if cost in run.logged
+            ]
             row[f"total_{cost}"] = fmean(totals) if totals else None
+        for metric in study.metrics if study.options.baseline is not None else ():
+            mean, margin = against_baseline(arrangement, setting, metric) or (None, None)
+            row[f"{metric}_difference"] = mean
+            for end, sign in (("low", -1), ("high", 1)):
+                bound = None if mean is None or margin is None else mean + sign * margin
+                row[f"{metric}_difference_{end}"] = bound
         rows.append(row)
-    return to_csv(rows)
+    return rows
 
 
-def metrics_csv(study: Study) -> str:
+def run_rows(study: Study) -> list[dict[str, Any]]:
+    return [
+        names(study, setting)
+        | {"seed": run.seed, "status": run.status}
+        | {metric: setting.by_seed(metric).get(run.seed or 0) for metric in study.metrics}
+        | {"folder": run.folder}
+        for setting in study.compared
+        for run in setting.runs
+    ]
+
+
+def round_rows(study: Study) -> list[dict[str, Any]]:
     """Every number of every round of the compared runs."""
-    return to_csv(
+    return [
         names(study, setting)
         | {"seed": run.seed, "status": run.status}
         | {key: row.get(key) for key in run.logged}
         for setting in study.compared
         for run in setting.runs
         for row in run.rows
-    )
-
-
-def as_latex(study: Study) -> str:
-    header, *rows = as_lines(study, brief=True)
-    left = len(names(study, study.compared[0]))
-    # Headings on two lines keep the table within a page's width.
-    titles = [_two_lines(title) for title in header[left:]]
-    lines = [
-        r"% Needs \usepackage{booktabs}.",
-        f"% {' '.join(caption(study, brief=True).replace('±', '+-').split())}",
-        r"{\small\setlength{\tabcolsep}{4pt}%",
-        f"\\begin{{tabular}}{{{'l' * left}{'r' * len(titles)}}}",
-        r"\toprule",
-        " & ".join([*map(_latex, header[:left]), *titles]) + r" \\",
-        r"\midrule",
-        *(" & ".join(map(_latex, row)) + r" \\" for row in rows),
-        r"\bottomrule",
-        r"\end{tabular}}",
     ]
-    return "\n".join(lines) + "\n"
-
-
-def _two_lines(title: str) -> str:
-    spaces = [found.start() for found in re.finditer(" ", title)]
-    if len(title) < 14 or not spaces:
-        return _latex(title)
-    cut = min(spaces, key=lambda place: abs(place - len(title) / 2))
-    return f"\\shortstack[r]{{{_latex(title[:cut])}\\\\{_latex(title[cut + 1 :])}}}"
-
-
-def _latex(text: str) -> str:
-    """A character that pdfLaTeX could not set is given by its number."""
-    escaped = "".join(
-        _LATEX.get(c) or (c if _is_safe(c) else f"{{[}}U+{ord(c):04X}{{]}}")
-        for c in " ".join(unicodedata.normalize("NFC", text).split())
-    )
-    return re.sub(r"-(?=-)", "-{}", escaped)
-
-
-def _is_safe(character: str) -> bool:
-    return ord(character) < 0x180 and bool(_SAFE.fullmatch(unicodedata.normalize("NFD", character)))

@@ -1,17 +1,12 @@
 """The start-up summary and the progress of a run, on standard error."""
 
+import sys
 from typing import Any, Self
 
 from rich.console import Console
-from rich.progress import (
-    BarColumn,
-    MofNCompleteColumn,
-    Progress,
-    TextColumn,
-    TimeRemainingColumn,
-)
 
 from fedsim.core.errors import abridge
+from fedsim.core.progress import Bar
 
 _HELD_OUT = ("test", "validation", "train")
 _SHOWN = ("loss", "perplexity", "accuracy", "rmse")
@@ -57,43 +52,35 @@ class Display:
     """A live bar in a terminal or notebook, and a plain line a round elsewhere."""
 
     def __init__(self, rounds: int, quiet: bool) -> None:
-        self._rounds = rounds
-        self._console = Console(stderr=True, quiet=quiet, soft_wrap=True)
-        self._bar: Progress | None = None
+        self._rounds, self._quiet = rounds, quiet
+        self._bar = None if quiet else Bar.of("round", rounds)
         self._evaluated = ""
-        if not quiet and (self._console.is_interactive or self._console.is_jupyter):
-            self._bar = Progress(
-                TextColumn("round"),
-                MofNCompleteColumn(),
-                BarColumn(bar_width=20),
-                TimeRemainingColumn(elapsed_when_finished=True),
-                TextColumn("{task.description}", markup=False),
-                console=self._console,
-                redirect_stdout=False,
-            )
-            self._task = self._bar.add_task("", total=rounds)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._bar is not None and self._bar.live.is_started:
-            self._bar.stop()
+        if self._bar is not None:
+            self._bar.close()
+
+    @staticmethod
+    def show(overview: dict[str, str], quiet: bool) -> None:
+        Console(stderr=True, quiet=quiet, soft_wrap=True).out(aligned(overview), highlight=False)
 
     def begin(self, overview: dict[str, str]) -> None:
-        self._console.out(aligned(overview), highlight=False)
+        self.show(overview, self._quiet)
         if self._bar is not None:
-            self._bar.start()
+            self._bar.update(0)
 
     def advance(self, row: dict[str, Any], before: dict[str, float] | None = None) -> None:
         """`before` holds late metrics of the round before."""
-        if self._console.quiet:
+        if self._quiet:
             return
         text = _in_a_line(row) + (f"  (before it: {_in_a_line(before)})" if before else "")
         if self._bar is None:
             line = f"round {row['round']}/{self._rounds}  {text}  {row['seconds']:.3f} s"
-            print(line, file=self._console.file, flush=True)  # rich takes longer than a small round
+            print(line, file=sys.stderr, flush=True)  # rich takes longer than a small round
             return
         if any(f"{split}_loss" in row for split in (*_HELD_OUT, "personal")):
             self._evaluated = text
-        self._bar.update(self._task, completed=row["round"], description=self._evaluated or text)
+        self._bar.update(row["round"], self._evaluated or text)

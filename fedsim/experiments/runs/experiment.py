@@ -137,7 +137,7 @@ class Experiment:
             _model=model,
         )
         require_room_for_training(scenario, federation, model.traits.bytes_per_example)
-        device, strategy = scenario.runtime.device_here(), scenario.strategy
+        device, strategy = scenario.runtime.server_device(), scenario.strategy
         held_out = {
             split: prepared(split, held).to(device) for split, held in data.held_out.items()
         }

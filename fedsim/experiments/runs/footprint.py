@@ -27,7 +27,7 @@ def require_room_for_training(scenario: Scenario, federation: Federation, exampl
     )
     if (
         scenario.document["runtime"]["kind"] == "local"
-        and scenario.runtime.device_here().type == "cpu"
+        and scenario.runtime.server_device().type == "cpu"
     ):
         batch = int(scenario.client.batch_sizes(federation.sizes.numpy()).max())
         limits.require_memory(

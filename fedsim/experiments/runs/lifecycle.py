@@ -20,7 +20,7 @@ from fedsim.experiments.runs.result import Result
 from fedsim.experiments.runs.saved_model import stored_weights
 from fedsim.experiments.runs.signals import Signals
 from fedsim.experiments.runs.supervision import Connection, create_run, serve_run
-from fedsim.experiments.scenario.draft import Draft, ScenarioSource
+from fedsim.experiments.scenario.draft import FLOWER_APP, Draft, ScenarioSource
 from fedsim.experiments.scenario.scenario import Scenario, check_scenario
 from fedsim.experiments.scenario.unused import unused_option_notices
 from fedsim.runtimes.workers import Workers
@@ -38,6 +38,10 @@ _MISREAD_IN_FORMAT_1 = (
 def start_run(source: ScenarioSource | Draft, out: Path | None, request: Request) -> Result:
     signals = Signals()
     with signals.handled(), training_process(), drafted(source, request) as draft:
+        if FLOWER_APP in draft.values:
+            from fedsim.experiments.flower_apps.run import run_app  # it loads Flower's servers
+
+            return run_app(draft, out, request)
         scenario = check_scenario(draft, request.live)
         if not request.in_sweep:
             mention_what_only_a_sweep_uses(scenario)
@@ -72,7 +76,7 @@ def run_prepared(
         with folder.locked():
             with signals.deferred():
                 folder.require_empty()  # again, now that no other run can take it
-                create_run(folder, experiment)
+                create_run(folder, experiment, **request.manifest)
             return serve_run(experiment, workers, folder, request, signals)
 
 

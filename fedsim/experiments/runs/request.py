@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import nn
+
 from fedsim.core.errors import InputError
 from fedsim.core.storage.formats import FORMAT
 from fedsim.experiments.run_folder import RunFolder
@@ -13,8 +15,36 @@ from fedsim.experiments.runs.relocation import relocated
 from fedsim.experiments.runs.server_loop import Callback
 from fedsim.experiments.scenario.draft import Draft, ScenarioSource
 from fedsim.experiments.scenario.scenario import Scenario
+from fedsim.federation.strategy import Strategy
 
 Prepare = Callable[[Scenario], Experiment]
+LiveModel = nn.Module | Callable[..., nn.Module]
+LIVE_KEYS = {
+    "model": "model.name",
+    "data": "data.name",
+    "strategy": "strategy.name",
+    "loss": "model.loss",
+}
+"""The arguments that take Python objects, and the key that each stands in for."""
+
+
+def checked_objects(**objects: Any) -> dict[str, Any]:
+    """Those that are given."""
+    given = {name: value for name, value in objects.items() if value is not None}
+    for name, value in given.items():
+        if isinstance(value, str):
+            raise InputError(
+                f"{name}= takes an object. For a name, use "
+                f"overrides={{{LIVE_KEYS[name]!r}: {value!r}}}."
+            )
+    if "model" in given and not callable(given["model"]):
+        raise InputError(
+            "model= takes an instance of Module, or a function that builds one, not "
+            f"{given['model']!r}."
+        )
+    if "strategy" in given and not isinstance(given["strategy"], Strategy):
+        raise InputError(f"strategy= takes an instance of Strategy, not {given['strategy']!r}.")
+    return given
 
 
 def _prepare_plainly(scenario: Scenario, prepare: Prepare) -> Experiment:
@@ -40,7 +70,14 @@ class Request:
     prepare: Callable[[Scenario, Prepare], Experiment] = _prepare_plainly
     """A sweep steps in here, to hold the run to the files and data that the sweep began with."""
 
+    manifest: dict[str, Any] = field(default_factory=dict)
+    """Further entries of a new run's run.json."""
+
     def __post_init__(self) -> None:
+        if self.callback is not None and not callable(self.callback):
+            raise InputError(
+                f"callback= takes a function of a round's metrics, not {self.callback!r}."
+            )
         if self.stop_after is not None and self.stop_after < 1:
             raise InputError(
                 f"--stop-after {self.stop_after}: rounds count from 1. Give 1 or more."

@@ -2,6 +2,7 @@
 
 import platform
 from dataclasses import dataclass, field
+from html import escape
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from fedsim.experiments.pictures.paths import draw_paths
 from fedsim.experiments.run_folder import RunFolder
 from fedsim.experiments.runs.client_models import client_models
 from fedsim.experiments.runs.device_summary import summarise_devices
+from fedsim.experiments.runs.display import headline_metrics
 from fedsim.experiments.runs.experiment import Experiment
 from fedsim.experiments.runs.population import survey, tails
 from fedsim.federation.messages import SUMMED
@@ -33,13 +35,22 @@ _INSPECTED_SAMPLES = 2000
 
 @dataclass(frozen=True)
 class Result:
+    """What a run gave."""
+
     folder: Path
+    """The run folder."""
     summary: dict[str, Any]
     """The content of summary.json."""
     metrics: list[dict[str, Any]] = field(repr=False)
     """The rows of metrics.jsonl."""
     model: nn.Module = field(repr=False)
     """The trained module, on the CPU and in evaluation mode."""
+
+    def _repr_html_(self) -> str:
+        lines = {name: self.summary[name] for name in ("status", "rounds")}
+        lines |= headline_metrics(self.summary) | {"run folder": self.folder}
+        rows = (f"<tr><th>{escape(k)}</th><td>{escape(str(v))}</td></tr>" for k, v in lines.items())
+        return f"<table>{''.join(rows)}</table>"
 
 
 def summarise_run(status: str, rounds: int, rows: list[dict[str, Any]]) -> dict[str, Any]:

@@ -19,6 +19,8 @@ from fedsim.experiments.scenario.bundled import DEFAULT, bundled_scenarios
 logger = logging.getLogger(__name__)
 
 ScenarioSource = str | os.PathLike[str] | Mapping[str, Any] | None
+FLOWER_APP, FLOWER_PROJECT = "flower_app", "pyproject.toml"
+"""The section that stands for a Flower app, and the file that makes a folder one."""
 
 
 @dataclass
@@ -34,11 +36,14 @@ class Draft:
 
     @classmethod
     def read(cls, source: "ScenarioSource | Draft") -> "Draft":
-        """From a file, a bundled name or a mapping; from nothing, the default scenario."""
+        """From a file, a bundled name, a mapping or an app's folder; from nothing, the demo."""
         if isinstance(source, Draft):
             return copy.deepcopy(source)
         if isinstance(source, Mapping):
             return cls(_plain(source), "scenario")
+        if source is not None and (app := Path(source).expanduser() / FLOWER_PROJECT).is_file():
+            folder = app.parent.resolve()
+            return cls({FLOWER_APP: {"path": str(folder)}}, folder.name)
         file = _find(DEFAULT if source is None else os.fspath(source))
         # Text copied from a web page brings no-break spaces, which TOML allows only in quotes.
         is_bundled = file in bundled_scenarios().values()
@@ -134,7 +139,8 @@ def _find(name: str) -> Path:
         return bundled[name]
     if path.is_dir():
         raise InputError(
-            f"{path} is a folder. Name a scenario file, or continue a run with `fedsim resume`."
+            f"{path} is a folder. Name a scenario file, or the folder of a Flower app with its "
+            f"{FLOWER_PROJECT}; or continue a run with `fedsim resume`."
         )
     nearby = [str(file) for file in path.parent.glob("*.toml")]
     hint = suggest(name, [*bundled, *nearby])

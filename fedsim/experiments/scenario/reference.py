@@ -1,6 +1,6 @@
 """The scenario reference, written from the classes that check scenarios.
 
-`python -m fedsim.experiments.scenario.reference` prints docs/scenario-reference.md.
+`python -m fedsim.experiments.scenario.reference` prints docs/reference/scenario-keys.md.
 """
 
 import inspect
@@ -102,10 +102,13 @@ def _family(family: Family) -> list[str]:
 
 def markdown() -> str:
     lines = [
-        "# Scenario reference",
+        "# Scenario keys",
         "",
-        "`make docs` writes this page from the code, and a test fails if the two differ.",
-        "`fedsim list NAME` shows the same in the terminal.",
+        "Look up any key of a scenario here, with its values and its default. For example,",
+        "`fedsim run --set client.lr=0.05` sets the key `lr` of the section `[client]`, and",
+        "`fedsim list client` prints that section in the terminal.",
+        "",
+        "<!-- `make docs` writes this page from the code. -->",
         "",
         "## Before the first section",
         "",

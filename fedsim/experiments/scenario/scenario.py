@@ -7,6 +7,7 @@ from typing import Any, TypeVar, get_args
 
 import tomli_w
 from pydantic import ValidationError
+from torch import nn
 
 from fedsim.core import user_code
 from fedsim.core.errors import InputError, blame_input
@@ -17,7 +18,7 @@ from fedsim.data.coresets.settings import Selection
 from fedsim.data.partitions import Partition
 from fedsim.data.source import DataSource, Wanted
 from fedsim.experiments.scenario import validation_messages
-from fedsim.experiments.scenario.draft import Draft
+from fedsim.experiments.scenario.draft import FLOWER_APP, Draft
 from fedsim.experiments.scenario.sections import (
     OPTIONAL_SECTIONS,
     PLUGIN_SECTIONS,
@@ -85,6 +86,11 @@ class Scenario:
 
 def check_scenario(draft: Draft, live: dict[str, Any]) -> Scenario:
     """`live` holds objects from Python that stand in for `data`, `model`, `strategy` or `loss`."""
+    if FLOWER_APP in draft.values:
+        raise InputError(
+            f"{draft.name} is a Flower app, which only `fedsim run` takes, and without --dry-run. "
+            "For anything else, write it as a scenario."
+        )
     for key, value in draft.values.items():
         validation_messages.check_top_level(key, value)
     if "loss" in live:
@@ -127,7 +133,9 @@ def _choose(family: Family, given: dict[str, Any], draft: Draft, live: Any) -> t
         return name, _with_overrides(live, family, given, draft)
     if live is not None:
         assert family.functions is not None
-        name, cls = user_code.live_name(live), family.functions.wrapping(_returning(live))
+        builds = family.section == "model" and not isinstance(live, nn.Module)
+        name = user_code.live_name(live)
+        cls = family.functions.wrapping(live if builds else _returning(live))
         given = _still_apply(cls, family, name, given, draft)
         return name, validate_section(cls, family.section, given, draft)
     _refuse_if_live(name, family.key, family.section)

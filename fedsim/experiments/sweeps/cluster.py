@@ -17,6 +17,7 @@ from fedsim.experiments.scenario.scenario import check_scenario
 from fedsim.experiments.sweeps.jobs import Job, JobOutcome, attempt
 from fedsim.runtimes.ray.cluster import connected
 from fedsim.runtimes.ray.runtime import RayRuntime
+from fedsim.runtimes.shipping import pack
 from fedsim.runtimes.superlink.portable import Files, write_files
 from fedsim.training.process import training_process
 
@@ -48,14 +49,12 @@ def on_cluster(
 
 
 def _pack(job: Job) -> bytes:
-    from fedsim.runtimes.ray.shipping import pack
-
     with (
         user_files.frozen_in(job.snapshot.folder),
         training_process(),
         drafted(job.source, job.request) as draft,
     ):
-        scenario = check_scenario(draft, {})
+        scenario = check_scenario(draft, job.request.live)
         # Tensors on this machine's GPU could not be unpacked on one without.
         on_cpu = replace(scenario, runtime=scenario.runtime.model_copy(update={"device": "cpu"}))
         experiment = job.snapshot.prepare(
@@ -82,5 +81,7 @@ def _store(job: Job, result: Callable[[], tuple[JobOutcome, Files]]) -> JobOutco
             run = RunFolder(folder)
             if run.manifest.exists():  # its relative paths started at the worker's folder
                 paths = {"relative_paths": relative_paths(run.read_scenario(), job.folder)}
-                run.write_json(run.manifest, run.read_json(run.manifest) | paths)
+                run.write_json(
+                    run.manifest, run.read_json(run.manifest) | paths | job.request.manifest
+                )
     return outcome

@@ -18,6 +18,7 @@ from fedsim.experiments.sweeps.snapshot import data_checksum, split_of
 
 logger = logging.getLogger(__name__)
 
+OBJECT_CHECKSUMS = "object_checksums"
 _REMEDY = "Choose another --out, or delete such runs to have them made again."
 
 
@@ -45,7 +46,8 @@ class ExistingRuns:
         if changed and not dotted(stored).keys() & changed:
             # It may be from before some key existed, and then had that key's default.
             draft = Draft(stored, wanted.name, folder.scenario)
-            changed = _differences(check_scenario(draft, {}).document, wanted.document, manifest)
+            filled = check_scenario(draft, job.request.live).document
+            changed = _differences(filled, wanted.document, manifest)
         if changed:
             raise InputError(
                 f"{job.folder} holds a run with other settings ({abridge(changed)}), and nothing "
@@ -54,12 +56,16 @@ class ExistingRuns:
         with folder.reading():
             files = Fingerprints.of(wanted.document).changed_since(manifest, wanted.document)
             files += [file for change in manifest.get("changes", []) for file in change["files"]]
+            made_with = manifest.get(OBJECT_CHECKSUMS, {})
+            now = job.request.manifest.get(OBJECT_CHECKSUMS, {})
+            files += [f"the {name} from Python" for name in now if now[name] != made_with.get(name)]
         if files and job.is_done:
             raise InputError(f"{job.folder} was made before {abridge(files)} changed. {_REMEDY}")
         if files:  # the change may be what fixes its failure
             self._outdated[job.folder] = files
             return
-        if (split := repr(split_of(wanted.document))) not in self._data_checksums:
+        split = repr([split_of(wanted.document), id(job.request.live.get("data"))])
+        if split not in self._data_checksums:
             self._data_checksums[split] = data_checksum(wanted, folder.format())
             job.snapshot.record_data(wanted.document, self._data_checksums[split])
         if self._data_checksums[split] != manifest.get("data_checksum"):

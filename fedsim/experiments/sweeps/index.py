@@ -4,8 +4,9 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from fedsim.core.errors import InputError
+from fedsim.core.errors import InputError, RunError
 from fedsim.core.storage.documents import read_versioned, write_json
+from fedsim.experiments.run_folder import FINISHED, RunFolder
 from fedsim.experiments.scenario.sweep import SweepSettings
 from fedsim.experiments.sweeps.cells import Cell
 
@@ -39,3 +40,16 @@ class Index(BaseModel):
 
     def write(self, folder: Path) -> None:
         write_json(folder / NAME, self.model_dump(exclude_none=True))
+
+    def require_no_failures(self, folder: Path) -> None:
+        failed = [c for c in self.cells if RunFolder(folder / c.folder).status() not in FINISHED]
+        lines = [f"{len(failed)} of the {len(self.cells)} runs failed."]
+        for is_refused, heading in (
+            (True, "These were refused, and will be until the cause is fixed:"),
+            (False, "Run the sweep again to retry these:"),
+        ):
+            causes = {c.error: c.folder for c in reversed(failed) if bool(c.refused) == is_refused}
+            if causes:
+                lines += [heading, *[f"  {name}: {cause}" for cause, name in causes.items()][:5]]
+        if failed:
+            raise RunError("\n".join(lines))

@@ -4,32 +4,65 @@ A worker takes one cell after another, and keeps its data and kernels between th
 once it has run code of the user's, whose state must not pass from one cell to the next.
 """
 
+import logging
 import multiprocessing
 import os
+import pickle
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
+from types import ModuleType
+from typing import Any
 
 import torch
 
 from fedsim.core import user_code
+from fedsim.core.errors import InputError
 from fedsim.data.lazy.loader import exit_with_parent
 from fedsim.data.reuse import reusing_data
 from fedsim.experiments.sweeps.jobs import Job, JobOutcome, attempt
+from fedsim.runtimes.shipping import pack
+
+logger = logging.getLogger(__name__)
+
+
+def can_be_sent(objects: object) -> bool:
+    try:
+        pack(objects)
+    except InputError as error:
+        logger.warning(
+            "The runs go one at a time, since an object cannot be copied to another process (%s).",
+            error.__cause__,
+        )
+        return False
+    return True
+
+
+def _context() -> Any:
+    if "forkserver" not in multiprocessing.get_all_start_methods():
+        return multiprocessing.get_context("spawn")
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__])  # PyTorch is then imported once for all workers
+    return context
 
 
 class _Worker:
     def __init__(self, threads: int) -> None:
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload([__name__])  # PyTorch is then imported once for all of them
+        context = _context()
         self.pipe, theirs = context.Pipe()
         self.process = context.Process(target=_work, args=(threads, dict(os.environ), theirs))
-        self.process.start()
+        # A new process imports the main module, and would so run a user's script once more.
+        main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+        try:
+            self.process.start()
+        finally:
+            sys.modules["__main__"] = main
         theirs.close()
 
     def begin(self, job: Job) -> None:
         with suppress(OSError):  # if it has died, `outcome` says so
-            self.pipe.send(job)
+            self.pipe.send_bytes(pack(job))
 
     def outcome(self) -> tuple[JobOutcome, bool]:
         """That of its job, and whether it can take another."""
@@ -75,7 +108,8 @@ def in_processes(jobs: list[Job], workers: int, threads: int) -> Iterator[tuple[
 
 
 def _work(threads: int, environment: dict[str, str], pipe: Connection) -> None:
-    os.setpgid(0, 0)  # Ctrl-C comes from the sweep alone: a second signal would skip the checkpoint
+    if hasattr(os, "setpgid"):
+        os.setpgid(0, 0)  # Ctrl-C comes from the sweep alone, as a second would skip the checkpoint
     os.environ.clear()
     os.environ.update(environment)
     exit_with_parent()
@@ -83,6 +117,7 @@ def _work(threads: int, environment: dict[str, str], pipe: Connection) -> None:
     with suppress(KeyboardInterrupt, EOFError, BrokenPipeError), reusing_data():
         goes_on = True
         while goes_on:
-            outcome = attempt(pipe.recv().run)
-            goes_on = outcome.error is None and not user_code.has_run()
+            job: Job = pickle.loads(pipe.recv_bytes())
+            outcome = attempt(job.run)
+            goes_on = outcome.error is None and not (user_code.has_run() or job.request.live)
             pipe.send((outcome, goes_on))

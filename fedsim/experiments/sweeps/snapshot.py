@@ -62,7 +62,8 @@ class Snapshot:
             if (meanwhile := _edited_files(scenario)).keys() <= edited.keys():
                 break
             edited |= meanwhile
-        self._require_same_data(scenario.document, experiment.data_checksum, experiment.format)
+        if not user_code.is_live(scenario.document["data"]["name"]):
+            self._require_same_data(scenario.document, experiment.data_checksum, experiment.format)
         return experiment
 
     def record_data(self, document: dict[str, Any], checksum: str) -> None:

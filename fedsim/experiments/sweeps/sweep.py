@@ -1,8 +1,8 @@
 """Planning and running a sweep. Run again, it does only what is missing."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from fedsim.core import user_files
 from fedsim.core.errors import InputError
 from fedsim.core.notices import collected_notices
 from fedsim.core.options import dotted
+from fedsim.core.progress import Bar
 from fedsim.core.storage.disk_space import scratch_folder, writing_to, writing_to_scratch
 from fedsim.core.storage.folders import LOCK, locked, require_empty
 from fedsim.experiments.run_folder import RunFolder
@@ -22,10 +23,11 @@ from fedsim.experiments.scenario.scenario import Scenario, check_scenario
 from fedsim.experiments.sweeps import index
 from fedsim.experiments.sweeps.cells import Cell, cells_of
 from fedsim.experiments.sweeps.cluster import on_cluster
-from fedsim.experiments.sweeps.existing_runs import ExistingRuns, format_of
+from fedsim.experiments.sweeps.existing_runs import OBJECT_CHECKSUMS, ExistingRuns, format_of
 from fedsim.experiments.sweeps.index import Entry, Index
 from fedsim.experiments.sweeps.jobs import Job, JobOutcome, attempt
-from fedsim.experiments.sweeps.local import in_processes
+from fedsim.experiments.sweeps.live_objects import LiveObjects
+from fedsim.experiments.sweeps.local import can_be_sent, in_processes
 from fedsim.experiments.sweeps.notices import Notices
 from fedsim.experiments.sweeps.snapshot import Snapshot
 from fedsim.federation.strategy_kinds import PersonalStrategy, keeps_a_part
@@ -44,50 +46,64 @@ class Sweep:
     folder: Path
     format: int
     snapshot: Snapshot
+    objects: LiveObjects
     _jobs: list[Job] = field(default_factory=list)
     _existing: ExistingRuns = field(default_factory=ExistingRuns)
     _notices: Notices = field(default_factory=Notices)
 
     @classmethod
     @contextmanager
-    def planned(cls, source: str, overrides: dict[str, Any], out: Path | None) -> Iterator["Sweep"]:
+    def planned(
+        cls,
+        source: str | Draft,
+        overrides: dict[str, Any],
+        out: Path | None,
+        objects: LiveObjects | None = None,
+    ) -> Iterator["Sweep"]:
         """Check every cell's scenario, and that `out` holds no other runs under their names.
 
         The scenario and its files stay as they are now, until the block ends.
         """
-        draft = Draft.read(source)
+        draft, objects = Draft.read(source), objects or LiveObjects()
         with scratch_folder() as scratch:
             with (
                 collected_notices() as notices,
                 writing_to_scratch(),
                 user_files.frozen_in(scratch),
             ):
-                base = _check(draft, Request(overrides))
+                base = _check(draft, Request(overrides, objects.of(overrides)))
                 folder = out or Path("runs") / base.name
                 if not (folder / index.NAME).exists():
                     require_empty(folder)
                 cells, snapshot = cells_of(base.sweep, base.seed), Snapshot(scratch)
-                sweep = cls(draft, base, overrides, cells, folder, format_of(folder), snapshot)
+                sweep = cls(
+                    draft, base, overrides, cells, folder, format_of(folder), snapshot, objects
+                )
                 sweep._check_cells()
             sweep._notices.log(notices)
             yield sweep
 
-    def run(self) -> Index:
+    def run(self, quiet: bool = False) -> Index:
         """A cell that fails does not stop the rest. If every one is refused, so is the sweep."""
         jobs = self._jobs
         missing, outcomes = [job for job in jobs if not job.is_done], {}
-        with Signals().handled(), locked(self.folder), writing_to(self.folder):
+        with (
+            Signals().handled(),
+            locked(self.folder),
+            writing_to(self.folder),
+            _progress(len(jobs), len(jobs) - len(missing), quiet) as advance,
+        ):
             self._index({}).write(self.folder)
             self._existing.archive_outdated()
             self._warn_of_other_runs(jobs)
-            if done := len(jobs) - len(missing):
+            if (done := len(jobs) - len(missing)) and not quiet:
                 logger.warning("%d of the %d runs are done already.", done, len(jobs))
             for number, (job, outcome) in enumerate(self._run_jobs(missing), start=done + 1):
                 outcomes[job.folder.name] = outcome
                 status = RunFolder(job.folder).status() if job.is_done else "failed"
                 if not outcome.is_refusal:
                     self._notices.log(outcome.notices)
-                    logger.warning("%d/%d  %s: %s", number, len(jobs), job.folder.name, status)
+                    advance(number, f"{job.folder.name}: {status}")
             finished = self._index(outcomes)
             finished.write(self.folder)
         refusals = [outcome.error for outcome in outcomes.values() if outcome.is_refusal]
@@ -107,7 +123,7 @@ class Sweep:
         most = runtime.workers or (cpus if runtime.device_here().type == "cpu" else 1)
         # Count all cells, not the missing ones, since the number of threads decides the rounding.
         workers = 1 if alone else min(most, len(self.cells))
-        if workers == 1:
+        if workers == 1 or not can_be_sent(self.objects):
             return ((job, attempt(job.run)) for job in jobs)
         return in_processes(jobs, workers, max(1, cpus // workers))
 
@@ -127,13 +143,16 @@ class Sweep:
         varied = cell.overrides(self.base.sweep)
         typed = [key for key in self.overrides if key.startswith("sweep.")]
         from_file = frozenset(k for k in varied if not any(t.endswith(f".{k}") for t in typed))
+        checksums = self.objects.checksums(own | varied)
         request = Request(
             {"sweep": None} | own | varied,
+            self.objects.of(own | varied),
             quiet=True,
             curves=False,
             in_sweep=True,
             from_file=from_file,
             format=self.format,
+            manifest={OBJECT_CHECKSUMS: checksums} if checksums else {},
         )
         return Job(self.source, request, self.folder / cell.folder_name, self.snapshot)
 
@@ -154,6 +173,7 @@ class Sweep:
             values = dotted(scenario.document)
             paths = {key: values[key] for key in named_paths(scenario.document)}
             self._jobs.append(replace(job, paths=paths))
+        self.objects.require_used([job.request.overrides for job in self._jobs])
 
     def _index(self, outcomes: dict[str, JobOutcome]) -> Index:
         entries = [
@@ -186,9 +206,22 @@ class Sweep:
                 entry.unlink()
 
 
+@contextmanager
+def _progress(runs: int, done: int, quiet: bool) -> Iterator[Callable[[int, str], None]]:
+    """Gives what to call after each run: a bar where one can be shown, and else a line of log."""
+    if quiet:
+        yield lambda *_: None
+    elif (bar := Bar.of("run", runs)) is None:
+        yield lambda number, text: logger.warning("%d/%d  %s", number, runs, text)
+    else:
+        with closing(bar):
+            bar.update(done)
+            yield bar.update
+
+
 def _check(source: Draft, request: Request) -> Scenario:
     with drafted(source, request) as draft:
-        return check_scenario(draft, {})
+        return check_scenario(draft, request.live)
 
 
 def _require_validation(scenario: Scenario) -> None:

@@ -1,8 +1,9 @@
 """What Flower's `Grid` needs beyond delivering messages, for grids that have no SuperLink."""
 
 import copy
+import threading
 from abc import abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import count
 from typing import Any
 
@@ -26,6 +27,9 @@ class SimulatedGrid(Grid):
         self._numbers = count(1)
         self._waiting: list[Message] = []
         self._replies: dict[str, Message] = {}
+        self._lock = threading.RLock()  # Flower's older servers send from a thread for each client
+        self.observer: Callable[[list[Message], list[Message]], None] | None = None
+        """Is shown the messages of each delivery, and their replies."""
 
     @abstractmethod
     def deliver(self, messages: list[Message]) -> Iterable[Message]:
@@ -67,14 +71,18 @@ class SimulatedGrid(Grid):
 
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
         waiting, self._waiting = self._waiting, []
-        self._replies |= {r.metadata.reply_to_message_id: r for r in self.deliver(waiting)}
+        replies = list(self.deliver(waiting))
+        if self.observer is not None:
+            self.observer(waiting, replies)
+        self._replies |= {reply.metadata.reply_to_message_id: reply for reply in replies}
         return [self._replies.pop(key) for key in message_ids if key in self._replies]
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> list[Message]:
         """Waits for every reply: a result that depended on timing could not be repeated."""
-        return self.pull_messages(self.push_messages(messages))
+        with self._lock:
+            return self.pull_messages(self.push_messages(messages))
 
 
 def detached(message: Message, copies: dict[int, Any]) -> Message:

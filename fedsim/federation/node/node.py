@@ -33,7 +33,9 @@ from fedsim.federation.strategy import Update
 from fedsim.federation.strategy_kinds import AsyncStrategy, SelectingStrategy
 from fedsim.federation.validation import named_tensors, require_kind
 from fedsim.training.backends.choice import (
+    BackendChoice,
     choose_backend,
+    choose_offloaded_backend,
     obstacle_to_own_loss,
     require_gpu_support,
 )
@@ -44,15 +46,26 @@ from fedsim.training.trainer import Trainer
 _Result = TypeVar("_Result")
 
 
+def backend_for(setup: NodeSetup, device: torch.device) -> BackendChoice:
+    given, dp_sgd = (setup.model, setup.examples, setup.settings), gate_among(setup.stages).dp_sgd
+    if device.type not in ("cpu", "cuda"):
+        if dp_sgd is not None or setup.backend not in ("auto", "loop"):
+            raise InputError(
+                f'runtime.device: "{device.type}" runs only the plain loop, without DP-SGD. Set '
+                'runtime.device = "cpu".'
+            )
+        return choose_offloaded_backend(setup.model, setup.examples, device)
+    if dp_sgd is not None:
+        return choose_private_backend(setup.backend, *given, dp_sgd)
+    return choose_backend(setup.backend, *given, device.type == "cuda")
+
+
 class Node:
     def __init__(self, setup: NodeSetup, device: torch.device) -> None:
         on_gpu, given = device.type == "cuda", (setup.model, setup.examples, setup.settings)
-        self._gate = gate_among(setup.stages)
-        if (dp_sgd := self._gate.dp_sgd) is None:
-            choice = choose_backend(setup.backend, *given, on_gpu)
-        else:
-            choice = choose_private_backend(setup.backend, *given, dp_sgd)
+        self._gate, choice = gate_among(setup.stages), backend_for(setup, device)
         self.description = f"{choice.name} on {device.type} ({choice.reason})"
+        device = device if on_gpu else torch.device("cpu")
         if on_gpu:
             require_gpu_support(setup.model.copy_to(device), setup.examples.to(device))
         data = setup.data.to(device)

@@ -2,11 +2,12 @@
 
 import errno
 import heapq
-import os
 import tempfile
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
-from typing import IO
+from io import FileIO
 
 import numpy as np
 import torch
@@ -57,7 +58,9 @@ class Slots:
         for name, values in rows.items():
             values[np.flatnonzero(held)] = self._memory[name][slots[held]]
         for row in np.flatnonzero(slots >= self._in_memory).tolist():
-            os.preadv(self._file.fileno(), _bytes_of(rows, row), self._place(slots[row]))
+            with self._at(slots[row]) as file:
+                for part in _bytes_of(rows, row):
+                    file.readinto(part)
         return rows
 
     def write(self, slots: Integers, rows: dict[str, Tensor]) -> None:
@@ -67,16 +70,18 @@ class Slots:
             own = values if held.all() else values[np.flatnonzero(held)]
             self._memory[name].index_copy_(0, torch.from_numpy(slots[held]), own)
         for row in np.flatnonzero(~held).tolist():
-            with writing_to_scratch(_SPILLED):
-                parts, place = _bytes_of(rows, row), self._place(slots[row])
-                if os.pwritev(self._file.fileno(), parts, place) < self.row_bytes:
+            with writing_to_scratch(_SPILLED), self._at(slots[row]) as file:
+                if sum(map(file.write, _bytes_of(rows, row))) < self.row_bytes:
                     raise OSError(errno.ENOSPC, "written only in part")
 
-    def _place(self, slot: int) -> int:
-        return (int(slot) - self._in_memory) * self.row_bytes
+    @contextmanager
+    def _at(self, slot: int) -> Iterator[FileIO]:
+        with self._lock:
+            self._file.seek((int(slot) - self._in_memory) * self.row_bytes)
+            yield self._file
 
     @cached_property
-    def _file(self) -> IO[bytes]:
+    def _file(self) -> FileIO:
         with writing_to_scratch(_SPILLED) as root:
             return tempfile.TemporaryFile(buffering=0, dir=root)
 

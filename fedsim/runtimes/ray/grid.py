@@ -21,7 +21,7 @@ from fedsim.federation.flower.simulated_grid import SimulatedGrid
 from fedsim.runtimes.host import Host, Hosting
 from fedsim.runtimes.ray.import_path import ImportPath
 from fedsim.runtimes.ray.placement import PLACEMENT_SECONDS, Plan
-from fedsim.runtimes.ray.shipping import pack
+from fedsim.runtimes.shipping import pack
 from fedsim.training.process import training_process
 
 logger = logging.getLogger(__name__)

@@ -14,7 +14,7 @@ from typing import Any
 
 import ray
 
-from fedsim.runtimes.ray.shipping import INSTALLED_EVERYWHERE
+from fedsim.runtimes.shipping import INSTALLED_EVERYWHERE
 from fedsim.runtimes.superlink.portable import Files, write_files
 
 logger = logging.getLogger(__name__)

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from flwr.serverapp import Grid
 
 from fedsim.core.errors import InputError
+from fedsim.core.extras import install_command
 from fedsim.runtimes.host import Hosting
 from fedsim.runtimes.runtime import HostingRuntime
 
@@ -25,8 +26,8 @@ class RayRuntime(HostingRuntime):
             )
         if importlib.util.find_spec("ray") is None:
             raise InputError(
-                "runtime.kind: Ray is not installed. Run `pip install '.[ray]'` in fedsim's "
-                'source folder, or set runtime.kind = "local".'
+                f"runtime.kind: Ray is not installed. Run `{install_command('ray')}`, or set "
+                'runtime.kind = "local".'
             )
 
     @contextmanager

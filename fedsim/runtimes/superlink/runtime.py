@@ -11,6 +11,7 @@ from flwr.serverapp import Grid
 
 from fedsim.core.errors import RunError
 from fedsim.core.storage.disk_space import scratch_folder
+from fedsim.core.systems import require_posix
 from fedsim.data.samples import Samples
 from fedsim.federation import messages
 from fedsim.federation.node.setup import NodeSetup
@@ -22,6 +23,9 @@ from fedsim.training.process import allocated_cpus
 
 class ProcessRuntime(Runtime):
     """Flower's SuperLink and a SuperNode for each worker, with TLS and node authentication."""
+
+    def check(self) -> None:
+        require_posix('runtime.kind = "processes"')
 
     @contextmanager
     def grid(self, setup: NodeSetup, blueprint: Blueprint) -> Iterator[Grid]:

@@ -35,6 +35,9 @@ def _chunk_bytes_on(gpu: torch.device) -> int:
 
 
 class Backend(ABC):
+    shares_cores = True
+    """Whether, on a CPU, each core may train a chunk with a back end of its own."""
+
     def __init__(self, model: Model, settings: ClientSettings) -> None:
         self.model = model
         self.settings = settings

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fedsim.core.errors import InputError, abridge
 from fedsim.core.randomness import seeded
+from fedsim.core.systems import is_windows
 from fedsim.data.samples import ClientData, Samples, SampleStore
 from fedsim.training.backends.base import Backend
 from fedsim.training.backends.chains import chain_of
@@ -19,10 +20,11 @@ from fedsim.training.backends.compiled.backend import CompiledBackend, can_compi
 from fedsim.training.backends.compiled.llvm.target import Target
 from fedsim.training.backends.fused.backend import FusedBackend, batched_layers
 from fedsim.training.backends.loop.backend import LoopBackend
+from fedsim.training.backends.loop.offloaded import OffloadedBackend
 from fedsim.training.backends.verification import BackendFactory, disagreement
 from fedsim.training.backends.vmap.backend import VmapBackend
 from fedsim.training.backends.vmap.exact_operations import EXACT_UNDER_VMAP
-from fedsim.training.comparison import failure, first_difference, named
+from fedsim.training.comparison import failure, first_difference, named, named_buffers
 from fedsim.training.local_training import LocalTraining
 from fedsim.training.model import Model
 from fedsim.training.module_with_loss import ModuleWithLoss
@@ -92,6 +94,25 @@ def choose_backend(
     return _only_loop(wanted, obstacle, model, examples)
 
 
+def choose_offloaded_backend(
+    model: Model, examples: SampleStore, accelerator: torch.device
+) -> BackendChoice:
+    """The accelerator must give the CPU's gradient, step and buffers, or the run is refused."""
+    build = partial(OffloadedBackend, accelerator=accelerator)
+    choice, found = BackendChoice("loop", "one client at a time", build), dict[str, Tensor]()
+    repeats = model.traits.has_hashed_dropout or not model.traits.draws_random_numbers
+    reason = failure(lambda: found.update(_step_and_gradient(choice, model, examples, repeats)))
+    wanted = _step_and_gradient(BackendChoice("loop", ""), model, examples, repeats)
+    if reason is None and (name := first_difference(found, wanted)):
+        reason = f"it differs from the CPU in {name}"
+    if reason is not None:
+        raise InputError(
+            f'runtime.device: the model or its loss fails on "{accelerator.type}" ({reason}). '
+            'Set runtime.device = "cpu".'
+        )
+    return choice
+
+
 def evaluation_backend(
     wanted: BackendName | Literal["auto"],
     model: Model,
@@ -137,6 +158,8 @@ def obstacle_to_batching(
 
 def _compiled(model: Model, examples: Samples) -> BackendChoice | str:
     """The choice, or what is in its way. A server and a node in one process share the trial."""
+    if is_windows():
+        return "its kernels are not made for Windows"
     if model.with_loss not in _TRIED:
         found: BackendChoice | str = _COMPILED_TAKES
         if (chain := chain_of(model, examples.inputs)) and can_compile(chain, model):
@@ -215,14 +238,21 @@ def _channels_last(model: Model, settings: ClientSettings) -> Backend:
 
 
 def _step_and_gradient(
-    choice: BackendChoice, model: Model, examples: SampleStore
+    choice: BackendChoice, model: Model, examples: SampleStore, with_step: bool = False
 ) -> dict[str, Tensor]:
-    """Try a step. Return the gradient in evaluation mode, which does not depend on random masks."""
+    """Try a step. The gradient is in evaluation mode, and so does not depend on random masks."""
     backend = choice.build(model.copy_to(model.device), ClientSettings(batch_size="full"))
     data = ClientData.from_owners(examples, np.zeros(len(examples), np.int64), 1)
     start, buffers = model.read()
     training = LocalTraining(Trainer(backend, data, 0), data.clients, np.ones(1), buffers, 1, 0)
     with seeded(0, "probe", device=model.device):
         gradient = training.gradient(start)
-        training.descend(start, Terms(), None)
-    return named("gradient", model.layout, gradient)
+        if with_step:  # it moves the weights by a tenth of their norm, far above their rounding
+            lr = 0.1 * float(start.norm()) / (float(gradient.norm()) or 1)
+            training.plan = replace(training.plan, lr=lr)
+        step = training.descend(start, Terms(), None) - start
+    results = named("gradient", model.layout, gradient)
+    if with_step:
+        results |= named("training step", model.layout, step)
+        results |= named_buffers(model.layout, training.buffers)
+    return results

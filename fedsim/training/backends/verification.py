@@ -10,7 +10,7 @@ from fedsim.core.randomness import seeded
 from fedsim.data.samples import ClientData, Samples
 from fedsim.training.backends.base import Backend
 from fedsim.training.backends.loop.backend import LoopBackend
-from fedsim.training.comparison import Results, failure, first_difference, named
+from fedsim.training.comparison import Results, failure, first_difference, named, named_buffers
 from fedsim.training.local_training import LocalTraining
 from fedsim.training.model import Model
 from fedsim.training.objective import Terms
@@ -72,10 +72,7 @@ class _Trial:
             training.plan = replace(training.plan, lr=self._lr)
             step = training.descend(self._start, Terms(), None) - self._start
         results = named("training step", layout, step) | named("gradient", layout, gradient)
-        buffers = layout.split_buffers(training.buffers)
-        for name, value in zip(layout.buffer_names, buffers, strict=True):
-            finite = value.to(layout.dtype).nan_to_num(0, 0, 0)  # a mask may hold infinities
-            results[f"the buffer '{name}'"] = finite
+        results |= named_buffers(layout, training.buffers)
         with seeded(0, "probe"):
             scores = backend.score(self._start[0], self._buffers, self._data.samples)
         results["the evaluation"] = torch.tensor(scores["loss"], dtype=layout.dtype)

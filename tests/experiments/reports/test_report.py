@@ -1,5 +1,4 @@
 import csv
-import json
 import re
 import shutil
 import subprocess
@@ -9,10 +8,10 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-import tomli_w
+from made_up_sweeps import accuracies, write_sweep
 from support import invoke
 
-from fedsim.experiments.reports import charts, summary
+from fedsim.experiments.reports import charts, paper, summary
 from fedsim.experiments.reports.labels import WORK
 from fedsim.experiments.reports.study import Study
 
@@ -23,29 +22,6 @@ AWKWARD = [
     "_hidden μ 名",
     "[a] Wałęsa «é» Þ",
 ]
-
-
-def write_sweep(cells, **settings):
-    """Each cell is (variant, tuned, seed, status, rows), with made-up metrics."""
-    entries = []
-    for number, (variant, tuned, seed, status, rows) in enumerate(cells):
-        folder = Path("sweep", f"run-{number}")
-        folder.mkdir(parents=True)
-        rows = [{"round": n, "test_loss": 1.0} | row for n, row in enumerate(rows, start=1)]
-        (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-        (folder / "run.json").write_text(json.dumps({"format": 1, "name": "s", "data": {}}))
-        (folder / "summary.json").write_text(json.dumps({"status": status}))
-        names = {part: {"name": "x"} for part in ("model", "data", "strategy")}
-        (folder / "scenario.toml").write_text(tomli_w.dumps({"seed": seed} | names))
-        entry = {"variant": variant, "point": {}, "tuned": tuned, "seed": seed}
-        entries.append(entry | {"folder": folder.name})
-    index = {"format": 1, "name": "<b>", "settings": settings, "cells": entries}
-    Path("sweep/sweep.json").write_text(json.dumps(index))
-    return Path("sweep")
-
-
-def accuracies(*values, **more):
-    return [{"test_accuracy": value, **more} for value in values]
 
 
 class Page(HTMLParser):
@@ -135,7 +111,7 @@ def test_awkward_names_stay_text_in_the_page_the_csv_and_latex():
 )
 def test_the_table_compiles_with_its_names_as_text():
     cells = [(name, {}, 0, "completed", accuracies(0.5)) for name in AWKWARD]
-    Path("table.tex").write_text(summary.as_latex(Study.read(write_sweep(cells))))
+    Path("table.tex").write_text(paper.results_table(Study.read(write_sweep(cells))).as_latex())
     Path("paper.tex").write_text(
         r"\documentclass{article}\usepackage{booktabs}\begin{document}\input{table}\end{document}"
     )

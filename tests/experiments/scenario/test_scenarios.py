@@ -160,7 +160,7 @@ def test_every_bundled_scenario_runs_shortened(name, run, tmp_path):
 
 
 def test_the_reference_is_what_the_code_says():
-    page = (REPOSITORY / "docs/scenario-reference.md").read_text()
+    page = (REPOSITORY / "docs/reference/scenario-keys.md").read_text()
     assert page == reference.markdown(), "run `make docs`"
 
 

@@ -240,5 +240,5 @@ def test_a_budget_compares_runs_at_equal_gradient_evaluations():
     for setting, rounds in zip(study.compared, (4, 2), strict=True):
         rows = untimed_metrics(setting.runs[0].folder)
         assert setting.values("test_loss") == [rows[rounds - 1]["test_loss"]]
-    assert "within 450 gradient evaluations" in summary.caption(study)
+    assert "within 450 gradient evaluations" in summary.when_scored(study)
     assert charts.fair_cost(study).name == "work"

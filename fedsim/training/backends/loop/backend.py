@@ -30,9 +30,10 @@ class LoopBackend(Backend):
             client = self.client(run, problem, row)
             with self._constants_watched(client.model), client.model.training_only(problem.trained):
                 client.descend(None if problem.tolerance is None else problem.tolerance[row])
-            result[row] = layout.parameters.join(client.weights).detach()
+            result[row] = layout.parameters.join(client.weights).detach().to(result.device)
             for buffer, name in zip(problem.buffers, layout.buffer_names, strict=True):
-                buffer[row] = client.model.with_loss.tensor(name).detach().view(buffer.shape[1:])
+                value = client.model.with_loss.tensor(name).detach()
+                buffer[row] = value.to(buffer.device).view(buffer.shape[1:])
         return result
 
     def gradient(self, run: LocalRun, problem: LocalProblem) -> Tensor:
@@ -40,7 +41,7 @@ class LoopBackend(Backend):
         return torch.stack([client.full_gradient()[1] for client in clients])
 
     def client(self, run: LocalRun, problem: LocalProblem, row: int) -> "Client":
-        return Client(self, run, problem, row)
+        return Client(self, self.model, run, problem, row)
 
     @cached_property
     def reference(self) -> Model:
@@ -63,7 +64,7 @@ class Client:
     """One client's module, loaded with its weights and buffers."""
 
     def __init__(
-        self, backend: LoopBackend, run: LocalRun, problem: LocalProblem, row: int
+        self, backend: LoopBackend, model: Model, run: LocalRun, problem: LocalProblem, row: int
     ) -> None:
         self._backend, self._settings = backend, backend.settings
         self._run, self._rows = run, np.array([row])
@@ -71,7 +72,7 @@ class Client:
         self._terms_gradient = problem.terms.gradient_for(row, starts)
         self._packing = layout.parameters
         buffers = layout.join_buffers([buffer[row] for buffer in problem.buffers])
-        self.model = backend.model.at(starts[row], buffers)
+        self.model = model.at(starts[row], buffers)
         self._parameters, trained = self.weights, problem.trained
         self._is_trained = [trained is None or name in trained for name in self._packing.names]
         self._loss, self._rule = problem.loss, problem.rule
@@ -201,9 +202,11 @@ class Client:
             if parameter.grad is not None and self._settings.l2_penalty:
                 parameter.grad = parameter.grad.add(parameter, alpha=self._settings.l2_penalty)
         if self._terms_gradient is not None:
-            extras = self._packing.split(self._terms_gradient(self._packing.join(self._parameters)))
+            flat = self._packing.join(self._parameters).to(self._backend.model.device)
+            extras = self._packing.split(self._terms_gradient(flat))
             pairs = zip(self._parameters, extras, strict=True)
             for parameter, extra in compress(pairs, self._is_trained):
+                extra = extra.to(parameter.device)
                 parameter.grad = extra if parameter.grad is None else parameter.grad + extra
 
     def _step(self, optimizer: Optimizer) -> None:

@@ -23,7 +23,7 @@ class PrivateLoop(LoopBackend):
 
     def client(self, run: LocalRun, problem: LocalProblem, row: int) -> Client:
         require_covered(problem)
-        return _PrivateClient(self, run, problem, row)
+        return _PrivateClient(self, self.model, run, problem, row)
 
 
 class _PrivateClient(Client):

@@ -5,6 +5,7 @@ import hashlib
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import llvmlite
@@ -21,8 +22,13 @@ Kernels = dict[str, Callable[..., None]]
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _LOCK = threading.Lock()
-_parallel_for = ctypes.CDLL(torch._C.__file__).torch_parallel_for  # of PyTorch's stable C interface
-_parallel_for.argtypes = [*[ctypes.c_int64] * 3, *[ctypes.c_void_p] * 2]
+
+
+@cache
+def _parallel_for() -> Callable[..., int]:
+    function = ctypes.CDLL(torch._C.__file__).torch_parallel_for  # of PyTorch's stable C interface
+    function.argtypes = [*[ctypes.c_int64] * 3, *[ctypes.c_void_p] * 2]
+    return function
 
 
 class Library:
@@ -46,7 +52,7 @@ class Library:
         """
         words = np.array(arguments, np.int64)
         calls = np.array([(self.addresses[kernel], row.ctypes.data) for row in words], np.int64)
-        if _parallel_for(0, len(calls), 1, self._each, calls.ctypes.data):
+        if _parallel_for()(0, len(calls), 1, self._each, calls.ctypes.data):
             raise RuntimeError("PyTorch could not start its threads")
 
 

@@ -1,0 +1,1 @@
+"""Unmodified Flower apps on fedsim's grids."""

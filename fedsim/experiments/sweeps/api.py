@@ -1,0 +1,78 @@
+"""`fedsim.sweep`."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from fedsim.core.errors import InputError
+from fedsim.core.options import dotted
+from fedsim.core.storage.folders import dated_folder
+from fedsim.experiments.reports.api import Report
+from fedsim.experiments.reports.study import Study
+from fedsim.experiments.runs.request import LIVE_KEYS, LiveModel, checked_objects
+from fedsim.experiments.scenario.draft import Draft, ScenarioSource
+from fedsim.experiments.sweeps.live_objects import LiveObjects
+from fedsim.experiments.sweeps.sweep import Sweep
+from fedsim.federation.strategy import Strategy
+from fedsim.training.tasks import Loss
+
+
+def sweep(
+    scenario: ScenarioSource = None,
+    *,
+    over: Mapping[str, Iterable[Any]] | None = None,
+    tune: Mapping[str, Iterable[Any]] | None = None,
+    variants: Mapping[str, Mapping[str, Any]] | None = None,
+    seeds: int | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    out: str | os.PathLike[str] | None = None,
+    model: LiveModel | None = None,
+    data: Any = None,
+    strategy: Strategy | None = None,
+    loss: Loss | None = None,
+    quiet: bool = False,
+) -> Report:
+    """Run a scenario with several settings and seeds, and compare them.
+
+    In `over` and `variants`, the keys `strategy.name`, `model.name`, `data.name` and `model.loss`
+    take objects as well as names, as in `over={"strategy.name": [Mine(), "fedavg"]}`.
+
+    Args:
+        scenario: A TOML file, a bundled name, or a dict shaped like the file. Default: the demo.
+        over: The values to compare, for each dotted key. Every combination is run.
+        tune: The values to choose from on the validation samples, for each dotted key.
+        variants: Named sets of overrides, which become the rows of the table.
+        seeds: How many seeds each setting gets.
+        overrides: Dotted keys and their values for all runs, as with `--set`.
+        out: The sweep's folder. Finished runs there are kept. Default: a new one under `runs/`.
+        model: A module, from whose weights every seed starts, or a function that builds one.
+        data: In place of `[data]`, anything that a data function may return.
+        strategy: A strategy in place of `[strategy]`.
+        loss: A function of (outputs, targets) that returns the batch mean.
+        quiet: Show no progress.
+
+    Raises:
+        InputError: Something is wrong with the input; nothing was written.
+        RunError: Some runs failed. `fedsim.report` shows the others.
+    """
+    objects, draft = LiveObjects(), Draft.read(scenario)
+    given = checked_objects(model=model, data=data, strategy=strategy, loss=loss)
+    changes = dict(overrides or {}) | {LIVE_KEYS[name]: value for name, value in given.items()}
+    changes = {key: objects.named(key, value) for key, value in changes.items()}
+    for part, grid in (("over", over), ("tune", tune)):
+        for key, values in (grid or {}).items():
+            if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
+                raise InputError(f"{part}=: {key} needs a list of values, as in [{values!r}].")
+            changes[f"sweep.{part}.{key}"] = [objects.named(key, value) for value in values]
+    if variants is not None:
+        changes["sweep.variants"] = {
+            name: dotted({key: objects.named(key, value) for key, value in own.items()})
+            for name, own in variants.items()
+        }
+    changes |= {} if seeds is None else {"sweep.seeds": seeds}
+    folder = dated_folder(draft.name) if out is None else Path(out).expanduser()
+    with Sweep.planned(draft, changes, folder, objects) as planned:
+        index = planned.run(quiet)
+    index.require_no_failures(folder)
+    return Report(Study.read(folder))
