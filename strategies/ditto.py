@@ -21,7 +21,7 @@ class Ditto(PersonalStrategy, FedAvg):
     """
 
     strength: NonNegativeFloat = 1.0
-    """Of the pull toward z (lambda); at 0 each client trains alone."""
+    """The weight (lambda) of the proximal term toward z; at 0 each client trains alone."""
     personal_epochs: PositiveFloat | None = None
     """For v_i in a round. Left out: as many as for the shared model."""
 

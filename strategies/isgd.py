@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 class InteractingSGD(OwnModels, Topology):
     """Interacting SGD: every client keeps its own model and is pulled toward its neighbours.
 
-    With the graph's Laplacian L, the rate lr and standard normal xi, a round is
+    With the graph's Laplacian L, the learning rate lr and standard normal xi, a round is
 
         x <- x - lr (grad f(x) + strength L x + L y) + noise sqrt(lr) xi
         y <- y + lr L x        with the new x, if `exact`; otherwise y = 0
@@ -34,8 +34,8 @@ class InteractingSGD(OwnModels, Topology):
     """
 
     strength: NonNegativeFloat | None = None
-    """The pull (theta). Left out: the most that moves no client over half way to its neighbours
-    in a round."""
+    """The interaction strength (theta). Left out: the most that moves no client over half way to
+    its neighbours in a round."""
     noise: NonNegativeFloat = 0.0
     """The deviation of the added noise (sigma)."""
     exact: bool = False

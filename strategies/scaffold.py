@@ -12,7 +12,7 @@ from .momentum import gradient_weight
 class Scaffold(Strategy):
     """SCAFFOLD: control variates cancel each client's drift.
 
-    Client i takes K steps of rate lr from z to u along grad f_i - c_i + c, then renews c_i:
+    Client i takes K steps of size lr from z to u along grad f_i - c_i + c, then renews c_i:
 
         "steps" (the paper's option II):     c_i <- c_i - c + (z - u) / (K lr)
         "gradient" (option I):               c_i <- grad f_i(z)

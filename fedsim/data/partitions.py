@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 class Partition(Options):
     clients: PositiveInt | None
     test_fraction: float = Field(0.0, ge=0, lt=1)
-    """The share of each client's samples that is its own test part, for the `personal_` metrics."""
+    """The share of each client's samples that is its local test set, for the `personal_` metrics."""
     validation_fraction: float = Field(0.0, ge=0, lt=1)
     """The share of the rest that is its validation part, by which a sweep is tuned."""
 

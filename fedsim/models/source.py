@@ -136,7 +136,7 @@ class ModelSource(Options):
 class ModelFunction(ModelSource, FunctionOptions):
     """Your function or class, which takes any further keys of the section as its arguments.
 
-    It returns an `nn.Module` whose weights are the start. A float64 module trains in float64.
+    It returns an `nn.Module` with the initial weights. A float64 module trains in float64.
     """
 
     save_frozen: bool | None = None

@@ -56,9 +56,9 @@ class ClientSettings(Options):
     autocast: Literal["bfloat16"] | None = None
     """Train under `torch.autocast` with this type. Weights and evaluation keep their precision."""
     lr_schedule: Literal["constant", "cosine", "linear"] = "constant"
-    """How the rate falls toward zero over the run's rounds."""
+    """How the learning rate falls toward zero over the run's rounds."""
     lr_decay: float = Field(1.0, gt=0, le=1)
-    """A further factor on the rate, applied every `lr_decay_every` rounds."""
+    """A further factor on the learning rate, applied every `lr_decay_every` rounds."""
     lr_decay_every: PositiveInt = 1
     """Rounds between two applications of `lr_decay`."""
 

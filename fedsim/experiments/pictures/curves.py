@@ -11,9 +11,9 @@ _SOURCES = {
     "validation_{}": ("validation", COLOURS[2]),
     "train_{}": ("clients' data", COLOURS[1]),
     "own_test_{}": ("test, clients' own models", COLOURS[3]),
-    "personal_{}": ("clients' test parts, pooled", COLOURS[4]),
-    "personal_{}_mean": ("clients' test parts, mean", COLOURS[5]),
-    "personal_{}_worst_tenth": ("clients' test parts, worst tenth", COLOURS[6]),
+    "personal_{}": ("local test sets, pooled", COLOURS[4]),
+    "personal_{}_mean": ("local test sets, mean", COLOURS[5]),
+    "personal_{}_worst_tenth": ("local test sets, worst tenth", COLOURS[6]),
     "local_{}": ("local training", COLOURS[7]),
     "{}": ("clients' own models", COLOURS[3]),
 }

@@ -146,7 +146,7 @@ def draw_clients(axes: Any, study: Study, settings: list[Setting], metric: str) 
         size="small",
     )
     axes.set(xlabel="Clients, from the worst served (%)", xlim=(0, 100))
-    samples = "test part" if metric.startswith("personal_") else "samples"
+    samples = "local test set" if metric.startswith("personal_") else "samples"
     axes.set_ylabel(f"{study.metric_label(metric.removeprefix('personal_'))} on own {samples}")
     axes.grid()
 

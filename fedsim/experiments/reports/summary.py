@@ -129,7 +129,7 @@ def details_table(study: Study, brief: bool = False) -> Table:
         caption += " The worst tenth is of the clients, each scored on its own training samples."
     if any(key.startswith("personal_") for key in keys):
         caption += (
-            " Personal figures are of each client's model on its own test part: pooled over the"
+            " Personal figures are of each client's model on its local test set: pooled over the"
             " samples, or as the mean or the worst tenth of the clients."
         )
     caption += about_target(study) + about_tuning(study)

@@ -34,7 +34,7 @@ def overview(experiment: Experiment) -> dict[str, str]:
         f"{sizes.max():,} samples (median {np.median(sizes):,.0f}); {cohort}",
         "model": f"{document['model']['name']}: {layout.parameters.size:,} trainable "
         f"parameters, {str(layout.dtype).removeprefix('torch.')}",
-        "local work": f"{client.optimizer}, rate {client.lr:g}, batch {client.batch_size}, "
+        "local work": f"{client.optimizer}, lr {client.lr:g}, batch {client.batch_size}, "
         + ("epochs by effort" if by_effort else length)
         + f", weight decay {client.weight_decay:g}" * bool(client.weight_decay)
         + f", autocast to {client.autocast}" * bool(client.autocast),

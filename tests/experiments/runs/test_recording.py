@@ -66,7 +66,7 @@ def test_ray_records_and_noises_as_the_local_runtime_does(run):
         "privacy.risk_client": 1,
     }
     local, ray = run(keys), run(keys | {"runtime.kind": "ray", "runtime.workers": 2})
-    assert len(records(ray, "truth")) == 2
+    assert records(ray, "truth").keys() == {"reference", "round-2-client-2", "round-2-client-5"}
     for kind in ("updates", "truth"):
         torch.testing.assert_close(records(ray, kind), records(local, kind), rtol=0, atol=1e-5)
     risk = local.summary["risk_relative_entropy"]
