@@ -20,9 +20,9 @@ logger = logging.getLogger(__name__)
 class Partition(Options):
     clients: PositiveInt | None
     test_fraction: float = Field(0.0, ge=0, lt=1)
-    """The share of each client's samples that is its local test set, for the `personal_` metrics."""
+    """The share of each client's samples in its local test set, for the `personal_` metrics."""
     validation_fraction: float = Field(0.0, ge=0, lt=1)
-    """The share of the rest that is its validation part, by which a sweep is tuned."""
+    """The share of the rest in its local validation set, by which a sweep is tuned."""
 
     @property
     def fractions(self) -> dict[str, float]:
