@@ -22,15 +22,19 @@ plugins:
       handlers:
         python:
           options:
+            filters: ['!^_', '!^model_config$']
+            merge_init_into_class: true
             heading_level: 3
             members_order: source
             separate_signature: true
             show_bases: false
+            show_if_no_docstring: true
+            show_labels: false
             show_root_heading: true
             show_source: false
 
 nav:
-  - index.md
+  - Overview: index.md
   - how-to/install.md
   - Tutorials:
       - tutorials/researcher.md

@@ -35,8 +35,8 @@ def run(
         overrides: Dotted keys and their values, as with `--set`.
         out: The run folder, new or empty. Default: a new one under `runs/`.
         stop_after: Stop after this round, ready to be resumed.
-        model: A module to use in place of `[model]`, or a function that builds one. Its weights
-            are the start, and it is not changed.
+        model: A module to use in place of `[model]`, or a function that builds one. Training
+            begins from its weights, and does not change it.
         data: In place of `[data]`, anything that a data function may return.
         strategy: A strategy in place of `[strategy]`.
         loss: A function of (outputs, targets) that returns the batch mean.

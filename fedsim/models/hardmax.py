@@ -51,7 +51,10 @@ class HardmaxClassifier(nn.Module):
 class HardmaxTransformer(TextModel):
     """Embedded words move by hardmax attention, and their mean is read out.
 
-    Each layer is z_i <- z_i + alpha / (1 + alpha) (mean of the z_j that maximise <z_i, z_j> - z_i),
+    Each layer is
+
+        z_i <- z_i + alpha / (1 + alpha) (mean of the z_j that maximise <z_i, z_j> - z_i)
+
     with one trained alpha (Alcalde, Fantuzzi and Zuazua, arXiv 2407.01602).
     """
 
