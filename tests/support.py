@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from safetensors.torch import load_file
 from torch import nn
@@ -18,6 +19,9 @@ from fedsim.experiments.scenario.sections import STRATEGY
 
 REPOSITORY = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "fedsim"]
+NEEDS_NEW_VMAP = pytest.mark.skipif(
+    torch.__version__ < "2.13", reason="with an older PyTorch, fedsim may take the loop for this"
+)
 
 
 class Point(nn.Module):

@@ -21,6 +21,7 @@ ROUNDS["fedasync"] = 300
 # Each of these is close to one that the quick tier checks.
 SLOW = {*ROUNDS, "fednova", "feddyn", "fedsam", "moon", "fedper", "fedavg-finetune", "ifca"}
 SLOW |= {"geometric-median", "centred-clipping", "power-of-choice"}
+SLOW |= {"fedprox", "fedavgm", "fedadmm", "fedadmm-in", "easgd", "langevin-nonreversible", "fedbn"}
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 import torch
 from federations import CLIENTS, DATA, FULL, assert_close, averaged, network, trained
 from fedsim.strategies.fednova import FedNova
-from support import QUADRATIC, Point, by_client, quadratics
+from support import NEEDS_NEW_VMAP, QUADRATIC, Point, by_client, quadratics
 from torch import nn
 from torch.nn.functional import cosine_similarity
 
@@ -85,7 +85,7 @@ def test_feddyn_divides_by_the_population_and_does_not_weigh(run):
     assert point_after(run, keys, quadratics(centres, sizes)) == pytest.approx(z)
 
 
-@pytest.mark.parametrize("backend", ["auto", "loop"])
+@pytest.mark.parametrize("backend", [pytest.param("auto", marks=NEEDS_NEW_VMAP), "loop"])
 def test_moon_is_its_plain_loop_with_frozen_references(backend, run, caplog):
     model = network(nn.BatchNorm1d(4))
     z, old = copy.deepcopy(model), [None] * 4

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from scipy import stats
-from support import assert_agree, blobs
+from support import NEEDS_NEW_VMAP, assert_agree, blobs
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
@@ -63,7 +63,8 @@ def images():
 
 
 @pytest.mark.parametrize(
-    ("build", "backends"), [(chain, ["compiled", "fused", "vmap"]), (encoder, ["vmap"])]
+    ("build", "backends"),
+    [(chain, ["compiled", "fused", "vmap"]), pytest.param(encoder, ["vmap"], marks=NEEDS_NEW_VMAP)],
 )
 def test_every_back_end_draws_the_masks_of_the_loop(build, backends, run):
     live = {"model": build().double(), "data": images()}

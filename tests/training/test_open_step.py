@@ -19,7 +19,7 @@ from federations import (
     vector,
 )
 from fedsim.strategies.fedavg import FedAvg
-from support import assert_identical
+from support import NEEDS_NEW_VMAP, assert_identical
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader
@@ -110,6 +110,7 @@ def test_a_rule_updates_statistics_once_and_counts_each_gradient(backend, run):
     assert result.summary["gradient_evaluations"] == 2 * plain.summary["gradient_evaluations"]
 
 
+@NEEDS_NEW_VMAP
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_loss_sees_the_batch_features_and_another_model(backend, run, caplog):
     model = network()
