@@ -6,6 +6,8 @@ import sysconfig
 from functools import cache
 from pathlib import Path
 
+_PLUGIN_PACKAGES = ("attacks", "games", "scenarios", "strategies")
+
 
 def cache_folder(name: str) -> Path:
     root = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
@@ -16,8 +18,14 @@ def cache_folder(name: str) -> Path:
 def _installed_folders() -> tuple[Path, ...]:
     paths = sysconfig.get_paths()
     folders = [paths["stdlib"], paths["scripts"], site.getusersitepackages()]
-    folders += [*site.getsitepackages(), str(Path(__file__).parents[1])]
-    return tuple(Path(folder).resolve() for folder in folders)
+    return tuple(Path(f).resolve() for f in [*folders, *site.getsitepackages(), *_own_folders()])
+
+
+def _own_folders() -> list[Path]:
+    """In a source checkout, the plugin packages lie beside fedsim's folder and not in it."""
+    package = Path(__file__).parents[1]
+    outside = [name for name in _PLUGIN_PACKAGES if not (package / name).is_dir()]
+    return [package, *(package.parent / name for name in outside)]
 
 
 def is_users_file(path: Path) -> bool:

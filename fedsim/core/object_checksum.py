@@ -70,8 +70,7 @@ def _parts(item: Any) -> Iterator[object]:
 def _is_users(item: FunctionType | type) -> bool:
     """What has no file was typed into a notebook or a prompt."""
     file = getattr(inspect.getmodule(item), "__file__", None)
-    package = (item.__module__ or "").partition(".")[0]
-    return package not in ("builtins", "fedsim") and (file is None or is_users_file(Path(file)))
+    return item.__module__ != "builtins" and (file is None or is_users_file(Path(file)))
 
 
 def _members(cls: type) -> Iterator[object]:

@@ -118,7 +118,7 @@ class _Imports:
         present = {
             name: path
             for name, module in (list(sys.modules.items()) if tops else [])
-            if name.partition(".")[0] in tops and (path := _users_file(name, module))
+            if name.partition(".")[0] in tops and (path := _users_file(module))
         }
         if all(self._is_current(name, path, file.parent) for name, path in present.items()):
             return False
@@ -155,14 +155,12 @@ class _Imports:
 
 
 def _is_users(spec: ModuleSpec) -> bool:
-    if spec.name.partition(".")[0] == "fedsim":
-        return False
     return spec.origin is None or is_users_file(Path(spec.origin))
 
 
-def _users_file(name: str, module: object) -> Path | None:
+def _users_file(module: object) -> Path | None:
     path = Path(getattr(module, "__dict__", {}).get("__file__") or "")
-    return path if is_users_file(path) and name.partition(".")[0] != "fedsim" else None
+    return path if is_users_file(path) else None
 
 
 IMPORTS = _Imports()

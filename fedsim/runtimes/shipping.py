@@ -15,7 +15,7 @@ from fedsim.core.locations import is_users_file
 from fedsim.core.user_code import LOADED_PREFIX
 
 # Workers have these installed, even where this process runs them from a source checkout.
-INSTALLED_EVERYWHERE = ("fedsim", "flwr", "numpy", "ray", "torch")
+INSTALLED_EVERYWHERE = ("flwr", "numpy", "ray", "torch")
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
