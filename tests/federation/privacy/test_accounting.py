@@ -1,4 +1,5 @@
 import json
+import logging
 
 import dp_accounting
 import numpy as np
@@ -64,3 +65,9 @@ def test_tight_calibration_gives_the_noise_that_stored_runs_began_with():
 
 def test_a_delta_below_the_rounding_errors_gets_the_renyi_bound():
     assert epsilon(0.1, 1, 100, 1e-20, "pld") == epsilon(0.1, 1, 100, 1e-20) < 100
+
+
+def test_accounting_leaves_the_root_logger_alone(monkeypatch):
+    monkeypatch.setattr(logging.root, "handlers", [])
+    epsilon(0.1, 0.987, 10, 1e-5)  # some orders do not converge here, and the library warns
+    assert logging.root.handlers == []

@@ -124,5 +124,10 @@ def _renyi_divergences(rate: float, noise: float) -> tuple[Any, Any]:
     import dp_accounting
 
     logging.getLogger("absl").setLevel(logging.ERROR)  # it warns of each order that it leaves out
-    one_step = dp_accounting.rdp.RdpAccountant().compose(_event(rate, noise))
+    # Without a handler on the root logger, absl would install its own for good.
+    logging.root.addHandler(placeholder := logging.NullHandler())
+    try:
+        one_step = dp_accounting.rdp.RdpAccountant().compose(_event(rate, noise))
+    finally:
+        logging.root.removeHandler(placeholder)
     return one_step.orders, one_step.rdp
