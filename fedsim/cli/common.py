@@ -10,9 +10,9 @@ from typing import Annotated, Any
 
 import typer
 
+from fedsim.core.columns import aligned
 from fedsim.core.errors import InputError, RunError
 from fedsim.core.storage.disk_space import UNWRITABLE, scratch_root
-from fedsim.experiments.reports.table import aligned
 from fedsim.experiments.runs.signals import Interrupted
 from fedsim.experiments.scenario.draft import parse_override
 

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from fedsim.cli.common import print_table
+from fedsim.core.columns import aligned
 from fedsim.core.errors import abridge
 from fedsim.experiments.run_folder import RunFolder
-from fedsim.experiments.runs.display import aligned
 from fedsim.experiments.runs.experiment import Experiment
 from fedsim.experiments.runs.footprint import require_room_for_state
 from fedsim.experiments.runs.lifecycle import mention_what_only_a_sweep_uses
@@ -34,7 +34,7 @@ def preview(source: str | None, overrides: dict[str, Any], out: Path | None) -> 
     lines = {"rounds": str(scenario.rounds), "training": f"{choice.name} ({choice.reason})"}
     if features := experiment.spec.features:
         lines |= {"features": abridge(features, 12), "target": abridge(experiment.spec.targets)}
-    print(aligned(overview(experiment) | lines), end="\n\n")
+    print(aligned((overview(experiment) | lines).items()), end="\n\n")
     sizes, classes = setup.data.sizes, experiment.spec.classes * experiment.spec.has_labels
     clients = np.arange(min(len(sizes), _SHOWN_CLIENTS))
     rows = [["client", "samples"], *([str(c), f"{sizes[c]:,}"] for c in clients)]

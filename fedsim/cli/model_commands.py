@@ -10,6 +10,7 @@ import typer
 
 import fedsim
 from fedsim.cli.common import NewRunFolder, Overrides, parse_overrides, print_table
+from fedsim.core.columns import aligned
 from fedsim.core.errors import InputError, abridge
 from fedsim.core.figures import require_new_picture
 from fedsim.core.storage.folders import unused_path
@@ -51,7 +52,7 @@ def construct(
     control takes each point to its own goal, and transport to the one that an optimal assignment
     gives it. clusters and width-2 classify the points.
     """
-    from fedsim.experiments.runs.display import aligned, model_figures
+    from fedsim.experiments.runs.display import model_figures
 
     model = {"name": _MODELS.get(kind, "simultaneous-control"), "width": width}
     scenario = {"rounds": 0, "data": _data(kind, points, to, target), "model": model}
@@ -60,7 +61,7 @@ def construct(
     lines = model_figures(result.summary)
     if (accuracy := result.summary.get("train_accuracy")) is not None:
         lines["accuracy"] = f"{accuracy:.4g}"
-    print(aligned(lines | {"run folder": str(result.folder)}))
+    print(aligned([*lines.items(), ("run folder", str(result.folder))]))
 
 
 def _data(kind: Kind, points: Path, to: Path | None, target: list[str] | None) -> dict[str, Any]:

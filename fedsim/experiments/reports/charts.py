@@ -57,14 +57,11 @@ def chart_grid(
 
 
 def _add_legend(study: Study, figure: Any, across: int) -> None:
-    """Labels are set afterwards, because Matplotlib drops any that start with "_"."""
     found = {line.get_gid(): line for axes in figure.axes for line in axes.get_lines()}
     labels = [line for line in lines_of(study) if line in found]
     if labels and len(lines_of(study)) > 1:
-        handles, blank = [found[line] for line in labels], [" "] * len(labels)
-        legend = figure.legend(handles, blank, loc="outside lower center", ncols=across)
-        for text, label in zip(legend.get_texts(), labels, strict=True):
-            text.set_text(label)
+        handles = [found[line] for line in labels]
+        figure.legend(handles, labels, loc="outside lower center", ncols=across)
 
 
 def _legend_columns(study: Study, width: float, points: float) -> int:

@@ -5,6 +5,8 @@ import textwrap
 import unicodedata
 from dataclasses import dataclass
 
+from fedsim.core.columns import aligned
+
 _LATEX = {c: f"\\{c}" for c in "&%$#_{}"} | {c: f"{{{c}}}" for c in "[]*"}
 _LATEX |= {
     "\\": r"\textbackslash{}",
@@ -69,13 +71,6 @@ class Table:
                 for row in block
             ]
         return "\n".join([*lines, r"\bottomrule", r"\end{tabular}}"]) + "\n"
-
-
-def aligned(lines: list[list[str]]) -> str:
-    """As columns of plain text, without any escape codes from a name."""
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    padded = ("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
-    return "\n".join("".join(c if c.isprintable() else " " for c in line) for line in padded)
 
 
 def _number(cell: str) -> str:

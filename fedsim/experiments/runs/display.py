@@ -5,17 +5,13 @@ from typing import Any, Self
 
 from rich.console import Console
 
+from fedsim.core.columns import aligned
 from fedsim.core.errors import abridge
 from fedsim.core.progress import Bar
 
 _HELD_OUT = ("test", "validation", "train")
 _SHOWN = ("loss", "perplexity", "accuracy", "rmse")
 _PERSONAL = [f"personal_{name}{of}" for name in ("accuracy", "rmse") for of in ("", "_worst_tenth")]
-
-
-def aligned(lines: dict[str, str]) -> str:
-    width = max(map(len, lines))
-    return "\n".join(f"{label:<{width}}  {text}" for label, text in lines.items())
 
 
 def headline_metrics(row: dict[str, Any]) -> dict[str, str]:
@@ -65,7 +61,9 @@ class Display:
 
     @staticmethod
     def show(overview: dict[str, str], quiet: bool) -> None:
-        Console(stderr=True, quiet=quiet, soft_wrap=True).out(aligned(overview), highlight=False)
+        Console(stderr=True, quiet=quiet, soft_wrap=True).out(
+            aligned(overview.items()), highlight=False
+        )
 
     def begin(self, overview: dict[str, str]) -> None:
         self.show(overview, self._quiet)
