@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --constraint constraints.txt
+# One worker more than the cores, because tests of real processes spend much time waiting.
+PARALLEL := --numprocesses 3 --dist loadgroup
 
 .PHONY: install demo test pytest test-slow test-lowest lint docs site bench images try-images
 
@@ -28,15 +30,14 @@ lint: install
 	$(BIN)/lint-imports
 	$(BIN)/mypy
 
-# One worker more than the cores, because tests of real processes spend much time waiting.
 pytest: install
-	$(BIN)/pytest --numprocesses 3 --dist loadgroup
+	$(BIN)/pytest $(PARALLEL)
 
 test: install
 	$(MAKE) --jobs 2 lint site pytest
 
 test-slow: install .venv-vision/.installed
-	$(BIN)/pytest -m 'slow and not vision'
+	$(BIN)/pytest $(PARALLEL) -m 'slow and not vision'
 	.venv-vision/bin/pytest -m vision
 
 # The oldest release of each library that pyproject.toml admits. pip cannot choose so, and uv can.
@@ -44,7 +45,7 @@ test-lowest: install
 	$(BIN)/uv venv --clear --seed --python $(BIN)/python .venv-lowest
 	$(BIN)/uv pip install --python .venv-lowest --resolution lowest-direct --editable '.[datasets,hf,ray,tensorboard]'
 	.venv-lowest/bin/python -m pip install --editable '.[dev]'
-	.venv-lowest/bin/pytest --numprocesses 3 --dist loadgroup
+	.venv-lowest/bin/pytest $(PARALLEL)
 
 # torchvision imports only beside the build of PyTorch that it was made for.
 .venv-vision/.installed: pyproject.toml

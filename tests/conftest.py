@@ -21,6 +21,8 @@ settings.load_profile("seeded")
 # Tests run side by side on small tensors, where threads only get in each other's way.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
+# Ray lowers the priority of its workers, which then starve beside other tests.
+os.environ.setdefault("RAY_worker_niceness", "0")
 gc.set_threshold(20_000)
 
 
