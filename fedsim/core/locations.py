@@ -28,6 +28,7 @@ def _own_folders() -> list[Path]:
     return [package, *(package.parent / name for name in outside)]
 
 
+@cache  # sending code to a worker asks this of every imported module
 def is_users_file(path: Path) -> bool:
     """Whether `path` is Python source outside the standard library, site-packages and fedsim."""
     if path.suffix != ".py" or not path.is_absolute():
