@@ -37,7 +37,8 @@ test: install
 	$(MAKE) --jobs 2 lint site pytest
 
 test-slow: install .venv-vision/.installed
-	$(BIN)/pytest $(PARALLEL) -m 'slow and not vision'
+	$(BIN)/pytest $(PARALLEL) -m 'slow and not vision and not alone'
+	$(BIN)/pytest -m alone
 	.venv-vision/bin/pytest -m vision
 
 # The oldest release of each library that pyproject.toml admits. pip cannot choose so, and uv can.

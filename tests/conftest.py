@@ -44,10 +44,11 @@ def scratch_folder(tmp_path, tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def curves_only_where_wanted(request, monkeypatch):
+def pictures_only_where_wanted(request, monkeypatch):
     """Drawing them takes longer than most of the tests' runs."""
-    if not request.node.get_closest_marker("curves"):
-        monkeypatch.setattr("fedsim.experiments.runs.result.draw_curves", lambda *_: None)
+    if not request.node.get_closest_marker("pictures"):
+        for name in ("draw_curves", "draw_fit", "draw_paths"):
+            monkeypatch.setattr(f"fedsim.experiments.runs.result.{name}", lambda *_: None)
 
 
 @pytest.fixture

@@ -38,7 +38,9 @@ def gain(result):
     return result["psnr"] - result["blind_guess"]["psnr"]
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(
+    "method", [pytest.param(m, marks=pytest.mark.slow if m == "awa" else ()) for m in METHODS]
+)
 def test_every_attack_beats_the_blind_guess_until_there_is_enough_noise(method, run):
     assert gain(attack(run(SMALL).folder, method=method, **QUICK)) > 6
     noisy = run(SMALL | {"privacy.noise_multiplier": 1, "privacy.noise_at": "client"})
@@ -106,6 +108,7 @@ def test_frozen_batch_norm_gets_no_prior_for_withheld_statistics(run):
     assert distances[0] > 0 == distances[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["fedavg", "scaffold"])
 def test_a_cohorts_sum_gives_all_its_images_away(strategy, run):
     keys = {"rounds": 2, "data.train_size": 9, "partition.clients": 3, "strategy.name": strategy}
@@ -199,6 +202,7 @@ def test_mistakes_exit_2(arguments, message, run):
     assert (result.exit_code, message in result.stderr) == (2, True)
 
 
+@pytest.mark.slow
 def test_ctrl_c_keeps_the_best_so_far(run):
     command = [
         *COMMAND,

@@ -22,6 +22,7 @@ def test_the_demo_passes_90_percent_with_results_and_progress_apart():
     assert not set("\x1b\r") & set(finished.stderr)
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_live_bar_with_loss_and_accuracy():
     ours, theirs = pty.openpty()
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "100"}

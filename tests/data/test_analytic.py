@@ -45,6 +45,7 @@ def test_least_squares_has_its_condition_number_and_minimum(shared):
     assert np.bincount(raw.groups).tolist() == [1000 if shared else 250] * 4
 
 
+@pytest.mark.pictures
 def test_particles_in_the_plane_are_drawn(run):
     result = run({"rounds": 20}, "muller-brown")
     assert np.shape(result.metrics[-1]["positions"]) == (12, 2)

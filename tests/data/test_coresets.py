@@ -58,6 +58,7 @@ def test_a_plane_reduces_to_its_corners():
     assert mesh_points(points, points @ [2, -1], 3).tolist() == [0, 6, 42, 48]
 
 
+@pytest.mark.pictures
 @pytest.mark.parametrize("kind", ["random", "grid", "curvature"])
 def test_each_client_keeps_few_of_its_own_samples(kind, run):
     inputs = [torch.linspace(0, 1, 50)[:, None], torch.linspace(5, 6, 3)[:, None]]

@@ -195,6 +195,7 @@ def start_large(size, **keys):
     return psutil.Popen([*COMMAND, "run", "--out=out", *sets(keys)], stderr=subprocess.DEVNULL)
 
 
+@pytest.mark.slow
 def test_the_loaders_end_with_a_killed_run():
     process = start_large(100, rounds=10**6, **{"data.in_memory": False})
     wait_for_rounds(process, "out", 1)

@@ -11,7 +11,8 @@ import httpx
 import numpy as np
 import pytest
 import torch
-from deployments import NAMES, NEEDS_NGINX, Deployment, rounds_of, until
+from chaos import behind_relays, survive
+from deployments import NAMES, NEEDS_NGINX, rounds_of, until
 from fedsim.attacks import attack
 from safetensors.torch import load_file
 from support import assert_agree, checkpoint, invoke
@@ -27,7 +28,7 @@ pytestmark = [pytest.mark.xdist_group("processes"), NEEDS_NGINX]
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
-    with Deployment(tmp_path_factory.mktemp("deployment")).running() as site:
+    with behind_relays(tmp_path_factory.mktemp("deployment")) as site:
         yield site
 
 
@@ -67,6 +68,7 @@ def test_devices_keep_layers_score_their_own_test_parts_and_answer_polls(keys, s
         assert (last["polled"], last["cohort"]) == (2, 1)
 
 
+@pytest.mark.slow
 def test_asynchronous_rounds_go_on_while_a_device_stalls_and_take_its_stale_update(site, run):
     keys = {"strategy.name": "fedasync", "rounds": 25, "server.log_clients": True}
     stall = site.device("south") / "stall"
@@ -111,6 +113,11 @@ def test_devices_give_the_simulations_model_and_metrics(strategy, compression, s
         assert [row[name] for row in rows] == pytest.approx(
             [row[name] for row in local.metrics], abs=1e-5
         )
+
+
+def test_lost_requests_and_answers_change_nothing(site, run):
+    faults = [("dropped", 0)] * 3 + [("cut", 0)]
+    assert len(survive(site, run, "lossy", {"strategy.name": "scaffold"}, faults, 1e-5)) == 4
 
 
 def test_samples_are_recorded_only_where_the_owner_allows_it(site):
@@ -193,6 +200,7 @@ def test_an_owner_can_require_secure_aggregation(site):
         settings.write_text(before)
 
 
+@pytest.mark.slow
 def test_a_round_without_its_quorum_is_repeated_and_the_run_resumes_with_a_lower_one(site):
     folder = site.begin("quorum", {"rounds": 10_000})
     site.stall("south", folder, 1)
@@ -218,6 +226,7 @@ def test_a_round_without_its_quorum_is_repeated_and_the_run_resumes_with_a_lower
     assert not any("void" in row for row in rows)
 
 
+@pytest.mark.slow
 def test_a_run_begins_without_a_device_and_takes_it_in_later(site):
     site.processes["south"].terminate()
     site.processes["south"].wait()

@@ -56,6 +56,7 @@ def test_new_rows_get_the_tables_own_labels_however_they_were_saved(run):
     assert "has no column 'age'" in invoke("predict", folder, "bad.csv").stderr
 
 
+@pytest.mark.slow
 def test_a_regression_comes_in_its_units_also_from_the_export(run):
     folder, mean = table_run(run, "price", "kind"), np.mean([row[3] for row in ROWS])
     Path("new.csv").write_text("sex,age\nf,30\nm,60\nm,\n")
@@ -101,6 +102,7 @@ def test_digits_are_read_from_pictures_and_arrays_alike(run):
     assert "in the shape ['n', 1, 8, 8]" in invoke("predict", folder, "wrong.npy").stderr
 
 
+@pytest.mark.slow
 def test_texts_get_the_labels_that_the_module_gives_them(run):
     write_reviews(Path("reviews.csv"), 60)
     data = {"name": "text", "path": "reviews.csv", "length": 8, "test_fraction": 0}

@@ -77,7 +77,7 @@ def test_keeping_everything_changes_nothing(name, run):
     assert_agree(run(keys | TOP | {"compression.fraction": 1}).folder, run(keys).folder, 1e-5)
 
 
-@pytest.mark.parametrize("name", ["scaffold", "fedadmm"])
+@pytest.mark.parametrize("name", [pytest.param("scaffold", marks=pytest.mark.slow), "fedadmm"])
 def test_with_feedback_running_sums_still_lead_to_the_optimum(name, run):
     keys = on_quadratic(400, 0.1, centres=[0.0, 3.0, 9.0]) | TOP | {"compression.fraction": 0.5}
     result = run(keys | {"strategy.name": name, "client.epochs": 2})

@@ -181,6 +181,7 @@ def test_if_no_update_is_finite_the_model_stays_and_the_run_says_so(run, tmp_pat
     assert json.loads((tmp_path / "run/summary.json").read_text())["status"] == "diverged"
 
 
+@pytest.mark.slow
 def test_memory_is_flat_over_500_rounds(run):
     readings = {}
 

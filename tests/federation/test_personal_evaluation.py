@@ -107,6 +107,7 @@ def test_a_stop_during_the_evaluation_leaves_no_state_of_that_round(run, monkeyp
     assert_identical(fedsim.resume(tmp_path / "stopped", quiet=True).folder, run(keys).folder)
 
 
+@pytest.mark.slow
 def test_a_sweep_tunes_on_the_clients_validation_parts_and_tabulates_their_spread():
     command = ["sweep", "demo", "--over=strategy.name=fedavg,fedper", "--tune=client.lr=1e-5,0.1"]
     keys = SKEWED | {"runtime.workers": 1, "data.validation_fraction": 0.1}

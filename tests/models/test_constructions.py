@@ -136,6 +136,7 @@ def test_impossible_inputs_are_refused_with_the_reason(construct, arguments, rea
         (["width-2", "labelled.csv", "--target=kind"], "layers", 14, 31),
     ],
 )
+@pytest.mark.pictures
 def test_the_command_builds_a_model_that_can_be_loaded(arguments, size, used, bound):
     points, goals = np.random.default_rng(0).normal(size=(2, 12, 2))
     kinds = ["rare" if k % 3 == 0 else "common" for k in range(12)]

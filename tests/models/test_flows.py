@@ -93,6 +93,7 @@ def test_an_ode_separates_non_iid_moons_and_is_drawn(run):
     assert "takes a run with" in invoke("sample", result.folder).stderr
 
 
+@pytest.mark.slow
 def test_a_turnpike_model_needs_only_half_its_depth(run):
     summary = run({"server.evaluate_every": 0, "model.turnpike": True}, "ode-moons").summary
     assert summary["model"]["half_depth_accuracy"] > summary["test_accuracy"] - 0.02 > 0.95

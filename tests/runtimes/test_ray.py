@@ -140,6 +140,7 @@ def test_dp_sgd_draws_the_same_batches_and_noise_on_ray(one_ray, run):
     assert_agree(run(keys | RAY).folder, run(keys).folder)
 
 
+@pytest.mark.slow
 def test_a_random_dataset_too_large_to_send_is_opened_by_each_worker(one_ray, run, monkeypatch):
     monkeypatch.setattr(survey, "MOST_VALUES_IN_MEMORY", 1000)
     monkeypatch.setattr(survey, "_LOADED_ELSEWHERE_FROM_BYTES", 0)
@@ -200,6 +201,7 @@ def test_two_nodes_run_code_whose_files_they_do_not_have(own_code, two_nodes, ru
     assert_agree("cluster", local.folder, 1e-9)
 
 
+@pytest.mark.slow
 def test_a_sweep_spreads_its_runs_over_a_cluster(own_code, two_nodes, run, tmp_path):
     keys = own_code | RAY | {"runtime.address": two_nodes.address}
     grid = ["--over=client.lr=0.05,0.1", "--over=partition.clients=20,9999", "--out=out"]

@@ -22,6 +22,7 @@ ROUNDS["fedasync"] = 300
 SLOW = {*ROUNDS, "fednova", "feddyn", "fedsam", "moon", "fedper", "fedavg-finetune", "ifca"}
 SLOW |= {"geometric-median", "centred-clipping", "power-of-choice"}
 SLOW |= {"fedprox", "fedavgm", "fedadmm", "fedadmm-in", "easgd", "langevin-nonreversible", "fedbn"}
+SLOW |= {"centralized", "local-only", "langevin-preconditioned", "ffa-lora"}
 
 
 @pytest.mark.parametrize(
@@ -32,7 +33,6 @@ SLOW |= {"fedprox", "fedavgm", "fedadmm", "fedadmm-in", "easgd", "langevin-nonre
 def test_every_strategy_keeps_the_contract(section, tmp_path, monkeypatch):
     monkeypatch.setattr(contract, "CHECKS", WITHOUT_RAY)
     monkeypatch.setattr(contract, "_ROUNDS_TO_OPTIMUM", ROUNDS.get(section["name"], 40))
-    monkeypatch.setattr("fedsim.experiments.runs.result.draw_paths", lambda *_: None)
     results = list(contract.run_checks(contract.Harness(section, tmp_path)))
     assert len(results) == 8
     assert [result for result in results if result.outcome != "passed"] == []

@@ -88,9 +88,8 @@ def test_the_stopping_tests_gradients_are_counted(run):
     assert (row["criterion_evaluations"], row["gradient_evaluations"]) == (220, 430)
 
 
-@pytest.mark.parametrize(
-    "penalty", [1, *(pytest.param(p, marks=pytest.mark.slow) for p in (0.1, 10))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("penalty", [0.1, 1, 10])
 def test_insa_learns_mnist_from_any_initial_penalty(penalty, run, reference_data):
     keys = {"data.path": reference_data / "mnist", "server.evaluate_every": 0}
     summary = run(keys | {"strategy.penalty": penalty}, "admm-mnist-mlp").summary

@@ -62,12 +62,14 @@ def test_the_exact_variant_follows_its_equations_to_the_optimum(run):
     assert history[-1][:, 0].tolist() == pytest.approx([2] * 4, abs=1e-9)
 
 
+@pytest.mark.slow
 def test_the_exact_variant_stays_exact_on_lossy_links(run):
     strategy = InteractingSGD(**RING, exact=True, link_loss=0.3)
     points = own_points(run(on_quadratic(800, 0.1, **FOUR), strategy=strategy))
     assert points[:, 0].tolist() == pytest.approx([2] * 4, abs=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("exact", "edge"), [(False, 9.5), (True, 9.4)])
 def test_the_edge_of_stability_is_where_the_theory_puts_it(exact, edge, run):
     """With h = 1, l_N = 2 and lr = 0.1."""

@@ -92,7 +92,10 @@ def test_a_rotation_makes_both_rates_5_5(as_matrix, run):
     "strategy",
     [
         NonReversibleLangevin(noise=math.sqrt(2)),
-        PreconditionedLangevin(noise=math.sqrt(2), preconditioner=[[2, 0.5], [0.5, 1]]),
+        pytest.param(
+            PreconditionedLangevin(noise=math.sqrt(2), preconditioner=[[2, 0.5], [0.5, 1]]),
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_the_stationary_law_is_exp_minus_f(strategy, run):

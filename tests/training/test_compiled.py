@@ -333,6 +333,7 @@ def test_threads_that_share_a_chunk_give_the_bits_of_one(run, monkeypatch):
     assert_agree(one.folder, three.folder, 0)
 
 
+@pytest.mark.slow
 def test_runs_that_race_for_an_empty_cache_give_the_bits_of_a_warm_one(run, tmp_path, monkeypatch):
     warm = run({"rounds": 2}, "demo")
     monkeypatch.setenv("FEDSIM_CACHE", str(tmp_path / "empty"))

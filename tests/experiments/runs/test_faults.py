@@ -130,6 +130,7 @@ def test_what_cannot_fit_is_refused_before_it_starts(keys, complaint, run, monke
     assert not Path("out").exists()
 
 
+@pytest.mark.slow
 def test_state_that_the_disk_cannot_hold_is_refused(run):
     keys = {"data.name": "synthetic", "data.samples": 2_000_000, "data.features": 1}
     keys |= {"partition.clients": 1_000_000, "model.hidden": [3000, 3000]}

@@ -12,7 +12,7 @@ from torch import nn
 import fedsim
 
 
-@pytest.mark.curves
+@pytest.mark.pictures
 def test_a_run_folder_holds_the_promised_files(run):
     result = run({"rounds": 3})
     summary = json.loads((result.folder / "summary.json").read_text())

@@ -53,7 +53,10 @@ def keys():
     return KEYS | {"model.name": "model.py:net"}
 
 
-@pytest.mark.parametrize("moment", ["checkpoint.safetensors:3", "model.safetensors:1"])
+@pytest.mark.parametrize(
+    "moment",
+    ["checkpoint.safetensors:3", pytest.param("model.safetensors:1", marks=pytest.mark.slow)],
+)
 def test_a_run_killed_in_the_middle_of_a_write_resumes_to_the_same_bits(
     moment, keys, run, monkeypatch
 ):
@@ -67,7 +70,9 @@ def test_a_run_killed_in_the_middle_of_a_write_resumes_to_the_same_bits(
     assert not list(Path("killed").glob("*.partial"))
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize(
+    "number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)]
+)
 def test_a_signal_loses_nothing(number, run):
     keys = KEYS | {"rounds": 10_000}
     command = [*COMMAND, "run", "--out", "my run", *sets(keys)]

@@ -139,6 +139,7 @@ def test_a_script_needs_no_main_guard_and_can_be_run_again():
         assert subprocess.check_output([sys.executable, "study.py"], text=True) == "once\n"
 
 
+@pytest.mark.slow
 def test_the_example_notebook_runs_and_shows_its_progress_tables_and_figure():
     notebook = nbformat.read(REPOSITORY / "examples/notebook.ipynb", 4)
     NotebookClient(notebook, timeout=600).execute()

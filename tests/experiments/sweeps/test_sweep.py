@@ -47,6 +47,7 @@ def test_run_again_it_does_only_what_is_missing():
     assert (changed.exit_code, "other settings (client.lr)" in changed.stderr) == (2, True)
 
 
+@pytest.mark.slow
 def test_a_diverged_cell_is_recorded_and_does_not_stop_the_rest():
     result = sweep("robust", "--set=rounds=2", "--over=client.lr=1e30,0.1", "--out=out")
     assert result.exit_code == 0
@@ -105,9 +106,8 @@ def test_a_mistake_that_every_cell_shares_is_one_error_and_leaves_nothing():
     assert not list(Path("out").iterdir())
 
 
-@pytest.mark.parametrize(
-    "ending", [signal.SIGKILL, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM])
 def test_killed_halfway_and_run_again_it_ends_with_the_same_table(ending):
     grid = ["demo", "--set=rounds=25", "--over=strategy.name=fedavg,scaffold", "--seeds=2"]
     grid += ["--set=client.epochs=1", "--set=runtime.workers=2"]
@@ -172,7 +172,7 @@ def test_grids_are_split_at_their_own_commas(text, values):
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=() if name in ("fashion-methods", "robust") else pytest.mark.slow)
+        pytest.param(name, marks=() if name == "fashion-methods" else pytest.mark.slow)
         for name, path in bundled_scenarios().items()
         if "[sweep" in path.read_text()
     ],

@@ -93,6 +93,7 @@ def test_a_target_epsilon_is_met_and_cannot_be_overspent_by_resuming(place, run)
         fedsim.resume(result.folder, overrides={"rounds": 20})
 
 
+@pytest.mark.slow
 def test_a_killed_private_run_resumes_to_the_same_weights_and_epsilon(run):
     keys = {"rounds": 10_000, "privacy.noise_multiplier": 0.01, "privacy.noise_at": "client"}
     keys |= {"server.clients_per_round": 5}
@@ -191,7 +192,10 @@ class Pair(nn.Module):
 
 @pytest.mark.parametrize(
     ("variances", "bound", "exact", "exact_epsilon"),
-    [((1, 1), 0.505, 0.245628, 2.913940), ((2 / 11, 20 / 11), 0.3025, 0.157970, 2.272055)],
+    [
+        pytest.param((1, 1), 0.505, 0.245628, 2.913940, marks=pytest.mark.slow),
+        ((2 / 11, 20 / 11), 0.3025, 0.157970, 2.272055),
+    ],
 )
 def test_the_relative_entropy_of_a_linear_drift(variances, bound, exact, exact_epsilon, run):
     """The drift -(A x - b) with A = diag(1, 4) and b shifted by (0.1, 1), for a time of 1."""
