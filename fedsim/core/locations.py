@@ -18,7 +18,8 @@ def cache_folder(name: str) -> Path:
 def _installed_folders() -> tuple[Path, ...]:
     paths = sysconfig.get_paths()
     folders = [paths["stdlib"], paths["scripts"], site.getusersitepackages()]
-    return tuple(Path(f).resolve() for f in [*folders, *site.getsitepackages(), *_own_folders()])
+    folders += site.getsitepackages()
+    return tuple(folder.resolve() for folder in [*map(Path, folders), *_own_folders()])
 
 
 def _own_folders() -> list[Path]:
