@@ -2,6 +2,7 @@
 
 import hashlib
 import pickle
+import shutil
 import tarfile
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import pytest
 import torch
 from plain_loops import descended
 from safetensors.torch import load_file, save_file
-from support import assert_agree, assert_identical, write_mnist
+from support import assert_identical, weights, write_mnist
 from torch.nn import functional
 
 import fedsim
@@ -206,6 +207,13 @@ def test_the_bundled_scenario_learns_resumes_and_runs_on_ray(reference_data, run
     unbroken = run(keys, "resnet18-cifar")
     assert unbroken.summary["test_accuracy"] > 0.3
     stopped = run(keys, "resnet18-cifar", stop_after=1)
+    copy = shutil.copytree(stopped.folder, "copy")
     assert_identical(fedsim.resume(stopped.folder, quiet=True).folder, unbroken.folder)
-    on_ray = run(keys | {"runtime.kind": "ray", "runtime.workers": 2}, "resnet18-cifar")
-    assert_agree(on_ray.folder, unbroken.folder, 5e-3)
+    # Ray's workers add the updates in another order, and Adam would magnify that rounding in a
+    # later round. So one round is compared, from the same start.
+    on_ray = fedsim.resume(
+        copy, overrides={"runtime.kind": "ray", "runtime.workers": 2}, quiet=True
+    )
+    torch.testing.assert_close(
+        weights(on_ray.folder), weights(unbroken.folder), rtol=1e-6, atol=1e-6
+    )
