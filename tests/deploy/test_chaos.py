@@ -31,6 +31,16 @@ def site(tmp_path_factory):
         yield site
 
 
+def test_short_faults_change_nothing_under_secure_aggregation(site, run):
+    faults = [("dropped", 0)] * 6 + [
+        ("cut", 0),
+        ("delayed", 1),
+        ("refusal", 1),
+        ("device killed", 0),
+    ]
+    assert len(survive(site, run, "short", SECURE, faults)) == 10
+
+
 @pytest.mark.alone
 @pytest.mark.parametrize(
     ("name", "keys", "long_ones"),
