@@ -17,10 +17,11 @@ from fedsim.deploy.roster import Roster, enrol, enrol_late
 from fedsim.deploy.server_bundle import Submission
 from fedsim.experiments.run_folder import RunFolder
 from fedsim.experiments.runs.experiment import Experiment
+from fedsim.experiments.runs.manifest import create_run
 from fedsim.experiments.runs.request import Request
 from fedsim.experiments.runs.saved_model import stored_weights
 from fedsim.experiments.runs.signals import Signals
-from fedsim.experiments.runs.supervision import Connection, create_run, serve_run
+from fedsim.experiments.runs.supervision import Connection, serve_run
 from fedsim.experiments.scenario.draft import Draft
 from fedsim.experiments.scenario.scenario import check_scenario
 from fedsim.runtimes.superlink.enrolment import Enrolment

@@ -14,12 +14,13 @@ from fedsim.experiments.run_folder import RunFolder
 from fedsim.experiments.runs.experiment import Experiment
 from fedsim.experiments.runs.fingerprints import named_paths
 from fedsim.experiments.runs.footprint import require_room_for_state
+from fedsim.experiments.runs.manifest import create_run
 from fedsim.experiments.runs.relocation import relocated
 from fedsim.experiments.runs.request import Request, drafted
 from fedsim.experiments.runs.result import Result
 from fedsim.experiments.runs.saved_model import stored_weights
 from fedsim.experiments.runs.signals import Signals
-from fedsim.experiments.runs.supervision import Connection, create_run, serve_run
+from fedsim.experiments.runs.supervision import Connection, serve_run
 from fedsim.experiments.scenario.draft import FLOWER_APP, Draft, ScenarioSource
 from fedsim.experiments.scenario.scenario import Scenario, check_scenario
 from fedsim.experiments.scenario.unused import unused_option_notices

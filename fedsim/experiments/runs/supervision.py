@@ -3,17 +3,15 @@
 import logging
 import shlex
 from contextlib import nullcontext, suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from fedsim.core.errors import InputError, RunError, abridge, explain
-from fedsim.core.storage.atomic import write_atomically
+from fedsim.core.errors import InputError, RunError, explain
 from fedsim.core.storage.disk_space import UNWRITABLE, cannot_write
-from fedsim.core.storage.tensor_files import save_tensors
 from fedsim.experiments.run_folder import RunFolder
 from fedsim.experiments.runs.display import Display
 from fedsim.experiments.runs.experiment import Experiment
 from fedsim.experiments.runs.loss_growth import mention_divergence
-from fedsim.experiments.runs.relocation import relative_paths
+from fedsim.experiments.runs.manifest import record_files
 from fedsim.experiments.runs.request import Request
 from fedsim.experiments.runs.result import Result, summarise_run, write_results
 from fedsim.experiments.runs.server_loop import DivergedError, ServerLoop
@@ -28,51 +26,6 @@ class Connection(NamedTuple):
     nodes: Nodes
     description: str
     resume_command: str
-
-
-def create_run(folder: RunFolder, experiment: Experiment, **more: Any) -> None:
-    """`more` goes into the manifest."""
-    assembled = experiment.assembled
-    manifest = {
-        "format": experiment.format,
-        "name": experiment.scenario.name,
-        "data_checksum": experiment.data_checksum,
-        **vars(experiment.fingerprints),
-        "relative_paths": relative_paths(experiment.scenario.document, folder.path),
-        "data": experiment.spec.model_dump(mode="json"),
-    }
-    if assembled.frozen_checksum is not None:
-        source = assembled.origin or experiment.scenario.document["model"]["name"]
-        manifest["frozen"] = {"source": source, "sha256": assembled.frozen_checksum}
-    if experiment.setup.sharing.keeps:
-        kept = experiment.setup.sharing.kept
-        manifest["kept"] = [*kept.parameters.names, *kept.buffer_names]
-    if (preprocess := assembled.model.task.call.preprocess) is not None:
-        manifest["preprocessing"] = str(preprocess)
-    try:
-        folder.write_scenario(experiment.scenario.document)
-        save_tensors(folder.start, assembled.start())
-        if words := experiment.spec.vocabulary[1:]:
-            write_atomically(folder.vocabulary, "\n".join(words) + "\n")
-        folder.write_json(folder.manifest, manifest | more)
-    except OSError as error:
-        folder.clear()
-        raise InputError(cannot_write(folder.path, error)) from error
-
-
-def _record_files(folder: RunFolder, experiment: Experiment, round: int) -> None:
-    """Keep run.json and scenario.toml up with files that have moved or changed."""
-    stored, document = folder.read_json(folder.manifest), experiment.scenario.document
-    with folder.reading():
-        ways = stored.get("relative_paths", {}) | relative_paths(document, folder.path)
-        manifest = stored | {"relative_paths": ways}
-        if changed := experiment.fingerprints.changed_since(stored, document):
-            logger.warning("Going on, though %s changed since the run began.", abridge(changed))
-            changes = [*stored.get("changes", []), {"after_round": round, "files": changed}]
-            manifest |= vars(experiment.fingerprints) | {"changes": changes}
-    if manifest != stored:
-        folder.write_json(folder.manifest, manifest)
-    folder.write_scenario(document)
 
 
 def serve_run(
@@ -96,7 +49,7 @@ def serve_run(
             return write_results(status, experiment, loop.state, folder, request.curves)
 
     try:
-        _record_files(folder, experiment, loop.state.round)
+        record_files(folder, experiment, loop.state.round)
         rows = folder.read_metrics()[: loop.state.round]
         folder.write_json(folder.summary, summarise_run("running", loop.state.round, rows))
         with display, board or nullcontext():

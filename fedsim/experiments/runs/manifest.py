@@ -1,0 +1,59 @@
+"""Writing what a run begins with, and keeping it up with files that move or change."""
+
+import logging
+from typing import Any
+
+from fedsim.core.errors import InputError, abridge
+from fedsim.core.storage.atomic import write_atomically
+from fedsim.core.storage.disk_space import cannot_write
+from fedsim.core.storage.tensor_files import save_tensors
+from fedsim.experiments.run_folder import RunFolder
+from fedsim.experiments.runs.experiment import Experiment
+from fedsim.experiments.runs.relocation import relative_paths
+
+logger = logging.getLogger(__name__)
+
+
+def create_run(folder: RunFolder, experiment: Experiment, **more: Any) -> None:
+    """`more` goes into the manifest."""
+    assembled = experiment.assembled
+    manifest = {
+        "format": experiment.format,
+        "name": experiment.scenario.name,
+        "data_checksum": experiment.data_checksum,
+        **vars(experiment.fingerprints),
+        "relative_paths": relative_paths(experiment.scenario.document, folder.path),
+        "data": experiment.spec.model_dump(mode="json"),
+    }
+    if assembled.frozen_checksum is not None:
+        source = assembled.origin or experiment.scenario.document["model"]["name"]
+        manifest["frozen"] = {"source": source, "sha256": assembled.frozen_checksum}
+    if experiment.setup.sharing.keeps:
+        kept = experiment.setup.sharing.kept
+        manifest["kept"] = [*kept.parameters.names, *kept.buffer_names]
+    if (preprocess := assembled.model.task.call.preprocess) is not None:
+        manifest["preprocessing"] = str(preprocess)
+    try:
+        folder.write_scenario(experiment.scenario.document)
+        save_tensors(folder.start, assembled.start())
+        if words := experiment.spec.vocabulary[1:]:
+            write_atomically(folder.vocabulary, "\n".join(words) + "\n")
+        folder.write_json(folder.manifest, manifest | more)
+    except OSError as error:
+        folder.clear()
+        raise InputError(cannot_write(folder.path, error)) from error
+
+
+def record_files(folder: RunFolder, experiment: Experiment, round: int) -> None:
+    """Keep run.json and scenario.toml up with files that have moved or changed."""
+    stored, document = folder.read_json(folder.manifest), experiment.scenario.document
+    with folder.reading():
+        ways = stored.get("relative_paths", {}) | relative_paths(document, folder.path)
+        manifest = stored | {"relative_paths": ways}
+        if changed := experiment.fingerprints.changed_since(stored, document):
+            logger.warning("Going on, though %s changed since the run began.", abridge(changed))
+            changes = [*stored.get("changes", []), {"after_round": round, "files": changed}]
+            manifest |= vars(experiment.fingerprints) | {"changes": changes}
+    if manifest != stored:
+        folder.write_json(folder.manifest, manifest)
+    folder.write_scenario(document)
