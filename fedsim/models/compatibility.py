@@ -1,7 +1,6 @@
 """Checking that a module and its loss fit the data, on a few samples."""
 
 import copy
-import logging
 import math
 import warnings
 from collections.abc import Callable
@@ -19,8 +18,6 @@ from fedsim.data.spec import DataSpec
 from fedsim.training.copying import reachable
 from fedsim.training.module_with_loss import ModuleWithLoss
 from fedsim.training.tasks import Loss, output_tensors
-
-logger = logging.getLogger(__name__)
 
 
 def outputs_on(with_loss: ModuleWithLoss, batch: Collated, spec: DataSpec) -> Any:
@@ -73,7 +70,7 @@ def require_fitting_loss(loss: Loss, outputs: Any, targets: Tensor, spec: DataSp
         value = loss(outputs, targets.clone())
     if not isinstance(value, Tensor) or value.numel() != 1:
         raise InputError("model.loss: the function must return the batch mean, as a tensor.")
-    # These two calls are ours, and a loss need not support them.
+    # This call is ours, and a loss need not support it.
     guard = _BroadcastGuard(len(targets))
     with suppress(Exception), torch.enable_grad(), guard:
         loss(with_tensors(outputs, _as_leaf), targets.clone())
@@ -83,13 +80,17 @@ def require_fitting_loss(loss: Loss, outputs: Any, targets: Tensor, spec: DataSp
             "output against every target. Regression targets have the shape [n, 1] and labels "
             "[n]; give the outputs the same shape."
         )
-    with suppress(Exception):
-        twice = with_tensors(outputs, lambda tensor: torch.cat([tensor, tensor]))
-        if value != 0 and torch.isclose(loss(twice, torch.cat([targets, targets])), 2 * value):
-            logger.warning(
-                "model.loss returns the batch's sum. It is trained on as it is, but the reported "
-                "losses and full gradients take it for the mean. Return the mean."
-            )
+
+
+@torch.no_grad()
+def returns_sum(loss: Loss, outputs: Any, targets: Tensor) -> bool:
+    """Whether the loss doubles when every sample is there twice."""
+    with suppress(Exception):  # the second call is ours, and a loss need not support it
+        once = loss(with_tensors(outputs, Tensor.clone), targets.clone())
+        doubled = with_tensors(outputs, lambda tensor: torch.cat([tensor, tensor]))
+        twice = loss(doubled, torch.cat([targets, targets]))
+        return bool(once != 0 and torch.isclose(twice, 2 * once, atol=0))
+    return False
 
 
 def with_tensors(outputs: Any, change: Callable[[Tensor], Tensor]) -> Any:

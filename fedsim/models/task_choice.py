@@ -68,11 +68,21 @@ def task_for_outputs(
 ) -> tuple[Task, DataSpec]:
     """The task with the metrics that the outputs support, and its specification."""
     task = replace(task, user_loss=trial.eval().task.user_loss, call=trial.task.call)
-    outputs, targets = compatibility.outputs_on(trial, batch, spec), batch.targets
+    outputs = compatibility.outputs_on(trial, batch, spec)
+    task, spec = _fitted(task, trial.module, outputs, batch, spec, format)
+    loss = task.given_loss
+    sums_loss = loss is not None and compatibility.returns_sum(loss, outputs, batch.targets)
+    return replace(task, sums_loss=sums_loss), spec
+
+
+def _fitted(
+    task: Task, module: nn.Module, outputs: Any, batch: Collated, spec: DataSpec, format: int
+) -> tuple[Task, DataSpec]:
+    targets = batch.targets
     may_be_labels = spec.binary_targets and format > 1
     spec = spec.model_copy(update={"binary_targets": False})
     if isinstance(task, PositionClassification):
-        return positions.fitted(task, trial.module, outputs, batch, spec), spec
+        return positions.fitted(task, module, outputs, batch, spec), spec
     if task.call.returns_loss:
         return predictions.under_its_own_loss(task, outputs, targets, spec), spec
     if task.user_loss is None:

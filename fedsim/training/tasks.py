@@ -68,13 +68,15 @@ Decision = Argmax | Threshold
 @dataclass(frozen=True)
 class Task(ABC):
     user_loss: Loss | None = None
-    """Replaces the task's own loss, and returns the batch mean."""
+    """Replaces the task's own loss. It returns the batch's mean, unless `sums_loss`."""
     output: int = 0
     """Which of the module's `output_tensors` holds its scores or predictions."""
     _: KW_ONLY
     call: Call = field(default_factory=Call)
     target_shape: tuple[int, ...] = ()
     """In which the user's loss takes a sample's targets, if not as a row."""
+    sums_loss: bool = False
+    """Whether the user's loss returns the batch's sum. It is trained on as it is."""
 
     @property
     def given_loss(self) -> Loss | None:
@@ -148,8 +150,8 @@ class Task(ABC):
     def score(self, outputs: Any, targets: Tensor) -> dict[str, float]:
         """The loss and the metrics, each summed over a batch, and its `count`."""
         sums, count = self.totals(outputs, targets), self.scored(targets)
-        mean = self.batch_loss(outputs, targets.clone()).double() if count else torch.zeros(())
-        sums["loss"] = mean * count
+        loss = self.batch_loss(outputs, targets.clone()).double() if count else torch.zeros(())
+        sums["loss"] = loss if self.sums_loss else loss * count
         return {name: float(value) for name, value in sums.items()} | {"count": count}
 
     def metrics(self, *scores: dict[str, float]) -> dict[str, float]:

@@ -105,6 +105,14 @@ class Backend(ABC):
         width = max(CHUNK_BYTES["cpu"] // example, batch)
         return width, max(1, self.chunk_bytes // (min(width, int(sizes.max())) * example))
 
+    def slice_shares(self, counts: Integers, sizes: Integers) -> NDArray[np.float64]:
+        """The weight of a slice of so many terms in the loss on all of each client's samples.
+
+        A loss that sums gets the scale of one batch, which is the scale that the steps follow.
+        """
+        terms = np.minimum(self.settings.batch_sizes(sizes), sizes)
+        return (terms if self.model.task.sums_loss else counts) / sizes
+
     def stopping_test_gives_step(self, run: LocalRun) -> NDArray[np.bool_]:
         """The clients whose one batch has the gradient that the stopping test has just taken."""
         traits = self.model.traits

@@ -115,8 +115,10 @@ class Client:
         losses, scored = [], 0
         for batch in self._run.slices_of(row, width):
             scored += (own := self.model.task.scored(batch.samples.targets))
-            losses.append(self._backward(batch, float(own / sizes[0])))
-        correction = float(sizes[0] / max(scored, 1))  # how many are scored is known only now
+            (share,) = self._backend.slice_shares(np.array([own]), sizes)
+            losses.append(self._backward(batch, float(share)))
+        # How many are scored is known only now.
+        correction = 1.0 if self.model.task.sums_loss else float(sizes[0] / max(scored, 1))
         for parameter in self._parameters if correction != 1 else ():
             parameter.grad = None if parameter.grad is None else correction * parameter.grad
         self._add_terms()

@@ -84,10 +84,10 @@ class Epochs:
             active = stack.first(len(batch.counts))
             losses, parts = self.backend.gradients(active.weights, active.buffers, batch)
             values = [losses, *map(dense, parts)]
-            if slices[0] == 1:
+            shares = torch.from_numpy(self.backend.slice_shares(batch.counts, sizes[: len(active)]))
+            if slices[0] == 1 and (shares == 1).all():
                 return values[0], values[1:]
             totals = totals or [torch.zeros_like(value) for value in values]
-            shares = torch.from_numpy(batch.counts / sizes[: len(active)])
             for total, value in zip(totals, values, strict=True):
                 total[: len(active)].addcmul_(per_client(shares.to(value), value), value)
         return totals[0], totals[1:]
