@@ -18,6 +18,7 @@ NO_GRAD, AUTOCAST = "no_grad", "autocast"
 CUSTOM_FUNCTION = "a custom backward pass or a backward hook"
 COMPILED, CHECKPOINTING = "compiled code", "activation checkpointing"
 PADDED_EMBEDDING = "embedding with padding_idx"
+WEIGHTED_MEAN = "a mean loss with class weights"
 
 
 class Operations(TorchFunctionMode):
@@ -38,6 +39,7 @@ class Operations(TorchFunctionMode):
         kwargs = kwargs or {}
         given = output_tensors([args, kwargs])
         self.names += [_name(func), *_options(func, kwargs)]
+        self.names += [WEIGHTED_MEAN] if is_weighted_mean(func, args, kwargs) else []
         self.names += [] if torch.is_grad_enabled() else [NO_GRAD]
         self.names += [AUTOCAST] if torch.is_autocast_enabled("cpu") else []
         self.names += [COMPILED] if any(map(self._is_unexplained, given)) else []
@@ -96,6 +98,16 @@ def _options(func: Callable[..., Any], kwargs: dict[str, Any]) -> list[str]:
     options = ("padding_idx", "max_norm", "scale_grad_by_freq", "sparse")
     given = [name for name in options if kwargs[name] is not None and kwargs[name] is not False]
     return [f"embedding with {name}" for name in given]
+
+
+def is_weighted_mean(
+    func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> bool:
+    """Whether this call of a loss divides by the total class weight of its targets."""
+    if func not in (torch.nn.functional.cross_entropy, torch.nn.functional.nll_loss):
+        return False
+    has_labels = not args[1].is_floating_point()  # with probabilities it divides by their number
+    return has_labels and kwargs["weight"] is not None and kwargs["reduction"] == "mean"
 
 
 def backward_graph(loss: Tensor) -> Iterator[Node]:

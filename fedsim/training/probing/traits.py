@@ -49,7 +49,7 @@ class Traits:
     has_hashed_dropout: bool
     """All that it draws are dropout's masks in training, which `HashedDropout` then supplies."""
     mixes_examples: bool
-    """An example's output depends on the rest of its batch, so padding would change it."""
+    """An example's output is not known to be the same in any batch, so padding may change it."""
     reads_batch_size: bool
     """The user's code looks at sizes, so it may treat a batch of any other size differently."""
     same_in_both_modes: bool

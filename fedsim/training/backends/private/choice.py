@@ -21,6 +21,7 @@ from fedsim.training.backends.choice import (
     unfit_for_vmap,
 )
 from fedsim.training.backends.fused.backend import batched_layers
+from fedsim.training.backends.private.independence import require_independent_samples
 from fedsim.training.backends.private.loop import PrivateLoop
 from fedsim.training.backends.private.mechanism import DPSGD
 from fedsim.training.backends.private.stacked import PrivateFused, PrivateVmap
@@ -44,7 +45,7 @@ def choose_private_backend(
     settings: ClientSettings,
     mechanism: DPSGD,
 ) -> BackendChoice:
-    _require_independent_samples(model)
+    require_independent_samples(model, examples)
     loop = partial(PrivateLoop, mechanism=mechanism)
     if wanted == "loop":
         return BackendChoice("loop", "DP-SGD, one sample at a time, as asked", loop)
@@ -66,18 +67,6 @@ def choose_private_backend(
     if wanted != "auto":
         raise InputError(f'runtime.backend: "{wanted}" cannot serve: {obstacle}. Use "auto".')
     return BackendChoice("loop", f"DP-SGD, one sample at a time; not vmap: {obstacle}", loop)
-
-
-def _require_independent_samples(model: Model) -> None:
-    """Clipping bounds a sample's effect only if it has none on the others' gradients."""
-    traits = model.traits
-    if traits.mixes_examples or traits.changed_tensors or traits.hidden_state:
-        kept = [*traits.changed_tensors, *traits.hidden_state]
-        how = f"keeps statistics or state in '{kept[0]}'" if kept else "mixes a batch's samples"
-        raise InputError(
-            f'privacy.unit: "sample" needs a model that treats each sample alone, and this one '
-            f"{how}. Replace BatchNorm with GroupNorm or LayerNorm, or put it in evaluation mode."
-        )
 
 
 def _disagreement(build: Callable[..., Backend], model: Model, examples: Samples) -> str | None:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fedsim.training.backends.loop.backend import Client, LoopBackend
 from fedsim.training.backends.loop.optimizer import Optimizer
+from fedsim.training.backends.private.class_weights import kept_class_weights
 from fedsim.training.backends.private.mechanism import DPSGD, PoissonBatch, require_covered
 from fedsim.training.batches import ClientBatch
 from fedsim.training.local_run import LocalProblem, LocalRun
@@ -38,7 +39,10 @@ class _PrivateClient(Client):
                 return
             run.count_steps(rows, steps)
             for batch in mechanism.batches(run, rows, epoch, sizes):
-                parts = self._packing.split(mechanism.noised_mean(self._clipped(batch), batch)[0])
+                gradient = mechanism.noised_mean(self._clipped(batch), batch)[0]
+                if self.model.task.sums_loss:
+                    gradient *= int(batch.expected[0])
+                parts = self._packing.split(gradient)
                 for parameter, part, is_trained in zip(
                     self._parameters, parts, self._is_trained, strict=True
                 ):
@@ -56,6 +60,10 @@ class _PrivateClient(Client):
             if (norm := torch.linalg.vector_norm(gradient)).isfinite():
                 total += self._backend.mechanism.clip_factors(norm) * gradient
         return total
+
+    def _forward(self, batch: ClientBatch) -> Tensor:
+        with kept_class_weights(self.model):
+            return super()._forward(batch)
 
     def _one_by_one(self, batch: PoissonBatch) -> Iterator[ClientBatch]:
         real = np.s_[0, : batch.counts[0]]

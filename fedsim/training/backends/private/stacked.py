@@ -15,6 +15,7 @@ from fedsim.core.randomness import Integers
 from fedsim.data.samples import Seeds
 from fedsim.training.backends.fused.backend import backpropagate
 from fedsim.training.backends.fused.layers import Layer
+from fedsim.training.backends.private.class_weights import kept_class_weights
 from fedsim.training.backends.private.mechanism import DPSGD, PoissonBatch, require_covered
 from fedsim.training.backends.stacked.backend import StackedBackend
 from fedsim.training.backends.stacked.gradients import dense
@@ -65,6 +66,8 @@ class PrivateStacked(StackedBackend):
         if not sums.sum().isfinite():
             sums = self._without_failures(weights, batch)
         mean = self._mechanism.noised_mean(sums, batch.drawn)
+        if self.model.task.sums_loss:
+            mean *= torch.from_numpy(batch.drawn.expected).to(mean)[:, None]
         return mean.new_zeros(len(mean)), self.model.layout.parameters.split(mean)
 
     @abstractmethod
@@ -135,8 +138,9 @@ class PrivateVmap(PrivateStacked):
     def _sample_loss(
         self, seeds: Seeds, weights: list[Tensor], place: Tensor, inputs: Tensor, target: Tensor
     ) -> Tensor:
-        with self.model.dropout(seeds, place), fixed_padding_rows(self.model):
-            return self.model.loss(weights, self._buffers, inputs[None], target[None])[0]
+        model = self.model
+        with model.dropout(seeds, place), fixed_padding_rows(model), kept_class_weights(model):
+            return model.loss(weights, self._buffers, inputs[None], target[None])[0]
 
 
 def _columns(batch: Batch, chosen: slice) -> Batch:

@@ -1,6 +1,6 @@
 """What `torch.vmap` is known to batch exactly, gradients included. Anything else takes the loop."""
 
-from fedsim.training.probing.operations import NO_GRAD, PADDED_EMBEDDING
+from fedsim.training.probing.operations import NO_GRAD, PADDED_EMBEDDING, WEIGHTED_MEAN
 
 _SHAPES = """
     T mT shape size dim ndim ndimension numel nelement dtype device is_cuda is_floating_point
@@ -49,6 +49,7 @@ EXACT_UNDER_VMAP = frozenset(
         *(f"{name}_" for name in _FUNCTIONS),
         NO_GRAD,
         PADDED_EMBEDDING,
+        WEIGHTED_MEAN,
         "_set_grad_enabled",
     }
 )
