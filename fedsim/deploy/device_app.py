@@ -3,6 +3,7 @@
 import logging
 import shutil
 import traceback
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,9 @@ from fedsim.federation import messages
 from fedsim.federation.flower.internals import CLIENT_APP_RAISED, NODE_UNAVAILABLE, OUT_OF_STEP
 from fedsim.federation.node.client_app import build_client_app
 from fedsim.federation.node.node import Node
+from fedsim.federation.stages.base import Stage
 from fedsim.federation.stages.secure.participant import ProtocolError
+from fedsim.federation.stages.secure.stage import SecureAggregation
 from fedsim.runtimes.superlink import enrolment as enrolling
 from fedsim.runtimes.superlink.apps import App
 from fedsim.runtimes.superlink.device_bundle import TRUSTED, DeviceBundle
@@ -117,9 +120,11 @@ class Device:
         )
         with notices_for_the_server() as self._notices:
             setup = installed.setup(enrolment, settings)
+        folder = self._bundle.state / "runs" / enrolment.terms.run
+        if not settings.simulated:
+            setup = replace(setup, stages=tuple(_lasting(stage, folder) for stage in setup.stages))
         node = Node(setup, installed.scenario.runtime.device_here())
         if not settings.simulated:
-            folder = self._bundle.state / "runs" / enrolment.terms.run
             parts = (part.samples for part in (setup.data, *setup.data.held_out.values()))
             _require_same_data(folder, checksum(parts, installed.spec))
             node.states = StoredStates(setup.client_state(), enrolment.clients, folder)
@@ -145,6 +150,10 @@ class Device:
     def _install(self, app: App, simulated: dict[str, object]) -> InstalledApp:
         user_code.forget(self._apps)
         return InstalledApp.of(app, self._apps / app.digest, self._data, simulated)
+
+
+def _lasting(stage: Stage, folder: Path) -> Stage:
+    return replace(stage, device_folder=folder) if isinstance(stage, SecureAggregation) else stage
 
 
 def _require_same_data(folder: Path, present: str) -> None:

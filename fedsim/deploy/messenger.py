@@ -84,6 +84,10 @@ class DeviceMessenger:
         self._asked: dict[int, _Question] = {}
         self._enrolled: set[int] = set()
 
+    def revoked(self) -> set[int]:
+        present = self._site.presence()
+        return {client for client, name in enumerate(self.names) if name not in present}
+
     def forget(self, client: int) -> None:
         self._enrolled.discard(client)
         if question := self._asked.pop(client, None):

@@ -27,7 +27,8 @@ from fedsim.federation.node.client_states import Snapshot
 from fedsim.federation.node.node import Node
 from fedsim.federation.node.setup import NodeSetup
 from fedsim.federation.rounds import Dropped, DropReason, Responses
-from fedsim.federation.server.nodes import AnswerCheck, QuorumError, RealNodes
+from fedsim.federation.server.device_nodes import DeviceNodes, Receipts
+from fedsim.federation.server.nodes import AnswerCheck, QuorumError
 from fedsim.federation.settings import ServerSettings
 from fedsim.federation.stages.recording.recorder import Recorder
 
@@ -36,8 +37,7 @@ logger = logging.getLogger(__name__)
 _COMMIT_TOKEN = "fedsim.ticket"
 
 
-class Devices(RealNodes):
-    are_devices = True
+class Devices(DeviceNodes):
     training = "on each device"
 
     def __init__(
@@ -54,6 +54,7 @@ class Devices(RealNodes):
         self._trial = Node(replace(setup, backend="loop"), torch.device("cpu"))
         self._accepted = np.zeros(len(sizes), np.int64)
         self._offered: dict[int, int] = {}
+        self._scores: dict[int, Scores] = {}
         self._log = DeviceLog(messenger.names, self._trial.trainer.model.task)
         self._shares_model = setup.strategy.shares_model
         self._at_work = AsyncExchange()
@@ -68,6 +69,7 @@ class Devices(RealNodes):
         if not round.has_enough():
             self._require_quorum(title, round.quorum, dropped)
         self._offered = {c: round.tokens[c].this for c, r in round.reports.items() if r.weight}
+        self._scores = round.scores
         if not assignment.is_poll:
             self._log.trained(self._offered)
         if score:
@@ -75,6 +77,18 @@ class Devices(RealNodes):
         reports = [round.reports[client] for client in sorted(round.reports)]
         scores = [round.scores[client] for client in sorted(round.scores)]
         return Responses(reports, _by_reason(dropped), scores)
+
+    def revoked(self) -> set[int]:
+        return self._messenger.revoked()
+
+    def receipts(self) -> Receipts:
+        return Receipts(self._offered, self._scores)
+
+    def take_up(self, receipts: Receipts) -> None:
+        self._offered, self._scores = receipts
+        self._log.trained(self._offered)
+        if self._scores:
+            self._log.scored(self._scores, is_of_last_round=True)
 
     def busy(self) -> Integers:
         return np.array(sorted(self._at_work.rounds), np.int64)

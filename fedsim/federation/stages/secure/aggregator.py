@@ -3,6 +3,7 @@
 import hashlib
 import secrets
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 from typing import TypeVar
 
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
@@ -10,7 +11,7 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from fedsim.core.errors import RunError
 from fedsim.federation.server.nodes import AnswerCheck
 from fedsim.federation.stages.secure import masks, protocol, shamir
-from fedsim.federation.stages.secure.masks import Residues
+from fedsim.federation.stages.secure.fixed_point import Residues, Ring
 
 Ask = Callable[[str, dict[int, bytes], int, AnswerCheck], dict[int, bytes]]
 """From a step's name, its questions and the answers that it needs, to those that are sound."""
@@ -18,43 +19,55 @@ Ask = Callable[[str, dict[int, bytes], int, AnswerCheck], dict[int, bytes]]
 _Answer = TypeVar("_Answer", bound=protocol.Text)
 
 
+class Session(protocol.Text):
+    """What the server has once the shares are in. None of it is secret."""
+
+    number: int
+    threshold: int
+    total_weight: int
+    keys: dict[int, protocol.PublicKeys]
+    sealed: dict[int, protocol.SealedShares]
+    """By the shares' owner. These clients may mask; there are none if too few answered."""
+
+
+@dataclass(frozen=True)
 class Aggregator:
-    def __init__(self, ask: Ask, quorum: int) -> None:
-        self._ask, self._quorum = ask, quorum
-        self.session, self.threshold = secrets.randbits(63), protocol.threshold_of(0)
-        self._keys: dict[int, protocol.PublicKeys] = {}
-        self._sealed: dict[int, protocol.SealedShares] = {}
+    ask: Ask
 
-    @property
-    def least_survivors(self) -> int:
-        return max(self.threshold, self._quorum)
-
-    def begin(self, clients: list[int], total_weight: int) -> list[int]:
-        """Exchange keys and shares. Returns the clients that may now mask; none if too few."""
-        advertise = dict.fromkeys(clients, protocol.Advertise(session=self.session).to_bytes())
-        self._keys = self._step("keys", advertise, protocol.PublicKeys, self.least_survivors)
-        self.threshold = protocol.threshold_of(len(self._keys))
-        if len(self._keys) < self.least_survivors:
-            return []
-        share = protocol.Share(session=self.session, keys=self._keys, total_weight=total_weight)
-        self._sealed = self._step(
-            "shares",
-            dict.fromkeys(self._keys, share.to_bytes()),
-            protocol.SealedShares,
-            self.least_survivors,
-            lambda answer: answer.by_holder.keys() == self._keys.keys(),
+    def begin(self, clients: list[int], total_weight: int, threshold: int, least: int) -> Session:
+        """Exchange keys and shares. `threshold` shares give a secret, and `least` must go on."""
+        number, sealed = secrets.randbits(63), {}
+        advertise = dict.fromkeys(clients, protocol.Advertise(session=number).to_bytes())
+        keys = self._step("keys", advertise, protocol.PublicKeys, least)
+        if len(keys) >= least:
+            share = protocol.Share(
+                session=number, keys=keys, threshold=threshold, total_weight=total_weight
+            )
+            sealed = self._step(
+                "shares",
+                dict.fromkeys(keys, share.to_bytes()),
+                protocol.SealedShares,
+                least,
+                lambda answer: answer.by_holder.keys() == keys.keys(),
+            )
+        return Session(
+            number=number,
+            threshold=threshold,
+            total_weight=total_weight,
+            keys=keys,
+            sealed=sealed if len(sealed) >= least else {},
         )
-        return sorted(self._sealed) if len(self._sealed) >= self.least_survivors else []
 
-    def unmask(self, masked_sum: Residues, survivors: Collection[int]) -> Residues | None:
-        """The sum of the survivors' quantised updates, or None if too few are left."""
-        if len(survivors) < self.least_survivors:
-            return None
+    def unmask(
+        self, session: Session, ring: Ring, masked_sum: Residues, survivors: Collection[int]
+    ) -> Residues | None:
+        """The sum of the survivors' quantised updates, or None if too few answer."""
+        sealed = session.sealed
         questions = {
             holder: protocol.Unmask(
-                session=self.session,
+                session=session.number,
                 survivors=frozenset(survivors),
-                by_owner={owner: own.by_holder[holder] for owner, own in self._sealed.items()},
+                by_owner={owner: shares.by_holder[holder] for owner, shares in sealed.items()},
             ).to_bytes()
             for holder in survivors
         }
@@ -62,24 +75,24 @@ class Aggregator:
             "unmasking",
             questions,
             protocol.RevealedShares,
-            self.threshold,
-            lambda answer: answer.by_owner.keys() == self._sealed.keys(),
+            session.threshold,
+            lambda answer: answer.by_owner.keys() == sealed.keys(),
         )
-        if len(revealed) < self.threshold:
+        if len(revealed) < session.threshold:
             return None
-        holders, total = sorted(revealed)[: self.threshold], masked_sum.copy()
-        public = {survivor: self._keys[survivor].masking for survivor in survivors}
-        for owner in self._sealed:
+        holders, total = sorted(revealed)[: session.threshold], masked_sum.copy()
+        public = {survivor: session.keys[survivor].masking for survivor in survivors}
+        for owner in sealed:
             secret = shamir.combine(
                 {holder: revealed[holder].by_owner[owner] for holder in holders}
             )
             if owner in public:
-                _require_same(hashlib.sha256(secret).digest(), self._keys[owner].seed_digest)
-                total -= masks.expand(secret, len(total))
+                _require_same(hashlib.sha256(secret).digest(), session.keys[owner].seed_digest)
+                ring.subtract(total, masks.expand(secret, ring.words))
             else:
                 key = X25519PrivateKey.from_private_bytes(secret)
-                _require_same(key.public_key().public_bytes_raw(), self._keys[owner].masking)
-                total += masks.pairwise_masks(owner, key, public, len(total))
+                _require_same(key.public_key().public_bytes_raw(), session.keys[owner].masking)
+                ring.add(total, masks.pairwise_masks(owner, key, public, ring))
         return total
 
     def _step(
@@ -93,7 +106,7 @@ class Aggregator:
         def is_sound(_: int, text: bytes) -> bool:
             return is_complete(kind.model_validate_json(text))
 
-        answers = self._ask(name, dict(questions), quorum, is_sound)
+        answers = self.ask(name, dict(questions), quorum, is_sound)
         return {client: kind.model_validate_json(answers[client]) for client in sorted(answers)}
 
 

@@ -1,8 +1,10 @@
-"""A client's side of one secure aggregation. Its secrets are never written down."""
+"""A client's side of secure aggregation."""
 
 import hashlib
 import os
 from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
@@ -10,19 +12,49 @@ from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 from numpy.typing import NDArray
 
 from fedsim.core.errors import RunError
+from fedsim.core.storage.atomic import write_atomically
 from fedsim.federation.stages.secure import masks, protocol, shamir
-from fedsim.federation.stages.secure.masks import Residues
+from fedsim.federation.stages.secure.fixed_point import Residues, Ring
+
+_LACKS_KEYS = "it does not have this round's keys, as after a restart"
 
 
 class ProtocolError(RunError):
     """A request that is out of step, or that would reveal too much."""
 
 
-class Participant:
-    """It sends y = x + PRG(b) + sum_{j < i} PRG(s_ij) - sum_{j > i} PRG(s_ij) mod 2^64.
+class ShareHolder(protocol.Text):
+    """What is left of a participant that has masked: the means to open its shares of the secrets.
 
     The server can take off PRG(b) for a client that sent its y, and the pairwise masks for one that
-    did not. With both it could read x, so a participant answers for only one list of survivors.
+    did not. With both it could read x, so a holder answers for only one list of survivors.
+    """
+
+    session: int
+    threshold: int
+    sealing_keys: dict[int, bytes]
+    """By the shares' owner."""
+    survivors: frozenset[int] | None = None
+
+    def bound_to(self, client: int, survivors: frozenset[int]) -> "ShareHolder":
+        _require_majority(client, survivors, self.sealing_keys, self.threshold)
+        _require(self.survivors in (None, survivors), "it has answered for other survivors")
+        return self.model_copy(update={"survivors": survivors})
+
+    def reveal(self, sealed: dict[int, bytes]) -> protocol.RevealedShares:
+        assert self.survivors is not None
+        revealed = {}
+        for owner, sealing_key in self.sealing_keys.items():
+            both = ChaCha20Poly1305(sealing_key).decrypt(_nonce(owner), sealed[owner], None)
+            seed, key = both[: shamir.SHARE_BYTES], both[shamir.SHARE_BYTES :]
+            revealed[owner] = seed if owner in self.survivors else key
+        return protocol.RevealedShares(by_owner=revealed)
+
+
+class Participant:
+    """It sends y = x + PRG(b) + sum_{j < i} PRG(s_ij) - sum_{j > i} PRG(s_ij), once.
+
+    Its seed b and its masking key are never written down.
     """
 
     def __init__(self, client: int, session: int) -> None:
@@ -35,84 +67,128 @@ class Participant:
             seed_digest=hashlib.sha256(self._seed).digest(),
         )
         self._shared: tuple[protocol.Share, protocol.SealedShares] | None = None
-        self._ciphers: dict[int, ChaCha20Poly1305] = {}
-        self._peers: frozenset[int] | None = None
-        self._survivors: frozenset[int] | None = None
+        self._sealing_keys: dict[int, bytes] = {}
+        self._has_masked = False
 
     def share(self, request: protocol.Share) -> protocol.SealedShares:
         if self._shared is None:
             _require(request.keys.get(self._client) == self.keys, "the cohort lacks its keys")
-            threshold = protocol.threshold_of(len(request.keys))
+            is_majority = request.threshold >= protocol.threshold_of(len(request.keys))
+            _require(is_majority, "the threshold is no majority")
             seeds, keys = (
-                shamir.split(secret, threshold, request.keys)
+                shamir.split(secret, request.threshold, request.keys)
                 for secret in (self._seed, self._masking.private_bytes_raw())
             )
-            self._ciphers = {
-                peer: ChaCha20Poly1305(masks.agreed_key(self._sealing, public.sealing, b"shares"))
+            self._sealing_keys = {
+                peer: masks.agreed_key(self._sealing, public.sealing, b"shares")
                 for peer, public in request.keys.items()
             }
+            nonce = _nonce(self._client)
             sealed = {
-                peer: cipher.encrypt(_nonce(self._client), seeds[peer] + keys[peer], None)
-                for peer, cipher in self._ciphers.items()
+                peer: ChaCha20Poly1305(key).encrypt(nonce, seeds[peer] + keys[peer], None)
+                for peer, key in self._sealing_keys.items()
             }
             self._shared = request, protocol.SealedShares(by_holder=sealed)
         _require(request == self._shared[0], "it has shared its secrets with another cohort")
         return self._shared[1]
 
-    def mask(self, values: NDArray[np.float64], weight: int, peers: Collection[int]) -> Residues:
+    def mask(
+        self, ring: Ring, values: NDArray[np.float64], weight: int, peers: Collection[int]
+    ) -> tuple[Residues, ShareHolder]:
         """`peers` are those that have shared their secrets."""
-        if self._shared is None or self._peers is not None:
+        if self._shared is None or self._has_masked:
             raise ProtocolError("it has no unused masks")
-        keys, total = self._shared[0].keys, self._shared[0].total_weight
-        self._peers = self._majority(frozenset(peers), keys)
-        _require(weight <= total, "its weight is more than the cohort's")
-        public = {peer: keys[peer].masking for peer in self._peers}
-        masked = masks.pairwise_masks(self._client, self._masking, public, len(values))
-        return (
-            masked + masks.expand(self._seed, len(values)) + masks.quantise(values, weight / total)
-        )
-
-    def unmask(self, request: protocol.Unmask) -> protocol.RevealedShares:
-        if self._peers is None:
-            raise ProtocolError("it has sent no masked update")
-        survivors = self._majority(request.survivors, self._peers)
-        _require(self._survivors in (None, survivors), "it has answered for other survivors")
-        self._survivors, revealed = survivors, {}
-        for owner in self._peers:
-            both = self._ciphers[owner].decrypt(_nonce(owner), request.by_owner[owner], None)
-            seed, key = both[: shamir.SHARE_BYTES], both[shamir.SHARE_BYTES :]
-            revealed[owner] = seed if owner in survivors else key
-        return protocol.RevealedShares(by_owner=revealed)
-
-    def _majority(self, clients: frozenset[int], among: Collection[int]) -> frozenset[int]:
-        _require(self._client in clients and clients.issubset(among), "the clients do not fit")
-        _require(len(clients) >= protocol.threshold_of(len(self._ciphers)), "too few are left")
-        return clients
+        terms = self._shared[0]
+        _require_majority(self._client, frozenset(peers), terms.keys, terms.threshold)
+        _require(weight <= terms.total_weight, "its weight is more than the cohort's")
+        self._has_masked = True
+        public = {peer: terms.keys[peer].masking for peer in peers}
+        masked = masks.pairwise_masks(self._client, self._masking, public, ring)
+        ring.add(masked, masks.expand(self._seed, ring.words))
+        ring.add(masked, ring.encode(values, weight / terms.total_weight))
+        keys = {peer: self._sealing_keys[peer] for peer in peers}
+        holder = ShareHolder(session=self.session, threshold=terms.threshold, sealing_keys=keys)
+        return masked, holder
 
 
-def answer(participants: dict[int, Participant], client: int, question: bytes) -> bytes:
-    """A new session ends the client's last. A repeated question gets the same answer."""
-    request = protocol.QUESTION.validate_json(question)
-    if isinstance(request, protocol.Advertise):
-        if client not in participants or participants[client].session != request.session:
-            participants[client] = Participant(client, request.session)
-        return participants[client].keys.to_bytes()
-    own = in_session(participants, client, request.session)
-    return (
-        own.share(request) if isinstance(request, protocol.Share) else own.unmask(request)
-    ).to_bytes()
+class Participants:
+    """Those of one node. A repeated question gets the same answer.
 
+    With a `folder`, a holder is on disk before any reply that depends on it. So a restarted device
+    still helps to unmask, and still for only one list of survivors.
+    """
 
-def in_session(participants: dict[int, Participant], client: int, session: int) -> Participant:
-    own = participants.get(client)
-    if own is None or own.session != session:
-        raise ProtocolError("it does not have this round's keys, as after a restart")
-    return own
+    def __init__(self, folder: Path | None = None) -> None:
+        self._folder = folder
+        self._participants: dict[int, Participant] = {}
+        self._holders: dict[int, ShareHolder] = {}
+
+    def answer(self, client: int, question: bytes) -> bytes:
+        request = protocol.QUESTION.validate_json(question)
+        if isinstance(request, protocol.Advertise):
+            known = self._participants.get(client)
+            if known is None or known.session != request.session:
+                self._participants[client] = Participant(client, request.session)
+            return self._participants[client].keys.to_bytes()
+        if isinstance(request, protocol.Share):
+            return self._participant(client, request.session).share(request).to_bytes()
+        holder = self._holder(client, request.session).bound_to(client, request.survivors)
+        self._keep(client, holder)
+        return holder.reveal(request.by_owner).to_bytes()
+
+    def mask(
+        self,
+        client: int,
+        session: int,
+        ring: Ring,
+        values: NDArray[np.float64],
+        weight: int,
+        peers: Collection[int],
+    ) -> Residues:
+        masked, holder = self._participant(client, session).mask(ring, values, weight, peers)
+        self._keep(client, holder)
+        return masked
+
+    def forget_all_but(self, clients: Collection[int]) -> None:
+        for kept in (self._participants, self._holders):
+            for client in kept.keys() - clients:
+                del kept[client]
+
+    def _participant(self, client: int, session: int) -> Participant:
+        participant = self._participants.get(client)
+        if participant is None or participant.session != session:
+            raise ProtocolError(_LACKS_KEYS)
+        return participant
+
+    def _holder(self, client: int, session: int) -> ShareHolder:
+        holder = self._holders.get(client)
+        if holder is None and (path := self._path(client)):
+            with suppress(OSError, ValueError):
+                holder = ShareHolder.model_validate_json(path.read_bytes())
+        if holder is None or holder.session != session:
+            raise ProtocolError(_LACKS_KEYS)
+        return holder
+
+    def _keep(self, client: int, holder: ShareHolder) -> None:
+        if path := self._path(client):
+            path.parent.mkdir(mode=0o700, exist_ok=True)
+            write_atomically(path, holder.to_bytes())
+        self._holders[client] = holder
+
+    def _path(self, client: int) -> Path | None:
+        return self._folder and self._folder / "share-holders" / f"{client}.json"
 
 
 def _nonce(sender: int) -> bytes:
     """A pair's key seals one message in each direction."""
     return sender.to_bytes(12)
+
+
+def _require_majority(
+    client: int, clients: frozenset[int], among: Collection[int], threshold: int
+) -> None:
+    _require(client in clients and clients.issubset(among), "the clients do not fit")
+    _require(len(clients) >= threshold, "too few are left")
 
 
 def _require(holds: bool, otherwise: str) -> None:

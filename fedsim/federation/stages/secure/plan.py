@@ -5,8 +5,9 @@ from fedsim.federation.stages.base import Stage
 from fedsim.federation.stages.context import StageContext
 from fedsim.federation.stages.privacy.batch_counters import is_batch_counter
 from fedsim.federation.stages.privacy.mechanism import Mechanism
-from fedsim.federation.stages.secure import masks
+from fedsim.federation.stages.secure.fixed_point import NARROW
 from fedsim.federation.stages.secure.protocol import MOST_CLIENTS
+from fedsim.federation.stages.secure.server_half import ServerHalf
 from fedsim.federation.stages.secure.stage import SecureAggregation
 from fedsim.federation.strategy import Strategy
 from fedsim.federation.strategy_kinds import AsyncStrategy, SelectingStrategy
@@ -29,12 +30,16 @@ def secure_stage(context: StageContext, earlier: list[Stage]) -> Stage:
         raise _refusal("it hides each client's own figures", "Leave server.log_clients out")
     for own in (stage for stage in earlier if isinstance(stage, Mechanism) and stage.on_client):
         deviation = own.noise_multiplier * own.clip_norm * float(own.scales.max())
-        if _NOISE_DEVIATIONS * deviation > masks.LARGEST:
+        if _NOISE_DEVIATIONS * deviation > NARROW.largest:
             raise _refusal(
-                f"the clients' noise could overflow its range of {masks.LARGEST:,.0f}",
+                f"the clients' noise could overflow its range of {NARROW.largest:,.0f}",
                 "Lower privacy.clip_norm or the noise",
             )
-    return SecureAggregation(federation.sizes.numpy(), server.quorum)
+    sizes = federation.sizes.numpy()
+    varies = server.sampling == "poisson" and server.clients_per_round is not None
+    varies = varies or bool(server.cohorts) or not sizes.all()
+    cohort_size = None if varies else federation.cohort_size
+    return SecureAggregation(ServerHalf(sizes, server.quorum, cohort_size))
 
 
 def require_summable(strategy: Strategy, layout: Layout) -> None:

@@ -4,9 +4,12 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, TypeAdapter
 
+from fedsim.federation.messages import ENGINE_PREFIX
 from fedsim.federation.stages.secure.shamir import SHARE_BYTES
 
 MOST_CLIENTS = 500
+# In the broadcast: the clients that have shared their secrets, and the number of their session.
+PEERS, SESSION = f"{ENGINE_PREFIX}peers", f"{ENGINE_PREFIX}session"
 _TAG_BYTES = 16
 
 
@@ -47,6 +50,7 @@ class Share(Text):
     step: Literal["share"] = "share"
     session: int
     keys: dict[NonNegativeInt, PublicKeys] = Field(max_length=MOST_CLIENTS)
+    threshold: int = Field(le=MOST_CLIENTS)
     total_weight: PositiveInt
 
 
