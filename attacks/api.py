@@ -15,6 +15,7 @@ from fedsim.core.limits import require_disk
 from fedsim.core.randomness import seeded
 from fedsim.core.storage.folders import require_empty, unused_path
 from fedsim.experiments.runs.signals import Signals
+from fedsim.experiments.runs.trust import Consent
 from fedsim.experiments.scenario.draft import Draft
 from fedsim.experiments.scenario.scenario import validate_section
 from fedsim.experiments.scenario.unused import unused_option_notices
@@ -56,6 +57,8 @@ def attack(
     loss: Loss | None = None,
     quiet: bool = False,
     cohort_sum: bool = False,
+    trust_code: bool = False,
+    accept_changes: bool = False,
 ) -> dict[str, Any]:
     """Reconstruct a client's samples from its update, and return the content of result.json.
 
@@ -72,6 +75,8 @@ def attack(
         loss: The run's loss, if it was a live one.
         quiet: Show no progress.
         cohort_sum: Attack the sum of a round's recorded updates, as under secure aggregation.
+        trust_code: Run the model's file although the run is somebody else's.
+        accept_changes: Build the model although its file was edited after the run.
 
     On Ctrl-C the best reconstruction so far is written, and `KeyboardInterrupt` is raised.
     """
@@ -82,13 +87,14 @@ def attack(
         )
     path, signals = Path(source).expanduser(), Signals()
     live = {name: value for name, value in (("model", model), ("loss", loss)) if value is not None}
+    consent = Consent(trust_code, accept_changes)
     with signals.handled(), training_process(), seeded(seed, "attack"):
         if cohort_sum:
-            case = summed_case(RecordedRun(path, live), round, client)
+            case = summed_case(RecordedRun(path, live, consent), round, client)
         elif path.is_file():
-            case = external_case(path, live)
+            case = external_case(path, live, consent)
         else:
-            case = recorded_case(path, round, client, live)
+            case = recorded_case(path, round, client, live, consent)
         stem = f"{case.default_folder}-{method}"
         folder = unused_path(stem) if out is None else Path(out).expanduser()
         require_empty(folder)

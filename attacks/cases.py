@@ -1,6 +1,5 @@
 """A case to attack, from a run folder. The truth is kept apart from the observation."""
 
-import copy
 import hashlib
 import logging
 from dataclasses import dataclass
@@ -9,7 +8,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fedsim.core import user_code
 from fedsim.core.errors import InputError, abridge
 from fedsim.core.storage.tensor_files import load_tensors
 from fedsim.data.dataset import Dataset
@@ -17,11 +15,9 @@ from fedsim.data.remote import made_up_samples
 from fedsim.data.samples import Samples
 from fedsim.data.spec import DataSpec
 from fedsim.experiments.run_folder import RunFolder
-from fedsim.experiments.runs.fingerprints import mention_changed_files
-from fedsim.experiments.runs.relocation import relocated
-from fedsim.experiments.runs.saved_model import stored_weights
-from fedsim.experiments.scenario.draft import Draft
-from fedsim.experiments.scenario.scenario import check_scenario
+from fedsim.experiments.runs.saved_model import model_scenario, stored_weights
+from fedsim.experiments.runs.trust import NO_CONSENT, Consent
+from fedsim.experiments.scenario.scenario import Scenario
 from fedsim.federation.stages.compression.codecs import codec_of
 from fedsim.federation.stages.recording.store import recorded, truth_path, update_path
 from fedsim.models.assembly import assemble
@@ -63,14 +59,8 @@ class Case:
         return "this update"
 
 
-def rebuild_model(
-    draft: Draft, spec: DataSpec, start: StoredWeights, live: dict[str, Any], format: int
-) -> Model:
-    """The model of a draft's `[model]` section at `start`, checked on dummy data."""
-    if isinstance(live.get("model"), str):
-        draft.override("model.name", live.pop("model"))
-    user_code.announce(draft.values)
-    scenario = check_scenario(draft, live)
+def rebuild_model(scenario: Scenario, spec: DataSpec, start: StoredWeights, format: int) -> Model:
+    """The scenario's model at `start`, checked on dummy data."""
     data = Dataset(spec, made_up_samples(spec), {}, None)
     model = assemble(scenario.model, scenario.loss, data, scenario.seed, start, format).model
     for module in model.module.modules():
@@ -83,12 +73,18 @@ def sorted_labels(labels: Tensor) -> Tensor:
     return labels[labels.reshape(len(labels), -1)[:, 0].argsort()]
 
 
-def recorded_case(path: Path, round: int | None, client: int | None, live: dict[str, Any]) -> Case:
+def recorded_case(
+    path: Path,
+    round: int | None,
+    client: int | None,
+    live: dict[str, Any],
+    consent: Consent = NO_CONSENT,
+) -> Case:
     """`live` may replace the `model` or the `loss`, with an object or a "file.py:function"."""
     updates = chosen_updates(path, round, client)
     if len(updates) > 1:
         raise InputError(f"{path} has several recorded updates. Choose from: {_flags(updates)}.")
-    return RecordedRun(path, live).case(*updates[0])
+    return RecordedRun(path, live, consent).case(*updates[0])
 
 
 def chosen_updates(path: Path, round: int | None, client: int | None) -> list[tuple[int, int]]:
@@ -107,11 +103,10 @@ def chosen_updates(path: Path, round: int | None, client: int | None) -> list[tu
 class RecordedRun:
     """A run folder, and the model that all its cases share."""
 
-    def __init__(self, path: Path, live: dict[str, Any]) -> None:
+    def __init__(self, path: Path, live: dict[str, Any], consent: Consent = NO_CONSENT) -> None:
         self.folder = folder = RunFolder.existing(path)
-        self._live = live
         with folder.reading():
-            self._document = document = relocated(folder.read_scenario(), folder)
+            self._document = document = folder.read_scenario()
             self._spec = folder.read_spec()
             _require_plain_samples(self._spec, path)
             if document["data"].get("augment"):
@@ -119,15 +114,14 @@ class RecordedRun:
                     "The client trained on augmented samples. The attack is scored against the "
                     "plain ones, and so understates what leaks."
                 )
+            self._scenario = model_scenario(folder, consent, live)
             self._model = self.model_at(folder.start)
-            if "model" not in live:
-                mention_changed_files(folder, self._draft().values)
             self.space = InputSpace(self._spec, self._model.layout.dtype)
             self.reference = read_reference(folder.path, self.space)
 
     def model_at(self, weights: Path) -> Model:
         stored, format = stored_weights(self.folder, weights, _RERUN), self.folder.format()
-        return rebuild_model(self._draft(), self._spec, stored, dict(self._live), format)
+        return rebuild_model(self._scenario, self._spec, stored, format)
 
     def has_truth(self, round: int, client: int) -> bool:
         return truth_path(self.folder.path, round, client).exists()
@@ -153,10 +147,6 @@ class RecordedRun:
         labels = None if truth is None else sorted_labels(truth.targets)
         name = f"round-{round}-client-{client}"
         return Case(view, origin, folder.attacks / name, truth, labels, self.reference)
-
-    def _draft(self) -> Draft:
-        sections = {key: copy.deepcopy(self._document[key]) for key in ("seed", "model")}
-        return Draft(sections, "model", self.folder.scenario)
 
     def _observation(self, record: dict[str, Tensor]) -> Observation:
         document = self._document

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from fedsim.cli.common import parse_overrides, print_table
+from fedsim.cli.common import AcceptChanges, TrustCode, parse_overrides, print_table
 from fedsim.core.errors import abridge
 
 MethodName = Annotated[str, typer.Option(metavar="NAME", help="See `fedsim list attacks`.")]
@@ -45,6 +45,8 @@ def attack(
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="The attack folder. Default: in DIR/attacks.")
     ] = None,
+    trust_code: TrustCode = False,
+    accept_changes: AcceptChanges = False,
 ) -> None:
     """Reconstruct a client's samples from its recorded update."""
     from . import api
@@ -54,7 +56,11 @@ def attack(
         trials = None
     given = parse_overrides(options) | without_none(iterations=iterations, trials=trials)
     choices: dict[str, Any] = {"labels": labels, "seed": seed, "model": model, "out": out}
-    choices |= {"cohort_sum": cohort_sum}
+    choices |= {
+        "cohort_sum": cohort_sum,
+        "trust_code": trust_code,
+        "accept_changes": accept_changes,
+    }
     _print_result(
         api.attack(source, round=round, client=client, method=method, options=given, **choices)
     )

@@ -14,8 +14,9 @@ from fedsim.core.options import Options
 from fedsim.core.storage.tensor_files import load_tensors
 from fedsim.data.samples import Samples
 from fedsim.data.spec import DataSpec, Scaling
+from fedsim.experiments.runs.trust import Consent, require_trust
 from fedsim.experiments.scenario.draft import Draft
-from fedsim.experiments.scenario.scenario import validate_section
+from fedsim.experiments.scenario.scenario import check_scenario, validate_section
 from fedsim.models.stored_weights import StoredWeights
 from fedsim.training.objective import Pull, Terms
 from fedsim.training.settings import ClientSettings
@@ -43,8 +44,9 @@ class ExternalUpdate(Options):
     truth: Path | None = None
 
 
-def external_case(path: Path, live: dict[str, Any]) -> Case:
+def external_case(path: Path, live: dict[str, Any], consent: Consent) -> Case:
     draft = Draft.read(path)
+    require_trust(draft.values, draft, consent)
     try:
         return _read(draft, path, live)
     except InputError as error:
@@ -67,8 +69,10 @@ def _read(draft: Draft, path: Path, live: dict[str, Any]) -> Case:
         raise InputError(
             f"after: it lacks {abridge(differing)} as `before` has them. Use one model."
         )
+    if isinstance(live.get("model"), str):
+        draft.override("model.name", live.pop("model"))
     # As in format 1, these checkpoints hold the module alone, without a trained loss.
-    model = rebuild_model(draft, spec, StoredWeights(before), live, format=1)
+    model = rebuild_model(check_scenario(draft, live), spec, StoredWeights(before), format=1)
     start, buffers = model.read()
     end = model.layout.parameters.join([after[name] for name in model.layout.parameters.names])
     floats = [after.get(name, model.with_loss.tensor(name)) for name in model.layout.floats.names]

@@ -7,6 +7,8 @@ from fedsim.core.errors import RunError
 from fedsim.core.storage.atomic import write_atomically
 from fedsim.data.tables.writer import to_csv
 from fedsim.experiments.run_folder import FINISHED, RunFolder
+from fedsim.experiments.runs.saved_model import model_scenario
+from fedsim.experiments.runs.trust import Consent
 from fedsim.experiments.scenario.draft import Draft
 from fedsim.experiments.sweeps.sweep import Sweep
 
@@ -28,6 +30,7 @@ def run_audit(
     out: Path | None,
     method: str,
     options: dict[str, Any],
+    consent: Consent,
 ) -> tuple[list[Level], Path]:
     """Return the levels, and the folder. A rerun does only what is missing."""
     options = choose_method(method, options).model_dump()
@@ -45,11 +48,12 @@ def run_audit(
     forced |= (
         {} if "noise_at" in draft.values.get("privacy", {}) else {"privacy.noise_at": "client"}
     )
-    with Sweep.planned(scenario, overrides | forced, out) as sweep:
+    with Sweep.planned(scenario, overrides | forced, out, consent=consent) as sweep:
         cells = sweep.run().cells
     for cell in cells:
         if RunFolder(out / cell.folder).status() not in FINISHED:
             raise RunError(f"The run {cell.folder} failed. {cell.error}")
+        model_scenario(RunFolder(out / cell.folder), consent, {})  # it may be somebody else's
     levels = [
         measure(RunFolder(out / cell.folder), cell.point[_NOISE], method, options) for cell in cells
     ]

@@ -14,6 +14,7 @@ from fedsim.core.randomness import seeded
 from fedsim.core.storage.documents import write_json
 from fedsim.core.storage.folders import require_empty, unused_path
 from fedsim.data.samples import Samples
+from fedsim.experiments.runs.trust import Consent
 from fedsim.training.process import training_process
 from fedsim.training.tasks import Loss
 
@@ -51,6 +52,8 @@ def infer_membership(
     model: nn.Module | str | None = None,
     loss: Loss | None = None,
     quiet: bool = False,
+    trust_code: bool = False,
+    accept_changes: bool = False,
 ) -> dict[str, Any]:
     """Test which samples were trained on, and return the content of result.json.
 
@@ -64,11 +67,14 @@ def infer_membership(
         model: The run's module if it was a live one, or "file.py:function" if its file has moved.
         loss: The run's loss, if it was a live one.
         quiet: Show no progress.
+        trust_code: Run the model's file although the run is somebody else's.
+        accept_changes: Build the model although its file was edited after the run.
     """
     path = Path(source).expanduser()
     live = {name: value for name, value in (("model", model), ("loss", loss)) if value is not None}
     with training_process(), seeded(seed, "membership"):
-        updates, run = chosen_updates(path, round, client), RecordedRun(path, live)
+        updates = chosen_updates(path, round, client)
+        run = RecordedRun(path, live, Consent(trust_code, accept_changes))
         reference = _require_reference(run, updates)
         which = [f"{k}-{v}" for k, v in (("round", round), ("client", client)) if v is not None]
         name = "-".join([*which, *["sum"] * cohort_sum, "membership"])

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from fedsim.cli.common import print_table
+from fedsim.cli.common import AcceptChanges, TrustCode, print_table
 
 from ..commands import CohortSum, MovedModel, print_paragraphs
 
@@ -20,12 +20,22 @@ def membership(
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="The folder. Default: in DIR/attacks.")
     ] = None,
+    trust_code: TrustCode = False,
+    accept_changes: AcceptChanges = False,
 ) -> None:
     """Test whether updates and the final model tell which samples were trained on."""
     from .api import infer_membership
 
     result = infer_membership(
-        source, round=round, client=client, cohort_sum=cohort_sum, seed=seed, model=model, out=out
+        source,
+        round=round,
+        client=client,
+        cohort_sum=cohort_sum,
+        seed=seed,
+        model=model,
+        out=out,
+        trust_code=trust_code,
+        accept_changes=accept_changes,
     )
     print_paragraphs(" ".join(result["findings"]), result["threat_model"])
     tests = {result["source"]: result, "the final model": result.get("final_model")}

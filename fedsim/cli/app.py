@@ -17,8 +17,10 @@ from typer.core import TyperGroup
 import fedsim
 from fedsim.cli import deploy, init, model_commands, serving, sweep
 from fedsim.cli.common import (
+    AcceptChanges,
     NewRunFolder,
     Overrides,
+    TrustCode,
     exit_codes,
     parse_overrides,
     print_summary,
@@ -87,6 +89,7 @@ def run(
         bool,
         typer.Option("--dry-run", help="Check the scenario and show its split; write nothing."),
     ] = False,
+    trust_code: TrustCode = False,
 ) -> None:
     """Train a federation and write its run folder."""
     changes = parse_overrides(overrides)
@@ -95,9 +98,12 @@ def run(
     if dry_run:
         from fedsim.cli.dry_run import preview
 
-        preview(scenario, changes, out)
+        preview(scenario, changes, out, trust_code)
     else:
-        _print_result(api.run(scenario, overrides=changes, out=out, stop_after=stop_after))
+        result = api.run(
+            scenario, overrides=changes, out=out, stop_after=stop_after, trust_code=trust_code
+        )
+        _print_result(result)
 
 
 @app.command()
@@ -105,13 +111,22 @@ def resume(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")],
     overrides: Overrides = None,
     stop_after: StopAfter = None,
+    trust_code: TrustCode = False,
+    accept_changes: AcceptChanges = False,
 ) -> None:
     """Continue a run from its last checkpoint.
 
     --set may change rounds, the runtime, and where the run's files are.
     """
     changes = parse_overrides(overrides)
-    _print_result(fedsim.resume(folder, overrides=changes, stop_after=stop_after))
+    result = fedsim.resume(
+        folder,
+        overrides=changes,
+        stop_after=stop_after,
+        trust_code=trust_code,
+        accept_changes=accept_changes,
+    )
+    _print_result(result)
 
 
 app.command()(init.init)

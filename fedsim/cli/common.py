@@ -25,6 +25,15 @@ Overrides = Annotated[
         "--set", metavar="KEY=VALUE", help="Override a key, as in client.lr=0.1. May be repeated."
     ),
 ]
+TrustCode = Annotated[
+    bool,
+    typer.Option(
+        "--trust-code", help="Let somebody else's run folder run its Python and join its cluster."
+    ),
+]
+AcceptChanges = Annotated[
+    bool, typer.Option("--accept-changes", help="Go on although a file of the run was edited.")
+]
 
 
 @contextmanager
@@ -69,19 +78,23 @@ def parse_overrides(overrides: list[str] | None) -> dict[str, Any]:
 def print_summary(summary: dict[str, Any], folder: Path) -> None:
     from fedsim.experiments.runs.display import headline_metrics, model_figures
 
-    up, down = summary["bytes_up"] / 1e6, summary["bytes_down"] / 1e6
-    simulated, epochs = summary.get("simulated_seconds"), summary.get("local_epochs")
+    seconds, void_rounds = summary.get("seconds"), summary.get("void_rounds")
     lines = {
         "status": summary["status"],
-        "rounds": f"{summary['rounds']} in {summary['seconds']:.1f} s"
-        + f", of which {summary['void_rounds']} were void" * bool(summary["void_rounds"]),
+        "rounds": str(summary["rounds"])
+        + ("" if seconds is None else f" in {seconds:.1f} s")
+        + (f", of which {void_rounds} were void" if void_rounds else ""),
         **headline_metrics(summary),
         **model_figures(summary),
-        **({} if epochs is None else {"local epochs": f"{epochs:,.10g}"}),
-        "megabytes": f"{up:,.2f} up, {down:,.2f} down",
-        **({} if simulated is None else {"simulated time": f"{simulated:,.1f} s"}),
-        "run folder": str(folder),
     }
+    if (epochs := summary.get("local_epochs")) is not None:
+        lines["local epochs"] = f"{epochs:,.10g}"
+    if "bytes_up" in summary:  # a private run may withhold its counts
+        up, down = summary["bytes_up"] / 1e6, summary["bytes_down"] / 1e6
+        lines["megabytes"] = f"{up:,.2f} up, {down:,.2f} down"
+    if (simulated := summary.get("simulated_seconds")) is not None:
+        lines["simulated time"] = f"{simulated:,.1f} s"
+    lines["run folder"] = str(folder)
     print_table([*map(list, lines.items())])
     if devices := summary.get("devices"):
         names = list(dict.fromkeys(name for own in devices.values() for name in own))

@@ -9,7 +9,14 @@ from typing import Annotated
 
 import typer
 
-from fedsim.cli.common import Overrides, parse_overrides, print_summary, print_table
+from fedsim.cli.common import (
+    AcceptChanges,
+    Overrides,
+    TrustCode,
+    parse_overrides,
+    print_summary,
+    print_table,
+)
 from fedsim.core.systems import require_posix
 from fedsim.deploy.addresses import Address
 from fedsim.deploy.server_bundle import ServerBundle, Submission
@@ -59,11 +66,13 @@ def init(
     ] = None,
     overrides: Overrides = None,
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder.")] = Path("deployment"),
+    trust_code: TrustCode = False,
 ) -> None:
     """Write a bundle for the server and one for each device."""
     address = Address.parse(server)
     from fedsim.deploy.bundles import Order, initialise
 
+    _trust_if_asked(scenario, trust_code)
     order = Order(
         scenario, parse_overrides(overrides), address, devices, split, test_data, spec or []
     )
@@ -92,10 +101,12 @@ def summarise(
     out: Annotated[Path, typer.Option(metavar="FILE.json", help="A new file.")] = Path(
         "summary.json"
     ),
+    trust_code: TrustCode = False,
 ) -> None:
     """At a site: summarise its data, for its owner to read and hand to `init --spec`."""
     from fedsim.deploy.specifications import write_summary
 
+    _trust_if_asked(scenario, trust_code)
     summary = write_summary(scenario, parse_overrides(overrides), out)
     print(f"Wrote {out}, of {summary.samples:,} samples. Nothing was sent.")
     print("It has the data's classes, categories or words, and its counts, means and variances,")
@@ -144,11 +155,13 @@ def submit(
         int | None,
         typer.Option(metavar="N", min=1, help="Begin once N devices are there; others join later."),
     ] = None,
+    trust_code: TrustCode = False,
 ) -> None:
     """Queue a run on the server's devices, and follow it."""
     from fedsim.deploy.submission import submit
 
     bundle = ServerBundle.existing(server)
+    _trust_if_asked(scenario, trust_code)
     submission = submit(bundle, scenario, parse_overrides(overrides), name, start_with)
     _follow(bundle, submission, detach, 0)
 
@@ -168,14 +181,18 @@ def resume(
     deadline: Annotated[
         float | None, typer.Option(metavar="SECONDS", min=0.1, help="A new deadline.")
     ] = None,
+    trust_code: TrustCode = False,
+    accept_changes: AcceptChanges = False,
 ) -> None:
     """Queue a stopped or failed run again, and follow it."""
     from fedsim.deploy.submission import requeue
+    from fedsim.experiments.runs.trust import Consent
 
     bundle, submission = _find(folder)
     log_offset = submission.log.stat().st_size if submission.log.exists() else 0
     changes = {"quorum": quorum, "deadline": deadline}
-    requeue(submission, rounds, {key: value for key, value in changes.items() if value})
+    server = {key: value for key, value in changes.items() if value}
+    requeue(submission, rounds, server, Consent(trust_code, accept_changes))
     _follow(bundle, submission, detach, log_offset)
 
 
@@ -254,6 +271,13 @@ def service(
     from fedsim.deploy.service import unit_for
 
     print(unit_for(bundle), end="")
+
+
+def _trust_if_asked(scenario: str | None, trust_code: bool) -> None:
+    from fedsim.experiments.runs.request import trust_scenario
+
+    if trust_code:
+        trust_scenario(scenario)
 
 
 def _find(folder: Path) -> tuple[ServerBundle, Submission]:

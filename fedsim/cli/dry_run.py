@@ -15,6 +15,7 @@ from fedsim.experiments.runs.lifecycle import mention_what_only_a_sweep_uses
 from fedsim.experiments.runs.overview import overview
 from fedsim.experiments.runs.population import label_counts
 from fedsim.experiments.runs.request import Request, drafted
+from fedsim.experiments.runs.trust import Consent
 from fedsim.experiments.scenario.scenario import check_scenario
 from fedsim.federation.node.node import backend_for
 from fedsim.training.process import training_process
@@ -22,8 +23,11 @@ from fedsim.training.process import training_process
 _SHOWN_CLIENTS, _SHOWN_CLASSES = 20, 12
 
 
-def preview(source: str | None, overrides: dict[str, Any], out: Path | None) -> None:
-    with training_process(), drafted(source, Request(overrides)) as draft:
+def preview(
+    source: str | None, overrides: dict[str, Any], out: Path | None, trust_code: bool
+) -> None:
+    request = Request(overrides, consent=Consent(trust_code))
+    with training_process(), drafted(source, request) as draft:
         scenario = check_scenario(draft, {})
         mention_what_only_a_sweep_uses(scenario)
         folder = RunFolder.new(out, scenario.name)

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from fedsim.cli.common import AcceptChanges, TrustCode
 from fedsim.core.errors import InputError
 from fedsim.core.storage.atomic import write_atomically
 from fedsim.core.storage.folders import require_empty
@@ -33,6 +34,8 @@ def predict(
     ] = None,
     encoding: Annotated[str | None, typer.Option(help="The input's, such as cp1251.")] = None,
     module: Module = None,
+    trust_code: TrustCode = False,
+    accept_changes: AcceptChanges = False,
 ) -> None:
     """Apply a run's model to new rows, images or texts."""
     if out is not None and (out.exists() or not out.parent.is_dir()):
@@ -45,10 +48,12 @@ def predict(
         raise InputError(
             f"--encoding: '{encoding}' is not known. Give one such as cp1251."
         ) from error
+    from fedsim.experiments.runs.trust import Consent
     from fedsim.experiments.serving.predict import predictions
     from fedsim.experiments.serving.predictor import Predictor
 
-    rows = predictions(Predictor.of(folder, module), inputs, encoding)
+    predictor = Predictor.of(folder, module, Consent(trust_code, accept_changes))
+    rows = predictions(predictor, inputs, encoding)
     if out is None:
         sys.stdout.write(to_csv(rows))
     else:
@@ -60,11 +65,14 @@ def export(
     folder: Run,
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder.")] = Path("exported"),
     module: Module = None,
+    trust_code: TrustCode = False,
+    accept_changes: AcceptChanges = False,
 ) -> None:
     """Write a run's model with its preprocessing, for use without fedsim."""
     require_empty(out)
+    from fedsim.experiments.runs.trust import Consent
     from fedsim.experiments.serving.export import export
     from fedsim.experiments.serving.predictor import Predictor
 
-    export(Predictor.of(folder, module), out)
+    export(Predictor.of(folder, module, Consent(trust_code, accept_changes)), out)
     print(f"Wrote {out}. Its predict.py needs only PyTorch, and shows how to call model.pt2.")

@@ -1,4 +1,4 @@
-"""Where things are: the user's cache, and her own Python files as against installed ones."""
+"""Where things are: the user's cache and state, and her Python files as against installed ones."""
 
 import os
 import site
@@ -12,6 +12,12 @@ _PLUGIN_PACKAGES = ("attacks", "games", "scenarios", "strategies")
 def cache_folder(name: str) -> Path:
     root = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     return Path(os.environ.get("FEDSIM_CACHE") or Path(root) / "fedsim") / name
+
+
+def state_folder(name: str) -> Path:
+    """Unlike the cache, it is never shared with other users, and is not there to be deleted."""
+    root = Path(os.environ.get("XDG_STATE_HOME", ""))
+    return (root if root.is_absolute() else Path.home() / ".local" / "state") / "fedsim" / name
 
 
 @cache

@@ -1,94 +1,176 @@
 """A checksum of a Python object that covers the user's code in it, and lasts across sessions.
 
-A pickle's would not do: it holds addresses and file names, and leaves out the code.
+An object is asked for its state as `copy.deepcopy` asks, so that slots and the state of compiled
+types count too. A pickle's checksum would not do: it depends on which equal values happen to be
+one object, and leaves out the code.
 """
 
-import dis
+import copyreg
 import hashlib
 import inspect
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.utils.hooks import RemovableHandle
 
 from fedsim.core import user_files
 from fedsim.core.locations import is_users_file
+from fedsim.core.references import closure_of, globals_of, with_inner_code
 
 _PLAIN = (str, bytes, int, float, complex, type(None), Path, range, torch.dtype, torch.device)
+# Python may or may not share equal ones, and none of them can contain itself.
+_IMMUTABLE = (tuple, frozenset, CodeType)
+_PICKLE_PROTOCOL = 4
 
 
-def object_checksum(value: object) -> str:
-    digest, waiting = hashlib.sha256(), [value]
-    seen: dict[int, object] = {}  # it keeps them alive, or their ids would be used again
+def object_checksum(value: object, shapes_only: Iterable[Tensor] = ()) -> str:
+    """The values of the tensors in `shapes_only` do not count."""
+    digest = hashlib.sha256()
+    waiting: list[Any] = [value]
+    valueless = {id(tensor): tensor for tensor in shapes_only}
+    seen: dict[int, tuple[int, object]] = {}  # it keeps them alive, or their ids would be reused
+
+    def add(kind: str, content: object) -> None:
+        text = repr(content)
+        digest.update(f"{kind} {len(text)} {text}".encode())
+
     while waiting:
-        if isinstance(item := waiting.pop(), _PLAIN):
-            digest.update(repr(item).encode())
-        elif isinstance(item, np.ndarray | np.generic) and item.dtype != object:
-            digest.update(repr((item.dtype, item.shape)).encode() + item.tobytes())
-        elif id(item) not in seen:
-            seen[id(item)] = item
-            waiting += _parts(item)
+        item = waiting.pop()
+        if isinstance(item, _PLAIN):
+            add("plain", item)
+        elif _is_array_of_numbers(item):
+            add("array", (item.dtype, item.shape))
+            digest.update(np.ascontiguousarray(item).reshape(-1).view(np.uint8).data)
+        elif id(item) in seen:
+            add("again", seen[id(item)][0])
+        else:
+            if not isinstance(item, _IMMUTABLE):
+                seen[id(item)] = len(seen), item
+            parts = list(_form(item) if id(item) in valueless else _parts(item))
+            add(type(item).__name__, len(parts))
+            waiting += parts
     return digest.hexdigest()[:16]
 
 
-def _parts(item: Any) -> Iterator[object]:
-    if isinstance(item, torch.Tensor):
-        values = item.detach().to_dense().cpu().contiguous().reshape(-1)
-        yield from (item.dtype, item.shape, item.requires_grad, values.view(torch.uint8).numpy())
-    elif isinstance(item, Mapping):
-        yield from (part for pair in item.items() for part in pair)
-    elif isinstance(item, list | tuple):
-        yield from item
-    elif isinstance(item, set | frozenset):
-        yield from sorted(map(repr, item))
-    elif isinstance(item, ModuleType):
-        yield item.__name__
-        if is_users_file(file := Path(vars(item).get("__file__") or "")):
-            yield user_files.checksum(file)
-    elif isinstance(item, CodeType):
-        yield from (item.co_code, item.co_names, item.co_consts)
-    elif isinstance(item, FunctionType | type):
-        yield item.__qualname__
-        if _is_users(item):
-            yield from _members(item) if isinstance(item, type) else _definition(item)
-    elif isinstance(item, MethodType):
-        yield from (item.__func__, item.__self__)
-    elif isinstance(item, staticmethod | classmethod | property):
-        yield item.fget if isinstance(item, property) else item.__func__
-    elif isinstance(item, partial):
-        yield from (item.func, item.args, item.keywords)
-    elif inspect.isroutine(item):
-        yield item.__name__
-    else:
-        yield from (type(item), getattr(item, "__dict__", None))
+def _is_array_of_numbers(item: Any) -> bool:
+    return type(item) in (np.ndarray, np.memmap) and not item.dtype.hasobject
+
+
+def _parts(item: Any) -> Iterable[object]:
+    if isinstance(item, Tensor):
+        return [*_form(item), *_values(item)]
+    if type(item) in (dict, MappingProxyType):
+        return [part for pair in item.items() for part in pair]
+    if type(item) in (list, tuple):
+        return list(item)
+    if isinstance(item, set | frozenset):
+        return sorted(item, key=lambda v: repr(v if isinstance(v, (*_PLAIN, tuple)) else type(v)))
+    if isinstance(item, nn.Module):
+        return [type(item), _attributes(item)]
+    if isinstance(item, RemovableHandle):  # it holds only a hook's number
+        return []
+    if isinstance(item, ModuleType):
+        file = _users_file(item)
+        return [item.__name__, file and user_files.checksum(file)]
+    if isinstance(item, CodeType):
+        names = item.co_names, item.co_varnames[: item.co_argcount + item.co_kwonlyargcount]
+        return [item.co_code, item.co_exceptiontable, names, item.co_consts]
+    if isinstance(item, FunctionType):
+        return _function(item)
+    if isinstance(item, type):
+        return _class(item)
+    if isinstance(item, MethodType):
+        return [item.__func__, item.__self__]
+    if isinstance(item, staticmethod | classmethod):
+        return [item.__func__]
+    if isinstance(item, property):
+        return [item.fget, item.fset]
+    if isinstance(item, partial):
+        return [item.func, item.args, item.keywords]
+    return _state(item)
+
+
+def _form(tensor: Any) -> list[object]:
+    shape = None if is_lazy(tensor) else tuple(tensor.shape)
+    return [tensor.dtype, shape, tensor.requires_grad]
+
+
+def _values(tensor: Tensor) -> list[object]:
+    """One that was computed from parameters, as under `weight_norm`, has none of its own."""
+    if is_lazy(tensor) or tensor.is_meta or not tensor.is_leaf:
+        return []
+    if tensor.layout != torch.strided:
+        entries = tensor.detach().to_sparse_coo().coalesce()
+        return [entries.indices(), entries.values()]
+    plain = tensor.dequantize() if tensor.is_quantized else tensor.detach().resolve_conj()
+    flat = plain.cpu().reshape(-1).contiguous()
+    return [flat.view(torch.uint8).numpy()] if len(flat) > 1 else flat.tolist()
+
+
+def _attributes(module: nn.Module) -> dict[str, object]:
+    """Without the mode, which fedsim sets, and the hooks' numbers, which a session counts up."""
+    return {
+        name: list(value.values()) if "_hooks" in name and isinstance(value, dict) else value
+        for name, value in vars(module).items()
+        if name != "training"
+    }
+
+
+def _state(item: Any) -> list[object]:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            registered: Any = copyreg.dispatch_table.get(type(item))
+            recipe = registered(item) if registered else item.__reduce_ex__(_PICKLE_PROTOCOL)
+            if isinstance(recipe, str):  # the name of a global, such as a cached function
+                return [recipe, getattr(item, "__wrapped__", None)]
+            return [list(part) if isinstance(part, Iterator) else part for part in recipe]
+    except Exception:  # it cannot be copied, like a lock or an open file
+        return [type(item), getattr(item, "__dict__", None)]
+
+
+def _class(cls: type) -> Iterator[object]:
+    yield cls.__qualname__
+    if not _is_users(cls):
+        yield cls.__module__
+        return
+    yield cls.__bases__
+    for name, member in vars(cls).items():
+        # The others are what Python and pydantic keep in a class.
+        if isinstance(member, FunctionType) or not name.startswith(("__", "_abc_")):
+            yield from (name, member)
+
+
+def _function(function: FunctionType) -> Iterator[object]:
+    """A library's function counts by its name, and by what it was made from."""
+    is_users = _is_users(function)
+    yield function.__qualname__
+    if is_users or "<locals>" in function.__qualname__:
+        yield from (function.__defaults__, function.__kwdefaults__, closure_of(function))
+    if not is_users:
+        yield function.__module__
+        return
+    used = globals_of(function)
+    yield from (function.__code__, used, vars(function))
+    names = [name for code in with_inner_code(function.__code__) for name in code.co_names]
+    for module in used.values():
+        if isinstance(module, ModuleType) and _users_file(module):  # as in `config.WIDTH = 8`
+            yield {name: vars(module)[name] for name in names if name in vars(module)}
 
 
 def _is_users(item: FunctionType | type) -> bool:
     """What has no file was typed into a notebook or a prompt."""
     file = getattr(inspect.getmodule(item), "__file__", None)
-    return item.__module__ != "builtins" and (file is None or is_users_file(Path(file)))
+    return item.__module__ != "builtins" and (file is None or is_users_file(Path(file).absolute()))
 
 
-def _members(cls: type) -> Iterator[object]:
-    """Without what Python and pydantic keep in a class."""
-    yield cls.__bases__
-    for name, member in vars(cls).items():
-        if isinstance(member, FunctionType) or not name.startswith(("__", "_abc_")):
-            yield from (name, member)
-
-
-def _definition(function: FunctionType) -> Iterator[object]:
-    """Its code, and the values that it reads from outside."""
-    yield from (function.__code__, function.__defaults__, function.__kwdefaults__)
-    yield [cell.cell_contents for cell in function.__closure__ or ()]
-    yield [function.__globals__.get(name) for name in _global_names(function.__code__)]
-
-
-def _global_names(code: CodeType) -> Iterator[str]:
-    yield from (op.argval for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL")
-    for inner in filter(inspect.iscode, code.co_consts):
-        yield from _global_names(inner)
+def _users_file(module: ModuleType) -> Path | None:
+    file = Path(vars(module).get("__file__") or "")
+    return file if is_users_file(file) else None

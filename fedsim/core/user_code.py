@@ -1,10 +1,11 @@
 """Loading the objects that a scenario names as "file.py:name"."""
 
 import importlib.util
-import logging
 import re
 import sys
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.metadata import EntryPoint
 from pathlib import Path
 from types import ModuleType
@@ -13,8 +14,6 @@ from typing import Any
 from fedsim.core import user_files
 from fedsim.core.errors import InputError, blame_input, suggest
 from fedsim.core.user_files import IMPORTS
-
-logger = logging.getLogger(__name__)
 
 _REFERENCE = re.compile(r".+\.py:\w+")
 LOADED_PREFIX = "_fedsim_user_"
@@ -92,8 +91,10 @@ def load(reference: str, key: str) -> Any:
 def imports_from_elsewhere(file: Path) -> dict[str, str]:
     """A checksum for each of the user's modules that loading `file` brought in, beyond those that
     its import statements find beside it."""
-    beside = set(user_files.with_imports(file, file.parent, set())) if file in _imported_by else ()
-    modules = _imported_by.get(file, {}).items()
+    if file not in _imported_by:
+        return {}
+    beside = set(user_files.with_imports(file, file.parent, set()))
+    modules = (user_files.imported_earlier(beside) | _imported_by[file]).items()
     return {name: f"{checksum:08x}" for name, (path, checksum) in modules if path not in beside}
 
 
@@ -108,13 +109,25 @@ def has_run() -> bool:
     return bool(_plugins) or any(name.startswith(LOADED_PREFIX) for name in list(sys.modules))
 
 
-def announce(document: object) -> None:
-    """Log which code is about to run, since a run folder may come from someone else."""
-    if is_reference(document):
-        logger.warning("Running the code of %s.", document)
-    if isinstance(document, dict):
-        for value in document.values():
-            announce(value)
+@contextmanager
+def fresh_modules() -> Iterator[None]:
+    """In this block the user's files are run anew when loaded, as in a new process."""
+
+    def take_out() -> dict[str, ModuleType]:
+        imported = {name for modules in _imported_by.values() for name in modules}
+        names = [
+            name
+            for name, module in list(sys.modules.items())
+            if name.startswith(LOADED_PREFIX) or name in imported or IMPORTS.serves(name, module)
+        ]
+        return {name: sys.modules.pop(name) for name in names}
+
+    earlier = take_out()
+    try:
+        yield
+    finally:
+        take_out()
+        sys.modules.update(earlier)
 
 
 def forget(folder: Path) -> None:

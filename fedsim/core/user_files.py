@@ -6,10 +6,11 @@ import os
 import shutil
 import sys
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from itertools import accumulate
 from pathlib import Path
 from types import CodeType, ModuleType
 
@@ -62,6 +63,22 @@ def with_imports(file: Path, root: Path, seen: set[Path]) -> Iterator[Path]:
             if place.is_relative_to(root):
                 yield from with_imports(place.with_name(f"{part}.py"), root, seen)
                 yield from with_imports(place / "__init__.py", root, seen)
+
+
+def imported_earlier(files: Iterable[Path]) -> dict[str, tuple[Path, int]]:
+    """The user's modules that `files` name and this process has, each with file and checksum."""
+    imported = (name for file in files for level, name in _imported_names(read(file)) if not level)
+    names = {
+        prefix
+        for name in imported
+        for prefix in accumulate(name.strip(".").split("."), "{}.{}".format)
+    }
+    paths = {name: _users_file(sys.modules.get(name)) for name in sorted(names)}
+    return {
+        name: IMPORTS.loaded.get(name) or (path, zlib.crc32(read(path)))
+        for name, path in paths.items()
+        if path is not None and source_of(path).is_file()
+    }
 
 
 @lru_cache(256)
@@ -136,6 +153,15 @@ class _Imports:
             return False
         now = path, zlib.crc32(read(path))
         return self.loaded.setdefault(name, now) == now
+
+    def serves(self, name: str, module: object) -> bool:
+        """Whether `module` is one that a user's file imports from beside itself."""
+        folder = self._folder_of.get(name.partition(".")[0])
+        if folder is None:
+            return False
+        file = _users_file(module)
+        is_namespace = getattr(getattr(module, "__spec__", None), "origin", "") is None
+        return is_namespace if file is None else file.resolve().is_relative_to(folder)
 
     def forget(self, folder: Path) -> None:
         self._folder_of = {n: f for n, f in self._folder_of.items() if not f.is_relative_to(folder)}

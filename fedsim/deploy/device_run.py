@@ -16,7 +16,9 @@ from fedsim.deploy.remote_nodes import Devices
 from fedsim.deploy.roster import Roster, enrol, enrol_late
 from fedsim.deploy.server_bundle import Submission
 from fedsim.experiments.run_folder import RunFolder
+from fedsim.experiments.runs.changes import changes_in, refuse_to_resume
 from fedsim.experiments.runs.experiment import Experiment
+from fedsim.experiments.runs.fingerprints import Fingerprints
 from fedsim.experiments.runs.manifest import create_run
 from fedsim.experiments.runs.request import Request
 from fedsim.experiments.runs.saved_model import stored_weights
@@ -43,6 +45,11 @@ class DeviceRun:
         draft = Draft.read(submission.scenario)
         draft.name = submission.folder.name
         self._scenario = check_scenario(draft, {})
+        if self._folder.manifest.exists():
+            fingerprints = Fingerprints.of(self._scenario.document)
+            as_stored = device_experiment.relative_to(self._scenario, self._folder.path)
+            if changed := changes_in(self._folder, as_stored, fingerprints):
+                raise refuse_to_resume(changed)
         least = submission.start_with
         self._start_with = int(least.read_text()) if least.exists() else None
         self._refused_at: dict[str, float] = {}

@@ -5,17 +5,23 @@ import sys
 import time
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tomli_w
 
 from fedsim.core.errors import InputError, RunError
+from fedsim.core.options import dotted
 from fedsim.core.storage.atomic import atomic_folder, write_atomically
 from fedsim.core.storage.documents import read_document
 from fedsim.core.storage.text_files import read_text
+from fedsim.core.user_code import without_name
+from fedsim.core.user_files import checksum
 from fedsim.deploy.server_bundle import ServerBundle, Submission, require_plain_name
 from fedsim.experiments.run_folder import RunFolder
 from fedsim.experiments.runs.display import Display
+
+if TYPE_CHECKING:
+    from fedsim.experiments.runs.trust import Consent
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +37,7 @@ def submit(
 ) -> Submission:
     from fedsim.deploy import device_experiment
     from fedsim.experiments.runs.request import Request, drafted
+    from fedsim.experiments.runs.trust import remember
     from fedsim.experiments.scenario.scenario import check_scenario
     from fedsim.runtimes.superlink.apps import App
     from fedsim.runtimes.superlink.portable import portable
@@ -63,20 +70,49 @@ def submit(
         if start_with is not None:
             Submission(folder).start_with.write_text(str(start_with))
         Submission(folder).queued.touch()
-    return Submission(runs / name)
+    submission = Submission(runs / name)
+    remember(read_document(submission.scenario), submission.scenario.parent)
+    return submission
 
 
-def requeue(submission: Submission, rounds: int | None, server: dict[str, float]) -> None:
+def requeue(
+    submission: Submission, rounds: int | None, server: dict[str, float], consent: "Consent"
+) -> None:
     """`server` has new values for keys of that section."""
     if submission.queued.exists():
         if rounds is not None or server:
             raise InputError("This run is still queued. Stop it first, with `fedsim deploy stop`.")
         return
+    _require_consent(submission, consent)
     document = read_document(submission.scenario)
     document |= {"rounds": rounds or document["rounds"], "server": document["server"] | server}
     write_atomically(submission.scenario, tomli_w.dumps(document))
     submission.error.unlink(missing_ok=True)
     submission.queued.touch()
+
+
+def _require_consent(submission: Submission, consent: "Consent") -> None:
+    """The server cannot be asked later, so accepted changes go into the manifest now."""
+    from fedsim.experiments.runs.changes import refuse_to_resume
+    from fedsim.experiments.runs.manifest import with_changes
+    from fedsim.experiments.runs.trust import require_trust
+    from fedsim.experiments.scenario.draft import Draft
+
+    draft, folder = Draft.read(submission.scenario), RunFolder(submission.folder)
+    require_trust(draft.values, draft, consent)
+    if not folder.manifest.exists():
+        return
+    manifest, values = folder.read_json(folder.manifest), dotted(draft.values)
+    with folder.reading():
+        stored = manifest.get("file_checksums", {})
+        files = {key: submission.scenario.parent / without_name(values[key]) for key in stored}
+        now = {key: checksum(file) for key, file in files.items() if file.is_file()}
+        changed = [values[key] for key in now if now[key] != stored[key]]
+    if changed and not consent.accept_changes:
+        raise refuse_to_resume(changed)
+    if changed:
+        manifest = with_changes(manifest, changed, len(folder.read_metrics()))
+        folder.write_json(folder.manifest, manifest | {"file_checksums": stored | now})
 
 
 def progress(submission: Submission) -> tuple[str, int, int]:

@@ -5,10 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from fedsim.experiments.runs.fingerprints import object_checksums
 from fedsim.experiments.runs.lifecycle import resume_run, start_run
 from fedsim.experiments.runs.request import LiveModel, Request, checked_objects
 from fedsim.experiments.runs.result import Result
 from fedsim.experiments.runs.server_loop import Callback
+from fedsim.experiments.runs.trust import Consent
 from fedsim.experiments.scenario.draft import ScenarioSource
 from fedsim.federation.strategy import Strategy
 from fedsim.training.tasks import Loss
@@ -26,6 +28,7 @@ def run(
     loss: Loss | None = None,
     callback: Callback | None = None,
     quiet: bool = False,
+    trust_code: bool = False,
 ) -> Result:
     """Train a federation and write its run folder.
 
@@ -42,16 +45,23 @@ def run(
         loss: A function of (outputs, targets) that returns the batch mean.
         callback: Called with each round's metrics. If it returns True, the run stops there.
         quiet: Show no summary and no progress.
+        trust_code: Let a scenario in somebody else's run folder run its code and join its cluster.
 
     Raises:
         InputError: Something is wrong with the input; nothing was written.
         RunError: The run diverged or failed; its folder holds the rounds that were finished.
     """
     live = checked_objects(model=model, data=data, strategy=strategy, loss=loss)
-    folder = None if out is None else Path(out).expanduser()
-    return start_run(
-        scenario, folder, Request(dict(overrides or {}), live, stop_after, quiet, callback)
+    request = Request(
+        overrides=dict(overrides or {}),
+        live=live,
+        stop_after=stop_after,
+        quiet=quiet,
+        callback=callback,
+        object_checksums=object_checksums(live),
+        consent=Consent(trust_code),
     )
+    return start_run(scenario, None if out is None else Path(out).expanduser(), request)
 
 
 def resume(
@@ -65,12 +75,25 @@ def resume(
     loss: Loss | None = None,
     callback: Callback | None = None,
     quiet: bool = False,
+    trust_code: bool = False,
+    accept_changes: bool = False,
 ) -> Result:
     """Continue a run from its checkpoint, to the result that it would have had unbroken.
 
     Objects that were passed to `run` must be passed again. `overrides` may change `rounds`, the
     runtime, and where the run's files are.
+
+    Somebody else's run needs `trust_code` to run its Python files or join its cluster. If a file
+    was edited or an object is another, the run goes on only with `accept_changes`.
     """
     live = checked_objects(model=model, data=data, strategy=strategy, loss=loss)
-    request = Request(dict(overrides or {}), live, stop_after, quiet, callback)
+    request = Request(
+        overrides=dict(overrides or {}),
+        live=live,
+        stop_after=stop_after,
+        quiet=quiet,
+        callback=callback,
+        object_checksums=object_checksums(live),
+        consent=Consent(trust_code, accept_changes),
+    )
     return resume_run(Path(folder).expanduser(), request)

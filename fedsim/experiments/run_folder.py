@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 FINISHED = ("completed", "diverged")
 """The statuses of a run that resuming would not change."""
+NOT_PRIVATE = "not private: the noise came from a seed, so anyone can draw it again and take it off"
+"""What `privacy.simulated` in a summary means for the model."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,7 @@ class RunFolder:
     fit = _File("fit.png")
     vocabulary = _File("vocabulary.txt")
     ledger = _File("ledger.jsonl")
+    noise_key = _File("noise.key")
     updates = _File("updates")
     truth = _File("truth")
     population = _File("population.json")

@@ -85,14 +85,13 @@ def test_a_later_round_of_a_strategy_with_its_own_terms(strategy, run):
     assert (gain(result) > 10, result["label_accuracy"]) == (True, 1)
 
 
-def test_a_users_model_with_batch_norm_whose_file_has_moved(run, caplog):
+def test_a_users_model_with_batch_norm_whose_file_has_moved(run):
     Path("net.py").write_text(NET)
     folder = run(SMALL | {"model.name": "net.py:net", "client.batch_size": 4}).folder
     Path("net.py").rename("moved.py")
     with pytest.raises(InputError, match="there is no file"):
         attack(folder)
     assert gain(attack(folder, model="moved.py:net", **QUICK)) > 8
-    assert "Running the code of moved.py:net" in caplog.text
 
 
 def test_frozen_batch_norm_gets_no_prior_for_withheld_statistics(run):

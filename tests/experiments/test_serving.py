@@ -129,3 +129,22 @@ def test_a_module_that_branches_on_its_data_predicts_but_is_not_exported(run):
     assert [int(row["prediction"]) for row in predicted(result.folder, "new.npy")] == wanted
     assert "torch.export cannot capture" in invoke("export", result.folder, "--out=out").stderr
     assert not Path("out").exists()
+
+
+def test_an_export_says_that_its_run_diverged_and_that_its_noise_was_seeded(run):
+    keys = {"rounds": 1, "privacy.noise_multiplier": 0.1, "privacy.noise_seed": 0}
+    summary = run(keys, out="run").folder / "summary.json"
+    summary.write_text(summary.read_text().replace('"completed"', '"diverged"'))
+    printed = invoke("export", "run").stderr
+    torch.export.load("exported/model.pt2", extra_files=(inside := {"CAUTION.txt": ""}))
+    written = [Path("exported", name).read_text() for name in ("CAUTION.txt", "preprocessing.json")]
+    for text in (printed, inside["CAUTION.txt"], *written):
+        assert "The run diverged" in text
+        assert "not private" in text
+
+
+def test_an_export_holds_no_key_and_does_not_call_secret_noise_seeded(run):
+    folder = run({"rounds": 2, "privacy.noise_multiplier": 0.1}, stop_after=1).folder
+    assert "not private" not in invoke("export", folder).stderr
+    key = (folder / "noise.key").read_bytes().strip()
+    assert not any(key in file.read_bytes() for file in Path("exported").iterdir())

@@ -23,6 +23,7 @@ from fedsim.experiments.run_folder import RunFolder
 from fedsim.experiments.runs.display import Display
 from fedsim.experiments.runs.request import Request
 from fedsim.experiments.runs.result import Result, summarise_run
+from fedsim.experiments.runs.trust import remember
 from fedsim.experiments.scenario.draft import Draft
 from fedsim.federation.flower.simulated_grid import FIRST_NODE_ID
 
@@ -69,6 +70,9 @@ def run_app(draft: Draft, out: Path | None, request: Request) -> Result:
             raise
         if recorder.model is None:
             logger.warning("No model is saved: the app started no strategy that aggregated one.")
+        elif any(value.isnan().any() for value in _tensors(recorder.model).values()):
+            _write_results(folder, "diverged", recorder, project)
+            raise RunError("The run diverged: its model has NaN. Lower the app's learning rate.")
         return _write_results(folder, "completed", recorder, project)
 
 
@@ -76,6 +80,7 @@ def _write_results(folder: RunFolder, status: str, recorder: Recorder, project: 
     rows, tensors, name = folder.read_metrics(), _tensors(recorder.model), project.folder.name
     summary = summarise_run(status, len(rows), rows)
     summary = {key: value for key, value in summary.items() if key not in _NOT_MEASURED}
+    remember(project.document, folder.path)
     folder.write_scenario(project.document)
     strategy = recorder.strategy or name
     folder.write_json(
@@ -83,6 +88,8 @@ def _write_results(folder: RunFolder, status: str, recorder: Recorder, project: 
     )
     if tensors:
         save_tensors(folder.model, tensors)
+    elif recorder.model is not None:
+        logger.warning("No model is saved: the app's arrays are not numbers.")
     draw_curves(rows, name, folder.curves)
     folder.write_json(folder.summary, summary)
     return Result(folder.path, summary, rows, _holding(tensors))
@@ -91,7 +98,6 @@ def _write_results(folder: RunFolder, status: str, recorder: Recorder, project: 
 def _tensors(arrays: ArrayRecord | None) -> dict[str, Tensor]:
     with suppress(TypeError):  # an app may send bytes of its own, or arrays of text
         return {name: torch.tensor(array.numpy()) for name, array in (arrays or {}).items()}
-    logger.warning("No model is saved: the app's arrays are not numbers.")
     return {}
 
 

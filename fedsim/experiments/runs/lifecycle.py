@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -11,10 +12,12 @@ from fedsim.core.errors import InputError
 from fedsim.core.options import dotted
 from fedsim.core.storage.disk_space import writing_to_scratch
 from fedsim.experiments.run_folder import RunFolder
+from fedsim.experiments.runs.changes import changes_in, refuse_to_resume
 from fedsim.experiments.runs.experiment import Experiment
-from fedsim.experiments.runs.fingerprints import named_paths
+from fedsim.experiments.runs.fingerprints import Fingerprints, named_paths
 from fedsim.experiments.runs.footprint import require_room_for_state
 from fedsim.experiments.runs.manifest import create_run
+from fedsim.experiments.runs.private_runs import stored_key
 from fedsim.experiments.runs.relocation import relocated
 from fedsim.experiments.runs.request import Request, drafted
 from fedsim.experiments.runs.result import Result
@@ -70,6 +73,7 @@ def mention_what_only_a_sweep_uses(scenario: Scenario) -> None:
 def run_prepared(
     experiment: Experiment, out: Path | None, request: Request, signals: Signals
 ) -> Result:
+    experiment = _with_objects(experiment, request)
     federation, scenario = experiment.coordinator.federation, experiment.scenario
     require_room_for_state(scenario, federation, experiment.setup, out or Path("runs"))
     with _workers(experiment) as workers:
@@ -77,7 +81,7 @@ def run_prepared(
         with folder.locked():
             with signals.deferred():
                 folder.require_empty()  # again, now that no other run can take it
-                create_run(folder, experiment, **request.manifest)
+                create_run(folder, experiment)
             return serve_run(experiment, workers, folder, request, signals)
 
 
@@ -101,9 +105,6 @@ def resume_run(path: Path, request: Request) -> Result:
                 f"{key}: there is no file {file}. Say where it is now, with "
                 f"--set {key}=FILE.py{_object_of(values[key])}."
             )
-    user_code.announce(values | request.overrides)
-    if address := (values | request.overrides).get("runtime.address"):
-        logger.warning("Joining the Ray cluster at %s.", address)
     with (
         signals.handled(),
         training_process(),
@@ -115,8 +116,15 @@ def resume_run(path: Path, request: Request) -> Result:
             draft.name, checksum = manifest["name"], manifest["data_checksum"]
         start = stored_weights(folder, folder.start, "Restore it from a copy, or start a new run.")
         scenario = check_scenario(draft, request.live)
-        prepare = partial(Experiment.prepare, start=start, format=folder.format())
-        experiment = request.prepare(scenario, prepare)
+        files = Fingerprints.of(scenario.document)
+        fingerprints = files.with_objects(request.object_checksums, scenario.document)
+        changed = changes_in(folder, scenario, fingerprints)
+        if changed and not request.consent.accept_changes:
+            raise refuse_to_resume(changed)
+        prepare = partial(
+            Experiment.prepare, start=start, format=folder.format(), noise_key=stored_key(folder)
+        )
+        experiment = replace(request.prepare(scenario, prepare), fingerprints=fingerprints)
         if experiment.data_checksum != checksum:
             raise InputError(
                 f"The data, or its split, is not what the run in {path} began with. Put the old "
@@ -126,6 +134,12 @@ def resume_run(path: Path, request: Request) -> Result:
             )
         with _workers(experiment) as workers:
             return serve_run(experiment, workers, folder, request, signals)
+
+
+def _with_objects(experiment: Experiment, request: Request) -> Experiment:
+    document = experiment.scenario.document
+    fingerprints = experiment.fingerprints.with_objects(request.object_checksums, document)
+    return replace(experiment, fingerprints=fingerprints)
 
 
 def _object_of(value: object) -> str | None:

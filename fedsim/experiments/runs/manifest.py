@@ -8,8 +8,10 @@ from fedsim.core.storage.atomic import write_atomically
 from fedsim.core.storage.disk_space import cannot_write
 from fedsim.core.storage.tensor_files import save_tensors
 from fedsim.experiments.run_folder import RunFolder
+from fedsim.experiments.runs.changes import changes_in
 from fedsim.experiments.runs.experiment import Experiment
 from fedsim.experiments.runs.relocation import relative_paths
+from fedsim.experiments.runs.trust import remember
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +36,7 @@ def create_run(folder: RunFolder, experiment: Experiment, **more: Any) -> None:
     if (preprocess := assembled.model.task.call.preprocess) is not None:
         manifest["preprocessing"] = str(preprocess)
     try:
-        folder.write_scenario(experiment.scenario.document)
+        _store_scenario(folder, experiment.scenario.document)
         save_tensors(folder.start, assembled.start())
         if words := experiment.spec.vocabulary[1:]:
             write_atomically(folder.vocabulary, "\n".join(words) + "\n")
@@ -45,15 +47,25 @@ def create_run(folder: RunFolder, experiment: Experiment, **more: Any) -> None:
 
 
 def record_files(folder: RunFolder, experiment: Experiment, round: int) -> None:
-    """Keep run.json and scenario.toml up with files that have moved or changed."""
+    """Keep run.json and scenario.toml up with what has moved, or was accepted as changed."""
     stored, document = folder.read_json(folder.manifest), experiment.scenario.document
+    changed = changes_in(folder, experiment.scenario, experiment.fingerprints)
     with folder.reading():
         ways = stored.get("relative_paths", {}) | relative_paths(document, folder.path)
         manifest = stored | {"relative_paths": ways}
-        if changed := experiment.fingerprints.changed_since(stored, document):
-            logger.warning("Going on, though %s changed since the run began.", abridge(changed))
-            changes = [*stored.get("changes", []), {"after_round": round, "files": changed}]
-            manifest |= vars(experiment.fingerprints) | {"changes": changes}
+        if changed:
+            manifest = with_changes(manifest | vars(experiment.fingerprints), changed, round)
     if manifest != stored:
         folder.write_json(folder.manifest, manifest)
+    _store_scenario(folder, document)
+
+
+def with_changes(manifest: dict[str, Any], changed: list[str], round: int) -> dict[str, Any]:
+    logger.warning("Going on, though %s changed since the run began.", abridge(changed))
+    changes = [*manifest.get("changes", []), {"after_round": round, "files": changed}]
+    return manifest | {"changes": changes}
+
+
+def _store_scenario(folder: RunFolder, document: dict[str, Any]) -> None:
+    remember(document, folder.path)
     folder.write_scenario(document)

@@ -1,5 +1,6 @@
 """What a caller asks for, applied to a scenario."""
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -11,21 +12,16 @@ from fedsim.core.errors import InputError
 from fedsim.core.storage.formats import FORMAT
 from fedsim.experiments.run_folder import RunFolder
 from fedsim.experiments.runs.experiment import Experiment
+from fedsim.experiments.runs.fingerprints import LIVE_KEYS
 from fedsim.experiments.runs.relocation import relocated
 from fedsim.experiments.runs.server_loop import Callback
+from fedsim.experiments.runs.trust import NO_CONSENT, Consent, require_trust
 from fedsim.experiments.scenario.draft import Draft, ScenarioSource
 from fedsim.experiments.scenario.scenario import Scenario
 from fedsim.federation.strategy import Strategy
 
 Prepare = Callable[[Scenario], Experiment]
 LiveModel = nn.Module | Callable[..., nn.Module]
-LIVE_KEYS = {
-    "model": "model.name",
-    "data": "data.name",
-    "strategy": "strategy.name",
-    "loss": "model.loss",
-}
-"""The arguments that take Python objects, and the key that each stands in for."""
 
 
 def checked_objects(**objects: Any) -> dict[str, Any]:
@@ -69,9 +65,9 @@ class Request:
     """Of a new run. One that joins older runs in a sweep takes theirs, to stay comparable."""
     prepare: Callable[[Scenario, Prepare], Experiment] = _prepare_plainly
     """A sweep steps in here, to hold the run to the files and data that the sweep began with."""
-
-    manifest: dict[str, Any] = field(default_factory=dict)
-    """Further entries of a new run's run.json."""
+    object_checksums: dict[str, str] = field(default_factory=dict)
+    """Of the objects in `live`, taken before any of them was used or copied."""
+    consent: Consent = NO_CONSENT
 
     def __post_init__(self) -> None:
         if self.callback is not None and not callable(self.callback):
@@ -92,11 +88,19 @@ def drafted(source: ScenarioSource | Draft, request: Request) -> Iterator[Draft]
         run = RunFolder(draft.file.parent)
         if draft.file == run.scenario and run.manifest.is_file():
             draft.values = relocated(draft.values, run)
+    stored = copy.deepcopy(draft.values)
     draft.from_file = request.from_file
     for key, value in request.overrides.items():
         draft.override(key, value)
+    require_trust(stored, draft, request.consent, [LIVE_KEYS[name] for name in request.live])
     try:
         yield draft
     except InputError as error:
         error.args = draft.locate(error).args
         raise
+
+
+def trust_scenario(source: ScenarioSource) -> None:
+    """Approve the code of a scenario, in case it is a run folder's."""
+    with drafted(source, Request(consent=Consent(trust_code=True))):
+        pass

@@ -43,7 +43,7 @@ class Draft:
             return cls(_plain(source), "scenario")
         if source is not None and (app := Path(source).expanduser() / FLOWER_PROJECT).is_file():
             folder = app.parent.resolve()
-            return cls({FLOWER_APP: {"path": str(folder)}}, folder.name)
+            return cls({FLOWER_APP: {"path": str(folder)}}, folder.name, app)
         file = _find(DEFAULT if source is None else os.fspath(source))
         # Text copied from a web page brings no-break spaces, which TOML allows only in quotes.
         is_bundled = file in bundled_scenarios().values()

@@ -52,13 +52,18 @@ def export(predictor: Predictor, out: Path) -> None:
         )
     predictor.model.set_mode(False, 2)
     program = _traced(_Whole(predictor), spec)
+    cautions = "\n".join(predictor.saved.cautions())
     with atomic_folder(out) as folder:
-        torch.export.save(program, folder / "model.pt2")
+        # The program may travel without the rest of the folder.
+        notes = {"CAUTION.txt": cautions} if cautions else None
+        torch.export.save(program, folder / "model.pt2", extra_files=notes)
         state = predictor.model.module.state_dict()
         save_tensors(
             folder / "model.safetensors", {n: v for n, v in state.items() if isinstance(v, Tensor)}
         )
         write_json(folder / "preprocessing.json", _description(predictor))
+        if cautions:
+            (folder / "CAUTION.txt").write_text(cautions + "\n", encoding="utf-8")
         shutil.copyfile(Path(__file__).with_name("standalone.py"), folder / "predict.py")
 
 
@@ -98,4 +103,6 @@ def _description(predictor: Predictor) -> dict[str, Any]:
         "numeric_columns": spec.features[: len(spec.features) - spec.indicators],
         "reads_8_bit_images": spec.kind == "image" and spec.pixel_range == (0, 1) and not is_deep,
         "tokens": data.get("tokens", "words"),
+        "status": predictor.saved.folder.status(),
+        "cautions": predictor.saved.cautions(),
     }

@@ -7,17 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fedsim.core import user_code
 from fedsim.core.errors import InputError
 from fedsim.data.dataset import Dataset
 from fedsim.data.remote import made_up_samples
 from fedsim.data.source import Tokenizer
 from fedsim.data.spec import DataSpec
-from fedsim.experiments.runs.fingerprints import mention_changed_files
-from fedsim.experiments.runs.relocation import relocated
-from fedsim.experiments.runs.saved_model import SavedModel, stored_weights
-from fedsim.experiments.scenario.draft import Draft
-from fedsim.experiments.scenario.scenario import check_scenario
+from fedsim.experiments.runs.saved_model import SavedModel, model_scenario, stored_weights
+from fedsim.experiments.runs.trust import Consent
 from fedsim.models.assembly import assemble
 from fedsim.training.model import Model
 from fedsim.training.tasks import Classification, Regression
@@ -31,31 +27,25 @@ class Predictor:
     """The scenario's `[data]`."""
     tokenizer: Tokenizer | None
     format: int
+    saved: SavedModel
 
     @classmethod
-    def of(cls, path: Path, module: str | None) -> "Predictor":
+    def of(cls, path: Path, module: str | None, consent: Consent) -> "Predictor":
         """`module` is a "file.py:function" in place of the run's own."""
-        saved = SavedModel.of(path)
+        saved = SavedModel.of(path, consent)
         folder, spec = saved.folder, saved.spec
         if spec.positions or spec.kind == "objective" or not spec.outputs:
             raise InputError(
                 f"{path} has no one label or row of numbers for each input. Use its module, from "
                 "`fedsim.load_model`."
             )
-        document = relocated(folder.read_scenario(), folder)
-        draft = Draft({key: document[key] for key in ("seed", "model")}, "model", folder.scenario)
-        if module is not None:
-            draft.override("model.name", module)
-        user_code.announce(draft.values)
-        scenario = check_scenario(draft, {})
-        if module is None:
-            mention_changed_files(folder, draft.values)
+        scenario = model_scenario(folder, consent, {} if module is None else {"model": module})
         weights = stored_weights(folder, folder.model, "`fedsim resume` writes it again.")
         data = Dataset(spec, made_up_samples(spec), {}, None)
         model = assemble(
             scenario.model, scenario.loss, data, scenario.seed, weights, folder.format()
         ).model
-        saved.mention_kept_parts()
+        saved.mention_cautions()
         task = model.task
         if not (
             isinstance(task, Classification | Regression)
@@ -65,7 +55,9 @@ class Predictor:
                 f"The loss of {path} does not say which prediction an output stands for. Use its "
                 "module, from `fedsim.load_model`."
             )
-        return cls(model, spec, document["data"], scenario.model.tokenizer(), folder.format())
+        with folder.reading():
+            section = folder.read_scenario()["data"]
+        return cls(model, spec, section, scenario.model.tokenizer(), folder.format(), saved)
 
     @property
     def gives_probabilities(self) -> bool:

@@ -90,6 +90,8 @@ def main() -> None:
     if not (paths := list(map(Path, sys.argv[1:]))):
         raise SystemExit(__doc__)
     spec = json.loads((here / "preprocessing.json").read_text("utf-8"))
+    for caution in spec["cautions"]:
+        print(caution, file=sys.stderr)
     model = torch.export.load(here / "model.pt2").module()
     with torch.no_grad():
         for batch in read(paths, spec).split(64):

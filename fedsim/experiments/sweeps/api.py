@@ -10,7 +10,9 @@ from fedsim.core.options import dotted
 from fedsim.core.storage.folders import dated_folder
 from fedsim.experiments.reports.api import Report
 from fedsim.experiments.reports.study import Study
-from fedsim.experiments.runs.request import LIVE_KEYS, LiveModel, checked_objects
+from fedsim.experiments.runs.fingerprints import LIVE_KEYS
+from fedsim.experiments.runs.request import LiveModel, checked_objects
+from fedsim.experiments.runs.trust import Consent
 from fedsim.experiments.scenario.draft import Draft, ScenarioSource
 from fedsim.experiments.sweeps.live_objects import LiveObjects
 from fedsim.experiments.sweeps.sweep import Sweep
@@ -32,6 +34,7 @@ def sweep(
     strategy: Strategy | None = None,
     loss: Loss | None = None,
     quiet: bool = False,
+    trust_code: bool = False,
 ) -> Report:
     """Run a scenario with several settings and seeds, and compare them.
 
@@ -51,6 +54,7 @@ def sweep(
         strategy: A strategy in place of `[strategy]`.
         loss: A function of (outputs, targets) that returns the batch mean.
         quiet: Show no progress.
+        trust_code: Let a scenario in somebody else's run folder run its code and join its cluster.
 
     Raises:
         InputError: Something is wrong with the input; nothing was written.
@@ -72,7 +76,7 @@ def sweep(
         }
     changes |= {} if seeds is None else {"sweep.seeds": seeds}
     folder = dated_folder(draft.name) if out is None else Path(out).expanduser()
-    with Sweep.planned(draft, changes, folder, objects) as planned:
+    with Sweep.planned(draft, changes, folder, objects, Consent(trust_code)) as planned:
         index = planned.run(quiet)
     index.require_no_failures(folder)
     return Report(Study.read(folder))

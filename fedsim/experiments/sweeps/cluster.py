@@ -13,7 +13,9 @@ from fedsim.experiments.runs.lifecycle import run_prepared
 from fedsim.experiments.runs.relocation import relative_paths
 from fedsim.experiments.runs.request import Request, drafted
 from fedsim.experiments.runs.signals import Signals
+from fedsim.experiments.runs.trust import remember
 from fedsim.experiments.scenario.scenario import check_scenario
+from fedsim.experiments.sweeps.in_turn import in_turn
 from fedsim.experiments.sweeps.jobs import Job, JobOutcome, attempt
 from fedsim.runtimes.ray.cluster import connected
 from fedsim.runtimes.ray.runtime import RayRuntime
@@ -35,8 +37,7 @@ def on_cluster(
         local_outcomes: list[tuple[Job, JobOutcome]] = []
 
         def payloads() -> Iterator[tuple[Job, bytes]]:
-            for job in jobs:
-                outcome = attempt(job.run if job.has_started else partial(_pack, job))
+            for job, outcome in in_turn(jobs, _finish_or_pack):
                 if outcome.value is None:
                     local_outcomes.append((job, outcome))
                 else:
@@ -48,6 +49,13 @@ def on_cluster(
         yield from local_outcomes
 
 
+def _finish_or_pack(job: Job) -> bytes | None:
+    if not job.has_started:
+        return _pack(job)
+    job.run()
+    return None
+
+
 def _pack(job: Job) -> bytes:
     with (
         user_files.frozen_in(job.snapshot.folder),
@@ -57,16 +65,15 @@ def _pack(job: Job) -> bytes:
         scenario = check_scenario(draft, job.request.live)
         # Tensors on this machine's GPU could not be unpacked on one without.
         on_cpu = replace(scenario, runtime=scenario.runtime.model_copy(update={"device": "cpu"}))
-        experiment = job.snapshot.prepare(
-            on_cpu, partial(Experiment.prepare, format=job.request.format)
-        )
+        experiment = job.prepare(on_cpu, partial(Experiment.prepare, format=job.request.format))
         scenario = replace(experiment.scenario, runtime=scenario.runtime)
-        return pack(partial(_run, replace(experiment, scenario=scenario)))
+        checksums = job.request.object_checksums
+        return pack(partial(_run, replace(experiment, scenario=scenario), checksums))
 
 
-def _run(experiment: Experiment) -> tuple[JobOutcome, Files]:
+def _run(experiment: Experiment, object_checksums: dict[str, str]) -> tuple[JobOutcome, Files]:
     with scratch_folder() as out, training_process():
-        request = Request(quiet=True, curves=False)
+        request = Request(quiet=True, curves=False, object_checksums=object_checksums)
         outcome = attempt(lambda: run_prepared(experiment, out, request, Signals()))
         files = (path for path in out.rglob("[!.]*") if path.is_file())
         contents = {path.relative_to(out).as_posix(): path.read_bytes() for path in files}
@@ -77,11 +84,12 @@ def _store(job: Job, result: Callable[[], tuple[JobOutcome, Files]]) -> JobOutco
     outcome, files = result()
     if files:
         with atomic_folder(job.folder) as folder:
-            write_files(folder, files)
             run = RunFolder(folder)
+            if run.noise_key.name in files:
+                run.noise_key.touch(mode=0o600)  # before it holds the secret
+            write_files(folder, files)
             if run.manifest.exists():  # its relative paths started at the worker's folder
                 paths = {"relative_paths": relative_paths(run.read_scenario(), job.folder)}
-                run.write_json(
-                    run.manifest, run.read_json(run.manifest) | paths | job.request.manifest
-                )
+                run.write_json(run.manifest, run.read_json(run.manifest) | paths)
+                remember(run.read_scenario(), job.folder)
     return outcome

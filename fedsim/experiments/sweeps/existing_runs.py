@@ -1,5 +1,6 @@
 """Checks that the runs already in a sweep's folder are those that it would make now."""
 
+import copy
 import logging
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from fedsim.core.options import dotted
 from fedsim.core.storage.folders import locked, unused_path
 from fedsim.core.storage.formats import FORMAT
 from fedsim.experiments.run_folder import RunFolder
-from fedsim.experiments.runs.fingerprints import Fingerprints, named_paths
+from fedsim.experiments.runs.fingerprints import Fingerprints, describe_object, named_paths
 from fedsim.experiments.runs.relocation import relocated
 from fedsim.experiments.scenario.draft import Draft
 from fedsim.experiments.scenario.scenario import Scenario, check_scenario
@@ -18,7 +19,6 @@ from fedsim.experiments.sweeps.snapshot import data_checksum, split_of
 
 logger = logging.getLogger(__name__)
 
-OBJECT_CHECKSUMS = "object_checksums"
 _REMEDY = "Choose another --out, or delete such runs to have them made again."
 
 
@@ -45,7 +45,9 @@ class ExistingRuns:
         changed = _differences(stored, wanted.document, manifest)
         if changed and not dotted(stored).keys() & changed:
             # It may be from before some key existed, and then had that key's default.
-            draft = Draft(stored, wanted.name, folder.scenario)
+            draft = Draft(copy.deepcopy(stored), wanted.name, folder.scenario)
+            for key, value in job.continuation.items():  # never load the folder's own code
+                draft.override(key, value)
             filled = check_scenario(draft, job.request.live).document
             changed = _differences(filled, wanted.document, manifest)
         if changed:
@@ -54,11 +56,19 @@ class ExistingRuns:
                 f"is overwritten. {_REMEDY}"
             )
         with folder.reading():
-            files = Fingerprints.of(wanted.document).changed_since(manifest, wanted.document)
+            checksums = job.request.object_checksums
+            now = Fingerprints.of(wanted.document).with_objects(checksums, wanted.document)
+            files = now.changed_since(manifest, wanted.document)
             files += [file for change in manifest.get("changes", []) for file in change["files"]]
-            made_with = manifest.get(OBJECT_CHECKSUMS, {})
-            now = job.request.manifest.get(OBJECT_CHECKSUMS, {})
-            files += [f"the {name} from Python" for name in now if now[name] != made_with.get(name)]
+            unknown = [
+                describe_object(k) for k in now.objects if k not in manifest.get("objects", {})
+            ]
+        if unknown and not files and job.is_done:
+            raise InputError(
+                f"{job.folder} does not record enough to tell whether {abridge(unknown)} is the "
+                f"one that it was made with. `fedsim.report` still reads it. {_REMEDY}"
+            )
+        files = files or unknown
         if files and job.is_done:
             raise InputError(f"{job.folder} was made before {abridge(files)} changed. {_REMEDY}")
         if files:  # the change may be what fixes its failure

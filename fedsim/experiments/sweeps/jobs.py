@@ -9,9 +9,11 @@ from fedsim.core import user_files
 from fedsim.core.errors import InputError, RunError, explain, without_advice
 from fedsim.core.notices import collected_notices
 from fedsim.experiments.run_folder import FINISHED, RunFolder
+from fedsim.experiments.runs.experiment import Experiment
 from fedsim.experiments.runs.lifecycle import resume_run, start_run
-from fedsim.experiments.runs.request import Request
+from fedsim.experiments.runs.request import Prepare, Request
 from fedsim.experiments.scenario.draft import Draft
+from fedsim.experiments.scenario.scenario import Scenario
 from fedsim.experiments.sweeps.snapshot import Snapshot
 
 
@@ -30,8 +32,9 @@ class Job:
     request: Request
     folder: Path
     snapshot: Snapshot
-    paths: dict[str, str] = field(default_factory=dict)
-    """The keys of its scenario that name files, in case those have moved since it began."""
+    continuation: dict[str, Any] = field(default_factory=dict)
+    """Overrides for a run that has begun: it takes the sweep's files and runtime, not its own."""
+    has_budget: bool = False
 
     @property
     def has_started(self) -> bool:
@@ -41,14 +44,25 @@ class Job:
     def is_done(self) -> bool:
         return self.has_started and RunFolder(self.folder).status() in FINISHED
 
+    def prepare(self, scenario: Scenario, prepare: Prepare) -> Experiment:
+        experiment = self.snapshot.prepare(scenario, prepare)
+        if self.has_budget and experiment.coordinator.gate.hides_cohort:
+            raise InputError(
+                "sweep.budget: this private run keeps its cohorts secret, and so counts no work. "
+                "Leave the budget out, and compare by rounds."
+            )
+        return experiment
+
     def run(self) -> None:
-        request = replace(self.request, prepare=self.snapshot.prepare)
+        request = replace(self.request, prepare=self.prepare)
         with user_files.frozen_in(self.snapshot.folder):
             if self.has_started:
-                runtime = {k: v for k, v in request.overrides.items() if k.startswith("runtime.")}
-                resume_run(self.folder, replace(request, overrides=runtime | self.paths))
+                resume_run(self.folder, replace(request, overrides=self.continuation))
             else:
                 start_run(self.source, self.folder, request)
+
+
+Work = Callable[[Job], object]
 
 
 def attempt(work: Callable[[], object]) -> JobOutcome:

@@ -5,10 +5,13 @@ from functools import cached_property
 from itertools import count
 from typing import Any
 
+from torch import nn
+
 from fedsim.core import user_code
 from fedsim.core.errors import InputError
 from fedsim.core.object_checksum import object_checksum
-from fedsim.experiments.runs.request import LIVE_KEYS, checked_objects
+from fedsim.experiments.runs.fingerprints import LIVE_KEYS, object_checksums
+from fedsim.experiments.runs.request import checked_objects
 
 _ARGUMENTS = {key: argument for argument, key in LIVE_KEYS.items()}
 
@@ -34,9 +37,8 @@ class LiveObjects:
         return {_ARGUMENTS[key]: self._objects[key, name] for key, name in self._used(overrides)}
 
     def checksums(self, overrides: dict[str, Any]) -> dict[str, str]:
-        """Of those objects but the data, which every run has a checksum of."""
-        used = (entry for entry in self._used(overrides) if entry in self._checksums)
-        return {_ARGUMENTS[key]: self._checksums[key, name] for key, name in used}
+        """Of the objects that `overrides` name, as they were when the sweep began."""
+        return {k: v for entry in self._used(overrides) for k, v in self._checksums[entry].items()}
 
     def require_used(self, runs: list[dict[str, Any]]) -> None:
         for key, _ in self._objects.keys() - {entry for run in runs for entry in self._used(run)}:
@@ -49,5 +51,15 @@ class LiveObjects:
         return [(key, name) for key, name in self._objects if overrides.get(key) == name]
 
     @cached_property
-    def _checksums(self) -> dict[tuple[str, str], str]:
-        return {e: object_checksum(v) for e, v in self._objects.items() if e[0] != "data.name"}
+    def _checksums(self) -> dict[tuple[str, str], dict[str, str]]:
+        return {
+            (key, name): checksums_with_weights({_ARGUMENTS[key]: value})
+            for (key, name), value in self._objects.items()
+        }
+
+
+def checksums_with_weights(live: dict[str, Any]) -> dict[str, str]:
+    """A module's weights count in a sweep, since every new run starts from them."""
+    modules = {argument: v for argument, v in live.items() if isinstance(v, nn.Module)}
+    weights = {f"{argument} weights": object_checksum(v) for argument, v in modules.items()}
+    return object_checksums(live) | weights

@@ -11,6 +11,7 @@ import pickle
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from multiprocessing.connection import Connection, wait
 from types import ModuleType
 from typing import Any
@@ -21,7 +22,7 @@ from fedsim.core import user_code
 from fedsim.core.errors import InputError
 from fedsim.data.lazy.loader import exit_with_parent
 from fedsim.data.reuse import reusing_data
-from fedsim.experiments.sweeps.jobs import Job, JobOutcome, attempt
+from fedsim.experiments.sweeps.jobs import Job, JobOutcome, Work, attempt
 from fedsim.runtimes.shipping import pack
 
 logger = logging.getLogger(__name__)
@@ -60,9 +61,9 @@ class _Worker:
             sys.modules["__main__"] = main
         theirs.close()
 
-    def begin(self, job: Job) -> None:
+    def begin(self, job: Job, work: Work) -> None:
         with suppress(OSError):  # if it has died, `outcome` says so
-            self.pipe.send_bytes(pack(job))
+            self.pipe.send_bytes(pack((job, work)))
 
     def outcome(self) -> tuple[JobOutcome, bool]:
         """That of its job, and whether it can take another."""
@@ -80,13 +81,15 @@ class _Worker:
         self.process.join()
 
 
-def in_processes(jobs: list[Job], workers: int, threads: int) -> Iterator[tuple[Job, JobOutcome]]:
+def in_processes(
+    jobs: list[Job], work: Work, workers: int, threads: int
+) -> Iterator[tuple[Job, JobOutcome]]:
     waiting = jobs[::-1]
     running: dict[object, tuple[Job, _Worker]] = {}
 
     def assign(worker: _Worker) -> None:
         running[worker.pipe] = waiting[-1], worker
-        worker.begin(waiting.pop())
+        worker.begin(waiting.pop(), work)
 
     try:
         while waiting or running:
@@ -117,7 +120,7 @@ def _work(threads: int, environment: dict[str, str], pipe: Connection) -> None:
     with suppress(KeyboardInterrupt, EOFError, BrokenPipeError), reusing_data():
         goes_on = True
         while goes_on:
-            job: Job = pickle.loads(pipe.recv_bytes())
-            outcome = attempt(job.run)
+            job, work = pickle.loads(pipe.recv_bytes())
+            outcome = attempt(partial(work, job))
             goes_on = outcome.error is None and not (user_code.has_run() or job.request.live)
             pipe.send((outcome, goes_on))

@@ -36,6 +36,8 @@ def split_of(document: dict[str, Any]) -> dict[str, Any]:
     split, model = {name: document[name] for name in _SPLIT_KEYS}, document["model"]
     if model["name"].startswith("hf:"):
         split["model"] = {key: model[key] for key in ("name", "task", "revision") if key in model}
+    if "privacy" in document and document["privacy"].get("noise_multiplier") != 0:
+        split["privacy"] = {"noise_multiplier": 1.0}  # any noise makes the specification public
     return split
 
 
@@ -84,7 +86,8 @@ class Snapshot:
         before = split.pop("checksum")
 
         def read_again() -> str:
-            return data_checksum(check_scenario(Draft.read(split), {}), format)
+            with user_code.fresh_modules():
+                return data_checksum(check_scenario(Draft.read(split), {}), format)
 
         if (now := checksum if earlier == own else read_again()) == before:
             if earlier != own:

@@ -18,19 +18,21 @@ from fedsim.experiments.run_folder import RunFolder
 from fedsim.experiments.runs.fingerprints import named_paths
 from fedsim.experiments.runs.request import Request, drafted
 from fedsim.experiments.runs.signals import Signals
+from fedsim.experiments.runs.trust import NO_CONSENT, Consent
 from fedsim.experiments.scenario.draft import Draft
 from fedsim.experiments.scenario.scenario import Scenario, check_scenario
 from fedsim.experiments.sweeps import index
 from fedsim.experiments.sweeps.cells import Cell, cells_of
 from fedsim.experiments.sweeps.cluster import on_cluster
-from fedsim.experiments.sweeps.existing_runs import OBJECT_CHECKSUMS, ExistingRuns, format_of
+from fedsim.experiments.sweeps.existing_runs import ExistingRuns, format_of
+from fedsim.experiments.sweeps.in_turn import in_turn
 from fedsim.experiments.sweeps.index import Entry, Index
-from fedsim.experiments.sweeps.jobs import Job, JobOutcome, attempt
+from fedsim.experiments.sweeps.jobs import Job, JobOutcome
 from fedsim.experiments.sweeps.live_objects import LiveObjects
 from fedsim.experiments.sweeps.local import can_be_sent, in_processes
 from fedsim.experiments.sweeps.notices import Notices
+from fedsim.experiments.sweeps.requirements import require_comparable, require_validation
 from fedsim.experiments.sweeps.snapshot import Snapshot
-from fedsim.federation.strategy_kinds import PersonalStrategy, keeps_a_part
 from fedsim.runtimes.ray.runtime import RayRuntime
 from fedsim.training.process import allocated_cpus
 
@@ -47,6 +49,7 @@ class Sweep:
     format: int
     snapshot: Snapshot
     objects: LiveObjects
+    consent: Consent
     _jobs: list[Job] = field(default_factory=list)
     _existing: ExistingRuns = field(default_factory=ExistingRuns)
     _notices: Notices = field(default_factory=Notices)
@@ -59,6 +62,7 @@ class Sweep:
         overrides: dict[str, Any],
         out: Path | None,
         objects: LiveObjects | None = None,
+        consent: Consent = NO_CONSENT,
     ) -> Iterator["Sweep"]:
         """Check every cell's scenario, and that `out` holds no other runs under their names.
 
@@ -71,13 +75,21 @@ class Sweep:
                 writing_to_scratch(),
                 user_files.frozen_in(scratch),
             ):
-                base = _check(draft, Request(overrides, objects.of(overrides)))
+                base = _check(draft, Request(overrides, objects.of(overrides), consent=consent))
                 folder = out or Path("runs") / base.name
                 if not (folder / index.NAME).exists():
                     require_empty(folder)
                 cells, snapshot = cells_of(base.sweep, base.seed), Snapshot(scratch)
                 sweep = cls(
-                    draft, base, overrides, cells, folder, format_of(folder), snapshot, objects
+                    source=draft,
+                    base=base,
+                    overrides=overrides,
+                    cells=cells,
+                    folder=folder,
+                    format=format_of(folder),
+                    snapshot=snapshot,
+                    objects=objects,
+                    consent=consent,
                 )
                 sweep._check_cells()
             sweep._notices.log(notices)
@@ -124,8 +136,8 @@ class Sweep:
         # Count all cells, not the missing ones, since the number of threads decides the rounding.
         workers = 1 if alone else min(most, len(self.cells))
         if workers == 1 or not can_be_sent(self.objects):
-            return ((job, attempt(job.run)) for job in jobs)
-        return in_processes(jobs, workers, max(1, cpus // workers))
+            return in_turn(jobs, Job.run)
+        return in_processes(jobs, Job.run, workers, max(1, cpus // workers))
 
     @property
     def _varies_the_runtime(self) -> bool:
@@ -143,7 +155,6 @@ class Sweep:
         varied = cell.overrides(self.base.sweep)
         typed = [key for key in self.overrides if key.startswith("sweep.")]
         from_file = frozenset(k for k in varied if not any(t.endswith(f".{k}") for t in typed))
-        checksums = self.objects.checksums(own | varied)
         request = Request(
             {"sweep": None} | own | varied,
             self.objects.of(own | varied),
@@ -152,9 +163,11 @@ class Sweep:
             in_sweep=True,
             from_file=from_file,
             format=self.format,
-            manifest={OBJECT_CHECKSUMS: checksums} if checksums else {},
+            object_checksums=self.objects.checksums(own | varied),
+            consent=self.consent,
         )
-        return Job(self.source, request, self.folder / cell.folder_name, self.snapshot)
+        folder, has_budget = self.folder / cell.folder_name, self.base.sweep.budget is not None
+        return Job(self.source, request, folder, self.snapshot, has_budget=has_budget)
 
     def _check_cells(self) -> None:
         self._notices.add_base(self.base)
@@ -165,14 +178,16 @@ class Sweep:
             except InputError as error:
                 raise InputError(f"{error} (In the run {cell.folder_name}.)") from error
             if cell.tuned:
-                _require_validation(scenario)
+                require_validation(scenario)
+            require_comparable(self.base.sweep, scenario)
+            values = dotted(scenario.document)
+            paths = {key: values[key] for key in named_paths(scenario.document)}
+            job = replace(job, continuation=paths | {"runtime": scenario.document["runtime"]})
             if job.has_started:
                 self._existing.require_same(job, scenario)
             self._notices.add_run(scenario)
             self.snapshot.add_files(scenario.document)
-            values = dotted(scenario.document)
-            paths = {key: values[key] for key in named_paths(scenario.document)}
-            self._jobs.append(replace(job, paths=paths))
+            self._jobs.append(job)
         self.objects.require_used([job.request.overrides for job in self._jobs])
 
     def _index(self, outcomes: dict[str, JobOutcome]) -> Index:
@@ -222,17 +237,3 @@ def _progress(runs: int, done: int, quiet: bool) -> Iterator[Callable[[int, str]
 def _check(source: Draft, request: Request) -> Scenario:
     with drafted(source, request) as draft:
         return check_scenario(draft, request.live)
-
-
-def _require_validation(scenario: Scenario) -> None:
-    """Personal models can be judged only on the clients' own samples."""
-    strategy = scenario.strategy
-    is_personal = isinstance(strategy, PersonalStrategy) or keeps_a_part(strategy)
-    if not (
-        scenario.partition.validation_fraction
-        or (scenario.data.validation_fraction and not is_personal)
-    ):
-        raise InputError(
-            "sweep.tune: settings are chosen on validation samples, never on the test samples. "
-            f"Set {'partition' if is_personal else 'data'}.validation_fraction = 0.1."
-        )

@@ -76,16 +76,6 @@ def test_killed_again_and_again_at_random_moments_a_run_ends_with_the_same_bits(
     assert_identical(fedsim.resume(folder, quiet=True).folder, run(KEYS).folder)
 
 
-@pytest.mark.parametrize("command", [["resume"], ["attack", "--iterations=1", "--method=sme"]])
-def test_a_command_says_so_before_it_runs_a_folders_code(command, run):
-    net = "from torch import nn\ndef net(): return nn.Sequential(nn.Flatten(), nn.Linear(64, 10))"
-    Path("net.py").write_text(net)
-    run({"rounds": 1, "model.name": "net.py:net", "record.clients": [0]}, out="run")
-    Path("net.py").write_text("import sys; print('executed', file=sys.stderr)")
-    lines = invoke(*command, "run").stderr.splitlines()
-    assert lines[:2] == [f"Running the code of {Path('net.py').resolve()}:net.", "executed"]
-
-
 @pytest.mark.parametrize(
     ("name", "content"),
     [

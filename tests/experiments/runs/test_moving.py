@@ -11,7 +11,6 @@ from support import assert_identical
 from torch import nn
 
 import fedsim
-from fedsim.core.notices import collected_notices
 
 RECORD = {"record.clients": [0]}
 
@@ -51,9 +50,9 @@ def test_a_copy_uses_its_own_files(is_old, stopped, monkeypatch):
     edit(Path("project/lazy_parts.py"), "Tanh", "ReLU")
     edit(Path("project/t.csv"), "3.5", "4.5")
     monkeypatch.syspath_prepend("project")  # as for a notebook that was started there
-    with collected_notices() as notices:
-        assert isinstance(fedsim.load_model(stopped)[1], nn.ReLU)
-    assert "may not be the run's own" in notices[-1]
+    with pytest.raises(fedsim.InputError, match="may not be the one that was trained"):
+        fedsim.load_model(stopped)
+    assert isinstance(fedsim.load_model(stopped, accept_changes=True)[1], nn.ReLU)
     assert_identical(fedsim.resume("copy/runs/a", quiet=True).folder, "unbroken")
 
 

@@ -139,4 +139,4 @@ def test_a_changed_model_is_refused(keys, run):
     folder = run(keys, stop_after=1).folder
     Path("model.py").write_text(MODEL.replace("16", "17"))
     with pytest.raises(fedsim.InputError, match="not the one that this run began with"):
-        fedsim.resume(folder)
+        fedsim.resume(folder, accept_changes=True)

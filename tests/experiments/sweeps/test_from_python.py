@@ -13,7 +13,6 @@ from support import REPOSITORY, assert_identical, blobs, weights
 from torch import nn
 
 import fedsim
-from fedsim.core.object_checksum import object_checksum
 
 SMALL = {"rounds": 2, "partition": {"clients": 3}, "runtime": {"workers": 1}}
 
@@ -87,18 +86,23 @@ objects = Net(2, 2), Mine()
 """
 
 
-def checksum_of_cell(text):
-    exec(text, cell := {"__name__": "a notebook"})
-    return object_checksum(cell["objects"])
+def test_finished_runs_are_not_kept_for_a_module_with_other_initial_weights():
+    sweep(model=network())
+    with pytest.raises(fedsim.InputError, match="the model weights from Python changed"):
+        sweep(model=network())
 
 
-@pytest.mark.parametrize(
-    ("old", "new"),
-    [("= 2", "= 3"), ("tanh", "relu"), ("seed(0)", "seed(1)"), ("0.5", "0.6"), ("+ 1", "- 1")],
-)
-def test_an_objects_checksum_follows_its_code_its_globals_and_its_weights(old, new):
-    assert checksum_of_cell(CELL) == checksum_of_cell(f"# moved down\n{CELL}")
-    assert checksum_of_cell(CELL) != checksum_of_cell(CELL.replace(old, new))
+def test_finished_runs_that_do_not_identify_their_object_are_not_taken_for_its():
+    manifest = sweep(model=network).runs["folder"][0] / "run.json"
+    manifest.write_text(manifest.read_text().replace('"objects"', '"object_checksums"'))
+    with pytest.raises(fedsim.InputError, match="does not record enough"):
+        sweep(model=network)
+
+
+def test_a_budget_is_refused_for_runs_that_count_no_work():
+    keys = {"privacy.noise_multiplier": 1, "server.clients_per_round": 1, "sweep.budget": 100}
+    with pytest.raises(fedsim.InputError, match="counts no work"):
+        sweep(overrides=keys | {"server.sampling": "poisson"})
 
 
 @pytest.mark.parametrize(
@@ -107,6 +111,9 @@ def test_an_objects_checksum_follows_its_code_its_globals_and_its_weights(old, n
         ({"strategy": FedProx(), "over": {"strategy.name": ["fedavg"]}}, "no run would use it"),
         ({"over": {"strategy.name": [FedProx]}}, "an instance of Strategy"),
         ({"over": {"client.lr": 0.1}}, "needs a list"),
+        ({"overrides": {"sweep.tune_by": "dice"}}, "not known which way 'dice' is better"),
+        ({"overrides": {"sweep.tune_by": "auc"}}, "Add it to model.metrics"),
+        ({"overrides": {"sweep.metrics": ["test_x"], "sweep.target": 1}}, "sweep.better.x"),
         ({"over": {"client.rate": [0.1]}}, "no such option"),
     ],
 )

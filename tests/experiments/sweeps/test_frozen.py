@@ -94,7 +94,7 @@ def test_a_stopped_run_begins_again_after_an_edit_and_its_past_is_kept(run):
 def test_a_run_resumed_alone_after_an_edit_says_so_and_is_not_counted():
     cell = stopped_sweep(project := write_project())
     edit(project / "lazy_parts.py", "Tanh", "ReLU")
-    assert fedsim.resume(cell, quiet=True).summary["status"] == "completed"
+    assert fedsim.resume(cell, quiet=True, accept_changes=True).summary["status"] == "completed"
     assert json.loads((cell / "run.json").read_text())["changes"] == [
         {"after_round": 1, "files": [f"{project.resolve()}/net.py:network"]}
     ]

@@ -1,10 +1,14 @@
 """What passes from one cell to the next in a worker process, and what must not."""
 
+import threading
 from importlib.metadata import EntryPoint
 from pathlib import Path
 
-from support import assert_identical, invoke
+import pytest
+import torch
+from support import assert_identical, invoke, weights
 
+import fedsim
 from fedsim.core import user_code
 
 ARGUMENTS = ["demo", "--set=rounds=1", "--set=runtime.workers=2", "--out=out"]
@@ -44,3 +48,44 @@ def test_an_installed_plugin_counts_as_a_users_code(monkeypatch):
     assert not user_code.has_run()
     user_code.load_installed(EntryPoint("hers", "json:loads", "any"))
     assert user_code.has_run()
+
+
+IN_TURN = {"rounds": 0, "runtime": {"workers": 1}}
+TWO_CELLS = {"over": {"client.lr": [0.1, 0.2]}, "quiet": True}
+
+
+def first_biases(report):
+    return [float(weights(folder)["1.bias"][0]) for folder in report.runs["folder"]]
+
+
+def counting_from_one(counts):
+    def network():
+        counts.append(len(counts) + 1)
+        layer = torch.nn.Linear(64, 10)
+        torch.nn.init.constant_(layer.bias, counts[-1])
+        return torch.nn.Sequential(torch.nn.Flatten(), layer)
+
+    return network
+
+
+def test_cells_in_one_process_import_the_users_modules_anew():
+    Path("tally").mkdir()
+    Path("tally/numbers.py").write_text("import itertools\nnumbers = itertools.count(1)")
+    Path("net.py").write_text(
+        "from torch import nn\nfrom tally import numbers\n"
+        "def network():\n"
+        "    layer = nn.Linear(64, 10)\n"
+        "    nn.init.constant_(layer.bias, next(numbers.numbers))\n"
+        "    return nn.Sequential(nn.Flatten(), layer)"
+    )
+    report = fedsim.sweep(IN_TURN, overrides={"model.name": "net.py:network"}, **TWO_CELLS)
+    assert first_biases(report) == [1, 1]
+
+
+def test_a_cell_gets_an_object_as_it_was_before_another_cell_changed_it():
+    assert first_biases(fedsim.sweep(IN_TURN, model=counting_from_one([]), **TWO_CELLS)) == [1, 1]
+
+
+def test_a_changed_object_that_cannot_be_copied_serves_no_second_cell():
+    with pytest.raises(fedsim.RunError, match="An earlier run changed the model"):
+        fedsim.sweep(IN_TURN, model=counting_from_one([threading.Lock()]), **TWO_CELLS)
