@@ -1,6 +1,7 @@
 """What an audit showed, in plain words."""
 
 from fedsim.core.errors import abridge
+from fedsim.experiments.run_folder import NOT_PRIVATE
 
 from ..assessment import beats_blind_guess
 from ..threat import NO_PROOF, counted
@@ -63,11 +64,13 @@ def _from(result: Result) -> str:
 
 
 def _limits(levels: list[Level]) -> str:
+    is_seeded = any(level.summary["privacy"].get("simulated") for level in levels)
     reasons = dict.fromkeys(reason for level in levels for reason in level.untested)
     return " ".join(
         [
             "Not tested: the other clients and rounds, and a server that tampers with the model.",
             *reasons,
-            f"Epsilon is simulated. {NO_PROOF}",
+            *([f"These models are {NOT_PRIVATE}."] if is_seeded else []),
+            NO_PROOF,
         ]
     )

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from fedsim.cli.common import Overrides, parse_overrides, print_table, quick_imports
+from fedsim.cli.common import Overrides, TrustCode, parse_overrides, print_table, quick_imports
 from fedsim.core.errors import InputError, abridge
 from fedsim.core.storage.folders import reading
 from fedsim.experiments.scenario.draft import parse_grid
@@ -30,6 +30,7 @@ def sweep(
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="The folder. Default: runs/SCENARIO.")
     ] = None,
+    trust_code: TrustCode = False,
 ) -> None:
     """Run a scenario with several settings and compare them.
 
@@ -38,34 +39,42 @@ def sweep(
     with quick_imports():
         from fedsim.experiments.reports import charts, summary
         from fedsim.experiments.reports.study import Study
+        from fedsim.experiments.runs.trust import Consent
         from fedsim.experiments.sweeps.sweep import Sweep
 
     changes = parse_overrides(overrides) | ({} if seeds is None else {"sweep.seeds": seeds})
     for part, grids in (("over", over), ("tune", tune)):
         changes |= {f"sweep.{part}.{k}": values for k, values in map(parse_grid, grids or [])}
-    with Sweep.planned(scenario, changes, out) as planned:
+    with Sweep.planned(scenario, changes, out, consent=Consent(trust_code)) as planned:
         index = planned.run()
     study = Study.read(planned.folder)
-    print_table(summary.as_lines(study))
+    print(summary.details_table(study).as_text())
     if unknown := [m for m in study.settings.metrics if m not in study.metrics]:
         print(f"No run logged {abridge(unknown)}, which sweep.metrics names.", file=sys.stderr)
-    _warn_of_narrow_grids(study)
+    _print_cautions(study)
     if charts.draw_comparison(study, picture := planned.folder / "comparison.png"):
         print(f"\npicture  {picture}\nFor more: fedsim report {shlex.quote(str(planned.folder))}")
     index.require_no_failures(planned.folder)
 
 
-def _warn_of_narrow_grids(study: "Study") -> None:
-    from fedsim.experiments.reports.tuning import edge_warnings
+def _print_cautions(study: "Study") -> None:
+    from fedsim.experiments.reports.cautions import cautions
 
-    for warning in edge_warnings(study):
-        print(warning, file=sys.stderr)
+    for caution in cautions(study):
+        print(caution, file=sys.stderr)
 
 
 def report(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run's or a sweep's folder.")],
     metric: Annotated[
         str | None, typer.Option(metavar="NAME", help="The main metric, such as test_loss.")
+    ] = None,
+    better: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=higher|lower",
+            help="Which way a metric of your own is better. May be repeated.",
+        ),
     ] = None,
     target: Annotated[
         float | None, typer.Option(metavar="VALUE", help="Count the rounds to this value of it.")
@@ -117,6 +126,7 @@ def report(
 
     options = ReportOptions(
         metric=metric,
+        better=dict(map(_parse_direction, better or [])),
         target=target,
         at=at,
         baseline=baseline,
@@ -129,13 +139,10 @@ def report(
     with reading(folder):
         study = Study.read(folder, options)
         written = write_report(study, out or folder, attack or [])
-    print_table(summary.as_lines(study))
-    for table in (study.is_sweep and paper.results_table(study), paper.differences_table(study)):
-        if table:
-            print(f"\n{table.as_text()}")
-    print()
+    for table in filter(None, [summary.details_table(study), paper.differences_table(study)]):
+        print(table.as_text(), end="\n\n")
     print_table([[what, str(path)] for what, path in written.items()])
-    _warn_of_narrow_grids(study)
+    _print_cautions(study)
 
 
 def _parse_label(text: str) -> tuple[str, str]:
@@ -143,6 +150,11 @@ def _parse_label(text: str) -> tuple[str, str]:
     if not (name and label):
         raise InputError(f"--label {text}: expected NAME=TEXT, for example --label fedavg=FedAvg")
     return name, label
+
+
+def _parse_direction(text: str) -> tuple[str, str]:
+    name, _, direction = (part.strip() for part in text.partition("="))
+    return name, direction
 
 
 def _parse_size(text: str) -> tuple[float, float]:

@@ -5,15 +5,15 @@ import os
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from fedsim.core.storage.folders import reading
 from fedsim.experiments.reports import gallery, paper, summary
+from fedsim.experiments.reports.cautions import cautions
 from fedsim.experiments.reports.options import ReportOptions
 from fedsim.experiments.reports.page import write_report
 from fedsim.experiments.reports.study import Study, format_value
 from fedsim.experiments.reports.templating import page_environment
-from fedsim.experiments.reports.tuning import edge_warnings
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -28,8 +28,8 @@ class Report:
     def __init__(self, study: Study) -> None:
         self._study = study
         self._paper_table = paper.results_table(study)
-        for warning in edge_warnings(study):
-            logger.warning("%s", warning)
+        for caution in cautions(study):
+            logger.warning("%s", caution)
 
     @property
     def folder(self) -> Path:
@@ -38,7 +38,10 @@ class Report:
 
     @cached_property
     def table(self) -> "DataFrame":
-        """A row for each setting, with the mean and deviation of each metric over the seeds."""
+        """A row for each setting, with the mean and deviation of each metric over the seeds.
+
+        `n` seeds completed and are in the means, and `diverged` were left out.
+        """
         return _frame(summary.summary_rows(self._study))
 
     @cached_property
@@ -73,6 +76,7 @@ def report(
     folder: str | os.PathLike[str],
     *,
     metric: str | None = None,
+    better: Mapping[str, Literal["higher", "lower"]] | None = None,
     target: float | None = None,
     at: str | None = None,
     baseline: str | None = None,
@@ -88,6 +92,7 @@ def report(
     Args:
         folder: The folder of a sweep or a run, finished or not.
         metric: The main metric, such as `"test_loss"`.
+        better: Which way each metric of your own is better, as in `{"dice": "higher"}`.
         target: The value of the main metric to count the rounds to.
         at: Where a run is scored: `"last"`, `"best"` for its best round on the validation samples,
             or `"last-5"` for the mean of its last five evaluations.
@@ -105,6 +110,7 @@ def report(
     path = Path(folder).expanduser()
     options = ReportOptions(
         metric=metric,
+        better=dict(better or {}),
         target=target,
         at=at,
         baseline=None if baseline is None else format_value(baseline),

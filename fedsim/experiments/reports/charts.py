@@ -1,7 +1,7 @@
 """A study's charts. Each draws into axes that it is given."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ import numpy as np
 from fedsim.core.figures import COLOURS, fit_scale, label_rounds, new_figure, save_figure
 from fedsim.experiments.reports.labels import ROUNDS, TIME, WORK, Cost
 from fedsim.experiments.reports.records import Record
-from fedsim.experiments.reports.study import Setting, Study, format_value, higher_is_better
+from fedsim.experiments.reports.study import Setting, Study, format_value
 from fedsim.experiments.run_folder import series
 
 _LINE_STYLES = (
@@ -42,30 +42,50 @@ def style(study: Study, line: str) -> dict[str, Any]:
 
 @contextmanager
 def chart_grid(
-    study: Study, rows: int = 1, columns: int = 1, title: str = "", has_lines: bool = True
+    study: Study, settings: list[Setting], rows: int = 1, columns: int = 1, title: str = ""
 ) -> Iterator[Any]:
-    """Axes in a new figure, which gets a legend of their lines afterwards."""
+    """Axes in a new figure, which gets a legend of the lines of `settings` afterwards."""
+    notes = _divergence_notes(study, settings)
+    lines = lines_of(study) if settings and (len(lines_of(study)) > 1 or notes) else []
+    labels = {line: line + notes.get(line, "") for line in lines}
     if (size := study.options.size) is None:
         width, points = 0.8 + 4 * columns, 10
-        legend_rows = -(-len(lines_of(study)) // _legend_columns(study, width, points))
-        height = 0.3 + 2.9 * rows + 0.22 * legend_rows * (has_lines and len(lines_of(study)) > 1)
+        legend_rows = -(-len(labels) // _legend_columns(labels.values(), width, points))
+        height = 0.3 + 2.9 * rows + 0.22 * legend_rows
     else:
         width, height, points = size[0] * columns, size[1] * rows, _PAPER_POINTS
     with new_figure((width, height), title, points) as figure:
         yield figure.subplots(rows, columns, squeeze=False)
-        _add_legend(study, figure, _legend_columns(study, width, points))
+        drawn = {line.get_gid(): line for axes in figure.axes for line in axes.get_lines()}
+        if shown := [line for line in labels if line in drawn or line in notes]:
+            figure.legend(
+                [drawn.get(line) or _blank_handle() for line in shown],
+                [labels[line] for line in shown],
+                loc="outside lower center",
+                ncols=_legend_columns(labels.values(), width, points),
+            )
 
 
-def _add_legend(study: Study, figure: Any, across: int) -> None:
-    found = {line.get_gid(): line for axes in figure.axes for line in axes.get_lines()}
-    labels = [line for line in lines_of(study) if line in found]
-    if labels and len(lines_of(study)) > 1:
-        handles = [found[line] for line in labels]
-        figure.legend(handles, labels, loc="outside lower center", ncols=across)
+def _divergence_notes(study: Study, settings: list[Setting]) -> dict[str, str]:
+    """By line: a mean that leaves out diverged runs looks better than the method is."""
+    statuses: dict[str, list[str]] = defaultdict(list)
+    for setting in settings:
+        statuses[study.line(setting)] += [run.status for run in setting.runs]
+    return {
+        line: " (diverged)" if count == len(own) else f" ({count} of {len(own)} diverged)"
+        for line, own in statuses.items()
+        if (count := own.count("diverged"))
+    }
 
 
-def _legend_columns(study: Study, width: float, points: float) -> int:
-    return max(1, int(width / points / (0.062 + 0.0075 * max(map(len, lines_of(study))))))
+def _blank_handle() -> Any:
+    from matplotlib.lines import Line2D
+
+    return Line2D([], [], linestyle="none")
+
+
+def _legend_columns(labels: Iterable[str], width: float, points: float) -> int:
+    return max(1, int(width / points / (0.062 + 0.0075 * max(map(len, labels), default=0))))
 
 
 def draw_curves(
@@ -127,7 +147,7 @@ def draw_clients(axes: Any, study: Study, settings: list[Setting], metric: str) 
     for setting in settings:
         scores = (run.population.get(metric, []) for run in setting.counted)
         known = [kept for own in scores if (kept := [v for v in own if v is not None])]
-        places = shares if higher_is_better(metric) else 1 - shares
+        places = shares if study.direction(metric) == "higher" else 1 - shares
         if quantiles := [np.quantile(own, places, method="inverted_cdf") for own in known]:
             _band(axes, study, study.line(setting), 100 * shares, list(np.array(quantiles).T))
     axes.axvspan(0, 10, color="0.92", zorder=0)
@@ -163,8 +183,8 @@ def draw_labels(axes: Any, run: Record) -> None:
     axes.set(xlabel=f"{which} clients, by commonest class", ylabel="Class", xticks=[])
 
 
-def scale_rows(row: Any, metric: str) -> None:
-    if not higher_is_better(metric):
+def scale_rows(row: Any, study: Study, metric: str) -> None:
+    if study.direction(metric) != "higher":
         values = [y for axes in row for line in axes.get_lines() for y in line.get_ydata()]
         fit_scale(row[0].yaxis, values, 20)
     row[0].autoscale_view()
@@ -174,14 +194,14 @@ def comparison(study: Study, title: str = "") -> Any:
     """A figure with a row of panels for each metric, and a column for each value of the facet."""
     metrics = study.metrics
     shape = (len(metrics), len(study.panels)) if study.facet else (1, len(metrics))
-    with chart_grid(study, *shape, title) as grid:
+    with chart_grid(study, study.compared, *shape, title) as grid:
         for metric, row in zip(metrics, grid.reshape(len(metrics), -1), strict=True):
             for (name, settings), axes in zip(study.panels.items(), row, strict=True):
                 draw_result(axes, study, settings, metric, fair_cost(study))
                 axes.set_title(name if metric == metrics[0] else "", fontsize="medium")
                 if axes is not row[0]:
                     axes.sharey(row[0])
-            scale_rows(row, metric)
+            scale_rows(row, study, metric)
     return grid[0, 0].figure
 
 

@@ -42,9 +42,9 @@ def draw_figures(study: Study) -> Iterator[Figure]:
         yield Figure("comparison", "comparison", "", charts.comparison(study))
     for chart in _charts(study):
         for number, (title, settings) in enumerate(study.panels.items(), start=1):
-            with charts.chart_grid(study) as grid:
+            with charts.chart_grid(study, settings) as grid:
                 chart.draw(grid[0, 0], study, settings)
-                charts.scale_rows(grid[0], chart.metric)
+                charts.scale_rows(grid[0], study, chart.metric)
                 grid[0, 0].set_title(title, fontsize="medium")
             name = _file_name(chart.name) + f"-{number}" * bool(title)
             description = ", ".join(filter(None, [chart.description, title]))
@@ -92,7 +92,7 @@ def _label_maps(study: Study) -> Iterator[Figure]:
         own = {k: v for k, v in setting.point.items() if k.startswith(("data.", "partition."))}
         title = study.describe(own) or (setting.variant if len(splits) > 1 else "")
         title = ", ".join(filter(None, [title, f"seed {run.seed}"]))
-        with charts.chart_grid(study, has_lines=False) as grid:
+        with charts.chart_grid(study, []) as grid:
             charts.draw_labels(grid[0, 0], run)
             grid[0, 0].set_title(title, fontsize="medium")
         name = "partition" + f"-{number}" * (len(splits) > 1)

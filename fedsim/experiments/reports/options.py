@@ -4,7 +4,9 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any, get_args
 
+from fedsim.core.directions import Direction
 from fedsim.core.errors import InputError
 
 _INCHES = (1.5, 40)
@@ -20,6 +22,7 @@ class ReportOptions:
     at: str | None = None
     baseline: str | None = None
     columns: str | None = None
+    better: Mapping[str, Any] = field(default_factory=dict)
     labels: Mapping[str, str] = field(default_factory=dict)
     order: Sequence[str] = ()
     decimals: int | None = None
@@ -28,6 +31,9 @@ class ReportOptions:
     def __post_init__(self) -> None:
         if self.target is not None and not math.isfinite(self.target):
             raise InputError("--target: give a finite number.")
+        for name, direction in self.better.items():
+            if direction not in get_args(Direction):
+                raise InputError(f"--better {name}: give {name}=higher or {name}=lower.")
         if self.at is not None and not re.fullmatch(r"best|last(-[1-9]\d*)?", str(self.at)):
             raise InputError(
                 f"--at {self.at}: give last, best, or last-N for the mean of the last N "

@@ -14,10 +14,12 @@ from fedsim.core.storage.disk_space import cannot_write
 from fedsim.data.tables.writer import to_csv
 from fedsim.experiments.reports import paper, summary, tuning
 from fedsim.experiments.reports.attack_results import find_attacks
+from fedsim.experiments.reports.cautions import cautions
 from fedsim.experiments.reports.gallery import draw_figures
 from fedsim.experiments.reports.labels import metric_label
 from fedsim.experiments.reports.study import Study
 from fedsim.experiments.reports.templating import page_environment
+from fedsim.experiments.run_folder import NOT_PRIVATE
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +43,7 @@ def write_report(study: Study, out: Path, attack_folders: list[Path]) -> dict[st
     }
     if differences is not None:
         files["differences"] = out / "differences.tex", differences.as_latex()
-    tables = filter(None, [study.is_sweep and results, differences, summary.details_table(study)])
+    tables = filter(None, [summary.details_table(study), differences])
     try:
         (out / "figures").mkdir(parents=True, exist_ok=True)
         figures = defaultdict(list)
@@ -72,8 +74,9 @@ def _page(study: Study, **parts: object) -> str:
     private = [run.summary["privacy"] for run in study.runs if "privacy" in run.summary]
     return environment.get_template("report.html").render(
         study=study,
-        warnings=tuning.edge_warnings(study),
-        privacy={repr([t[key] for key in _PRIVACY]): t for t in private}.values(),
+        warnings=cautions(study),
+        not_private=NOT_PRIVATE,
+        privacy={repr([t.get(key) for key in _PRIVACY]): t for t in private}.values(),
         tuning=tuning.tuning_lines(study),
         first=next((run for run in study.runs if run.scenario), None),
         unfinished=[run for run in study.runs if run.status != "completed"],

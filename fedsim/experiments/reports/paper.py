@@ -6,10 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import fmean, median, stdev
 
+from fedsim.core.directions import measure_of
 from fedsim.experiments.reports import summary
 from fedsim.experiments.reports.arrangement import Arrangement
-from fedsim.experiments.reports.paired import CONFIDENCE, Difference, paired_difference
-from fedsim.experiments.reports.study import Setting, Study, higher_is_better
+from fedsim.experiments.reports.paired import CONFIDENCE
+from fedsim.experiments.reports.ranking import about_marks, marked
+from fedsim.experiments.reports.study import Setting, Study
 from fedsim.experiments.reports.table import Bold, Table
 
 _PLAIN_RANGE = (1e-3, 1e6)
@@ -26,7 +28,9 @@ class _Notation:
     def of(cls, study: Study, metric: str) -> "_Notation":
         """Three digits, and more where the seeds' typical deviation would not show in them."""
         seeds = [v for s in study.compared if (v := s.values(metric)) and math.inf not in v]
-        is_share = "accuracy" in metric and all(0 <= v <= 1 for own in seeds for v in own)
+        is_share = measure_of(metric) == "accuracy" and all(
+            0 <= v <= 1 for own in seeds for v in own
+        )
         factor, wanted = 100 if is_share else 1, study.options.decimals
         if wanted is not None:
             return cls(factor, f".{wanted}f")
@@ -55,18 +59,13 @@ def results_table(study: Study) -> Table:
     if not arrangement.column_keys:
         costs = (c for c in summary.columns(study) if c.is_count or c.key == "epsilon")
         columns += [_as_in_details(study, c) for c in costs if c.key not in study.metrics]
+    columns = columns or [_Column("Result", _without_result)]
     seeds = max(len(setting.runs) for setting in study.compared)
     caption = f"{_subject(arrangement, columns)} {summary.when_scored(study)}"
     caption += f", as the mean ± standard deviation of {seeds} seeds." if seeds > 1 else "."
-    if any(len(arrangement.rivals(setting)) > 1 for setting in study.compared):
-        caption += (
-            " Bold: the best in its column, and those that a paired t-test over the seeds cannot "
-            f"tell from it at the {1 - CONFIDENCE:.0%} level."
-            if seeds > 1
-            else " Bold: the best in its column, on one seed."
-        )
+    caption += about_marks(arrangement, _shown_metrics(arrangement), "in its column")
     if any(0 < len(setting.counted) < len(setting.runs) for setting in study.compared):
-        caption += " Where only some seeds completed, the cell says how many."
+        caption += " A cell says if it lacks seeds. Diverged runs are in no mean."
     caption += "" if arrangement.column_keys else summary.about_target(study)
     return _laid_out(arrangement, columns, caption + summary.about_tuning(study))
 
@@ -82,6 +81,8 @@ def differences_table(study: Study) -> Table | None:
         f"{arrangement.row(first)} with the same seed: the mean and its {CONFIDENCE:.0%} "
         "confidence interval. Bold: the interval excludes zero."
     )
+    if any(setting.diverged for setting in study.compared):
+        caption += " Seeds on which either diverged are left out, and then nothing is bold."
     return _laid_out(arrangement, columns, caption, without=arrangement.row(first))
 
 
@@ -111,43 +112,42 @@ def _results(arrangement: Arrangement, metric: str) -> _Column:
 
     def cell(setting: Setting) -> str:
         if not (values := setting.values(metric)):
-            return "diverged" if {run.status for run in setting.runs} == {"diverged"} else "-"
+            return _without_result(setting)
         if math.inf in values:
             return "infinite"
         text = written(fmean(values)) + (f" ± {written(stdev(values))}" if values[1:] else "")
-        if len(values) < len(setting.runs):
-            text += f" ({len(values)} of {len(setting.runs)})"
-        return Bold(text) if _is_among_best(arrangement, setting, metric) else text
+        return marked(text + setting.shortfall(len(values)), arrangement, setting, metric)
 
     return _Column(written.title(study.metric_label(metric)), cell)
 
 
-def _is_among_best(arrangement: Arrangement, setting: Setting, metric: str) -> bool:
-    """A setting that lost seeds does not compete, since its mean is that of its luckier runs."""
-    rivals = arrangement.rivals(setting)
-    own, results = setting.by_seed(metric), [s.by_seed(metric) for s in rivals]
-    if len(rivals) < 2 or len(own) < max(map(len, results)):
-        return False
-    sign = 1 if higher_is_better(metric) else -1
-    best = max((r for r in results if len(r) == len(own)), key=lambda r: sign * fmean(r.values()))
-    difference = paired_difference(own, best)
-    return difference is not None and difference.may_be_zero
+def _without_result(setting: Setting) -> str:
+    if setting.diverged == len(setting.runs):
+        return "diverged"
+    return "-" + (setting.shortfall(0) if setting.diverged else "")
 
 
 def _differences(arrangement: Arrangement, metric: str) -> _Column:
     study, written = arrangement.study, _Notation.of(arrangement.study, metric)
 
-    def text(difference: Difference | None) -> str:
-        if difference is None or difference.margin is None:
-            return "-" if difference is None else written(difference.mean, "+")
+    def cell(setting: Setting) -> str:
+        baseline = arrangement.baseline(setting)
+        assert baseline is not None
+        if (difference := summary.against_baseline(arrangement, setting, metric)) is None:
+            is_baselines_fault = baseline.diverged and setting.values(metric)
+            return "baseline diverged" if is_baselines_fault else _without_result(setting)
         mean, margin = difference.mean, difference.margin
-        low, high = written(mean - margin, "+"), written(mean + margin, "+")
-        return (str if difference.may_be_zero else Bold)(f"{written(mean, '+')} [{low}, {high}]")
+        text = written(mean, "+")
+        if margin is not None:
+            text += f" [{written(mean - margin, '+')}, {written(mean + margin, '+')}]"
+        seeds = len(setting.runs)
+        if lost := summary.diverged_pairs(setting, baseline):
+            return f"{text} ({lost} of {seeds} diverged)"
+        if (pairs := len(setting.by_seed(metric).keys() & baseline.by_seed(metric))) < seeds:
+            text += f" ({pairs} of {seeds})"
+        return text if margin is None or difference.may_be_zero else Bold(text)
 
-    return _Column(
-        written.title(study.metric_label(metric)),
-        lambda setting: text(summary.against_baseline(arrangement, setting, metric)),
-    )
+    return _Column(written.title(study.metric_label(metric)), cell)
 
 
 def _laid_out(

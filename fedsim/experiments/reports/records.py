@@ -8,16 +8,13 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from fedsim.core.directions import Direction, sign_of
 from fedsim.core.errors import abridge
 from fedsim.experiments.run_folder import RunFolder, is_number, series
 
 SECOND_HALF = "second-half"
-VALIDATION_METRICS = tuple(
-    f"{split}_{name}"
-    for split in ("personal_validation", "validation")
-    for name in ("accuracy", "loss")
-)
-"""Tuning and the choice of a best round go by the first of these that was logged."""
+Criteria = dict[str, Direction]
+"""Tuning and the choice of a best round go by the first of these metrics that was logged."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +29,7 @@ class Record:
     manifest: dict[str, Any] = field(default_factory=dict)
     at: str = "last"
     """Where it is scored: "last", "best", "last-N" or `SECOND_HALF`."""
+    criteria: Criteria = field(default_factory=dict)
 
     @classmethod
     def read(cls, path: Path, error: str | None = None) -> "Record":
@@ -40,13 +38,18 @@ class Record:
         scenario, status = folder.read_scenario(), folder.status()
         rows = [row | _counts(row) for row in folder.read_metrics()]
         if status == "diverged":
-            rows = rows[:-1] or rows
+            kept = summary.get("rounds", len(rows) - 1)  # its model may be from before the last row
+            rows = [row for row in rows if row["round"] <= kept] or rows
         status = "failed" if error and status == "running" else status
         manifest = folder.read_json(folder.manifest)
         return cls(path, status, scenario.get("seed"), error, rows, summary, scenario, manifest)
 
     def within(self, budget: int) -> "Record":
         """As far as so many gradient evaluations took it, without what was measured at its end."""
+        is_uncounted = "privacy" in self.summary and "gradient_evaluations" not in self.logged
+        if is_uncounted and self.status == "completed":
+            error = "A private run with secret cohorts counts no work, so no budget applies to it."
+            return replace(self, status="not comparable", error=error)
         spent = self.cumulative_cost("gradient_evaluations")
         rows = [row for row in self.rows if spent[row["round"]] <= budget]
         while rows and not any(key.endswith("_loss") for key in rows[-1].keys() - {"local_loss"}):
@@ -81,9 +84,9 @@ class Record:
     @cached_property
     def best_round(self) -> int | None:
         """On the validation samples. Of equally good rounds, the first."""
-        for metric in VALIDATION_METRICS:
+        for metric, direction in self.criteria.items():
             if values := series(self.rows, metric):
-                return (max if metric.endswith("accuracy") else min)(values, key=values.__getitem__)
+                return max(values, key=lambda round: sign_of(direction) * values[round])
         return None
 
     def outcome(self, metric: str) -> float | None:
@@ -93,8 +96,11 @@ class Record:
         if by_round := series(self.rows, metric):
             if self.at == "best":
                 return None if self.best_round is None else by_round.get(self.best_round)
-            values, last = list(by_round.values()), int(self.at.partition("last-")[2] or 1)
-            return fmean(values[len(values) // 2 if self.at == SECOND_HALF else -last :])
+            values = [row[metric] for row in self.rows if metric in row]
+            last = int(self.at.partition("last-")[2] or 1)
+            scored = values[len(values) // 2 if self.at == SECOND_HALF else -last :]
+            # An earlier round must not stand in for a value that was not finite.
+            return fmean(scored) if all(map(is_number, scored)) else None
         if self.at not in ("last", SECOND_HALF) and metric != "void_rounds":
             return None  # the summary's figures are of the final model
         figure = (self.summary | self.summary.get("model", {})).get(metric)

@@ -10,22 +10,17 @@ from pathlib import Path
 from statistics import fmean, median
 from typing import Any
 
+from fedsim.core.directions import Direction, direction_of, measure_of, sign_of
 from fedsim.core.errors import InputError, suggest
 from fedsim.core.user_code import LIVE
 from fedsim.experiments.reports.labels import metric_label
 from fedsim.experiments.reports.options import ReportOptions
-from fedsim.experiments.reports.records import SECOND_HALF, VALIDATION_METRICS, Record
+from fedsim.experiments.reports.records import SECOND_HALF, Criteria, Record
 from fedsim.experiments.run_folder import RunFolder, series
 from fedsim.experiments.scenario.sweep import SweepSettings
 from fedsim.experiments.sweeps import index
 
 _MAX_PANELS = 4
-_SCORES = frozenset({"auc", "auroc", "f1", "precision", "recall", "iou", "dice", "r2", "score"})
-
-
-def higher_is_better(metric: str) -> bool:
-    """Any other metric, a user's own included, is taken for an error."""
-    return "accuracy" in metric or not _SCORES.isdisjoint(metric.lower().split("_"))
 
 
 @dataclass(frozen=True)
@@ -43,6 +38,21 @@ class Setting:
         """Its variant, and its value of each key of the grid."""
         return [self.variant, *map(format_value, self.point.values())]
 
+    @property
+    def diverged(self) -> int:
+        """How many of its runs did."""
+        return sum(run.status == "diverged" for run in self.runs)
+
+    def shortfall(self, seeds: int) -> str:
+        """What to add to a figure that has only so many of its seeds, or is of a diverged run."""
+        if not self.diverged:
+            return f" ({seeds} of {len(self.runs)})" if seeds < len(self.runs) else ""
+        if len(self.runs) == 1:
+            return " (diverged)"
+        if seeds + self.diverged == len(self.runs):
+            return f" ({self.diverged} of {len(self.runs)} diverged)"
+        return f" ({seeds} of {len(self.runs)}; {self.diverged} diverged)"
+
     def by_seed(self, metric: str) -> dict[int, float]:
         outcomes = {run.seed or 0: run.outcome(metric) for run in self.counted}
         return {seed: value for seed, value in outcomes.items() if value is not None}
@@ -51,14 +61,16 @@ class Setting:
         return list(self.by_seed(metric).values())
 
     def validation(self) -> tuple[str, float] | None:
-        for metric in VALIDATION_METRICS:
+        for metric in self.runs[0].criteria:
             if values := self.values(metric):
                 return metric, fmean(values)
         return None
 
     def sort_key(self) -> tuple[int, float]:
-        metric, value = self.validation() or ("", math.inf)
-        return len(self.counted), value if higher_is_better(metric) else -value
+        if (found := self.validation()) is None:
+            return 0, -math.inf
+        metric, value = found
+        return len(self.values(metric)), sign_of(self.runs[0].criteria[metric]) * value
 
 
 @dataclass(frozen=True)
@@ -81,7 +93,13 @@ class Study:
             choices = {"metrics": list(dict.fromkeys([metric, *study.metrics])), "target": None}
         choices |= {} if options.target is None else {"target": options.target}
         settings = study.settings.model_copy(update=choices)
-        return replace(study, settings=settings, candidates=study._ordered())
+        study = replace(study, settings=settings, candidates=study._ordered())
+        if options.target is not None and study.metrics and not study.direction(study.metrics[0]):
+            raise InputError(
+                f"--target: it is not known which way {study.metrics[0]} is better. Say so with "
+                f"--better {measure_of(study.metrics[0])}=higher or =lower."
+            )
+        return study
 
     @cached_property
     def compared(self) -> list[Setting]:
@@ -106,6 +124,9 @@ class Study:
         usual = [f"{split}_{name}" for name in names]
         return [metric for metric in self.settings.metrics or usual if self.has(metric)]
 
+    def direction(self, metric: str) -> Direction | None:
+        return direction_of(metric, self.settings.better)
+
     def has(self, metric: str) -> bool:
         return any(setting.values(metric) for setting in self.compared)
 
@@ -113,17 +134,20 @@ class Study:
     def target(self) -> float | None:
         if not self.metrics or self.settings.against or self.metrics[0] not in self.logged:
             return None
+        if (direction := self.direction(self.metrics[0])) is None:
+            return None
         if self.settings.target is not None:
             return self.settings.target
         finals = [fmean(v) for setting in self.compared if (v := setting.values(self.metrics[0]))]
-        rounding = ROUND_FLOOR if higher_is_better(self.metrics[0]) else ROUND_CEILING
+        rounding = ROUND_FLOOR if direction == "higher" else ROUND_CEILING
         return float(Context(2, rounding).create_decimal(repr(median(finals))))
 
     def costs_to_target(self, setting: Setting, *costs: str) -> list[float]:
         """For each seed that reaches the target, its cost up to the first evaluation that does."""
+        metric, direction = self.metrics[0], self.direction(self.metrics[0])
         assert self.target is not None
-        metric, found = self.metrics[0], []
-        sign = 1 if higher_is_better(metric) else -1
+        assert direction is not None
+        sign, found = sign_of(direction), []
         for run in setting.counted:
             there = (
                 r for r, v in series(run.rows, metric).items() if sign * v >= sign * self.target
@@ -189,9 +213,11 @@ class Study:
         names = {name for tried in self.candidates for name in tried[0].names} - {""}
         keys = {key for tried in self.candidates for key in tried[0].point | tried[0].tuned}
         labelled = {*names, *keys, *map(self.short, keys), *self.logged, *self.metrics, self.name}
+        measured = {*self.logged, *self.metrics}
         for flag, given, known in (
             ("--metric", filter(None, [self.options.metric]), self.logged),
             ("--label", self.options.labels, sorted(labelled)),
+            ("--better", self.options.better, sorted({*measured, *map(measure_of, measured)})),
             ("--order", self.options.order, sorted(names | set(map(self.label, names)))),
         ):
             for name in set(given) - set(known):
@@ -203,6 +229,13 @@ class Study:
                 "each a label of its own."
             )
         counted = [run for setting in self.compared for run in setting.counted]
+        tuned = [setting for setting in self.compared if setting.tuned]
+        has_results = any(run.status == "completed" for setting in tuned for run in setting.runs)
+        if self.settings.tune_by and has_results and not any(s.validation() for s in tuned):
+            raise InputError(
+                f"sweep.tune_by: no run measured '{self.settings.tune_by}' on validation samples. "
+                "Name a metric that they have, and run the sweep again, which keeps its runs."
+            )
         if self.options.at == "best" and any(run.best_round is None for run in counted):
             raise InputError(
                 "--at best: the best round is chosen on validation samples, never on the test "
@@ -228,33 +261,44 @@ def format_value(value: object) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
+def _criteria(settings: SweepSettings) -> Criteria:
+    measures = [settings.tune_by] if settings.tune_by else ["accuracy", "loss"]
+    metrics = [f"{split}_{m}" for split in ("personal_validation", "validation") for m in measures]
+    directions = {metric: direction_of(metric, settings.better) for metric in metrics}
+    return {metric: direction for metric, direction in directions.items() if direction}
+
+
 def _run(folder: Path, options: ReportOptions) -> Study:
     if not RunFolder(folder).manifest.is_file():
         raise InputError(
             f"{folder} holds neither a run nor a sweep. Name the folder that `fedsim run` or "
             "`fedsim sweep` wrote."
         )
-    run = replace(Record.read(folder), at=options.at or "last")
+    settings = SweepSettings(better=dict(options.better))
+    run = replace(Record.read(folder), at=options.at or "last", criteria=_criteria(settings))
     method = Path(run.manifest.get("flower_strategy") or run.scenario["strategy"]["name"]).name
     setting = Setting(method, {}, {}, [run], [run])
-    return Study(str(run.manifest["name"]), folder, SweepSettings(), [[setting]], False, options)
+    return Study(str(run.manifest["name"]), folder, settings, [[setting]], False, options)
 
 
 def _sweep(folder: Path, options: ReportOptions) -> Study:
     listed = index.Index.read(folder)
+    better = listed.settings.better | dict(options.better)
+    settings = listed.settings.model_copy(update={"better": better})
+    at, criteria = options.at or (SECOND_HALF if settings.against else "last"), _criteria(settings)
     groups: dict[str, dict[str, Setting]] = defaultdict(dict)
     for cell in listed.cells:
         path = folder / cell.folder
         run = Record(path, "failed" if cell.error else "not begun", cell.seed, cell.error)
         if RunFolder(path).manifest.exists():
             run = Record.read(path, cell.error)
-        run = run.within(listed.settings.budget) if listed.settings.budget else run
-        run = replace(run, at=options.at or (SECOND_HALF if listed.settings.against else "last"))
-        if run.changes:  # it was resumed on its own
+        run = run.within(settings.budget) if settings.budget else run
+        run = replace(run, at=at, criteria=criteria)
+        if run.changes and run.status != "diverged":  # it was resumed on its own
             run = replace(run, status="edited", error=run.changes)
         empty = Setting(cell.variant, cell.point, cell.tuned, [], [])
         setting = groups[repr((cell.variant, cell.point))].setdefault(repr(cell.tuned), empty)
         setting.runs.append(run)
         setting.counted.extend([run] if run.status == "completed" else [])
     candidates = [list(tried.values()) for tried in groups.values()]
-    return Study(listed.name, folder, listed.settings, candidates, True, options)
+    return Study(listed.name, folder, settings, candidates, True, options)

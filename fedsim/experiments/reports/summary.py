@@ -1,13 +1,16 @@
 """A study's results in full, with a row for each setting: as text, and as numbers."""
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import Any
 
+from fedsim.core.directions import measure_of
 from fedsim.experiments.reports.arrangement import Arrangement
 from fedsim.experiments.reports.paired import Difference, paired_difference
-from fedsim.experiments.reports.study import Setting, Study, format_value, higher_is_better
+from fedsim.experiments.reports.ranking import about_marks, marked
+from fedsim.experiments.reports.study import Setting, Study, format_value
 from fedsim.experiments.reports.table import Table
 from fedsim.experiments.run_folder import series
 
@@ -45,7 +48,7 @@ class Column:
 
 def columns(study: Study) -> list[Column]:
     settings, found = study.compared, []
-    worst = f"worst_tenth_{study.metrics[0].rpartition('_')[2]}" if study.metrics else ""
+    worst = f"worst_tenth_{measure_of(study.metrics[0])}" if study.metrics else ""
     spread = [f"{metric}_{of}" for metric in study.metrics[:1] for of in ("mean", "worst_tenth")]
     wanted = [*study.metrics[:1], *spread, *study.metrics[1:]]
     wanted += [] if study.settings.against else [worst, "epsilon"]
@@ -86,7 +89,7 @@ def names(study: Study, setting: Setting) -> dict[str, Any]:
     cells = {"method": setting.variant} if setting.variant else {}
     cells |= setting.point
     if any(other.tuned for other in study.compared):
-        cells["chosen"] = study.describe(setting.tuned)
+        cells["chosen"] = study.describe(setting.tuned) if setting.validation() else "-"
     return cells or {"scenario": study.name}
 
 
@@ -97,18 +100,25 @@ def as_lines(study: Study, brief: bool = False) -> list[list[str]]:
         found = [
             c for c in found if c.key in study.metrics or not c.key.startswith(_OPTIONAL_COLUMNS)
         ]
+    arrangement = Arrangement(study)
+    has_diverged = any(setting.diverged for setting in study.compared)
     lines = [
         [
             *(_title(study, key) for key in keys),
             "n",
+            *(["Diverged"] if has_diverged else []),
             *(c.title for c in found),
         ]
     ]
     for row, setting in enumerate(study.compared):
         counted, seeds = len(setting.counted), len(setting.runs)
         n = str(seeds) if counted == seeds else f"{counted} of {seeds}"
+        diverged = [str(setting.diverged)] if has_diverged else []
         labels = (study.label(format_value(name)) for name in names(study, setting).values())
-        lines.append([*labels, n, *(column.text(row, counted) for column in found)])
+        cells = {column.key: column.text(row, counted) for column in found}
+        for metric in cells.keys() & study.metrics:
+            cells[metric] = marked(cells[metric], arrangement, setting, metric)
+        lines.append([*labels, n, *diverged, *cells.values()])
     return lines
 
 
@@ -132,8 +142,14 @@ def details_table(study: Study, brief: bool = False) -> Table:
             " Personal figures are of each client's model on its local test set: pooled over the"
             " samples, or as the mean or the worst tenth of the clients."
         )
+    arrangement, by_rivals = Arrangement(study), defaultdict(list)
+    for setting, row in zip(study.compared, rows, strict=True):
+        by_rivals[id(arrangement.rivals(setting))].append(row)
+    blocks = list(by_rivals.values()) if len(by_rivals) < len(rows) else [rows]
+    among = "in its group of rows" if len(blocks) > 1 else "in its column"
+    caption += about_marks(arrangement, study.metrics, among)
     caption += about_target(study) + about_tuning(study)
-    return Table(header, [rows], len(names(study, study.compared[0])), caption)
+    return Table(header, blocks, len(names(study, study.compared[0])), caption)
 
 
 def when_scored(study: Study) -> str:
@@ -151,7 +167,7 @@ def when_scored(study: Study) -> str:
 def about_target(study: Study) -> str:
     if study.target is None:
         return ""
-    side = "at least" if higher_is_better(study.metrics[0]) else "at most"
+    side = "at least" if study.direction(study.metrics[0]) == "higher" else "at most"
     return f" The target is a {study.metrics[0].replace('_', ' ')} of {side} {study.target:g}."
 
 
@@ -167,11 +183,16 @@ def against_baseline(arrangement: Arrangement, setting: Setting, metric: str) ->
     return paired_difference(setting.by_seed(metric), baseline.by_seed(metric))
 
 
+def diverged_pairs(setting: Setting, baseline: Setting) -> int:
+    """On how many seeds one of the two diverged."""
+    return len({run.seed for run in (*setting.runs, *baseline.runs) if run.status == "diverged"})
+
+
 def summary_rows(study: Study) -> list[dict[str, Any]]:
     found, arrangement, rows = columns(study), Arrangement(study), []
     for number, setting in enumerate(study.compared):
         row = names(study, setting) | {"n": len(setting.counted), "seeds": len(setting.runs)}
-        row["diverged"] = sum(run.status == "diverged" for run in setting.runs)
+        row["diverged"] = setting.diverged
         row["failed"] = sum(run.status == "failed" for run in setting.runs)
         for column in found:
             values = column.values[number]
@@ -188,6 +209,8 @@ def summary_rows(study: Study) -> list[dict[str, Any]]:
                 if cost in run.logged
             ]
             row[f"total_{cost}"] = fmean(totals) if totals else None
+        if (baseline := arrangement.baseline(setting)) is not None:
+            row["diverged_pairs"] = diverged_pairs(setting, baseline)
         for metric in study.metrics if study.options.baseline is not None else ():
             mean, margin = against_baseline(arrangement, setting, metric) or (None, None)
             row[f"{metric}_difference"] = mean

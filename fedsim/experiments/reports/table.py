@@ -33,6 +33,12 @@ class Bold(str):
     is_bold = True
 
 
+class Tied(str):
+    """A cell to be underlined."""
+
+    is_tied = True
+
+
 @dataclass(frozen=True)
 class Table:
     header: list[str]
@@ -47,9 +53,10 @@ class Table:
         return [row for block in self.blocks for row in block]
 
     def as_text(self) -> str:
-        """For a terminal, where a star stands for bold."""
-        rows = [[f"{c} *" if isinstance(c, Bold) else c for c in row] for row in self.rows]
-        caption = aligned([[self.caption.replace("Bold:", "Starred:")]])
+        """For a terminal, where a star stands for bold and a tilde for a tie."""
+        signs: dict[type, str] = {Bold: " *", Tied: " ~"}
+        rows = [[cell + signs.get(type(cell), "") for cell in row] for row in self.rows]
+        caption = aligned([[self.caption.replace("Bold:", "*:").replace("Underlined:", "~:")]])
         return f"{aligned([self.header, *rows])}\n{textwrap.fill(caption, 100)}"
 
     def as_latex(self) -> str:
@@ -76,6 +83,8 @@ class Table:
 def _number(cell: str) -> str:
     text = re.sub(r"(?<![\w-])[-+](?=\d)", r"$\g<0>$", _latex(cell))
     text = re.sub(r"(?<=\d)e([-+]\d+)", lambda found: f"$\\cdot 10^{{{int(found[1])}}}$", text)
+    if isinstance(cell, Tied):
+        return f"\\underline{{{text}}}"
     return f"\\textbf{{{text}}}" if isinstance(cell, Bold) else text
 
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from fedsim.core.directions import measure_of
 from fedsim.core.errors import abridge
 from fedsim.experiments.reports.study import Setting, Study
 from fedsim.experiments.run_folder import is_number
@@ -13,9 +14,9 @@ def tuning_lines(study: Study) -> list[list[str]]:
     for tried, best in zip(study.candidates, study.compared, strict=True):
         for one in tried if best.tuned else []:
             found = one.validation()
-            result = f"{found[0].rpartition('_')[2]} {found[1]:#.4g}" if found else "-"
-            mark = "chosen" if one is best else ""
-            count = str(len(one.counted))
+            result = f"{measure_of(found[0])} {found[1]:#.4g}" if found else "-"
+            mark = "chosen" if one is best and found else ""
+            count = f"{len(one.counted)}{one.shortfall(len(one.counted))}"
             lines.append([_name(study, best), study.describe(one.tuned), count, result, mark])
     return lines
 

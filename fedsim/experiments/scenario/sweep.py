@@ -4,6 +4,7 @@ from typing import Any
 
 from pydantic import PositiveInt, field_validator
 
+from fedsim.core.directions import Direction
 from fedsim.core.options import Options, dotted
 
 TUNE = "tune."
@@ -18,10 +19,16 @@ class SweepSettings(Options):
     """A list of values for each key of the grid."""
     tune: dict[str, Any] = {}
     """A grid like `over`, of which only the best values on the validation samples are reported."""
+    tune_by: str | None = None
+    """What tuning and `--at best` go by on the validation samples, such as "auc". Left out: the
+    accuracy, or else the loss."""
     seeds: PositiveInt = 1
     """How many seeds, counted up from `seed`."""
     metrics: list[str] = []
     """The metrics to tabulate and draw. Left empty: the accuracy or error, and the loss."""
+    better: dict[str, Direction] = {}
+    """Which way each metric of your own is better, as in `better.dice = "higher"`; or "lower".
+    Without that, no result of it is marked as the best, and nothing is tuned by it."""
     target: float | None = None
     """The value of the first metric to which a report counts the rounds. Left out: the median of
     the settings' results, to two digits."""

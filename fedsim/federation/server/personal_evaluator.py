@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedsim.core.directions import direction_of
 from fedsim.core.tensor_groups import flatten, group
 from fedsim.data.samples import ClientData
 from fedsim.federation.messages import OWN_MODEL, Assignment, Broadcast, ClientScores, joined_scores
@@ -89,7 +90,9 @@ class PersonalEvaluator:
 
 def worst_tenth(metric: str, values: Tensor) -> float:
     """The mean over the tenth of the clients that are served worst."""
-    ordered = values.sort(descending=metric != "accuracy").values
+    direction = direction_of(metric)
+    assert direction is not None, metric
+    ordered = values.sort(descending=direction == "lower").values
     return float(ordered[: math.ceil(len(values) / 10)].mean())
 
 

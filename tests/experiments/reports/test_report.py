@@ -53,10 +53,10 @@ def test_the_table_has_the_mean_spread_count_and_rounds_to_the_target():
         target=0.75,
     )
     assert summary.as_lines(Study.read(folder)) == [
-        ["Method", "n", "Test accuracy", "Rounds to 0.75"],
-        ["a", "3 of 4", "0.7000 ± 0.1000", "2.5 (2 of 3)"],
-        ["b", "1", "0.1000", "never"],
-        ["c", "0 of 1", "-", "-"],
+        ["Method", "n", "Diverged", "Test accuracy", "Rounds to 0.75"],
+        ["a", "3 of 4", "1", "0.7000 ± 0.1000", "2.5 (2 of 3)"],
+        ["b", "1", "0", "0.1000", "never"],
+        ["c", "0 of 1", "0", "-", "-"],
     ]
 
 
@@ -179,3 +179,15 @@ def test_figures_are_not_written_through_a_link():
     Path("mine").mkdir()
     (write_sweep([("a", {}, 0, "completed", accuracies(0.5))]) / "figures").symlink_to("../mine")
     assert (invoke("report", "sweep").exit_code, list(Path("mine").iterdir())) == (2, [])
+
+
+@pytest.mark.parametrize("is_seeded", [False, True])
+def test_a_private_run_is_reported_without_its_counts_and_without_its_key(is_seeded, run):
+    keys = {"rounds": 3, "privacy.noise_multiplier": 0.5, "server.clients_per_round": 3}
+    keys |= {"server.sampling": "poisson", "privacy.noise_seed": 0 if is_seeded else None}
+    folder = run(keys, stop_after=2).folder
+    assert invoke("report", folder, "--out=out", "--size=1.5x1.5").exit_code == 0
+    assert ("not private" in Path("out/report.html").read_text()) == is_seeded
+    if not is_seeded:
+        key = (folder / "noise.key").read_bytes().strip()
+        assert not any(key in file.read_bytes() for file in Path("out").rglob("*.*"))
