@@ -41,6 +41,14 @@ def test_a_stopped_run_goes_on_with_the_dropout_masks_of_its_release():
     assert_agree("dropout", "finished/dropout")
 
 
+def test_a_stored_run_that_names_code_needs_trust_once(monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(Path("state").resolve()))
+    with pytest.raises(fedsim.InputError, match="--trust-code"):
+        fedsim.load_model("dropout")
+    fedsim.load_model("dropout", trust_code=True)
+    fedsim.load_model("dropout")
+
+
 def test_a_sweep_goes_on_and_its_runs_are_reported():
     assert invoke("sweep", "sweep.toml", "--out=sweep", "--set=runtime.workers=1").exit_code == 0
     assert_agree("sweep/seed=1", "finished/sweep/seed=1")
