@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -103,12 +104,16 @@ def test_a_run_resumed_alone_after_an_edit_says_so_and_is_not_counted():
         swept(project)
 
 
-def test_an_edit_to_a_module_from_elsewhere_is_noticed(monkeypatch):
+@pytest.mark.parametrize("is_imported_first", [False, True])
+def test_an_edit_to_a_module_from_elsewhere_is_noticed(is_imported_first, monkeypatch):
     project, library = write_project(), Path("library").resolve()
     library.mkdir()
     (project / "parts.py").rename(library / "far_parts.py")
     edit(project / "net.py", "from parts", "from far_parts")
+    user_code.forget(Path.cwd().parent)
     monkeypatch.syspath_prepend(library)
+    if is_imported_first:  # as by the script that starts the sweep
+        import_module("far_parts")
     swept(project, {"sweep.seeds": 1})
     edit(library / "far_parts.py", "4", "5")
     user_code.forget(Path.cwd())  # as in a new process
