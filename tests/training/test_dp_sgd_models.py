@@ -114,6 +114,21 @@ def test_class_weights_hold_between_samples_with_a_label_for_each_position(run):
     assert_same_weights(found, after_clipping(model, [loss(model(inputs), labels)], 1e6))
 
 
+@pytest.mark.parametrize("penalty", [0, 0.1])
+def test_each_sequence_counts_once_whatever_its_length(penalty, run):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 3)).double()
+    texts = [torch.randint(1, 9, (2 + row,)) for row in range(8)]
+    samples = [{"words": text, "labels": text % 3} for text in texts]
+
+    def loss(scores, labels):
+        return functional.cross_entropy(scores.mT, labels) + penalty * scores.square().mean()
+
+    found = run(one_client(1e6), model=model, data=(samples, samples), loss=loss).model
+    losses = (loss(model(text[None]), text[None] % 3) for text in texts)
+    assert_same_weights(found, after_clipping(model, losses, 1e6))
+
+
 def test_an_ignored_class_adds_nothing(run):
     model, (inputs, labels), loss = linear(), unbalanced(), nn.CrossEntropyLoss(ignore_index=2)
     found = run(one_client(1), model=model, data=(inputs, labels), loss=loss).model

@@ -16,7 +16,7 @@ from fedsim.training.backends.private.class_weights import kept_class_weights
 from fedsim.training.comparison import failure
 from fedsim.training.dropout import HashedDropout
 from fedsim.training.model import Model
-from fedsim.training.position_tasks import PositionClassification
+from fedsim.training.position_tasks import PositionClassification, PositionRegression
 from fedsim.training.probing.traits import batch_statistics_layers, perturbed
 from fedsim.training.tasks import Classification, output_tensors
 
@@ -108,9 +108,15 @@ def _begin_alike(one: Tensor, other: Tensor, samples: int) -> bool:
 
 
 def _loss_depends_on_others(probe: Model, examples: SampleStore) -> bool:
-    """Compare a batch's gradient with the mean of its samples' own."""
     probe.set_mode(False, 0)  # without dropout
     whole = _with_several_classes(probe, examples.whole())
+    # A loss may add a mean over tokens to one over samples, which agree only on equal lengths.
+    batches = [whole, *_with_equal_lengths(probe, whole)]
+    return all(_differs_from_its_samples(probe, batch, examples) for batch in batches)
+
+
+def _differs_from_its_samples(probe: Model, whole: Collated, examples: SampleStore) -> bool:
+    """Compare the gradient of a batch of these examples with the mean of their own."""
     rows = np.arange(len(examples))[:, None]
     if _has_rows(whole):
         singles = [_rows_of(whole, row) for row in rows]
@@ -153,6 +159,17 @@ def _with_several_classes(probe: Model, batch: Collated) -> Collated:
     labels[0] = labels[0] - 1 if labels[0] else 1
     changed = batch._replace(targets=labels)
     return batch if failure(lambda: _gradient(probe, changed)) else changed
+
+
+def _with_equal_lengths(probe: Model, batch: Collated) -> list[Collated]:
+    """The batch with only as many scored positions in each sample as in the shortest, if any."""
+    task = probe.task
+    if not (isinstance(task, PositionClassification | PositionRegression) and _has_rows(batch)):
+        return []
+    counts = (batch.targets != task.ignore_index).flatten(1).cumsum(dim=1)
+    is_extra = counts > counts[:, -1].min().clamp(min=2)  # the first may not be predicted
+    targets = batch.targets.masked_fill(is_extra.view_as(batch.targets), task.ignore_index)
+    return [batch._replace(targets=targets)] if is_extra.any() else []
 
 
 def _gradient(probe: Model, batch: Collated) -> Tensor | None:
