@@ -5,15 +5,18 @@ the original. It also fails on lazy buffers and on tensors that were computed fr
 """
 
 import copy
+import dis
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
+from itertools import chain
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
 from torch.nn.parameter import UninitializedBuffer
 
+_LOADS_OF_GLOBALS = ("LOAD_GLOBAL", "LOAD_NAME")
 _Module = TypeVar("_Module", bound=nn.Module)
 
 _ATOMIC = (type(None), int, float, complex, str, bytes, type, ModuleType)
@@ -145,7 +148,7 @@ def _closure(function: FunctionType) -> dict[int, Any]:
 def _globals(function: FunctionType) -> dict[str, Any]:
     """Those that it uses, but not the functions of other modules, which lead through libraries."""
     scope = function.__globals__
-    used = {name: scope[name] for name in _names(function.__code__) if name in scope}
+    used = {name: scope[name] for name in _global_names(function.__code__) if name in scope}
     return {
         name: value
         for name, value in used.items()
@@ -153,11 +156,12 @@ def _globals(function: FunctionType) -> dict[str, Any]:
     }
 
 
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names(constant)
+@lru_cache(4096)
+def _global_names(code: CodeType) -> tuple[str, ...]:
+    """`co_names` would also hold attributes, as the `model` of `self.model`."""
+    loads = (step for step in dis.get_instructions(code) if step.opname in _LOADS_OF_GLOBALS)
+    inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
+    return (*(step.argval for step in loads), *chain.from_iterable(map(_global_names, inner)))
 
 
 class _Globals(dict[str, Any]):

@@ -375,6 +375,20 @@ def test_a_method_that_names_the_original_model_gets_a_notice(federated, caplog)
     assert "Reading.__call__ names the model" in caplog.text
 
 
+def test_an_attribute_with_the_name_of_a_global_model_gets_none(federated, caplog, monkeypatch):
+    class Wrapper(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = made(chain())
+
+        def forward(self, inputs):
+            return self.inner(inputs)
+
+    monkeypatch.setitem(globals(), "inner", Wrapper())
+    federated(globals()["inner"])
+    assert "names the model" not in caplog.text
+
+
 def test_a_frozen_parameter_that_changes_only_now_and_then_stops_the_run(federated):
     class Teacher(PARTS["MeanTeacher"]):
         def __init__(self):
