@@ -64,11 +64,12 @@ class Incentive(EffortRule):
             if _ends(self.min_effort)[1] > _ends(self.max_effort)[0]:
                 raise InputError("incentive.max_effort: it could fall below min_effort. Raise it.")
             return EquilibriumEfforts(self, sizes, seed, [])
-        tables = read_clients(self.path, TERMS, self.decimal, 'Set incentive.decimal = "." or ",".')
+        how_to_set_decimal = 'Set incentive.decimal = "." or ",".'
+        tables = read_clients(self.path, TERMS, self.decimal, how_to_set_decimal, by_client=True)
         if wrong := [len(table["cost"]) for table in tables if len(table["cost"]) != len(sizes)]:
             raise InputError(
                 f"incentive.path: {self.path} has {wrong[0]:,} rows for {len(sizes):,} clients. "
-                "Give a row for each client, in their order."
+                "Give a row for each client."
             )
         return EquilibriumEfforts(self, sizes, seed, tables)
 

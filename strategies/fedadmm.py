@@ -1,5 +1,3 @@
-from typing import ClassVar
-
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
@@ -51,6 +49,9 @@ class FedADMM(Strategy):
     def next_penalty(self, penalty: Tensor, primal: Tensor, dual: Tensor) -> Tensor:
         return penalty
 
+    def _safeguarded(self, cohort: Cohort, penalty: Tensor, proposed: Tensor) -> Tensor:
+        return proposed
+
     def check(self, federation: Federation) -> dict[str, str]:
         local = federation.settings
         limit = 2 * (1 + local.momentum) / local.lr
@@ -61,7 +62,8 @@ class FedADMM(Strategy):
             )
         return {}
 
-    _state_is_mean_over: ClassVar[str | None] = "samples"
+    def _state_is_mean_over(self) -> str:
+        return "samples"
 
     def server_state(self, federation: Federation) -> dict[str, Tensor]:
         penalty = federation.start.new_full((1,), self.penalty)
@@ -81,7 +83,8 @@ class FedADMM(Strategy):
         moved, gap = u - previous, u - z
         primal_residual = beta * moved.norm(dim=1, keepdim=True)
         dual_residual = gap.norm(dim=1, keepdim=True)
-        next_penalty = self.next_penalty(penalty, primal_residual, dual_residual)
+        proposed = self.next_penalty(penalty, primal_residual, dual_residual)
+        next_penalty = self._safeguarded(cohort, penalty, proposed)
         send = {"numerator": beta * (moved + gap)}
         if next_penalty is not penalty:
             change = next_penalty - penalty

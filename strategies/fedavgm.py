@@ -15,6 +15,9 @@ class FedAvgM(FedAvg):
         v <- momentum v + D
         z <- z + server_lr v
 
+    Limit: its steps are 1 / (1 - momentum) times as long as FedAvg's, and so is their noise. With
+    small, skewed cohorts or many local steps it settles at a higher loss; lower `server_lr` then.
+
     Hsu, Qi and Brown, "Measuring the Effects of Non-Identical Data Distribution for Federated
     Visual Classification", arXiv 1909.06335.
     """

@@ -13,7 +13,7 @@ from fedsim import (
     Update,
 )
 
-from .momentum import gradient_weight
+from .local_work import gradient_weight
 
 
 class FedNova(Strategy):

@@ -29,6 +29,9 @@ class InteractingSGD(OwnModels, Topology):
     link that is lost, or that leads to an absent client, is dropped at both ends, which keeps
     the mean. That mean is the published model.
 
+    Limit: only the clients of one round pull on each other. With small cohorts of unlike clients
+    their models stay apart, and the mean is worse than FedAvg's model.
+
     Borovykh, Kantas, Parpas and Pavliotis, arXiv 2007.07704, and arXiv 2201.08642 for the exact
     variant.
     """

@@ -18,6 +18,9 @@ class NonReversibleLangevin(OwnModels):
 
         x <- x - lr (I - J) grad f(x) + noise sqrt(lr) xi
 
+    Limit: nothing ties the clients together, so each samples its own loss. Their mean, which is
+    the published model, is good only where they all have the same.
+
     Hwang, Hwang-Ma and Sheu, "Accelerating Diffusions", Annals of Applied Probability 15 (2005).
     """
 

@@ -25,6 +25,9 @@ class PreconditionedLangevin(OwnModels):
     "hessian" is K = (H^2 + regularization^2 I)^(-1/2), which is positive at saddles too. H and
     div K come from central differences of the gradient, 4 d^2 + 2 d of them for d parameters.
 
+    Limit: nothing ties the clients together, so each samples its own loss. Their mean, which is
+    the published model, is good only where they all have the same.
+
     Girolami and Calderhead, "Riemann Manifold Langevin and Hamiltonian Monte Carlo Methods",
     Journal of the Royal Statistical Society B 73 (2011).
     """

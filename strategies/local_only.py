@@ -8,6 +8,8 @@ class LocalOnly(OwnModels):
 
     The reported loss and accuracy are the mean over the clients' own models. The saved model is
     that of the client with the most samples.
+
+    Limit: a model that has seen one client's samples serves the common test set worse.
     """
 
     shares_model = False

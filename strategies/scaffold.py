@@ -1,4 +1,4 @@
-from typing import ClassVar, Literal
+from typing import Literal
 
 import torch
 from pydantic import PositiveFloat
@@ -6,7 +6,7 @@ from torch import Tensor
 
 from fedsim import Aggregate, Cohort, Federation, InputError, Replies, Server, Strategy, Update
 
-from .momentum import gradient_weight
+from .local_work import gradient_weight
 
 
 class Scaffold(Strategy):
@@ -17,7 +17,9 @@ class Scaffold(Strategy):
         "steps" (the paper's option II):     c_i <- c_i - c + (z - u) / (K lr)
         "gradient" (option I):               c_i <- grad f_i(z)
 
-    With momentum, K is the total weight of the gradients in those steps, as in FedNova.
+    With momentum, K is the total weight of the gradients in those steps, as in FedNova. The
+    gradient at z goes stale as a client moves on, so "gradient" collapses where momentum, Adam or
+    many steps carry it far.
 
     The server moves z by server_lr times the cohort's mean update, and keeps c = sum_i a_i c_i
     over all clients, where a_i is a client's share of the samples.
@@ -29,18 +31,19 @@ class Scaffold(Strategy):
     server_lr: PositiveFloat = 1.0
     """The server's learning rate."""
     control: Literal["steps", "gradient"] | None = None
-    """How a control is renewed. Left out: "steps" under plain SGD, and otherwise "gradient".
-    With momentum and hundreds of steps a round, choose "steps": "gradient" can collapse."""
+    """How a control is renewed. Left out: "steps"."""
 
     def check(self, federation: Federation) -> dict[str, str]:
-        if self.control == "steps" and federation.settings.optimizer != "sgd":
+        if self.control != "gradient" and federation.settings.optimizer != "sgd":
             raise InputError(
-                "strategy.control: with Adam the steps do not add up to the gradients. "
-                'Set strategy.control = "gradient".'
+                "client.optimizer: SCAFFOLD's controls need steps that are sums of gradients, and "
+                'Adam\'s are not. Set client.optimizer = "sgd". strategy.control = "gradient" '
+                "takes Adam, but is stable only with a few steps a round."
             )
         return {}
 
-    _state_is_mean_over: ClassVar[str | None] = "samples"
+    def _state_is_mean_over(self) -> str:
+        return "samples"
 
     def server_state(self, federation: Federation) -> dict[str, Tensor]:
         return {"control": torch.zeros_like(federation.start)}
@@ -54,7 +57,7 @@ class Scaffold(Strategy):
     def train(self, cohort: Cohort, z: Tensor) -> Update:
         own, common = cohort.state["control"], cohort.received["control"]
         delta = cohort.descend(z, linear=common - own).sub_(z)
-        if self.control == "steps" or (self.control is None and cohort.settings.is_plain_sgd):
+        if self.control != "gradient":
             weight = gradient_weight(cohort.steps, cohort.settings.momentum)
             change = torch.addcdiv(-common, delta, weight * cohort.lr, value=-1)
             renewed = own.add_(change)

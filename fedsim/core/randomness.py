@@ -4,8 +4,6 @@ No generator carries state from one draw to the next, so a draw does not depend 
 on the number of workers, on what else was drawn, or on whether the run was resumed.
 """
 
-import math
-import os
 import random
 import threading
 import zlib
@@ -78,18 +76,6 @@ def choose(count: int, population: int, seed: int, purpose: str, *counters: int)
         if len(distinct) >= count:
             return np.sort(distinct[np.argsort(first_seen)[:count]]).astype(np.int64)
         draws *= 2
-
-
-def secret_bits(shape: tuple[int, ...]) -> NDArray[np.uint64]:
-    """From the system's entropy, which no seed can repeat."""
-    return np.frombuffer(os.urandom(8 * math.prod(shape)), np.uint64).reshape(shape)
-
-
-def secret_normal(like: torch.Tensor) -> torch.Tensor:
-    bits = secret_bits((like.numel(),)) >> np.uint64(12)
-    uniform = torch.from_numpy((bits + 0.5) / 2**52)
-    normal: torch.Tensor = torch.special.ndtri(uniform)
-    return normal.view(like.shape).to(like)
 
 
 def seed_generator(generator: torch.Generator, seed: int, wide: bool) -> torch.Generator:

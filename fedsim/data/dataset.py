@@ -14,6 +14,12 @@ from fedsim.core.errors import InputError
 from fedsim.core.randomness import Integers, choose
 from fedsim.data.conformance import conform_to_spec
 from fedsim.data.lazy.store import LazySamples
+from fedsim.data.public_spec import (
+    no_public_samples,
+    public_samples,
+    with_categories_of,
+    with_pixel_range_of,
+)
 from fedsim.data.samples import ClientData, SampleStore
 from fedsim.data.source import AnalyticObjective, DataSource, RawData, Wanted
 from fedsim.data.spec import DataSpec
@@ -90,13 +96,44 @@ def load_dataset(source: DataSource, wanted: Wanted) -> Dataset:
         rows, held_out["validation"] = _hold_out(raw, rows, fraction, seed, "validation")
     train = raw.train if len(rows) == len(raw.train) else raw.train[rows]
     groups = None if raw.groups is None else raw.groups[rows]
-    spec = raw.spec
-    if (texts := raw.texts) is not None:
-        spec = spec.model_copy(update={"vocabulary": spec.vocabulary or texts.vocabulary(train)})
-        train = texts.encode(train, spec)
-        held_out = {split: texts.encode(samples, spec) for split, samples in held_out.items()}
-    spec = wanted.spec or with_statistics(spec, train, source.standardize)
+    if wanted.is_private and wanted.spec is None:
+        spec, train, held_out = _fitted_in_public(raw, train, held_out, source.standardize)
+    else:
+        spec, train, held_out = _encoded(raw, train, held_out, fitted_on=train)
+        spec = wanted.spec or with_statistics(spec, train, source.standardize)
     return Dataset(spec, train, held_out, groups, raw.objective)
+
+
+def _encoded(
+    raw: RawData, train: SampleStore, held_out: dict[str, SampleStore], fitted_on: SampleStore
+) -> tuple[DataSpec, SampleStore, dict[str, SampleStore]]:
+    """With token ids in place of texts."""
+    if (texts := raw.texts) is None:
+        return raw.spec, train, held_out
+    vocabulary = raw.spec.vocabulary or texts.vocabulary(fitted_on)
+    spec = raw.spec.model_copy(update={"vocabulary": vocabulary})
+    encoded: dict[str, SampleStore] = {n: texts.encode(held, spec) for n, held in held_out.items()}
+    return spec, texts.encode(train, spec), encoded
+
+
+def _fitted_in_public(
+    raw: RawData, train: SampleStore, held_out: dict[str, SampleStore], standardize: bool
+) -> tuple[DataSpec, SampleStore, dict[str, SampleStore]]:
+    """For a private run, whose specification is published with its model."""
+    public = public_samples(held_out)
+    raw = replace(raw, spec=with_pixel_range_of(public, raw.spec))
+    if public is None:
+        if raw.texts is not None and not raw.spec.vocabulary:
+            raise no_public_samples("the vocabulary", ", or give data.vocabulary")
+        if raw.spec.kind == "table":
+            raise no_public_samples("the table's specification")
+        if standardize and can_be_standardized(raw.spec, train):
+            raise no_public_samples("the scaling", ", or set data.standardize = false")
+    spec, train, held_out = _encoded(raw, train, held_out, fitted_on=public or train)
+    if public is not None and spec.categories:
+        spec, held_out = with_categories_of(public, spec, held_out | {"train": train})
+        train = held_out.pop("train")
+    return with_statistics(spec, public_samples(held_out) or train, standardize), train, held_out
 
 
 def _warn_of_unused_options(source: DataSource, raw: RawData) -> None:

@@ -76,6 +76,8 @@ class Wanted:
     format: int = FORMAT
     """The run's format. A run of format 1 keeps its old tokeniser and splits."""
     tokenizer: Tokenizer | None = None
+    is_private: bool = False
+    """Whether the specification must be fitted without a look at the clients' samples."""
     is_one_site: bool = False
     """Whether it is being summarised for a federation, and so may have a single class."""
 

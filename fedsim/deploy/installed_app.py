@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from fedsim.core.errors import InputError
+from fedsim.core.noise import FRESH_NOISE
 from fedsim.core.randomness import Integers
 from fedsim.core.storage.formats import FORMAT
 from fedsim.data.augmentation import Augmentation
@@ -19,6 +20,7 @@ from fedsim.data.samples import ClientData, SampleStore
 from fedsim.data.source import Wanted
 from fedsim.data.spec import DataSpec
 from fedsim.deploy.refusal import RefusalError
+from fedsim.experiments.runs.earlier_defaults import with_defaults_of
 from fedsim.experiments.runs.experiment import split_data
 from fedsim.experiments.scenario.draft import Draft
 from fedsim.experiments.scenario.scenario import Scenario, check_scenario
@@ -139,7 +141,9 @@ class InstalledApp:
             examples=assembled.examples,
             backend=scenario.runtime.backend,
             settings=terms.client,
-            strategy=scenario.strategy,
+            strategy=with_defaults_of(
+                terms.format, replace(scenario, client=terms.client)
+            ).strategy,
             stages=self._stages(enrolment, settings, sharing_of(scenario.strategy, model).shared),
             seed=terms.seed,
             data=data.mapped(lambda samples: samples.cast(model.layout.dtype)),
@@ -162,7 +166,8 @@ class InstalledApp:
             if not ((scales > 1e-6) & (scales < 1e6)).all():
                 raise RefusalError("it refuses noise whose scales lie beyond 1e-6 and 1e6")
             noise = privacy.noise_multiplier or 0.0
-            mechanism = Mechanism.of(privacy, noise, scales, secret=not settings.simulated)
+            source = terms.simulated_noise if settings.simulated else FRESH_NOISE
+            mechanism = Mechanism.of(privacy, noise, scales, source)
             disclosed = from_clients(privacy, layout, self.evaluates)
             disclosed |= from_recording(privacy, truth) if terms.recorded else set()
             # A simulated device hosts many clients, and has not seen the server's trial round.

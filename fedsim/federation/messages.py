@@ -39,6 +39,14 @@ SUMMED = (*COUNTS_OF_WORK, "bytes_down", "bytes_up")
 UPDATE, TRUTH = "update", "truth"
 
 
+def counts_of_work(
+    steps: Integers, steps_per_epoch: Integers, step_examples: Integers, full_examples: Integers
+) -> dict[str, Tensor]:
+    counts = steps / steps_per_epoch, steps, step_examples + full_examples, full_examples
+    named = zip(COUNTS_OF_WORK, counts, strict=True)
+    return {name: torch.from_numpy(np.asarray(values, np.float64)) for name, values in named}
+
+
 def to_record(values: dict[str, Any]) -> ArrayRecord:
     """Small arrays share a blob, because Flower spends 0.2 ms on each array of a record.
 

@@ -132,8 +132,9 @@ class Strategy(Options):
     pools_data: ClassVar[bool] = False
     """Whether all samples are given to one client, whatever the partition."""
 
-    _state_is_mean_over: ClassVar[str | None] = None
-    """Either "samples" or "clients", if all of `server_state` is a mean over those."""
+    def _state_is_mean_over(self) -> str | None:
+        """Either "samples" or "clients", if all of `server_state` is a mean over those."""
+        return None
 
     def _communicates(self) -> bool:
         """If not, the method's messages only keep the books, and count as no bytes."""

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedsim.core.noise import FRESH_NOISE
 from fedsim.core.randomness import Integers, seeded
 from fedsim.federation.messages import Report
 from fedsim.federation.node.node import Node
@@ -33,10 +34,8 @@ class _Observer(Stage):
     """For each client, its trained model before any noise, and its messages."""
     model_sized: tuple[str, ...] = ()
     logs: set[str] = field(default_factory=set)
-    stops_early: bool = False
 
     def after_descent(self, descent: Descent, result: Tensor) -> Tensor:
-        self.stops_early |= descent.tolerance is not None
         self._note(descent.training, {f"{descent.training.descents}/": result - descent.start})
         return result
 
@@ -59,7 +58,8 @@ class _Observer(Stage):
 def run_trial_round(setup: NodeSetup, coordinator: Coordinator, initial: ServerState) -> TrialRound:
     gate = coordinator.gate
     mechanism = gate.mechanism if isinstance(gate, PrivacyGate) else None
-    compares = mechanism is not None and not mechanism.secret  # a real device trains alone
+    # A real device trains alone.
+    compares = mechanism is not None and mechanism.source != FRESH_NOISE
     clients = np.flatnonzero(setup.data.sizes)[: _MOST_CLIENTS if compares else 1]
     data = setup.data.share(clients)
     seen = _Observer(notes_messages=mechanism is not None and not mechanism.on_client)
@@ -88,7 +88,7 @@ def run_trial_round(setup: NodeSetup, coordinator: Coordinator, initial: ServerS
             train(np.array([row]))
     mixes = any(not _agree(alone, together[client]) for client, alone in seen.steps.items())
     withheld = sorted(name for name in seen.logs if name not in report.logs)
-    return TrialRound(seen.model_sized, withheld, seen.stops_early, mixes)
+    return TrialRound(seen.model_sized, withheld, mixes)
 
 
 def _agree(one: dict[str, Tensor], other: dict[str, Tensor]) -> bool:

@@ -76,6 +76,8 @@ class LocalTraining:
         self.has_trained_shared = False
         self.work = Work.none_yet(len(clients), trainer.device)
         self.descents = 0
+        self.may_have_stopped_early = False
+        """Whether a stopping test or a strategy's own loop decided how much work was done."""
         widths = trainer.settings.batch_sizes(self.sizes)
         per_epoch = -(-self.sizes // widths)
         self.plan = LocalRun(
@@ -118,6 +120,7 @@ class LocalTraining:
         if trained == frozenset() or not run.steps.any():
             return self._on_device(start).expand(count, -1).clone()
         self.descents += 1
+        self.may_have_stopped_early |= tolerance is not None or procedure.loop is not None
         problem = self._problem(start, procedure.buffers, self._sent_buffers)
         loss = procedure.loss and BatchLoss(procedure.loss, self._other_models(problem.buffers))
         terms = sharing.whole_terms(terms)

@@ -90,3 +90,14 @@ def test_format_1_goes_on_with_the_pieces_of_words():
     assert resumed.spec.vocabulary == ("", "द", "ध", "न", "प")
     on_a_device = load_dataset(source, Wanted(spec=resumed.spec))
     assert resumed.train.inputs.tolist() == on_a_device.train.inputs.tolist() == [[4, 3], [1, 2]]
+
+
+@pytest.mark.parametrize("line", ['"{}","{}"', "{},{}", '"{}", "{}"', "{}, {}"])
+def test_spaces_are_characters_in_a_text_and_as_its_next_one(line):
+    pairs = [("to b", "e"), ("o be", " "), (" be ", "o"), ("be o", "r")]
+    Path("t.csv").write_text("\n".join(["text, label", *(line.format(*pair) for pair in pairs)]))
+    source = TextTable(path="t.csv", tokens="characters", length=4, test_fraction=0)
+    data = load_dataset(source, Wanted())
+    texts = ["".join(data.spec.vocabulary[token] for token in row) for row in data.train.inputs]
+    labels = [data.spec.classes[label] for label in data.train.targets]
+    assert list(zip(texts, labels, strict=True)) == pairs

@@ -84,6 +84,18 @@ def test_with_feedback_running_sums_still_lead_to_the_optimum(name, run):
     assert result.model.x.tolist() == pytest.approx([4, 4], abs=1e-3)
 
 
+@pytest.mark.parametrize("name", ["scaffold", "fedadmm", "feddyn"])
+def test_quantised_sums_of_the_clients_state_lead_to_the_optimum_by_default(name, run):
+    keys = on_quadratic(150, 0.1, centres=[0.0, 3.0, 9.0], condition=3) | {"compression.bits": 2}
+    result = run(keys | {"strategy.name": name, "client.epochs": 5})
+    assert result.model.x.tolist() == pytest.approx([4, 4], abs=1e-3)
+
+
+def test_a_strategy_without_such_sums_keeps_no_residual_of_quantisation(run):
+    folder = run(on_quadratic(1, 0.1) | {"compression.bits": 4}).folder
+    assert not [name for name in checkpoint(folder) if "residual" in name]
+
+
 @pytest.mark.parametrize(
     ("keys", "up", "down"),
     [

@@ -68,3 +68,15 @@ def test_what_cannot_be_played_is_refused(keys, message, run):
     Path("terms.csv").write_text("cost,min_effort,max_effort\n1,1,2\n")
     with pytest.raises(fedsim.InputError, match=message):
         run(SKEWED | keys)
+
+
+def test_a_client_column_decides_whose_terms_a_row_holds_in_each_round(run):
+    rows = ["2,1,1,7,7", "1,1,1,5,5", "1,0,1,2,2", "2,0,1,3,3"]
+    Path("terms.csv").write_text("\n".join(["round,Client,cost,min_effort,max_effort", *rows]))
+    keys = QUADRATIC | {"rounds": 2, "incentive.path": "terms.csv", "incentive.reward": 1}
+    live = {"model": Point(), "data": quadratics([0.0, 1.0])}
+    rounds = run(keys | {"server.log_clients": True}, **live).metrics
+    assert [row["clients"]["local_epochs"] for row in rounds] == [[2, 5], [3, 7]]
+    Path("terms.csv").write_text("client,cost,min_effort,max_effort\n1,1,1,2\n2,1,1,2\n")
+    with pytest.raises(fedsim.InputError, match=r"line 3.* from 0 to 1"):
+        run(keys, **live)

@@ -82,8 +82,14 @@ def test_scaffold_removes_the_drift_that_biases_fedavg(local, run):
 
 
 def test_scaffold_refuses_to_read_gradients_off_adams_steps(run):
-    with pytest.raises(InputError, match="do not add up"):
-        run({"strategy.name": "scaffold", "strategy.control": "steps", "client.optimizer": "adam"})
+    with pytest.raises(InputError, match="sums of gradients"):
+        run({"strategy.name": "scaffold", "client.optimizer": "adam"})
+
+
+@pytest.mark.parametrize("local", [{"client.momentum": 0.9}, {"client.clip_norm": 0.3}], ids=str)
+def test_scaffold_reads_its_controls_off_the_steps_of_any_sgd(local, run):
+    keys = {"strategy.name": "scaffold", "rounds": 3, "partition.kind": "dirichlet"} | local
+    assert_agree(run(keys).folder, run(keys | {"strategy.control": "steps"}).folder, 0)
 
 
 def test_centralized_training_ignores_the_partition_and_the_cohort(run):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import OWN_CLIENTS, QUADRATIC, Point, by_client, checkpoint, quadratics
+from support import OWN_CLIENTS, QUADRATIC, Point, by_client, checkpoint, on_quadratic, quadratics
 from torch import nn
 
 import fedsim
@@ -34,6 +34,7 @@ def test_the_authors_trajectories(case, backend, run):
     model = nn.Linear(3, 1, bias=False).double()
     model.load_state_dict({"weight": torch.tensor([PUBLISHED["z0"]], dtype=torch.float64)})
     options = {} if case["strategy"] == "fedadmm" else {"convexity": PUBLISHED["c"]}
+    options |= {"safeguard": False} if case["strategy"] == "fedadmm-insa" else {}
     keys = QUADRATIC | {
         "rounds": len(case["rounds"]),
         "client.lr": PUBLISHED["learning_rate"],
@@ -60,6 +61,23 @@ def test_partial_participation_reaches_the_optimum(name, run):
     keys |= {"client.lr": 0.3, "client.epochs": 5, "server.evaluate_every": 0}
     result = run(QUADRATIC | keys, model=Point(), data=quadratics([0.0, 3.0, 9.0]))
     assert result.model.x.item() == pytest.approx(4, abs=1e-6)
+
+
+@pytest.mark.parametrize(("lr", "steps", "least"), [(0.05, 1, 1), (0.05, 24, 0.25), (0.01, 3, 1)])
+def test_insa_lowers_a_penalty_only_as_far_as_the_local_steps_can_follow(lr, steps, least, run):
+    keys = on_quadratic(150, lr) | {"strategy.name": "fedadmm-insa", "client.epochs": steps}
+    result = run(keys)
+    assert min(row["penalty"] for row in result.metrics) >= least
+    assert result.summary["test_loss"] < 0.01
+
+
+def test_insa_raises_a_penalty_only_as_far_as_local_descent_is_stable(run):
+    class Raising(STRATEGY.resolve("fedadmm-insa")):
+        def next_penalty(self, penalty, primal, dual):
+            return 2 * penalty
+
+    rows = run(on_quadratic(6, 0.1), strategy=Raising()).metrics
+    assert [row["penalty"] for row in rows] == [2, 4, 8, 8, 8, 8]
 
 
 def test_absent_clients_keep_their_duals(run):

@@ -71,6 +71,27 @@ def test_feddyn_reaches_the_common_optimum(run):
     assert found == pytest.approx([0.5, 0.625, 0.6875])
 
 
+@pytest.mark.parametrize("schedule", ["constant", "cosine"])
+def test_feddyn_by_default_is_admm_with_a_penalty_that_follows_the_local_work(schedule, run):
+    """A plain loop in terms of the duals, for clients that take 1, 2 and 3 steps."""
+    centres, sizes, cohorts = [1.0, 2.0, 4.0], [1, 4, 5], [[0, 2], [1, 2], [0, 1], [0, 1, 2]]
+    z, duals, steps = 0, [0, 0, 0], [1, 2, 3]
+    for round, cohort in enumerate(cohorts):
+        lr = 0.2 * (1 if schedule == "constant" else (1 + math.cos(math.pi * round / 4)) / 2)
+        alphas = [0.4 / (lr * count) for count in steps]
+        weights, moves = [n * alpha for n, alpha in zip(sizes, alphas, strict=True)], {}
+        for i in cohort:
+            u = z
+            for _ in range(steps[i]):
+                u -= lr * (u - centres[i] + duals[i] + alphas[i] * (u - z))
+            moves[i], duals[i] = u - z, duals[i] + alphas[i] * (u - z)
+        z += sum(weights[i] * moves[i] for i in cohort) / sum(weights[i] for i in cohort)
+        z += sum(n * dual for n, dual in zip(sizes, duals, strict=True)) / sum(weights)
+    keys = {"strategy.name": "feddyn", "server.cohorts": cohorts, "rounds": 4, "client.lr": 0.2}
+    keys |= {"client.batch_size": 2, "client.lr_schedule": schedule}
+    assert point_after(run, keys, quadratics(centres, sizes)) == pytest.approx(z)
+
+
 def test_feddyn_divides_by_the_population_and_does_not_weigh(run):
     centres, sizes, cohorts = [1, 2, 4], [1, 2, 6], [[0, 2], [1, 2]]
     z, drifts, total = 0, [0, 0, 0], 0

@@ -62,13 +62,18 @@ def test_ipm_scales_the_mean_by_its_closed_form(name, run):
     assert result.model.x.item() == pytest.approx(1 + 3 * (5 - 2 - 3 * 2) / 5)
 
 
-def test_alie_shifts_by_the_papers_quantile_of_the_sample_deviation(run, caplog):
+def test_alie_shifts_by_the_papers_quantile_of_the_sample_deviation(run):
     honest, keys = (
         torch.arange(5.0, 25),
         {"adversary.kind": "alie", "adversary.clients": [*range(5)]},
     )
     wanted = honest.mean() - 5 / 25 * 0.253347 * honest.std()
     assert moved_to(run, keys, range(25)) == pytest.approx(wanted)
-    assert "no attack" not in caplog.text
-    assert moved_to(run, keys | {"adversary.clients": [0, 1]}, range(10)) == pytest.approx(5.5)
-    assert "no attack" in caplog.text
+
+
+@pytest.mark.parametrize(("hostile", "clients"), [(2, 10), (1, 3)])
+def test_alie_still_attacks_where_the_papers_quantile_is_not_above_zero(hostile, clients, run):
+    honest = torch.arange(float(hostile), clients)
+    keys = {"adversary.kind": "alie", "adversary.clients": [*range(hostile)]}
+    wanted = honest.mean() - hostile / clients * 1.5 * honest.std()
+    assert moved_to(run, keys, range(clients)) == pytest.approx(wanted)

@@ -42,7 +42,8 @@ class TextSource(DataSource):
     length: PositiveInt = 128
     """Tokens a text: a longer one is cut, and a shorter one padded."""
     words: PositiveInt = 20_000
-    """The size of the vocabulary, which is built from the training texts of all clients."""
+    """The size of the vocabulary, which is built from the training texts of all clients, or under
+    `[privacy]` from the server's own."""
     vocabulary: Path | None = None
     """A file with a word a line, to use in place of that."""
     stop_words: Literal["english", "none"] = "english"
@@ -146,7 +147,8 @@ class TextTable(TextSource):
             raise InputError(f"data.path: {self.path} holds no train.csv. Name the file itself.")
         if self.path.is_dir():
             _warn_of_other_tables(self.path, files)
-        table, *tests = (read_table(file, self.encoding, "data.encoding") for file in files)
+        keeps_spaces = self.tokens == "characters" and wanted.format > 2
+        table, *tests = (read_table(f, self.encoding, "data.encoding", keeps_spaces) for f in files)
         client = None if wanted.column is None else table.find(wanted.column, "partition.column")
         text, target = self._columns(table, client, wanted.predicts_next)
         train = _split_of(table, text, target, client)
@@ -217,7 +219,10 @@ def _warn_of_other_tables(folder: Path, used: list[Path]) -> None:
 def _split_of(table: Table, text: str, target: str | None, client: str | None) -> TextSplit:
     text = table.find(text, "data.text")
     if target is not None:
-        drop_rows_without(table, target := table.find(target, "data.target"))
+        labels = table.columns[target := table.find(target, "data.target")]
+        if labels.matching(r"(?s)..").any():  # they are names, and not each the next character
+            table.columns[target] = labels.stripped(labels.array)
+        drop_rows_without(table, target)
     groups = None if client is None else client_numbers(table, client)
     texts = tuple(table.columns[text])
     return TextSplit(texts, tuple(table.columns[target]) if target else ("",) * len(texts), groups)

@@ -44,6 +44,9 @@ class Cells:
         for chunk in self.array.chunks:
             yield from chunk.to_pylist()
 
+    def without_first_character(self) -> "Cells":
+        return Cells(pc.utf8_slice_codeunits(self.array, 1))
+
     def slice(self, start: int, length: int | None = None) -> "Cells":
         return Cells(self.array.slice(start, length))
 

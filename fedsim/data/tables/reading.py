@@ -38,7 +38,7 @@ class Table:
     path: Path
     delimiter: str
     columns: dict[str, "Cells"]
-    """Each column's cells, without surrounding spaces."""
+    """Each column's cells, as a rule without surrounding spaces."""
     lines: Integers
     """The line of the file on which each row starts."""
     header_line: int
@@ -92,6 +92,15 @@ class Table:
             cell = self.columns[column][row]
             raise InputError(f"{self.place(column, row)}: '{cell}' must be {wanted}.")
 
+    def by_client(self, column: str, clients: NDArray[np.float64], rows: Integers) -> Integers:
+        """These rows in the order of their `clients`, which must count from 0."""
+        numbers = np.arange(len(rows))
+        once = np.isin(numbers, np.unique(clients[rows], return_index=True)[1])
+        holds = np.ones(len(clients), np.bool_)
+        holds[rows] = once & np.isin(clients[rows], numbers)
+        self.require(column, holds, f"a number from 0 to {len(rows) - 1} that no other row has")
+        return rows[np.argsort(clients[rows])]
+
     def place(self, column: str, row: int) -> str:
         return f"{self.path}, line {self.lines[row]}, column '{column}'"
 
@@ -102,14 +111,17 @@ class Table:
         self.lines = self.lines[rows]
 
 
-def read_table(path: Path, encoding: str | None = None, key: str | None = None) -> Table:
+def read_table(
+    path: Path, encoding: str | None = None, key: str | None = None, keeps_spaces: bool = False
+) -> Table:
     """Read a table, skipping titles, comments, blank rows and columns, and repeated headers.
 
-    `key` is the option, if any, that sets `encoding`.
+    `key` is the option, if any, that sets `encoding`. With `keeps_spaces` the cells stay as they
+    were written, but for a column in which a space follows every delimiter.
     """
     from fedsim.data.tables.records import read_records
 
-    records = read_records(path, encoding, key)
+    records = read_records(path, encoding, key, keeps_spaces)
     first = records.first(SNIFFED_ROWS)
     start, header = find_header([cells for _, cells in first]) if first else (0, [])
     if not first or len(records.lines) + len(records.others) == start + 1:
@@ -137,7 +149,8 @@ def read_table(path: Path, encoding: str | None = None, key: str | None = None) 
             if looks_like_data(header, first_rows[1:]):
                 raise _no_header(f"{path}, line {line}", header)
             raise InputError(f"{path} has two columns called '{name}'. Rename or remove one.")
-        columns[name] = cells
+        is_padded = keeps_spaces and position > 0 and cells.matching(r"(?s)^ .").all()
+        columns[name] = cells.without_first_character() if is_padded else cells
     table = Table(path, records.delimiter, columns, records.lines, line, first_rows, tuple(unnamed))
     if len(table.lines) > 2 and ends_with_totals(list(columns.values())):
         logger.warning("%s: leaving out line %d, which holds totals.", path, table.lines[-1])

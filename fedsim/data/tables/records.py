@@ -33,7 +33,7 @@ _EXCEL_HINT = re.compile(rb'"?sep=([\t !#-~])"?[,;\t]*\n', re.IGNORECASE)
 
 @dataclass
 class Records:
-    """A file's records that are not blank, without the spaces around their cells."""
+    """A file's records that are not blank, as a rule without the spaces around their cells."""
 
     delimiter: str
     columns: list[Cells]
@@ -46,7 +46,8 @@ class Records:
     def first(self, count: int) -> list[Row]:
         """The first records, without comments of another width than the table's."""
         cells = zip(*(column.slice(0, count) for column in self.columns), strict=True)
-        regular = zip(self.lines[:count].tolist(), map(list, cells), strict=True)
+        stripped = ([cell.strip() for cell in row] for row in cells)
+        regular = zip(self.lines[:count].tolist(), stripped, strict=True)
         others = (row for row in self.others if not row[1][0].startswith("# "))
         return sorted([*regular, *islice(others, count)])[:count]
 
@@ -82,7 +83,7 @@ class Records:
         self.lines = lines[order]
 
 
-def read_records(path: Path, encoding: str | None, key: str | None) -> Records:
+def read_records(path: Path, encoding: str | None, key: str | None, keeps_spaces: bool) -> Records:
     content = read_utf8(path, memory() // _MEMORY_PER_BYTE, encoding, key)
     if not content.endswith(b"\n"):
         content += b"\n"
@@ -107,7 +108,7 @@ def read_records(path: Path, encoding: str | None, key: str | None) -> Records:
     del content
     is_regular = np.ones(count, np.bool_)
     is_regular[list(others)] = False
-    columns = [Cells.stripped(arrays.pop(0)) for _ in range(width)]
+    columns = [(Cells if keeps_spaces else Cells.stripped)(arrays.pop(0)) for _ in range(width)]
     rows = list(zip(lines[~is_regular].tolist(), others.values(), strict=True))
     filled = list(compress(rows, map(any, others.values())))
     records = Records(delimiter, columns, lines[is_regular], filled, spanning)

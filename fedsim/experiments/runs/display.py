@@ -24,7 +24,8 @@ def headline_metrics(row: dict[str, Any]) -> dict[str, str]:
     values |= personal or {"personal loss": row.get("personal_loss")}
     values["own models"] = row.get(f"own_{split}_accuracy")
     values["consensus distance"] = row.get("consensus_distance")
-    values["epsilon" if row.get("secret_noise") else "epsilon (simulated)"] = row.get("epsilon")
+    is_secret = row.get("secret_noise")
+    values["epsilon" if is_secret else "epsilon (seeded, so not private)"] = row.get("epsilon")
     values["relative entropy"] = row.get("risk_relative_entropy")
     return {label: f"{value:#.4g}" for label, value in values.items() if value is not None}
 
@@ -76,7 +77,8 @@ class Display:
             return
         text = _in_a_line(row) + (f"  (before it: {_in_a_line(before)})" if before else "")
         if self._bar is None:
-            line = f"round {row['round']}/{self._rounds}  {text}  {row['seconds']:.3f} s"
+            line = f"round {row['round']}/{self._rounds}  {text}"
+            line += f"  {row['seconds']:.3f} s" if "seconds" in row else ""
             print(line, file=sys.stderr, flush=True)  # rich takes longer than a small round
             return
         if any(f"{split}_loss" in row for split in (*_HELD_OUT, "personal")):

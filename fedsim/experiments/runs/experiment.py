@@ -10,6 +10,7 @@ import torch
 from fedsim.core import user_code
 from fedsim.core.errors import blame_input
 from fedsim.core.limits import within_memory
+from fedsim.core.noise import NoiseSource
 from fedsim.core.randomness import Integers
 from fedsim.core.storage.formats import FORMAT
 from fedsim.data.augmentation import Augmentation
@@ -19,7 +20,13 @@ from fedsim.data.remote import Remote
 from fedsim.data.reuse import reused
 from fedsim.data.samples import ClientData, SampleStore
 from fedsim.data.spec import DataSpec
+from fedsim.experiments.runs import private_runs
 from fedsim.experiments.runs.division import divide_model, division_notes
+from fedsim.experiments.runs.earlier_defaults import (
+    fits_in_public,
+    has_earlier_defaults,
+    with_defaults_of,
+)
 from fedsim.experiments.runs.fingerprints import Fingerprints
 from fedsim.experiments.runs.footprint import require_room_for_training
 from fedsim.experiments.runs.pipeline import build_scheduler, build_stages
@@ -60,6 +67,7 @@ class Experiment:
     format: int
     """That of the run folder. A run that began under an older one keeps its random streams."""
     fingerprints: Fingerprints
+    noise: NoiseSource
 
     @property
     def blueprint(self) -> Blueprint:
@@ -76,20 +84,30 @@ class Experiment:
         remote: Remote | None = None,
         *,
         format: int = FORMAT,
+        noise_key: str | None = None,
     ) -> "Experiment":
         """`start` replaces the initial weights of the scenario's model.
 
         With `remote` no data is read, and the clients of `setup` hold made-up samples.
         """
+        scenario = with_defaults_of(format, scenario)
+        noise = private_runs.noise_source(scenario, remote is not None, noise_key)
         with within_memory("This scenario", "Use less data, fewer clients or a smaller model."):
-            return cls._prepare(scenario, start, remote, format)
+            return cls._prepare(scenario, start, remote, format, noise)
 
     @classmethod
     def _prepare(
-        cls, scenario: Scenario, start: StoredWeights | None, remote: Remote | None, format: int
+        cls,
+        scenario: Scenario,
+        start: StoredWeights | None,
+        remote: Remote | None,
+        format: int,
+        noise: NoiseSource,
     ) -> "Experiment":
         fingerprints = Fingerprints.of(scenario.document)  # before a long load leaves time to edit
         scenario.runtime.check()
+        if not has_earlier_defaults(format):
+            private_runs.refuse_what_bypasses_the_noise(scenario)
         if scenario.runtime.tensorboard:
             require_tensorboard()
         data, owners, clients = (
@@ -153,10 +171,21 @@ class Experiment:
             pooled_parts=pooled,
             whole_set_metrics=metrics,
         )
-        scheduler = build_scheduler(scenario, evaluator, remote is not None)
+        if not has_earlier_defaults(format):
+            private_runs.require_source_of_buffers(scenario, evaluator)
+        scheduler = build_scheduler(scenario, evaluator, remote is not None, noise)
         sections = {name: getattr(scenario, name, None) for name in SECTIONS}
         present = {name: section for name, section in sections.items() if section is not None}
-        context = StageContext(evaluator, scheduler, data.spec, shares, remote is not None, present)
+        context = StageContext(
+            evaluator=evaluator,
+            scheduler=scheduler,
+            spec=data.spec,
+            is_spec_public=remote is None and fits_in_public(format, scenario),
+            data=shares,
+            on_devices=remote is not None,
+            sections=present,
+            noise=noise,
+        )
         requested = build_stages(context)
         if byzantine.stages:
             updates = (
@@ -164,7 +193,7 @@ class Experiment:
                 if isinstance(strategy, AsyncStrategy)
                 else federation.cohort_size
             )
-            byzantine.check(clients, updates, requested)
+            byzantine.check(updates, requested)
         stages = (*([] if strategy.pools_data else byzantine.stages), *requested)
         coordinator = Coordinator(federation, strategy, scheduler, stages, evaluator)
         with blame_input("strategy.name: setting the strategy up failed", "Correct it."):
@@ -219,6 +248,7 @@ class Experiment:
             remote,
             format,
             fingerprints,
+            noise,
         )
 
 
@@ -238,7 +268,8 @@ def _whole_set_metrics(
 
 def split_data(scenario: Scenario, format: int = FORMAT) -> tuple[Dataset, Integers, int]:
     """The data, the owner of each training sample, and the number of clients."""
-    given = scenario.data, scenario.wanted_of_data(format)
+    wanted = replace(scenario.wanted_of_data(format), is_private=fits_in_public(format, scenario))
+    given = scenario.data, wanted
     load = partial(load_dataset, *given)
     # A user's function may give other data when it is asked again, which a sweep must find out.
     data = load() if user_code.has_run() else reused("data", load, given)

@@ -3,7 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from fedsim.core.errors import InputError
+from fedsim.core.noise import NoiseSource
 from fedsim.experiments.scenario.scenario import Scenario
 from fedsim.federation.schedulers.asynchronous import AsynchronousScheduler
 from fedsim.federation.schedulers.base import Scheduler
@@ -18,6 +21,7 @@ from fedsim.federation.stages.base import Stage
 from fedsim.federation.stages.compression.compressor import Compressor
 from fedsim.federation.stages.context import StageContext
 from fedsim.federation.stages.gate import Gate
+from fedsim.federation.stages.privacy.plan import is_amplified
 from fedsim.federation.stages.privacy.stages import privacy_stages
 from fedsim.federation.stages.recording.recorder import recording_stages
 from fedsim.federation.stages.secure.plan import secure_stage
@@ -26,7 +30,7 @@ from fedsim.federation.strategy_kinds import AsyncStrategy, SelectingStrategy
 # By section, in the order in which a client's message passes through them.
 _STAGES: dict[str, Callable[[Any, StageContext], list[Stage]]] = {
     "privacy": privacy_stages,
-    "compression": lambda codec, _: [Compressor(codec)],
+    "compression": lambda codec, context: [Compressor.of(codec, context)],
     "record": recording_stages,
 }
 
@@ -38,13 +42,18 @@ def build_stages(context: StageContext) -> list[Stage]:
     return [*stages, secure_stage(context, stages)] if is_secure else stages
 
 
-def build_scheduler(scenario: Scenario, evaluator: Evaluator, on_devices: bool) -> Scheduler:
+def build_scheduler(
+    scenario: Scenario, evaluator: Evaluator, on_devices: bool, noise: NoiseSource
+) -> Scheduler:
     federation, server, strategy = evaluator.federation, evaluator.settings, scenario.strategy
     is_async, common = isinstance(strategy, AsyncStrategy), (federation, server, scenario.rounds)
     devices, clock = scenario.devices or (SimulatedDevices() if is_async else None), None
     if devices is not None and not on_devices and not strategy.pools_data:
         clock = devices.clock(len(federation.sizes), scenario.seed, server.deadline)
     scheduler: Scheduler = SynchronousScheduler(*common)
+    if scenario.privacy and is_amplified(scenario.privacy, server, on_devices or bool(devices)):
+        (secret,) = noise.bits(np.array([scenario.seed], np.uint64)).tolist()
+        scheduler = SynchronousScheduler(*common, cohort_seed=secret)
     if isinstance(strategy, AsyncStrategy):
         scheduler = AsynchronousScheduler(*common, strategy.buffer_size, clock)
     elif isinstance(strategy, SelectingStrategy):

@@ -57,11 +57,13 @@ def summarise_run(status: str, rounds: int, rows: list[dict[str, Any]]) -> dict[
     """`rounds` is how many the model has had; a diverged round's row counts only as work."""
     finished = [row for row in rows if row["round"] <= rounds]
     latest = {k: v for row in finished for k, v in row.items() if k.startswith(_EVALUATED)}
+    # The rows of a run with secret cohorts have none of these.
+    totals = (*SUMMED, "seconds") if not rows or "seconds" in rows[0] else ()
     return {
         "status": status,
         "rounds": rounds,
         **latest,
-        **{name: sum(row.get(name, 0) for row in rows) for name in (*SUMMED, "seconds")},
+        **{name: sum(row.get(name, 0) for row in rows) for name in totals},
         **{name: sum(row[name] for row in rows) for name in _OPTIONAL if rows and name in rows[0]},
         "void_rounds": sum("void" in row for row in rows),
         "rejected_updates": sum(len(row.get("rejected", ())) for row in rows),
@@ -102,10 +104,10 @@ def write_results(
         summary |= summarise_devices(folder.read_json(folder.manifest)["devices"], rows)
     for stage in experiment.coordinator.stages:
         summary |= stage.summary()
-    if population := survey(experiment, state, summary["gradient_evaluations"], status):
+    if population := survey(experiment, state, summary.get("gradient_evaluations", 0), status):
         folder.write_json(folder.population, population)
         summary |= tails(population)
-    has_samples = experiment.remote is None or experiment.remote.held_out
+    has_samples = _may_show_clients_samples(experiment) or "test" in evaluator.held_out
     if (
         status == "completed"
         and has_samples
@@ -117,6 +119,11 @@ def write_results(
     return Result(folder.path, summary, rows, module)
 
 
+def _may_show_clients_samples(experiment: Experiment) -> bool:
+    privacy = experiment.scenario.privacy
+    return experiment.remote is None and not (privacy and privacy.adds_noise)
+
+
 def _inspect(
     experiment: Experiment, module: nn.Module, title: str, folder: RunFolder
 ) -> dict[str, Any]:
@@ -125,7 +132,7 @@ def _inspect(
         return {}
     own = experiment.setup.data.samples
     test = _some_in_memory(experiment.coordinator.evaluator.held_out.get("test", own))
-    train = _some_in_memory(own) if experiment.remote is None else test
+    train = _some_in_memory(own) if _may_show_clients_samples(experiment) else test
     trained = Trained(module, experiment.assembled.model.task, experiment.spec, train, test, title)
     with torch.no_grad(), seeded(experiment.scenario.seed, "inspection"):
         if can_draw_fit(experiment.spec) and trained.task.gives_predictions:

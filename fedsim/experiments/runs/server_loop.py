@@ -13,6 +13,7 @@ from fedsim.core.errors import RunError, abridge
 from fedsim.experiments.run_folder import RunFolder
 from fedsim.experiments.runs.checkpoint import Checkpoints
 from fedsim.experiments.runs.display import Display
+from fedsim.experiments.runs.divergence import DivergedError, advice
 from fedsim.experiments.runs.experiment import Experiment
 from fedsim.experiments.runs.overview import overview
 from fedsim.experiments.runs.signals import Signals
@@ -26,10 +27,6 @@ _LOSSES_WITHOUT_PROGRESS = 3
 _TRIES_FOR_A_QUORUM = 3
 
 Callback = Callable[[dict[str, Any]], object]
-
-
-class DivergedError(RunError):
-    """Training produced numbers that are not finite."""
 
 
 class ServerLoop:
@@ -103,10 +100,12 @@ class ServerLoop:
                 if result.outcome.is_divergence:
                     raise DivergedError(
                         f"The run diverged in round {row['round']}: {result.outcome.value}. The "
-                        "model from before that round is kept. Lower client.lr, or set "
-                        "client.clip_norm."
+                        "model from before that round is kept. "
+                        + advice(self._experiment, row["round"])
                     )
                 if any(isinstance(answer, bool | np.bool_) and answer for answer in answers):
+                    if not result.schedule.evaluates:
+                        self._evaluate_last_round(nodes)
                     break
                 if time.monotonic() - self._saved_at >= interval:
                     self._save(nodes)
@@ -120,6 +119,10 @@ class ServerLoop:
         self._save(nodes)
         if self.state.round == self._experiment.scenario.rounds:
             self._checkpoints.keep_only_the_one_in_use()
+
+    def _evaluate_last_round(self, nodes: Nodes) -> None:
+        scores, self.state = self._experiment.coordinator.evaluate(self.state, nodes)
+        self._folder.amend_metrics(scores)
 
     def _run_round(self, nodes: Nodes) -> RoundResult:
         """A round that devices left without its quorum is not skipped, but tried again."""

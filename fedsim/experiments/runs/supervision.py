@@ -3,21 +3,24 @@
 import logging
 import shlex
 from contextlib import nullcontext, suppress
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from fedsim.core.errors import InputError, RunError, explain
 from fedsim.core.storage.disk_space import UNWRITABLE, cannot_write
 from fedsim.experiments.run_folder import RunFolder
 from fedsim.experiments.runs.display import Display
+from fedsim.experiments.runs.divergence import DivergedError, require_bounded_loss
 from fedsim.experiments.runs.experiment import Experiment
-from fedsim.experiments.runs.loss_growth import mention_divergence
 from fedsim.experiments.runs.manifest import record_files
+from fedsim.experiments.runs.private_runs import forget_key, store_key
 from fedsim.experiments.runs.request import Request
 from fedsim.experiments.runs.result import Result, summarise_run, write_results
-from fedsim.experiments.runs.server_loop import DivergedError, ServerLoop
+from fedsim.experiments.runs.server_loop import Callback, ServerLoop
 from fedsim.experiments.runs.signals import Signals
 from fedsim.experiments.runs.tensorboard import Board
 from fedsim.federation.server.nodes import Nodes
+from fedsim.federation.stages.privacy.ledger import BudgetSpentError
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +29,21 @@ class Connection(NamedTuple):
     nodes: Nodes
     description: str
     resume_command: str
+
+
+@dataclass
+class _UsersCallback:
+    """What it raises is the caller's own signal, such as Optuna's `TrialPruned`, and no fault."""
+
+    function: Callback
+    raised: Exception | None = None
+
+    def __call__(self, row: dict[str, Any]) -> object:
+        try:
+            return self.function(row)
+        except Exception as error:
+            self.raised = error
+            raise
 
 
 def serve_run(
@@ -38,7 +56,8 @@ def serve_run(
     rounds = experiment.scenario.rounds
     display = Display(rounds, request.quiet)
     board = Board(folder.tensorboard) if experiment.scenario.runtime.tensorboard else None
-    callbacks = [callback for callback in (board, request.callback) if callback is not None]
+    own = request.callback and _UsersCallback(request.callback)
+    callbacks = [callback for callback in (board, own) if callback is not None]
     loop = ServerLoop(experiment, folder, display, signals, callbacks)
     if loop.state.round > rounds:
         raise InputError(f"rounds: the run has already had {loop.state.round}. Give at least that.")
@@ -46,9 +65,13 @@ def serve_run(
 
     def finish(status: str) -> Result:
         with signals.deferred():
-            return write_results(status, experiment, loop.state, folder, request.curves)
+            result = write_results(status, experiment, loop.state, folder, request.curves)
+            if loop.state.round == rounds:
+                forget_key(folder)
+            return result
 
     try:
+        store_key(folder, experiment.noise)
         record_files(folder, experiment, loop.state.round)
         rows = folder.read_metrics()[: loop.state.round]
         folder.write_json(folder.summary, summarise_run("running", loop.state.round, rows))
@@ -56,8 +79,11 @@ def serve_run(
             loop.run(
                 connection.nodes, connection.description, min(request.stop_after or rounds, rounds)
             )
+        require_bounded_loss(experiment, folder.read_metrics())
         result = finish("completed" if loop.state.round == rounds else "stopped")
-        mention_divergence(experiment, result.summary)
+    except BudgetSpentError as spent:
+        logger.warning("%s The run ends after round %d.", spent, loop.state.round)
+        return finish("stopped")
     except KeyboardInterrupt:
         with suppress(OSError):
             finish("completed" if loop.state.round == rounds else "stopped")
@@ -68,8 +94,11 @@ def serve_run(
             finish("diverged")
         raise
     except Exception as error:
+        is_the_callers = own is not None and error is own.raised
         with suppress(OSError):
-            finish("failed")
+            finish("stopped" if is_the_callers else "failed")
+        if is_the_callers:
+            raise
         cause = str(error).rstrip() if isinstance(error, InputError | RunError) else explain(error)
         if isinstance(error, OSError) and error.errno in UNWRITABLE:
             cause = cannot_write(folder.path, error)

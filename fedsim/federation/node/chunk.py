@@ -2,11 +2,9 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-import torch
 from torch import Tensor
 
-from fedsim.federation.messages import ENGINE_PREFIX, Assignment, Broadcast
+from fedsim.federation.messages import ENGINE_PREFIX, Assignment, Broadcast, counts_of_work
 from fedsim.federation.node.kept_state import kept_as_state, kept_in
 from fedsim.federation.stages.base import Outgoing
 from fedsim.federation.strategy import Update
@@ -51,13 +49,9 @@ class Chunk:
     def outgoing(self, model: Tensor, update: Update) -> Outgoing:
         """What the clients would send and store now, before the stages."""
         training, work = self.training, self.training.work
-        counts = {
-            "local_epochs": work.steps / training.plan.steps_per_epoch,
-            "local_steps": work.steps,
-            "gradient_evaluations": work.step_examples + work.full_examples,
-            "criterion_evaluations": work.full_examples,
-        }
-        logs = {name: torch.from_numpy(np.asarray(v, np.float64)) for name, v in counts.items()}
+        logs = counts_of_work(
+            work.steps, training.plan.steps_per_epoch, work.step_examples, work.full_examples
+        )
         logs["local_loss"] = work.loss_sum.cpu() / logs["local_steps"]
         state = self.engine_state | kept_as_state(training.kept)
         sent = update.send, update.log, logs, *training.buffers, training.attachments

@@ -173,7 +173,7 @@ class Node:
         # From here on the reply is made of `outgoing` alone.
         needs_model |= "model" in outgoing.compressed  # which is coded as a difference from it
         down, keep = traffic.bytes_down(broadcast, own, needs_model), update.keep | outgoing.state
-        report = self._summed(sums, chunk, own, outgoing, down, keep)
+        report = self._summed(sums, own, outgoing, down, keep)
         good = rows_where(report.accepted)
         self.states.propose(own.clients[good], {name: rows[good] for name, rows in keep.items()})
         return report
@@ -190,14 +190,11 @@ class Node:
         answers = self._strategy.poll(cohort, broadcast.parameters.clone())
         update = Update(named_tensors(answers, "poll", len(cohort)))
         outgoing = replace(chunk.outgoing(broadcast.parameters, update), floats=None, integers=None)
-        return self._summed(
-            sums, chunk, own, outgoing, traffic.bytes_down(broadcast, own, True), {}
-        )
+        return self._summed(sums, own, outgoing, traffic.bytes_down(broadcast, own, True), {})
 
     def _summed(
         self,
         sums: UpdateAccumulator,
-        chunk: Chunk,
         own: Assignment,
         outgoing: Outgoing,
         down: int,
@@ -209,7 +206,7 @@ class Node:
         ones, late = torch.ones(len(clients), dtype=torch.float64), np.zeros(len(clients), np.bool_)
         work = outgoing.work | {"bytes_down": down * ones, "bytes_up": up * ones}
         if own.timing is not None:
-            gradients = chunk.training.work.step_examples + chunk.training.work.full_examples
+            gradients = work["gradient_evaluations"]
             work[CLIENT_SECONDS], late = simulated_seconds(own.timing, down, gradients, up)
         return sums.summed(clients, replace(outgoing, work=work), keep.values(), late)
 

@@ -62,11 +62,11 @@ class Clock:
 
 
 def simulated_seconds(
-    timing: Tensor, bytes_down: int, gradients: Integers, bytes_up: int
+    timing: Tensor, bytes_down: int, gradients: Tensor, bytes_up: int
 ) -> tuple[Tensor, NDArray[np.bool_]]:
     """Each client's time for its round, and whether that passes the deadline."""
     down, speed, up, deadline = timing.cpu().T
-    seconds = bytes_down / down + torch.from_numpy(gradients) / speed + bytes_up / up
+    seconds = bytes_down / down + gradients / speed + bytes_up / up
     return seconds, (seconds > deadline).numpy()
 
 

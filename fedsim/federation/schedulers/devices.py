@@ -94,15 +94,12 @@ class SimulatedDevices(Options):
                 "clients. Give a row for each."
             )
         columns = {name: numbers.column(header) for name, header in headers.items()}
-        clients = columns.pop("client", np.arange(population))
+        order = np.arange(population)
         if "client" in headers:
-            once = np.isin(np.arange(population), np.unique(clients, return_index=True)[1])
-            known = np.isin(clients, np.arange(population))
-            wanted = f"a number from 0 to {population - 1} that no other row has"
-            table.require(headers["client"], once & known, wanted)
+            order = table.by_client(headers["client"], columns.pop("client"), order)
         for name, values in columns.items():
             table.require(headers[name], *_allowed(name, values))
-        return {name: values[np.argsort(clients)] for name, values in columns.items()}
+        return {name: values[order] for name, values in columns.items()}
 
 
 def _allowed(trait: str, values: Values) -> tuple[NDArray[np.bool_], str]:

@@ -1,6 +1,6 @@
 """Synchronous rounds: a sampled cohort trains from the newest model, and the server waits."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -19,6 +19,8 @@ class SynchronousScheduler(Scheduler):
     federation: Federation
     settings: ServerSettings
     rounds: int
+    cohort_seed: int | None = field(default=None, repr=False, kw_only=True)
+    """In place of the scenario's, for cohorts that must be secret."""
 
     def schedule(self, state: ServerState, nodes: Nodes) -> Schedule:
         return self.schedule_of(state, self._sampled(state.round + 1))
@@ -42,7 +44,8 @@ class SynchronousScheduler(Scheduler):
         return np.flatnonzero(self.federation.sizes.numpy())
 
     def _sampled(self, round: int) -> Integers:
-        return self.settings.cohort(self.federation.seed, round, len(self.federation.sizes))
+        seed = self.federation.seed if self.cohort_seed is None else self.cohort_seed
+        return self.settings.cohort(seed, round, len(self.federation.sizes))
 
     def judge(self, schedule: Schedule, responses: Responses) -> Outcome:
         accepted = len(responses.accepted)

@@ -92,7 +92,8 @@ class Coordinator:
         before, responses = result.state, result.responses
         replies = self.gate.replies(responses.reports, self.federation, server.round)
         aggregate = self.calls.aggregate(server, replies, before)
-        buffers = self.gate.buffers(before.buffers, _merged(before.buffers, responses.reports))
+        merged = _merged(before.buffers, responses.reports)
+        buffers = self.gate.buffers(merged, aggregate.model.detach(), server.round)
         if aggregate.buffers is not None:
             buffers = self.federation.layout.buffers_from(aggregate.buffers.reshape(-1))
         after = replace(

@@ -16,9 +16,9 @@ class Growth:
 
     def applied(self, state: ServerState, initial: ServerState, strategy: Strategy) -> ServerState:
         """The new client is in its initial state, so a mean over all moves toward that."""
-        if strategy._state_is_mean_over is None:
+        if strategy._state_is_mean_over() is None:
             return state
-        by_samples = strategy._state_is_mean_over == "samples"
+        by_samples = strategy._state_is_mean_over() == "samples"
         share = self.share_of_samples if by_samples else self.share_of_clients
         means = {n: initial.strategy[n].lerp(mean, share) for n, mean in state.strategy.items()}
         return replace(state, strategy=means)
@@ -26,7 +26,7 @@ class Growth:
 
 def require_room_to_grow(strategy: Strategy, initial: ServerState, keeps_state: bool) -> None:
     """`keeps_state` says whether the strategy's clients do."""
-    is_known = strategy._state_is_mean_over and type(strategy).__module__.startswith("fedsim.")
+    is_known = strategy._state_is_mean_over() and type(strategy).__module__.startswith("fedsim.")
     if initial.rows or (keeps_state and initial.strategy and not is_known):
         raise InputError(
             "--start-with: this strategy's state on the server depends on who its clients are, so "

@@ -21,6 +21,7 @@ _OF_DEVICES = ("participants", "device_metrics", "unevaluated")
 class RoundLog:
     def __init__(self, coordinator: Coordinator) -> None:
         self._scheduler = coordinator.scheduler
+        self._hides_cohort = coordinator.gate.hides_cohort
         self._logs_clients = coordinator.evaluator.settings.log_clients
         self._reserved = {*_OCCASIONAL, *_OF_DEVICES, *coordinator.evaluator.metric_names()}
         self._reserved.update(coordinator.scheduler.occasional_metrics)
@@ -31,6 +32,9 @@ class RoundLog:
     def row(self, result: RoundResult, seconds: float) -> dict[str, Any]:
         """Work is summed over all who trained; other logs are averaged over those accepted."""
         schedule, responses = result.schedule, result.responses
+        if self._hides_cohort:  # whose size the counts of work, the bytes and the time would show
+            public = {"round": schedule.round, "lr": schedule.lr} | result.metrics
+            return public | self._named(result.strategy_log, public.keys())
         reports = [report for report in responses.reports if len(report.clients)]
         clients = np.concatenate([np.empty(0, np.int64), *(report.clients for report in reports)])
         order = np.argsort(clients)

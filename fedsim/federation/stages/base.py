@@ -67,7 +67,6 @@ class TrialRound:
     model_sized: tuple[str, ...]
     """Its messages that have the model's size and type."""
     withheld_logs: list[str]
-    stops_early: bool
     mixes_clients: bool
     """Whether a client's message depends on those that train with it; tried only under privacy."""
 

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from torch import Tensor
+
 from fedsim.federation.cohort import Cohort
 from fedsim.federation.messages import Report
 from fedsim.federation.replies import Replies
@@ -72,9 +74,14 @@ class Gate(Stage):
     def replies(self, reports: list[Report], federation: Federation, round: int) -> Replies:
         return Replies(reports, federation.total_samples)
 
-    def buffers(self, before: Buffers, merged: Buffers) -> Buffers:
-        """Those of the published model."""
+    def buffers(self, merged: Buffers, parameters: Tensor, round: int) -> Buffers:
+        """Those of the published model, which has these parameters."""
         return merged
+
+    @property
+    def hides_cohort(self) -> bool:
+        """Whether the metrics must leave out all that shows how many took part."""
+        return False
 
     def overrule(self, outcome: Outcome) -> Outcome:
         """The round's outcome, given the scheduler's."""

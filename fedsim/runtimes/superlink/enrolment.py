@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from fedsim.core import user_code
 from fedsim.core.errors import InputError
+from fedsim.core.noise import FRESH_NOISE, SecretNoise, SeededNoise
 from fedsim.core.randomness import Integers
 from fedsim.core.tensor_groups import flatten, group
 from fedsim.federation.messages import from_record, to_record
@@ -57,6 +58,8 @@ class Terms(BaseModel):
     secure_aggregation: bool = False
     format: int = 1
     """That of the run's folder. A server of format 1 does not say."""
+    simulated_noise: SeededNoise | SecretNoise = FRESH_NOISE
+    """Only a simulated device draws from it."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,8 @@ class Enrolment:
     @classmethod
     def of(cls, blueprint: Blueprint, setup: NodeSetup, run: str) -> "Enrolment":
         recorder = next((s for s in setup.stages if isinstance(s, Recorder)), Recorder({}, False))
-        scales = next((s.scales for s in setup.stages if isinstance(s, Mechanism)), torch.ones(1))
+        mechanism = next((s for s in setup.stages if isinstance(s, Mechanism)), None)
+        scales = mechanism.scales if mechanism else torch.ones(1)
         runtime = {
             key: blueprint.document["runtime"][key]
             for key in ("device", "backend", "state_megabytes")
@@ -90,6 +94,7 @@ class Enrolment:
             simulated=simulated,
             secure_aggregation=blueprint.document["server"]["secure_aggregation"],
             format=setup.format,
+            simulated_noise=mechanism.source if mechanism else FRESH_NOISE,
         )
         start, buffers = setup.model.read()
         return cls(App.of(blueprint, setup), terms, start, buffers, scales, np.empty(0, np.int64))

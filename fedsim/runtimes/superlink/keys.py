@@ -2,7 +2,6 @@
 
 import datetime
 import ipaddress
-import os
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -13,19 +12,13 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from fedsim.core.errors import InputError
+from fedsim.core.storage.atomic import write_secret
 from fedsim.core.storage.text_files import read_bytes
 
 AUTHORITY, CERTIFICATE, SERVER_KEY, DEVICE_KEY = "ca.crt", "server.crt", "server.key", "device.key"
 
 _VALID = datetime.timedelta(days=3650)
 _CLOCK_SLACK = datetime.timedelta(days=2)
-
-
-def write_secret(path: Path, content: bytes) -> None:
-    """Readable by its owner alone from the first byte on."""
-    path.unlink(missing_ok=True)
-    with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-        file.write(content)
 
 
 def write_certificates(folder: Path, hosts: Iterable[str]) -> None:

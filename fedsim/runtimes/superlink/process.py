@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import httpx
 
+from fedsim.core.storage.atomic import write_secret
 from fedsim.runtimes.flower_internals.link import Control
 from fedsim.runtimes.superlink import keys
 from fedsim.runtimes.superlink.children import Child, free_port
@@ -36,7 +37,7 @@ def superlink(scratch: Path) -> Iterator[SuperLink]:
     """
     keys.write_certificates(scratch, [])
     port, secret = free_port(), os.urandom(32)
-    keys.write_secret(scratch / "secret", secret)
+    write_secret(scratch / "secret", secret)
     options = {
         "host": "127.0.0.1",
         "port": port,

@@ -12,7 +12,7 @@ from fedsim.federation.messages import Report, from_record
 from fedsim.runtimes.host import Host
 
 KEYS = {"rounds": 2, "partition.kind": "column", "client.batch_size": 4}
-KEYS |= {"privacy.noise_multiplier": 1.0, "data.standardize": False}
+KEYS |= {"privacy.noise_multiplier": 1.0, "privacy.noise_seed": 0}
 ON_CLIENT = {"privacy.noise_at": "client"}
 POISSON = {"server.sampling": "poisson", "server.clients_per_round": 2}
 CLIP_ONLY = QUADRATIC | {"privacy.noise_multiplier": 0, "privacy.clip_norm": 0.5, "client.lr": 1}
@@ -93,7 +93,7 @@ def differences(one, other):
         (POISSON | {"server.clients_per_round": 3, "strategy.name": "fedadam"}, set()),
         (ON_CLIENT | {"record.clients": [1], "compression.bits": 4}, set()),
         (ON_CLIENT | {"strategy.name": "fedadmm", "devices.speed": 10}, set()),
-        (ON_CLIENT | {"strategy.name": "isgd"}, set()),
+        (ON_CLIENT | {"strategy.name": "fedadmm-insa", "devices.speed": 10}, set()),
         (ON_CLIENT | {"strategy.name": "scaffold"}, set()),
         ({"privacy.buffers": "send"}, {"floats", "integers"}),
         ({"server.evaluate_clients": True}, {"train/loss", "train/accuracy"}),
@@ -125,21 +125,38 @@ def test_a_client_whose_buffers_are_not_finite_does_not_stand_out(replies):
     [
         ({"record.truth": True}, ["the recorded updates", "the recorded samples"]),
         (ON_CLIENT | {"record.clients": [0]}, []),
-        (ON_CLIENT | {"strategy.name": "fedadmm-in"}, ["when each client's stopping test"]),
+        (ON_CLIENT | {"strategy.name": "fedadmm-in"}, []),
         ({"privacy.buffers": "send"}, ["float buffers", "integer buffers"]),
     ],
 )
 def test_the_summary_names_what_passes_without_noise(keys, named, run):
     summary = run(KEYS | keys, model=gossip(), data=neighbours(1)).summary
-    found = [line for line in summary["privacy"]["uncovered"][1:] if "scaling" not in line]
+    form, work, *found = summary["privacy"]["uncovered"]
+    assert ("columns and classes" in form, "who took part" in work) == (True, True)
     assert len(found) == len(named)
     assert all(map(str.startswith, found, named))
 
 
-def test_batch_counters_count_steps_unless_they_would_show_a_secret_cohort(run):
-    for keys, count in (({}, 4), (POISSON, 0)):
-        model = run(KEYS | keys, model=gossip(), data=neighbours(-1)).model
-        assert (model.always.num_batches_tracked, model.positives) == (count, 0)
+def test_the_models_buffers_do_not_differ_between_neighbours(run):
+    one, other = (run(KEYS, model=gossip(), data=neighbours(sign)).model for sign in (1, -1))
+    torch.testing.assert_close(one.state_dict(), other.state_dict(), rtol=0, atol=0)
+    assert one.always.running_mean.any()
+
+
+@pytest.mark.parametrize("place", ["server", "client"])
+def test_counts_of_work_and_simulated_time_do_not_show_when_a_client_stopped(place, run):
+    class Stopping(FedAvg):
+        def train(self, cohort, z):
+            return fedsim.Update({"delta": cohort.descend(z, tolerance=0.5) - z})
+
+    keys = CLIP_ONLY | {"privacy.noise_at": place, "client.epochs": 9, "devices.speed": 10}
+    at_once, later = (
+        run(keys | {"client.lr": 0.1}, model=Point(), data=quadratics([c]), strategy=Stopping())
+        for c in (0.0, 5.0)
+    )
+    for name in ("local_steps", "gradient_evaluations", "simulated_seconds"):
+        assert at_once.summary[name] == later.summary[name]
+    assert later.summary["local_steps"] == 9
 
 
 def test_a_log_is_withheld_under_noise_at_the_server_and_noised_under_noise_on_the_client(
@@ -218,6 +235,7 @@ def test_a_strategys_random_numbers_are_not_the_noise(place, run):
             return fedsim.Aggregate(replies.mean("delta") - own * (place == "server"))
 
     keys = QUADRATIC | {"privacy.noise_multiplier": 1, "privacy.noise_at": place}
+    keys |= {"privacy.noise_seed": 0}
     result = run(keys, model=Point(), data=quadratics([0.0]), strategy=Cancelling())
     assert abs(result.model.x.item()) > 1e-3
 
@@ -252,7 +270,7 @@ def test_what_is_addressed_to_a_client_does_not_depend_on_a_secret_cohort(replie
         def train(self, cohort, z):
             return fedsim.Update({"delta": cohort.received["step"]})
 
-    keys = CLIP_ONLY | POISSON | {"rounds": 4}
+    keys = CLIP_ONLY | POISSON | {"rounds": 4, "privacy.noise_seed": 0}
     sent = replies(keys, model=Point(), data=quadratics([1.0] * 5), strategy=Addressing())
     reports = [Report.from_content(content) for content in sent if "report" in content]
     assert min(len(report.clients) for report in reports) < 5

@@ -64,8 +64,10 @@ def test_an_empty_poisson_round_gets_the_same_noise_as_any_other(run):
         "server.clients_per_round": 1,
         "privacy.noise_multiplier": 1,
     }
-    result = run(on_quadratic(16, 0.1, 50, **STILL) | keys)
-    assert {0, 1, 2} <= {row["cohort"] for row in result.metrics}
+    keys = on_quadratic(16, 0.1, 50, **STILL) | keys | {"privacy.noise_seed": 0}
+    in_public = run({k: v for k, v in keys.items() if "privacy" not in k} | {"data.dimension": 1})
+    assert {0, 1, 2} <= {row["cohort"] for row in in_public.metrics}
+    result = run(keys)
     assert result.model.x.std().item() == pytest.approx(4, rel=0.02)
 
 
@@ -80,7 +82,7 @@ def test_an_empty_poisson_round_gets_the_same_noise_as_any_other(run):
 def test_amplification_is_claimed_only_for_poisson_sampling_at_the_server(keys, accounted, run):
     result = run(on_quadratic(5, 0.1) | {"privacy.noise_multiplier": 2} | keys)
     assert result.summary["epsilon"] == result.metrics[-1]["epsilon"] == epsilon(*accounted, 1e-5)
-    assert result.summary["privacy"]["simulated"]
+    assert not result.summary["privacy"]["simulated"]
     assert "local_loss" not in result.metrics[0]
 
 
@@ -96,7 +98,7 @@ def test_a_target_epsilon_is_met_and_cannot_be_overspent_by_resuming(place, run)
 @pytest.mark.slow
 def test_a_killed_private_run_resumes_to_the_same_weights_and_epsilon(run):
     keys = {"rounds": 10_000, "privacy.noise_multiplier": 0.01, "privacy.noise_at": "client"}
-    keys |= {"server.clients_per_round": 5}
+    keys |= {"server.clients_per_round": 5, "privacy.noise_seed": 0}
     with subprocess.Popen(
         [*COMMAND, "run", "--out=run", *sets(keys)], stderr=subprocess.DEVNULL
     ) as process:
@@ -122,6 +124,7 @@ def test_a_killed_private_run_resumes_to_the_same_weights_and_epsilon(run):
 def test_defended_insa_keeps_its_sums_equal_to_its_clients_state(run):
     keys = on_quadratic(12, 0.1, centres=[0, 3, 9, 1]) | {"strategy.name": "fedadmm-insa"}
     keys |= CLIP_ONLY | {"privacy.noise_multiplier": 0.3, "privacy.noise_at": "client"}
+    keys |= {"privacy.noise_seed": 0}
     keys |= {"server.cohorts": [[0, 1], [2, 3], [1, 2]], "client.epochs": 10, "strategy.penalty": 9}
     state = checkpoint(run(keys).folder)
     penalty = state["client/penalty"]
@@ -141,11 +144,12 @@ def test_counters_and_frozen_layers_are_never_noised_and_buffers_are_withheld_or
     keys |= {"rounds": 2, "partition.clients": 3, "client.weight_decay": 0.1}
     result = run(keys, model=model, data=blobs())
     saved = weights(result.folder)
-    counter = saved["1.num_batches_tracked"]
-    assert (counter.dtype, counter.shape, counter.item()) == (torch.int64, (), 6)
+    counter, batches = saved["1.num_batches_tracked"], 6 if buffers == "send" else 2 * 32
+    assert (counter.dtype, counter.shape, counter.item()) == (torch.int64, (), batches)
     assert torch.equal(saved["0.weight"], model[0].weight)
     named = "float buffers" in result.summary["privacy"]["uncovered"]
-    assert bool(saved["1.running_mean"].any()) == named == (buffers == "send")
+    assert saved["1.running_mean"].any()
+    assert named == (buffers == "send")
 
 
 @pytest.mark.parametrize(
@@ -209,6 +213,7 @@ def test_the_relative_entropy_of_a_linear_drift(variances, bound, exact, exact_e
         keys["privacy"] = {"clip_norm": clip, "noise_multiplier": noise, "risk_client": 0}
         keys["privacy"] |= {
             "risk_samples": [0, 1],
+            "noise_seed": 0,
             "variances": dict(zip(("first", "second"), variances, strict=True)),
         }
         result = run(keys | {"server.evaluate_every": 0}, model=Pair().apply(_zero), data=data)

@@ -53,6 +53,7 @@ def test_a_kept_head_costs_no_privacy_and_its_metrics_are_disclosed(keys, run):
 def test_asynchronous_clients_are_charged_as_they_really_train(run):
     keys = {"strategy.name": "fedasync", "rounds": 6, "server.clients_per_round": 2}
     keys |= {"privacy.noise_at": "client", "privacy.epsilon": 4, "record.rounds": [1]}
+    keys |= {"privacy.clip_norm": 0.01}
     result = run(keys)
     assert 0 < result.summary["epsilon"] <= 4
     assert len(list((result.folder / "updates").iterdir())) == 2
@@ -78,5 +79,6 @@ def test_what_a_strategys_function_saw_does_not_pass_the_noise(way, run):
                 {"delta": u - z}, log={"seen": len(seen) + (buffers - cohort.buffers).norm(dim=1)}
             )
 
-    result = run(FULL | ON_CLIENT, model=network(nn.BatchNorm1d(4)), data=DATA, strategy=Smuggler())
+    keys = FULL | ON_CLIENT | {"data.test_fraction": 0.1, "privacy.clip_norm": 0.01}
+    result = run(keys, model=network(nn.BatchNorm1d(4)), data=DATA, strategy=Smuggler())
     assert [row["seen"] for row in result.metrics] == [0, 0]

@@ -28,9 +28,6 @@ class Adversary(Options):
     def step(self, honest: Tensor, training: LocalTraining) -> Tensor:
         return honest
 
-    def check(self, cohort: int, hostile: int) -> None:
-        """Warn of an attack that has no effect in a usual round."""
-
 
 class Byzantine(Adversary):
     clients: NonNegativeInt | list[NonNegativeInt] = 1
@@ -101,7 +98,7 @@ class ByzantineClients(Stage):
             return {}
         return {"Byzantine": f"client {abridge(self.clients, limit=10)}"}
 
-    def check(self, population: int, updates: int, later: list[Stage]) -> None:
+    def check(self, updates: int, later: list[Stage]) -> None:
         """Raise `InputError` if the attack cannot go with these other stages.
 
         A round has so many `updates`.

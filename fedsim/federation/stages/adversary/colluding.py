@@ -3,7 +3,6 @@
 They act on the server's side of a simulation, where those updates come together.
 """
 
-import logging
 from abc import abstractmethod
 from dataclasses import dataclass, replace
 from statistics import NormalDist
@@ -20,7 +19,7 @@ from fedsim.federation.rounds import Responses
 from fedsim.federation.stages.adversary.byzantine import Byzantine, ByzantineClients
 from fedsim.federation.stages.base import Stage
 
-logger = logging.getLogger(__name__)
+_USUAL_SHIFT = 1.5
 
 
 class Colluding(Byzantine):
@@ -42,7 +41,8 @@ class Alie(Colluding):
 
     scale: PositiveFloat | None = None
     """k. Left out: the paper's, for n updates of which f are hostile: the normal quantile of
-    (n - f - s) / (n - f), with s = floor(n/2 + 1) - f."""
+    (n - f - s) / (n - f), with s = floor(n/2 + 1) - f. With so few hostile ones that this is not
+    above 0, and so no attack, it is 1.5."""
 
     def forged(self, honest: Tensor, hostile: int) -> Tensor:
         if len(honest) == 1:
@@ -50,22 +50,11 @@ class Alie(Colluding):
         deviation, mean = torch.std_mean(honest, dim=0)
         return mean - (self.scale or _supported_shift(len(honest), hostile)) * deviation
 
-    def check(self, cohort: int, hostile: int) -> None:
-        if (
-            self.scale is None
-            and cohort - hostile > 1
-            and _supported_shift(cohort - hostile, hostile) <= 0
-        ):
-            logger.warning(
-                "With %d of a round's %d clients, ALIE's own k is not above 0, which is no attack. "
-                "Set adversary.scale, such as 1.5.",
-                *(hostile, cohort),
-            )
-
 
 def _supported_shift(honest: int, hostile: int) -> float:
     supporters = max((honest + hostile) // 2 + 1 - hostile, 1)
-    return NormalDist().inv_cdf((honest - supporters) / honest)
+    share = (honest - supporters) / honest
+    return NormalDist().inv_cdf(share) if share > 0.5 else _USUAL_SHIFT
 
 
 class Ipm(Colluding):
@@ -93,7 +82,7 @@ class Colluders(ByzantineClients):
 
     needs_single_updates = True
 
-    def check(self, population: int, updates: int, later: list[Stage]) -> None:
+    def check(self, updates: int, later: list[Stage]) -> None:
         if updates == 1:
             raise InputError(
                 "adversary.kind: these clients need the honest updates of their round, and a round "
@@ -104,7 +93,6 @@ class Colluders(ByzantineClients):
                 f"adversary.kind: these clients replace their updates after they are sent, which "
                 f'{sections[0]} does not allow for. Remove that, or use "sign-flip".'
             )
-        self.adversary.check(updates, round(updates * len(self.clients) / population))
 
     def receive(self, responses: Responses, model: Tensor) -> Responses:
         reports = [report for report in responses.reports if report.accepted.any()]

@@ -20,7 +20,7 @@ _BUCKET = 512
 
 
 class Codec(Options):
-    error_feedback: bool
+    error_feedback: bool | None
 
     @abstractmethod
     def encode(self, rows: Tensor, uniform: Callable[[], Tensor]) -> Code:
@@ -51,14 +51,17 @@ class Quantize(Codec):
 
         x -> m floor(s x / m + u) / s
 
+    With error feedback u is 1/2, so that the error cannot grow from round to round.
+
     Alistarh et al., "QSGD: Communication-Efficient SGD via Gradient Quantization and Encoding",
     NeurIPS 2017.
     """
 
     bits: int = Field(8, ge=2, le=8)
     """The bits of a value, with its sign."""
-    error_feedback: bool = False
-    """Add what rounding lost to the client's next message."""
+    error_feedback: bool | None = None
+    """Add what rounding lost to the client's next message. Left out: only if the strategy keeps
+    state on both the clients and the server, as SCAFFOLD, FedDyn and ADMM do."""
 
     @property
     def _levels(self) -> int:

@@ -11,6 +11,7 @@ from fedsim.core.tensor_groups import flatten, group
 from fedsim.federation.messages import Broadcast, Report
 from fedsim.federation.stages.base import Outgoing, Stage, TrialRound
 from fedsim.federation.stages.compression.codecs import Codec
+from fedsim.federation.stages.context import StageContext
 from fedsim.training.local_training import LocalTraining
 
 logger = logging.getLogger(__name__)
@@ -27,6 +28,16 @@ class Compressor(Stage):
     """The messages for which each client keeps a residual."""
     on_wire: bool = False
     """A device sends the code itself. A simulated node decodes it, to add its clients up."""
+
+    @classmethod
+    def of(cls, codec: Codec, context: StageContext) -> "Compressor":
+        """Without feedback, a server's sums of its clients' state would keep every error."""
+        if codec.error_feedback is None:
+            strategy, federation = context.evaluator.strategy, context.evaluator.federation
+            start = federation.start.clone()
+            is_needed = strategy.client_state(start) and strategy.server_state(federation)
+            codec = codec.model_copy(update={"error_feedback": bool(is_needed)})
+        return cls(codec)
 
     def adapted(self, trial: TrialRound) -> Stage:
         if not trial.model_sized:
@@ -49,9 +60,11 @@ class Compressor(Stage):
             if rows.shape[1:] != z.shape or rows.dtype != z.dtype:
                 continue
             wanted = (rows - z if name == "model" else rows).detach().contiguous()
+            uniform = partial(training.uniform, f"compress {name}")
             if name in self.fed_back:
                 wanted = wanted + outgoing.state[_RESIDUAL + name]
-            code = self.codec.encode(wanted, partial(training.uniform, f"compress {name}"))
+                uniform = partial(torch.full_like, wanted, 0.5)
+            code = self.codec.encode(wanted, uniform)
             sent = self.codec.decode(code, z)
             if name in self.fed_back:
                 outgoing.state[_RESIDUAL + name] = wanted - sent

@@ -7,12 +7,13 @@ from fedsim.training.layout import Layout
 
 
 class Disclosure(StrEnum):
-    WORK = "who took part, and counts of samples and work"
-    STOPPING = "when each client's stopping test was met, which its counts of work show"
+    FORM = "the data's columns and classes, and each client's number of samples"
+    WORK = "who took part, counts of work, and the time that it took"
     SCALING = "the statistics behind the data's scaling"
+    VOCABULARY = "the data's words or categories, unless they are public"
     FLOAT_BUFFERS = "float buffers"
     INTEGER_BUFFERS = "integer buffers"
-    VOCABULARY = "the vocabulary, unless a public one was given"
+    KEPT_PARTS = "the parts of the model that clients keep, in clients.safetensors and states/"
     METRICS = "the metrics on clients' data"
     RISK = "the risk estimate"
     RECORDED_UPDATES = "the recorded updates, which have no noise yet"
@@ -23,6 +24,7 @@ def from_clients(settings: PrivacySettings, layout: Layout, evaluates: bool) -> 
     """What clients send without noise under these settings."""
     sends_buffers = settings.buffers == "send"
     applies = {
+        Disclosure.FORM: True,
         Disclosure.WORK: True,
         Disclosure.FLOAT_BUFFERS: sends_buffers and layout.floats.size,
         Disclosure.INTEGER_BUFFERS: sends_buffers and layout.integers.size,

@@ -10,16 +10,17 @@ import torch
 from torch import Tensor
 
 from fedsim.core.errors import InputError, abridge
-from fedsim.core.randomness import secret_normal
+from fedsim.core.noise import FRESH_NOISE
 from fedsim.federation.cohort import Cohort
-from fedsim.federation.messages import COUNTS_OF_WORK, TRUTH, UPDATE, Report
+from fedsim.federation.messages import COUNTS_OF_WORK, TRUTH, UPDATE, Report, counts_of_work
 from fedsim.federation.replies import Replies
 from fedsim.federation.rounds import Outcome
 from fedsim.federation.stages.base import Outgoing, Stage, TrialRound
 from fedsim.federation.stages.gate import Gate, Totals
-from fedsim.federation.stages.privacy import batch_counters, views
+from fedsim.federation.stages.privacy import views
 from fedsim.federation.stages.privacy.disclosures import Disclosure
-from fedsim.federation.stages.privacy.mechanism import NOISE_PURPOSE, Mechanism
+from fedsim.federation.stages.privacy.mechanism import Mechanism
+from fedsim.federation.stages.privacy.public_buffers import PublicBuffers
 from fedsim.federation.stages.privacy.risk import RELATIVE_ENTROPY
 from fedsim.federation.strategy import Federation, Server, Tensors, Update
 from fedsim.training.backends.private.mechanism import DPSGD
@@ -46,6 +47,7 @@ class PrivacyGate(Gate):
     """Whether amplification is claimed, so that the model must not show who took part."""
     one_at_a_time: bool = False
     """For a strategy that would let one client's data into another's update."""
+    public_buffers: PublicBuffers | None = None
 
     def adapted(self, trial: TrialRound) -> Stage:
         if trial.withheld_logs:
@@ -54,9 +56,6 @@ class PrivacyGate(Gate):
                 "it.",
                 abridge(trial.withheld_logs),
             )
-        if trial.stops_early and not self.mechanism.for_samples:
-            self.disclosed.add(Disclosure.STOPPING)
-            logger.warning("Epsilon also does not cover %s.", Disclosure.STOPPING)
         if trial.mixes_clients:
             logger.warning(
                 "The strategy's update of a client depends on the others that train beside it, "
@@ -74,7 +73,7 @@ class PrivacyGate(Gate):
     @property
     def dp_sgd(self) -> DPSGD | None:
         own = self.mechanism
-        return DPSGD(own.clip_norm, own.noise_multiplier, own.secret) if own.for_samples else None
+        return DPSGD(own.clip_norm, own.noise_multiplier, own.source) if own.for_samples else None
 
     def train(
         self,
@@ -96,21 +95,15 @@ class PrivacyGate(Gate):
     def encode(self, training: LocalTraining, outgoing: Outgoing) -> Outgoing:
         """A new message, so that whatever is not named here stays behind."""
         noised, disclosed = self.mechanism.on_client, self.disclosed
-        if Disclosure.INTEGER_BUFFERS in disclosed:
-            integers = outgoing.integers
-        else:
-            # These end up in the model, where noise at the server would not hide a stopping test.
-            steps = training.work.steps if noised else training.plan.steps
-            integers = batch_counters.counted(training, outgoing.model, steps)
         return Outgoing(
             model=outgoing.model,
             state=outgoing.state,
             weights=outgoing.weights if noised else np.ones_like(outgoing.weights),
             send=outgoing.send if noised else self._clipped(outgoing),
             log=outgoing.log if noised else {},
-            work={name: outgoing.work[name] for name in COUNTS_OF_WORK},
+            work=self._work(training, outgoing),
             floats=outgoing.floats if Disclosure.FLOAT_BUFFERS in disclosed else None,
-            integers=integers,
+            integers=outgoing.integers if Disclosure.INTEGER_BUFFERS in disclosed else None,
             attachments={n: v for n, v in outgoing.attachments.items() if self._may_attach(n)},
         )
 
@@ -122,7 +115,16 @@ class PrivacyGate(Gate):
         return evaluate() if Disclosure.METRICS in self.disclosed else {}
 
     def description(self, text: str) -> str:
-        return "withheld" if self.mechanism.secret else text
+        return "withheld" if self.mechanism.source == FRESH_NOISE else text
+
+    def _work(self, training: LocalTraining, outgoing: Outgoing) -> dict[str, Tensor]:
+        """When a client stopped follows from its data, unless it saw only noised gradients."""
+        if self.mechanism.for_samples or not training.may_have_stopped_early:
+            return {name: outgoing.work[name] for name in COUNTS_OF_WORK}
+        plan = training.plan
+        epochs, rest = np.divmod(plan.steps, plan.steps_per_epoch)
+        examples = epochs * plan.sizes + rest * plan.width
+        return counts_of_work(plan.steps, plan.steps_per_epoch, examples, 0 * examples)
 
     def _clipped(self, outgoing: Outgoing) -> dict[str, Tensor]:
         send, model = outgoing.send, outgoing.model
@@ -165,17 +167,17 @@ class PrivacyGate(Gate):
     def replies(self, reports: list[Report], federation: Federation, round: int) -> Replies:
         if self.mechanism.on_client:
             return super().replies(reports, federation, round)
-        normal = torch.empty_like(federation.start)
-        normal.normal_(generator=federation.generator(NOISE_PURPOSE, round))
-        noise = self.mechanism.noise(secret_normal(normal) if self.mechanism.secret else normal)
         kind = views.NoisySumOfSecretCohort if self.secret_cohort else views.NoisySum
-        return kind(reports, federation, noise)
+        return kind(reports, federation, self.mechanism, round)
 
-    def buffers(self, before: Buffers, merged: Buffers) -> Buffers:
-        if self.secret_cohort and Disclosure.INTEGER_BUFFERS not in self.disclosed:
-            # A batch counter follows the cohort's largest client, and so tells who took part.
-            return merged._replace(integers=before.integers)
-        return merged
+    def buffers(self, merged: Buffers, parameters: Tensor, round: int) -> Buffers:
+        if self.public_buffers is None:
+            return merged
+        return self.public_buffers.renewed(parameters, merged, round)
+
+    @property
+    def hides_cohort(self) -> bool:
+        return self.secret_cohort
 
     def overrule(self, outcome: Outcome) -> Outcome:
         """With noise at the server, an empty round must look like any other."""

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from fedsim.core.errors import InputError
+from fedsim.core.errors import InputError, RunError
+from fedsim.core.noise import FRESH_NOISE, SecretNoise
 from fedsim.core.randomness import Integers
 from fedsim.core.storage.atomic import write_atomically
 from fedsim.data.tables.writer import to_csv
@@ -20,16 +21,22 @@ from fedsim.federation.stages.privacy.accounting import Exposure
 from fedsim.federation.stages.privacy.plan import Privacy, exposure_of
 
 
-class Ledger(Stage):
-    """With seeded noise a replayed round tells nothing new, and is charged once.
+class BudgetSpentError(RunError):
+    """Another round would pass `privacy.epsilon`."""
 
-    Secret noise is drawn afresh, so every attempt is charged, whether or not its result is used.
+
+class Ledger(Stage):
+    """A round that is replayed with the same noise tells nothing new, and is charged once.
+
+    With other noise, as on devices, every attempt is charged, whether or not its result is used.
     """
 
     occasional_metrics = ("epsilon", "secret_noise")
 
     def __init__(self, privacy: Privacy) -> None:
         self._privacy = privacy
+        source = privacy.mechanism.source
+        self._fingerprint = source.fingerprint if isinstance(source, SecretNoise) else None
 
     def notes(self) -> dict[str, str]:
         return self._privacy.notes()
@@ -38,6 +45,7 @@ class Ledger(Stage):
         self._path = path = folder / "ledger.jsonl"
         self._steps = np.zeros(len(self._privacy.rates), np.int64)
         self._exposures: list[Exposure] = [{}]  # after each round
+        self._replayable: set[int] = set()
         text = path.read_text() if path.exists() else ""
         whole = text[: text.rfind("\n") + 1]  # a line cut short is of a round that never began
         for line in whole.splitlines():
@@ -47,39 +55,42 @@ class Ledger(Stage):
 
     def begin_round(self, round: int, clients: Integers) -> None:
         mechanism = self._privacy.mechanism
-        if round < len(self._exposures) and not mechanism.secret:
+        if round in self._replayable:
             return
         if round > len(self._exposures):
             raise InputError(
                 f"{self._path} lacks round {len(self._exposures)}. Restore it from a copy."
             )
-        entry = {
+        entry: dict[str, Any] = {
             "round": round,
             "noise_multiplier": mechanism.noise_multiplier,
             "rate": self._privacy.rate,
         }
-        charged: dict[str, Any] = entry | (
-            {"clients": clients.tolist()} if mechanism.on_client else {}
-        )
+        entry |= {"clients": clients.tolist()} if mechanism.on_client else {}
+        entry |= {"key_fingerprint": self._fingerprint} if self._fingerprint else {}
+        self._require_budget(entry)
         with self._path.open("a") as file:
-            file.write(json.dumps(charged) + "\n")
+            file.write(json.dumps(entry) + "\n")
             file.flush()
             os.fsync(file.fileno())
-        self._count(charged)
+        self._count(entry)
 
     def end_round(self, result: RoundResult) -> RoundResult:
         if not result.schedule.evaluates:
             return result
-        spent = {"epsilon": self._privacy.epsilon(self._exposures[result.schedule.round])}
-        secret = {"secret_noise": True} if self._privacy.mechanism.secret else {}
-        return replace(result, metrics=result.metrics | spent | secret)
+        spent = self._spent(self._exposures[result.schedule.round])
+        return replace(result, metrics=result.metrics | spent)
 
     def summary(self) -> dict[str, Any]:
         """What was spent on every round that was ever begun."""
         privacy = self._privacy
         if privacy.mechanism.for_samples:
             write_atomically(self._path.with_name("client-epsilons.csv"), to_csv(self._by_client()))
-        return {"epsilon": privacy.epsilon(self._exposures[-1]), "privacy": privacy.terms()}
+        return self._spent(self._exposures[-1]) | {"privacy": privacy.terms()}
+
+    def _spent(self, exposure: Exposure) -> dict[str, Any]:
+        secret = {} if self._privacy.is_seeded else {"secret_noise": True}
+        return {"epsilon": self._privacy.epsilon(exposure)} | secret
 
     def _by_client(self) -> Iterator[dict[str, float]]:
         privacy = self._privacy
@@ -101,15 +112,36 @@ class Ledger(Stage):
             )
         return entry
 
-    def _count(self, entry: dict[str, Any]) -> None:
+    def _require_budget(self, entry: dict[str, Any]) -> None:
+        privacy, target = self._privacy, self._privacy.settings.epsilon
+        _, exposure = self._after(entry)
+        if target is None or privacy.is_planned(exposure):
+            return
+        if (spent := privacy.epsilon(exposure)) > target:
+            raise BudgetSpentError(
+                f"Round {entry['round']} would take epsilon to {spent:.4g}, past privacy.epsilon "
+                f"= {target:g}, because rounds that were tried again are charged again."
+            )
+
+    def _after(self, entry: dict[str, Any]) -> tuple[Integers, Exposure]:
+        """The clients that an entry charges, and the exposure with it."""
         privacy = self._privacy
         # Noise at the server exposes all clients alike, so the first stands for them.
         clients = np.array(entry.get("clients", [0]), np.int64)
-        np.add.at(self._steps, clients, privacy.steps_per_round[clients])
+        steps = self._steps[clients] + privacy.steps_per_round[clients]
         exposure = dict(self._exposures[-1])
-        for rate, steps in exposure_of(privacy.rates[clients], self._steps[clients]).items():
-            exposure[rate] = max(steps, exposure.get(rate, 0))
+        for rate, most in exposure_of(privacy.rates[clients], steps).items():
+            exposure[rate] = max(most, exposure.get(rate, 0))
+        return clients, exposure
+
+    def _count(self, entry: dict[str, Any]) -> None:
+        clients, exposure = self._after(entry)
+        self._steps[clients] += self._privacy.steps_per_round[clients]
         if entry["round"] == len(self._exposures):
             self._exposures.append(exposure)
-        else:
-            self._exposures[-1] = exposure
+        else:  # the model of that round, and of each after it, now has this attempt behind it too
+            count = len(self._exposures) - entry["round"]
+            self._exposures[entry["round"] :] = [exposure] * count
+        is_repeatable = self._privacy.mechanism.source != FRESH_NOISE
+        if is_repeatable and entry.get("key_fingerprint") == self._fingerprint:
+            self._replayable.add(entry["round"])

@@ -1,12 +1,14 @@
 """Clipping and Gaussian noise."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from fedsim.core.errors import InputError, suggest
-from fedsim.core.randomness import secret_normal
+from fedsim.core.noise import NoiseSource
+from fedsim.core.randomness import hashed
 from fedsim.core.storage.tensor_files import load_tensors
 from fedsim.federation.stages.base import Descent, Stage
 from fedsim.federation.stages.privacy.settings import PrivacySettings
@@ -24,17 +26,16 @@ class Mechanism(Stage):
     on_client: bool
     scales: Tensor
     """Each coordinate's relative deviation, with mean square 1."""
-    secret: bool
-    """Whether the noise comes from the system's entropy, as on devices, and not from the seed."""
+    source: NoiseSource
     for_samples: bool = False
     """Whether local training clips and noises instead, by DP-SGD."""
 
     @classmethod
     def of(
-        cls, settings: PrivacySettings, noise: float, scales: Tensor, secret: bool
+        cls, settings: PrivacySettings, noise: float, scales: Tensor, source: NoiseSource
     ) -> "Mechanism":
         on_client, for_samples = settings.noise_at == "client", settings.unit == "sample"
-        return cls(settings.clip_norm, noise, on_client, scales, secret, for_samples)
+        return cls(settings.clip_norm, noise, on_client, scales, source, for_samples)
 
     def clip(self, steps: Tensor) -> Tensor:
         """A step that is not finite becomes zero: rejecting it would tell on the client."""
@@ -42,18 +43,25 @@ class Mechanism(Stage):
         clipped = steps * (self.clip_norm / norms.clamp(min=self.clip_norm))
         return torch.where(norms.isfinite(), clipped, 0)
 
-    def noise(self, standard_normal: Tensor) -> Tensor:
-        return standard_normal * (self.noise_multiplier * self.clip_norm * self.scales).to(
-            standard_normal
-        )
+    @cached_property
+    def deviations(self) -> Tensor:
+        return self.noise_multiplier * self.clip_norm * self.scales
+
+    def noised_sum(self, total: Tensor, seed: int, round: int) -> Tensor:
+        """At the server. `total` is overwritten."""
+        if self.noise_multiplier:
+            labels = hashed(seed, NOISE_PURPOSE, round)
+            self.source.add_to(total[None], self.deviations, labels, wide=False)
+        return total
 
     def after_descent(self, descent: Descent, result: Tensor) -> Tensor:
         if self.for_samples:
             return result
         steps = self.clip(result - descent.start)
         if self.on_client and self.noise_multiplier:
-            normal = secret_normal(steps) if self.secret else descent.training.normal(NOISE_PURPOSE)
-            steps += self.noise(normal)
+            training, trainer = descent.training, descent.training.trainer
+            labels = hashed(trainer.seed, NOISE_PURPOSE, training.round, training.clients)
+            self.source.add_to(steps, self.deviations, labels, trainer.wide_seeds)
         return steps.add_(descent.start)
 
 

@@ -1,28 +1,28 @@
 """A run's privacy: checked for soundness, calibrated, and put into words."""
 
 import logging
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedsim.core.errors import InputError, abridge
+from fedsim.core.errors import InputError
+from fedsim.core.noise import SeededNoise
 from fedsim.core.randomness import Integers
-from fedsim.data.spec import Scaling
+from fedsim.data.spec import DataSpec, Scaling
+from fedsim.federation.settings import ServerSettings
 from fedsim.federation.stages.context import StageContext
 from fedsim.federation.stages.privacy import accounting
 from fedsim.federation.stages.privacy.accounting import Exposure
-from fedsim.federation.stages.privacy.batch_counters import is_batch_counter
 from fedsim.federation.stages.privacy.disclosures import Disclosure, from_clients, from_recording
 from fedsim.federation.stages.privacy.gate import PrivacyGate
 from fedsim.federation.stages.privacy.mechanism import Mechanism, noise_scales
+from fedsim.federation.stages.privacy.public_buffers import PublicBuffers
 from fedsim.federation.stages.privacy.settings import PrivacySettings
 from fedsim.federation.stages.recording.settings import RecordSettings
 from fedsim.federation.strategy import Federation, Strategy
 from fedsim.federation.strategy_kinds import AsyncStrategy, SelectingStrategy
-from fedsim.training.layout import Layout
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +30,16 @@ logger = logging.getLogger(__name__)
 def _sensitivity(settings: PrivacySettings) -> int:
     """A client that adds its own noise may send any step in the ball, so two differ by 2C."""
     return 2 if (settings.unit, settings.noise_at) == ("client", "client") else 1
+
+
+def is_amplified(settings: PrivacySettings, server: ServerSettings, has_devices: bool) -> bool:
+    """Whether the cohorts are Poisson samples that can be kept secret.
+
+    Devices' times and absences tell who took part, and whether a secure sum is revealed depends on
+    the cohort's size.
+    """
+    is_public = has_devices or server.secure_aggregation
+    return settings.noise_at == "server" and server.sampling == "poisson" and not is_public
 
 
 def exposure_of(rates: NDArray[np.float64], steps: Integers) -> Exposure:
@@ -49,17 +59,14 @@ class Privacy:
     """Each client's noised steps in a round of its own."""
     sizes: Integers
     planned: Exposure
-    layout: Layout
 
     @classmethod
     def plan(cls, settings: PrivacySettings, context: StageContext) -> "Privacy":
-        evaluator, spec, on_devices = context.evaluator, context.spec, context.on_devices
+        evaluator = context.evaluator
         federation, server, rounds = evaluator.federation, evaluator.settings, evaluator.rounds
         on_client, population = settings.noise_at == "client", len(federation.sizes)
-        # Devices know the seed, and their times and absences tell who took part.
-        # Whether a secure sum is revealed depends on the cohort's size.
-        is_public = on_devices or "devices" in context.sections or server.secure_aggregation
-        amplified = not on_client and server.sampling == "poisson" and not is_public
+        has_devices = context.on_devices or "devices" in context.sections
+        amplified = is_amplified(settings, server, has_devices)
         if not on_client and server.quorum > 1:
             raise InputError(
                 "server.quorum: with noise at the server every round must count, however few took "
@@ -91,19 +98,20 @@ class Privacy:
                 settings.epsilon, planned, settings.delta, settings.accountant
             )
         scales = noise_scales(settings, federation.layout.parameters)
-        mechanism = Mechanism.of(settings, noise, scales, on_devices)
-        fitted = spec.kind == "table" or spec.input_scaling != Scaling(
-            divisor=spec.input_scaling.divisor
-        )
+        mechanism = Mechanism.of(settings, noise, scales, context.noise)
         if settings.buffers == "send" and not federation.layout.buffer_names:
             logger.warning("privacy.buffers has no effect: the model has no buffers that change.")
-        disclosed = from_clients(settings, federation.layout, evaluator.reads_client_data)
-        disclosed |= {Disclosure.SCALING} if fitted else set()
-        disclosed |= {Disclosure.VOCABULARY} if spec.vocabulary else set()
-        if isinstance(record := context.sections.get("record"), RecordSettings):
-            disclosed |= from_recording(settings, record.truth)
-        gate = PrivacyGate(mechanism, disclosed, amplified and bool(rates[0] < 1))
-        return cls(settings, gate, rates, each, sizes, planned, federation.layout)
+        secret_cohort = amplified and bool(rates[0] < 1)
+        disclosed = _disclosures(settings, context) - (
+            {Disclosure.WORK} if secret_cohort else set()
+        )
+        buffers = PublicBuffers.of(evaluator) if settings.buffers == "withhold" else None
+        gate = PrivacyGate(mechanism, disclosed, secret_cohort, public_buffers=buffers)
+        return cls(settings, gate, rates, each, sizes, planned)
+
+    @property
+    def is_seeded(self) -> bool:
+        return isinstance(self.mechanism.source, SeededNoise)
 
     @property
     def rate(self) -> float:
@@ -117,13 +125,15 @@ class Privacy:
     def uncovered(self) -> list[str]:
         return [disclosure.value for disclosure in Disclosure if disclosure in self.gate.disclosed]
 
+    def is_planned(self, exposure: Exposure) -> bool:
+        return all(steps <= self.planned[rate] for rate, steps in exposure.items())
+
     def epsilon(self, exposure: Exposure) -> float:
         """That of the most exposed client."""
         settings = self.settings
         noise = self.mechanism.noise_multiplier / _sensitivity(settings)
         spent = accounting.greatest_epsilon(exposure, noise, settings.delta, settings.accountant)
-        is_planned = all(steps <= self.planned[rate] for rate, steps in exposure.items())
-        if settings.epsilon is not None and is_planned:
+        if settings.epsilon is not None and self.is_planned(exposure):
             return min(spent, settings.epsilon)  # the noise was set to that on a finer grid
         return spent
 
@@ -136,7 +146,7 @@ class Privacy:
             "rate": self.rate,
             "delta": self.settings.delta,
             "accountant": self.settings.accountant,
-            "simulated": not self.mechanism.secret,
+            "simulated": self.is_seeded,
             "uncovered": self.uncovered,
         }
 
@@ -153,20 +163,39 @@ class Privacy:
             f"{mechanism.noise_multiplier:g} {where}: against {against}",
             "epsilon": f"{self.epsilon(self.planned):.4g} at delta {settings.delta:g} by the "
             f"end, {'amplified by sampling' if self.rate < 1 else 'not amplified'}"
-            + ("" if mechanism.secret else "; simulated, since the noise is seeded"),
+            + "; the model is not private, since the noise is seeded"
+            * self.is_seeded,
             "not covered": "; ".join(self.uncovered),
         }
-        return notes | {"withheld": "; ".join(self._withheld(self.layout))}
+        withheld = {
+            "the training loss": True,
+            "the outcome of any stopping test": not mechanism.for_samples,
+            "the strategy's logs": not mechanism.on_client,
+            "the cohorts' sizes, work and time": self.gate.secret_cohort,
+            "the clients' buffers, which the server computes anew": self.gate.public_buffers,
+        }
+        return notes | {"withheld": "; ".join(what for what, holds in withheld.items() if holds)}
 
-    def _withheld(self, layout: Layout) -> Iterator[str]:
-        yield "the training loss" + ("" if self.mechanism.on_client else "; the strategy's logs")
-        if self.settings.buffers == "send":
-            return
-        if layout.floats.size:
-            yield "float buffers: BatchNorm keeps its first statistics, so prefer GroupNorm"
-        counts = not self.gate.secret_cohort
-        if kept := [n for n in layout.integers.names if not (counts and is_batch_counter(n))]:
-            yield f"integer buffers, which stay as they began: {abridge(kept, limit=3)}"
+
+def _disclosures(settings: PrivacySettings, context: StageContext) -> set[Disclosure]:
+    evaluator = context.evaluator
+    disclosed = from_clients(settings, evaluator.federation.layout, evaluator.reads_client_data)
+    if not context.is_spec_public:
+        disclosed |= _in_specification(context.spec)
+    if evaluator.sharing.keeps and not context.on_devices and settings.unit == "client":
+        disclosed.add(Disclosure.KEPT_PARTS)
+    if isinstance(record := context.sections.get("record"), RecordSettings):
+        disclosed |= from_recording(settings, record.truth)
+    return disclosed
+
+
+def _in_specification(spec: DataSpec) -> set[Disclosure]:
+    is_scaled = spec.input_scaling != Scaling(divisor=spec.input_scaling.divisor)
+    applies = {
+        Disclosure.SCALING: spec.fill or is_scaled or spec.target_scaling != Scaling(),
+        Disclosure.VOCABULARY: spec.vocabulary or spec.categories,
+    }
+    return {disclosure for disclosure, holds in applies.items() if holds}
 
 
 def _refuse_if_unsound(

@@ -75,7 +75,7 @@ class RiskEstimate(Stage):
             difference = (
                 mechanism.clip(other - start) - mechanism.clip(result[row] - start)
             ).double()
-            deviations = mechanism.noise(torch.ones_like(difference))
+            deviations = mechanism.deviations.to(difference)
             training.attachments[RELATIVE_ENTROPY] = (difference / deviations).square().sum() / 2
         return result
 

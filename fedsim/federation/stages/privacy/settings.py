@@ -34,8 +34,12 @@ class PrivacySettings(Options):
     also protects against the server. With `unit = "sample"` it is always on the client."""
     accountant: Accountant = "rdp"
     """Rényi divergences, or the tighter privacy loss distributions."""
+    noise_seed: NonNegativeInt | None = None
+    """Makes the noise repeatable, for research. The model is then not private, since anyone can
+    draw that noise again. Left out: it is secret."""
     buffers: Literal["withhold", "send"] = "withhold"
-    """Buffers, such as BatchNorm's statistics, stay as they began or are sent uncovered."""
+    """Buffers, such as BatchNorm's statistics, are computed from the server's own samples, or are
+    sent by the clients without noise, which epsilon does not cover."""
     variances: dict[str, PositiveFloat] = {}
     """Anisotropic noise: relative variances by layer or parameter name; 1 for those not named."""
     variances_file: Path | None = None
@@ -45,11 +49,16 @@ class PrivacySettings(Options):
     risk_samples: list[NonNegativeInt] = Field([0], min_length=1)
     """Which of that client's samples the first test samples replace."""
 
+    @property
+    def adds_noise(self) -> bool:
+        """If not, it only clips, and there is no guarantee to keep."""
+        return self.noise_multiplier != 0
+
     def unused_options(self) -> dict[str, str]:
         unused = {}
         if self.risk_client is None:
             unused["risk_samples"] = "privacy.risk_client is not set"
-        if self.noise_multiplier == 0:
+        if not self.adds_noise:
             unused |= dict.fromkeys(("delta", "accountant"), "without noise, epsilon is infinite")
         return unused
 

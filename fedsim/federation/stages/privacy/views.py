@@ -12,7 +12,7 @@ from fedsim.federation.cohort import Cohort
 from fedsim.federation.messages import Report
 from fedsim.federation.replies import Replies
 from fedsim.federation.stages.base import Stage
-from fedsim.federation.stages.privacy.mechanism import NOISE_PURPOSE
+from fedsim.federation.stages.privacy.mechanism import NOISE_PURPOSE, Mechanism
 from fedsim.federation.strategy import Federation, Server, Tensors
 from fedsim.training.local_training import LocalTraining, Procedure
 from fedsim.training.objective import Terms
@@ -142,10 +142,13 @@ class ServerOfSecretCohort(Server):
 class NoisySum(Replies):
     """The sum of the clipped steps plus noise, over numbers that do not depend on who took part."""
 
-    def __init__(self, reports: list[Report], federation: Federation, noise: Tensor) -> None:
+    def __init__(
+        self, reports: list[Report], federation: Federation, mechanism: Mechanism, round: int
+    ) -> None:
         super().__init__(reports, len(federation.sizes))
         self._cohort_size = federation.cohort_size
-        self._noise = noise
+        total = super()._weighted(STEP) if self._reports else torch.zeros_like(federation.start)
+        self._total = mechanism.noised_sum(total, federation.seed, round)
 
     def __bool__(self) -> bool:
         return True  # an empty round must look like any other
@@ -159,7 +162,7 @@ class NoisySum(Replies):
     def _weighted(self, name: str) -> Tensor:
         if name != STEP:
             raise KeyError(name)
-        return super()._weighted(name) + self._noise if self._reports else self._noise
+        return self._total
 
 
 class NoisySumOfSecretCohort(NoisySum):

@@ -10,17 +10,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedsim.core.randomness import (
-    Integers,
-    hashed,
-    secret_bits,
-    secret_normal,
-    seed_generator,
-    uniform_from,
-)
+from fedsim.core.noise import NoiseSource, SeededNoise
+from fedsim.core.randomness import Integers, hashed, uniform_from
 from fedsim.data.samples import Seeds
 from fedsim.training.local_run import LocalProblem, LocalRun
 from fedsim.training.settings import CLIP_EPSILON
+
+_FOR_TRIALS = SeededNoise(0)
 
 
 class PoissonBatch(NamedTuple):
@@ -48,8 +44,8 @@ class DPSGD:
 
     clip_norm: float
     noise_multiplier: float
-    secret: bool = False
-    """Whether batches and noise come from the system's entropy, and not from the seed."""
+    source: NoiseSource = _FOR_TRIALS
+    """Of the batches and the noise. The default is only for comparing back ends."""
 
     def batches(
         self, run: LocalRun, rows: Integers, epoch: int, sizes: Integers
@@ -72,16 +68,9 @@ class DPSGD:
 
     def noised_mean(self, sums: Tensor, batch: PoissonBatch) -> Tensor:
         """From the sums of the clipped gradients, `[clients, P]`, which are overwritten."""
-        for row, seed in zip(sums, batch.step_seeds.tolist(), strict=True):
-            if self.noise_multiplier:
-                row.add_(self._normal(row, seed), alpha=self.noise_multiplier * self.clip_norm)
+        if self.noise_multiplier:
+            self.source.add_to(sums, self.noise_multiplier * self.clip_norm, batch.step_seeds)
         return sums.div_(torch.from_numpy(batch.expected).to(sums)[:, None])
-
-    def _normal(self, like: Tensor, seed: int) -> Tensor:
-        if self.secret:
-            return secret_normal(like)
-        generator = seed_generator(torch.Generator(), seed, wide=True)
-        return torch.randn(like.shape, generator=generator, dtype=like.dtype).to(like.device)
 
     def _poisson_places(self, seeds: Seeds, totals: Integers, means: Integers) -> Integers:
         """Ascending, and going on past `totals`. Drawing the gaps costs only the batch's size."""
@@ -96,9 +85,7 @@ class DPSGD:
         return places[:, 1:].astype(np.int64)
 
     def _bits(self, purpose: str, seeds: Seeds, counters: Integers) -> Seeds:
-        if self.secret:
-            return secret_bits((len(seeds), counters.shape[-1]))
-        return hashed(0, purpose, seeds[:, None], counters)
+        return self.source.bits(hashed(0, purpose, seeds[:, None], counters))
 
 
 def require_covered(problem: LocalProblem) -> None:
