@@ -18,6 +18,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding
 
 from fedsim.core.errors import InputError
+from fedsim.core.storage.atomic import write_secret
 from fedsim.core.storage.text_files import read_bytes
 from fedsim.deploy.addresses import Address
 from fedsim.deploy.authorities import ROUTE
@@ -148,6 +149,6 @@ class Proxy:
         if files == self._files:
             return False
         for name, content in files.items():
-            keys.write_secret(self._scratch / name, content)
+            write_secret(self._scratch / name, content)
         self._files, self.announces_rotation_since = files, time.time() if is_rotating else None
         return True

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from cryptography import x509
 
 from fedsim.core.errors import RunError, abridge
-from fedsim.core.storage.atomic import atomic_folder
+from fedsim.core.storage.atomic import atomic_folder, write_secret
 from fedsim.core.storage.text_files import read_bytes
 from fedsim.deploy import compose
 from fedsim.deploy.server_bundle import ServerBundle
@@ -34,7 +34,7 @@ def rotate(bundle: ServerBundle, waits: bool) -> None:
             )
         time.sleep(0.5)
     for name in _FILES:
-        keys.write_secret(bundle.folder / name, read_bytes(following / name))
+        write_secret(bundle.folder / name, read_bytes(following / name))
     shutil.rmtree(following.rename(following.with_name(".old-certificates")))
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from fedsim.core.randomness import secret_normal
+from fedsim.core.noise import FRESH_NOISE
 from fedsim.deploy.reply_validation import fault_in_report, fault_in_scores
 from fedsim.federation.messages import SUMMED, Report
 from fedsim.training.layout import Buffers
@@ -66,7 +66,7 @@ def test_secret_noise_is_normal_and_follows_no_seed():
     draws = []
     for _ in range(2):
         torch.manual_seed(0)
-        draws.append(secret_normal(torch.empty(200_000)))
+        draws.append(FRESH_NOISE.normal(np.zeros(1, np.uint64), torch.empty(1, 200_000), True))
     assert not torch.equal(*draws)
     moments = [float(draws[0].pow(power).mean()) for power in (1, 2, 4)]
     assert moments == pytest.approx([0, 1, 3], rel=0.06, abs=0.02)

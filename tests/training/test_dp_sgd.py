@@ -13,11 +13,13 @@ from torch import nn
 
 import fedsim
 from fedsim import InputError
+from fedsim.core.noise import FRESH_NOISE, SeededNoise
 from fedsim.training.backends.private.mechanism import DPSGD
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:opacus", "ignore:Full backward hook")
 
 PRIVATE = {"privacy.unit": "sample", "privacy.noise_multiplier": 1.0, "privacy.clip_norm": 0.5}
+PRIVATE["privacy.noise_seed"] = 0
 SMALL = {"rounds": 2, "data.train_size": 90, "partition.kind": "quantity", "partition.clients": 4}
 SMALL |= PRIVATE
 
@@ -91,9 +93,9 @@ def counting(clients=1, samples=400):
 
 
 def test_batches_are_poisson_and_the_noise_has_its_deviation(run):
-    keys, live = counting()
+    (keys, live), privacy = counting(), {"unit": "sample", "noise_seed": 0}
     found = [
-        weights(run(keys | {"privacy": {"unit": "sample", "noise_multiplier": noise}}, **live))
+        weights(run(keys | {"privacy": privacy | {"noise_multiplier": noise}}, **live))
         for noise in (0, 2)
     ]
     counts, noised = (own["weight"][0] for own in found)
@@ -106,12 +108,13 @@ def test_batches_are_poisson_and_the_noise_has_its_deviation(run):
 
 @pytest.mark.parametrize("secret", [False, True])
 def test_every_sample_is_drawn_independently_at_its_rate(secret):
+    source = FRESH_NOISE if secret else SeededNoise(0)
     seeds, sizes = np.arange(20_000, dtype=np.uint64), np.full((20_000, 1), 7)
-    places = DPSGD(1, 1, secret)._poisson_places(seeds, sizes, np.full_like(sizes, 2))
+    places = DPSGD(1, 1, source)._poisson_places(seeds, sizes, np.full_like(sizes, 2))
     drawn = (places[:, :, None] == np.arange(7)).any(axis=1)
     assert drawn.mean(axis=0) == pytest.approx(np.full(7, 2 / 7), abs=0.02)
     assert np.corrcoef(drawn.T) == pytest.approx(np.eye(7), abs=0.045)
-    again = DPSGD(1, 1, secret)._poisson_places(seeds, sizes, np.full_like(sizes, 2))
+    again = DPSGD(1, 1, source)._poisson_places(seeds, sizes, np.full_like(sizes, 2))
     assert np.array_equal(places, again) != secret
 
 
