@@ -6,6 +6,7 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fedsim.training.layout import Buffers
 from fedsim.training.model import Model
@@ -102,4 +103,5 @@ class Observation:
         """The client's loss on one batch, in training mode. The buffers are left as they were."""
         self.model.set_mode(True, len(guess))
         buffers = [buffer[0] for buffer in self.model.layout.stack_buffers(self.buffers, 1)]
-        return self.model.loss(weights, buffers, self.space.to_model(guess), targets)[0]
+        with sdpa_kernel(SDPBackend.MATH):  # the fused kernels have no second derivative
+            return self.model.loss(weights, buffers, self.space.to_model(guess), targets)[0]

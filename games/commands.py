@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from fedsim.cli.common import Overrides, parse_overrides, print_table
+from fedsim.cli.common import Overrides, TrustCode, parse_overrides, print_table
 from fedsim.core.errors import InputError
 from fedsim.core.figures import require_new_picture
 
@@ -43,6 +43,7 @@ def game(
     ] = None,
     overrides: Overrides = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    trust_code: TrustCode = False,
 ) -> None:
     """Solve the incentive game: thresholds, efforts and payments."""
     from . import rewards, summary
@@ -51,7 +52,9 @@ def game(
         raise InputError("--reward, --target-effort and --budget each set the reward. Give one.")
     if picture is not None:
         require_new_picture(picture, "--picture")
-    loaded, offer = summary.load_game(source, parse_overrides(overrides), round, decimal)
+    loaded, offer = summary.load_game(
+        source, parse_overrides(overrides), round, decimal, trust_code
+    )
     if reward is not None:
         offer = _number_or_name(reward)
     elif target_effort is not None:

@@ -16,28 +16,31 @@ _LISTED_CLIENTS = 20
 
 
 def load_game(
-    source: str, overrides: dict[str, Any], round: int, decimal: Any
+    source: str, overrides: dict[str, Any], round: int, decimal: Any, trust_code: bool = False
 ) -> tuple[Game, float | str]:
     """The game of a CSV or of a scenario in `round`, and the reward that goes with it."""
     path = Path(source).expanduser()
     if decimal not in (None, ".", ","):
         raise InputError(f"--decimal: give '.' or ',', not '{decimal}'.")
     if path.suffix.lower() == ".toml" or not (path.suffix or path.is_file()):
-        return _from_scenario(source, overrides, round)
+        return _from_scenario(source, overrides, round, trust_code)
     if overrides:
         raise InputError("--set changes a scenario, and this is a table. Leave it out.")
     tables = read_clients(path, ("samples", *TERMS), decimal, "Give --decimal . or --decimal ,")
     return Game(**tables[(round - 1) % len(tables)]), RECOMMENDED
 
 
-def _from_scenario(source: str, overrides: dict[str, Any], round: int) -> tuple[Game, float]:
+def _from_scenario(
+    source: str, overrides: dict[str, Any], round: int, trust_code: bool
+) -> tuple[Game, float]:
     from fedsim.data.dataset import load_dataset
     from fedsim.experiments.runs.request import Request, drafted
+    from fedsim.experiments.runs.trust import Consent
     from fedsim.experiments.scenario.scenario import check_scenario
 
     from .incentive import Incentive
 
-    with drafted(source, Request(overrides, {}, None, True)) as draft:
+    with drafted(source, Request(overrides, quiet=True, consent=Consent(trust_code))) as draft:
         draft.values.setdefault("incentive", {})
         scenario = check_scenario(draft, {})
         data = load_dataset(scenario.data, scenario.wanted_of_data())

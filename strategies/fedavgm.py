@@ -17,6 +17,7 @@ class FedAvgM(FedAvg):
 
     Limit: its steps are 1 / (1 - momentum) times as long as FedAvg's, and so is their noise. With
     small, skewed cohorts or many local steps it settles at a higher loss; lower `server_lr` then.
+    Momentum also amplifies the values that top-k delays, and diverges if it sends very few.
 
     Hsu, Qi and Brown, "Measuring the Effects of Non-Identical Data Distribution for Federated
     Visual Classification", arXiv 1909.06335.

@@ -10,6 +10,9 @@ class FedYogi(FedAdam):
 
         v <- v - (1 - beta2) D^2 sign(v - D^2)
 
+    Limit: its momentum amplifies the values that top-k delays, so where that sends very few it
+    settles above FedAvg's loss.
+
     Reddi et al., "Adaptive Federated Optimization", ICLR 2021.
     """
 

@@ -33,6 +33,11 @@ def libraries_out_of_the_collectors_way():
     gc.freeze()
 
 
+@pytest.fixture(autouse=True, scope="session")
+def approvals_out_of_the_home_folder(tmp_path_factory):
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
 @pytest.fixture(autouse=True)
 def scratch_folder(tmp_path, tmp_path_factory, monkeypatch):
     """Each test has an empty cache but for the kernels, or each process would compile them."""

@@ -51,6 +51,7 @@ def empirical_epsilon(folder: RunFolder, seed: int) -> float | None:
     if count > _MOST_CANARIES:
         return None
     present = torch.rand(count, generator=torch.Generator().manual_seed(seed)) < 0.5
+    section = section | {"noise_seed": 0}  # so that `seed` repeats the bound
     scenario = {"seed": seed, "rounds": min(mechanism.steps, _MOST_ROUNDS), "privacy": section}
     if section["unit"] == "sample":
         client = {"batch_size": drawn, "steps": min(mechanism.steps, _MOST_STEPS)}

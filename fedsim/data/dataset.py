@@ -14,6 +14,7 @@ from fedsim.core.errors import InputError
 from fedsim.core.randomness import Integers, choose
 from fedsim.data.conformance import conform_to_spec
 from fedsim.data.lazy.store import LazySamples
+from fedsim.data.private_checksum import private_checksum
 from fedsim.data.public_spec import (
     no_public_samples,
     public_samples,
@@ -40,6 +41,7 @@ class Dataset:
     objective: AnalyticObjective | None = None
     by_client: dict[str, ClientData] = field(default_factory=dict)
     """The clients' own `test` and `validation` parts, where they have them."""
+    is_private: bool = False
 
     def prepared_parts(self, dtype: torch.dtype) -> dict[str, ClientData]:
         """`by_client`, as the model sees it."""
@@ -49,7 +51,13 @@ class Dataset:
     def checksum(self, owners: Integers) -> str:
         """A checksum of the samples and of the clients that own them."""
         splits = self.train, *self.held_out.values(), *(p.samples for p in self.by_client.values())
-        return checksum(splits, self.spec, zlib.crc32(owners.astype("<i8").data))
+        whole = checksum(splits, self.spec, zlib.crc32(owners.astype("<i8").data))
+        if not self.is_private:
+            return whole
+        # The checksum of a store that is read batch by batch covers all that its reader has.
+        in_memory = [held for held in self.held_out.values() if not isinstance(held, LazySamples)]
+        sizes = zlib.crc32(np.bincount(owners).astype("<i8").data)
+        return private_checksum(checksum(in_memory, self.spec, sizes), whole)
 
 
 def checksum(stores: Iterable[SampleStore], spec: DataSpec, start: int = 0) -> str:
@@ -101,7 +109,7 @@ def load_dataset(source: DataSource, wanted: Wanted) -> Dataset:
     else:
         spec, train, held_out = _encoded(raw, train, held_out, fitted_on=train)
         spec = wanted.spec or with_statistics(spec, train, source.standardize)
-    return Dataset(spec, train, held_out, groups, raw.objective)
+    return Dataset(spec, train, held_out, groups, raw.objective, is_private=wanted.is_private)
 
 
 def _encoded(

@@ -1,5 +1,6 @@
 """From a `[model]` section to a model that is known to fit the data."""
 
+import cProfile
 import logging
 from dataclasses import dataclass, replace
 from functools import partial, reduce
@@ -128,6 +129,7 @@ def assemble(
     with blame_input("model.name: a training step failed", "Correct the module or its loss."):
         traits = find_traits(with_loss, examples, may_hash=format > 1)
     _check_traits(traits, built.module, user_loss)
+    _refuse_use_of_the_original(with_loss, examples, built.module, user_loss)
     if with_loss.constants.intersection(traits.changed_tensors):
         raise InputError("model.freeze: the model changes weights that are frozen. Freeze others.")
     if built.origin is not None:  # a library's model branches only to skip work, as on a full mask
@@ -217,15 +219,26 @@ def _materialise(with_loss: ModuleWithLoss, batch: Collated, spec: DataSpec) -> 
         with_loss.train()
 
 
+def _refuse_use_of_the_original(
+    with_loss: ModuleWithLoss, examples: SampleStore, module: nn.Module, loss: Loss | None
+) -> None:
+    """A method that training never calls may name the model as it likes."""
+    if not (suspects := set(methods_naming(reachable([module, loss]), module))):
+        return
+    with seeded(0, "probe"), cProfile.Profile() as profile:
+        with_loss.copy().train()(*examples.whole())
+    called = {entry.code for entry in profile.getstats()}
+    for method in (method for method in suspects if method.__code__ in called):
+        raise InputError(
+            f"model.name: {method.__qualname__} names the model as an outer variable, and so would "
+            "see the original and not the copy that trains. Write `self` there, or pass the model "
+            "to its constructor."
+        )
+
+
 def _check_traits(traits: Traits, module: nn.Module, loss: Loss | None) -> None:
     """Report the parts of the user's objects that cannot be trained as expected."""
     objects = reachable([module, loss])
-    if method := next(methods_naming(objects, module), None):
-        logger.warning(
-            "%s names the model as an outer variable, and so sees the original and not the copy "
-            "that trains. Pass the model to its constructor.",
-            method,
-        )
     fixed = [part for part in objects if isinstance(part, nn.Module) and not part.training]
     strays = traits.foreign_leaves - {id(value) for part in fixed for value in part.parameters()}
     if strays:

@@ -5,18 +5,16 @@ the original. It also fails on lazy buffers and on tensors that were computed fr
 """
 
 import copy
-import dis
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import suppress
-from functools import lru_cache, partial
-from itertools import chain
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from functools import partial
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
 from torch.nn.parameter import UninitializedBuffer
 
-_LOADS_OF_GLOBALS = ("LOAD_GLOBAL", "LOAD_NAME")
+from fedsim.core.references import closure_of, globals_of
+
 _Module = TypeVar("_Module", bound=nn.Module)
 
 _ATOMIC = (type(None), int, float, complex, str, bytes, type, ModuleType)
@@ -67,13 +65,13 @@ def reachable(root: object, stop: Collection[int] = ()) -> list[Any]:
     return list(found.values())
 
 
-def methods_naming(objects: Iterable[object], target: object) -> Iterator[str]:
+def methods_naming(objects: Iterable[object], target: object) -> Iterator[FunctionType]:
     """The methods of these objects that use `target` as a global, which no copy can redirect."""
     for kind in {base for value in objects for base in type(value).__mro__}:
         for method in vars(kind).values():
             if isinstance(method, FunctionType) and not str(method.__module__).startswith("torch."):
-                used = [*_globals(method).values(), *_closure(method).values()]
-                yield from [method.__qualname__] if any(v is target for v in used) else []
+                used = [*_globals(method).values(), *closure_of(method).values()]
+                yield from [method] if any(v is target for v in used) else []
 
 
 def _owned_objects(root: object, outside: set[int]) -> tuple[dict[int, Any], list[Any]]:
@@ -112,7 +110,7 @@ def _referring_to(owned: dict[int, Any], roots: list[Any]) -> dict[int, Any]:
 def _references(value: Any) -> list[Any]:
     found: list[Any] = []
     if isinstance(value, FunctionType):
-        found += [*_closure(value).values(), *_globals(value).values()]
+        found += [*closure_of(value).values(), *_globals(value).values()]
         found += [value.__defaults__, value.__kwdefaults__]
     elif isinstance(value, MethodType):
         found += [value.__self__]
@@ -137,31 +135,13 @@ def gradient_hooks(value: Tensor) -> list[dict[int, Any] | None]:
     return [value._backward_hooks, value._post_accumulate_grad_hooks]
 
 
-def _closure(function: FunctionType) -> dict[int, Any]:
-    values = {}
-    for place, cell in enumerate(function.__closure__ or ()):
-        with suppress(ValueError):  # a variable that has no value yet
-            values[place] = cell.cell_contents
-    return values
-
-
 def _globals(function: FunctionType) -> dict[str, Any]:
     """Those that it uses, but not the functions of other modules, which lead through libraries."""
-    scope = function.__globals__
-    used = {name: scope[name] for name in _global_names(function.__code__) if name in scope}
     return {
         name: value
-        for name, value in used.items()
+        for name, value in globals_of(function).items()
         if not isinstance(value, FunctionType) or value.__module__ == function.__module__
     }
-
-
-@lru_cache(4096)
-def _global_names(code: CodeType) -> tuple[str, ...]:
-    """`co_names` would also hold attributes, as the `model` of `self.model`."""
-    loads = (step for step in dis.get_instructions(code) if step.opname in _LOADS_OF_GLOBALS)
-    inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
-    return (*(step.argval for step in loads), *chain.from_iterable(map(_global_names, inner)))
 
 
 class _Globals(dict[str, Any]):
@@ -181,7 +161,7 @@ class _Globals(dict[str, Any]):
 def _unfilled_copy(function: FunctionType, rebound: set[int]) -> FunctionType:
     """It must exist before the module's copy, which holds it, and is filled after it."""
     cells = list(function.__closure__ or ())
-    for place, value in _closure(function).items():
+    for place, value in closure_of(function).items():
         cells[place] = CellType() if id(value) in rebound else cells[place]
     scope = function.__globals__
     if any(id(value) in rebound for value in _globals(function).values()):
@@ -197,7 +177,7 @@ def _fill(function: FunctionType, rebound: set[int], memo: dict[int, Any]) -> No
         return copy.deepcopy(value, memo) if id(value) in rebound else value
 
     made = memo[id(function)]
-    for place, value in _closure(function).items():
+    for place, value in closure_of(function).items():
         made.__closure__[place].cell_contents = copied(value)
     for name, value in _globals(function).items():
         if id(value) in rebound:

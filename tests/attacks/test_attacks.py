@@ -94,6 +94,23 @@ def test_a_users_model_with_batch_norm_whose_file_has_moved(run):
     assert gain(attack(folder, model="moved.py:net", **QUICK)) > 8
 
 
+def test_a_model_with_fused_attention_can_be_differentiated_twice(run):
+    class Attending(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.attention, self.head = nn.MultiheadAttention(8, 2), nn.Linear(64, 10)
+
+        def forward(self, images):
+            rows = images[:, 0].transpose(0, 1)
+            mixed, _ = self.attention(rows, rows, rows, need_weights=False)
+            return self.head((rows + mixed).transpose(0, 1).flatten(1))
+
+    torch.manual_seed(0)
+    model = Attending()
+    folder = run(SMALL, model=model).folder
+    assert gain(attack(folder, model=model, method="sme", options={"iterations": 60})) > 0
+
+
 def test_frozen_batch_norm_gets_no_prior_for_withheld_statistics(run):
     namespace = {}
     exec(NET, namespace)

@@ -211,6 +211,7 @@ def test_a_dict_of_one_input_keeps_the_batched_back_end_and_may_name_the_client(
         {
             "privacy.noise_multiplier": 0.1,
             "privacy.noise_at": "client",
+            "privacy.noise_seed": 0,
             "compression.kind": "top-k",
         },
         {"adversary.kind": "label-flip", "selection.kind": "random", "selection.points": 2},

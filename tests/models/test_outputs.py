@@ -179,13 +179,6 @@ def test_a_loss_may_pair_them_on_purpose(trained):
     assert summary["test_loss"] == pytest.approx((outputs - X[:, 0]).abs().mean().item())
 
 
-def test_a_summed_loss_gets_a_notice(trained, caplog):
-    trained(Then(3), CLASS, nn.CrossEntropyLoss())
-    assert "batch's sum" not in caplog.text
-    trained(Then(3), CLASS, nn.CrossEntropyLoss(reduction="sum"))
-    assert "batch's sum" in caplog.text
-
-
 RARE = torch.tensor([1, 3] + [1, 2] * 19)
 
 

@@ -175,7 +175,7 @@ def test_blocks_slices_and_float32_change_only_the_rounding(target, optimiser, m
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
 def test_activations_are_pytorchs_over_the_whole_range(activation, dtype):
-    sizes = torch.cat([torch.logspace(-30, 10, 400), torch.linspace(0, 9, 400)])
+    sizes = torch.cat([torch.logspace(-30, 30, 600), torch.linspace(0, 9, 400)])
     inputs = torch.cat([sizes, -sizes, torch.tensor([math.nan])]).to(dtype)[:, None]
     module = nn.Sequential(nn.Linear(1, 1, bias=False), activation).to(dtype)
     samples = Samples(inputs, torch.zeros_like(inputs))

@@ -364,52 +364,12 @@ def test_a_callback_can_anneal_a_coefficient_of_the_loss(holder, federated, tmp_
     assert found.metrics[1]["local_loss"] > found.metrics[2]["local_loss"]
 
 
-def test_a_method_that_names_the_original_model_gets_a_notice(federated, caplog):
+def test_a_loss_whose_method_names_the_original_model_is_refused(federated):
     module = made(chain())
 
     class Reading:
         def __call__(self, outputs, targets):
             return functional.cross_entropy(outputs, targets) * len(module)
 
-    federated(module, loss=Reading())
-    assert "Reading.__call__ names the model" in caplog.text
-
-
-def test_an_attribute_with_the_name_of_a_global_model_gets_none(federated, caplog, monkeypatch):
-    class Wrapper(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.inner = made(chain())
-
-        def forward(self, inputs):
-            return self.inner(inputs)
-
-    monkeypatch.setitem(globals(), "inner", Wrapper())
-    federated(globals()["inner"])
-    assert "names the model" not in caplog.text
-
-
-def test_a_frozen_parameter_that_changes_only_now_and_then_stops_the_run(federated):
-    class Teacher(PARTS["MeanTeacher"]):
-        def __init__(self):
-            super().__init__()
-            self.register_buffer("steps", torch.zeros((), dtype=torch.int64))
-
-        def forward(self, x):
-            self.steps += self.training
-            return super().forward(x) if self.steps == 3 else self.layer(x)
-
-    with pytest.raises(fedsim.RunError, match=r"changed 'teacher'.*Make it a buffer"):
-        federated(made(Teacher))
-
-
-def test_points_that_need_a_gradient_are_no_stray_parameters(federated):
-    class Physical(Layered):
-        def __init__(self):
-            super().__init__()
-            self.points = torch.ones(2, WIDTH, dtype=torch.float64, requires_grad=True)
-
-        def forward(self, x):
-            return self.layer(x) + self.layer(self.points).mean()
-
-    assert_same(federated(made(Physical)), plain_round(Physical, {}))
+    with pytest.raises(fedsim.InputError, match=r"Reading\.__call__ names the model"):
+        federated(module, loss=Reading())

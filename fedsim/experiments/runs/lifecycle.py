@@ -11,6 +11,7 @@ from fedsim.core import user_code
 from fedsim.core.errors import InputError
 from fedsim.core.options import dotted
 from fedsim.core.storage.disk_space import writing_to_scratch
+from fedsim.data.private_checksum import is_same_data
 from fedsim.experiments.run_folder import RunFolder
 from fedsim.experiments.runs.changes import changes_in, refuse_to_resume
 from fedsim.experiments.runs.experiment import Experiment
@@ -125,7 +126,7 @@ def resume_run(path: Path, request: Request) -> Result:
             Experiment.prepare, start=start, format=folder.format(), noise_key=stored_key(folder)
         )
         experiment = replace(request.prepare(scenario, prepare), fingerprints=fingerprints)
-        if experiment.data_checksum != checksum:
+        if not is_same_data(experiment.data_checksum, checksum):
             raise InputError(
                 f"The data, or its split, is not what the run in {path} began with. Put the old "
                 "data back (--set data.path=... if it has moved), or start a new run."

@@ -18,7 +18,7 @@ from fedsim.federation.schedulers.synchronous import SynchronousScheduler
 from fedsim.federation.server.evaluator import Evaluator
 from fedsim.federation.server.strategy_calls import StrategyCalls
 from fedsim.federation.stages.base import Stage
-from fedsim.federation.stages.compression.compressor import Compressor
+from fedsim.federation.stages.compression.compressor import compression_stages
 from fedsim.federation.stages.context import StageContext
 from fedsim.federation.stages.gate import Gate
 from fedsim.federation.stages.privacy.plan import is_amplified
@@ -30,7 +30,7 @@ from fedsim.federation.strategy_kinds import AsyncStrategy, SelectingStrategy
 # By section, in the order in which a client's message passes through them.
 _STAGES: dict[str, Callable[[Any, StageContext], list[Stage]]] = {
     "privacy": privacy_stages,
-    "compression": lambda codec, context: [Compressor.of(codec, context)],
+    "compression": compression_stages,
     "record": recording_stages,
 }
 

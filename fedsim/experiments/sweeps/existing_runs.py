@@ -9,6 +9,7 @@ from fedsim.core.errors import InputError, abridge
 from fedsim.core.options import dotted
 from fedsim.core.storage.folders import locked, unused_path
 from fedsim.core.storage.formats import FORMAT
+from fedsim.data.private_checksum import is_same_data
 from fedsim.experiments.run_folder import RunFolder
 from fedsim.experiments.runs.fingerprints import Fingerprints, describe_object, named_paths
 from fedsim.experiments.runs.relocation import relocated
@@ -78,7 +79,7 @@ class ExistingRuns:
         if split not in self._data_checksums:
             self._data_checksums[split] = data_checksum(wanted, folder.format())
             job.snapshot.record_data(wanted.document, self._data_checksums[split])
-        if self._data_checksums[split] != manifest.get("data_checksum"):
+        if not is_same_data(self._data_checksums[split], manifest.get("data_checksum")):
             raise InputError(f"{job.folder} was made before the data changed. {_REMEDY}")
 
     def archive_outdated(self) -> None:

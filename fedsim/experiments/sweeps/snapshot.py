@@ -21,6 +21,7 @@ from fedsim.core.options import dotted
 from fedsim.core.storage.atomic import write_atomically
 from fedsim.core.storage.disk_space import writing_to_scratch
 from fedsim.core.storage.documents import read_document
+from fedsim.data.private_checksum import is_same_data
 from fedsim.experiments.runs.experiment import Experiment, split_data
 from fedsim.experiments.runs.fingerprints import named_files
 from fedsim.experiments.scenario.draft import Draft
@@ -89,7 +90,8 @@ class Snapshot:
             with user_code.fresh_modules():
                 return data_checksum(check_scenario(Draft.read(split), {}), format)
 
-        if (now := checksum if earlier == own else read_again()) == before:
+        now = checksum if earlier == own else read_again()
+        if is_same_data(now, before):
             if earlier != own:
                 self.record_data(document, checksum)
         elif read_again() == now:

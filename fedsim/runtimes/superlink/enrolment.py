@@ -74,6 +74,7 @@ class Enrolment:
     @classmethod
     def of(cls, blueprint: Blueprint, setup: NodeSetup, run: str) -> "Enrolment":
         recorder = next((s for s in setup.stages if isinstance(s, Recorder)), Recorder({}, False))
+        compressor = next((s for s in setup.stages if isinstance(s, Compressor)), None)
         mechanism = next((s for s in setup.stages if isinstance(s, Mechanism)), None)
         scales = mechanism.scales if mechanism else torch.ones(1)
         runtime = {
@@ -87,8 +88,8 @@ class Enrolment:
             client=setup.settings,
             recorded=recorder.plan,
             truth=recorder.truth,
-            codec=blueprint.document.get("compression"),
-            fed_back=next((s.fed_back for s in setup.stages if isinstance(s, Compressor)), ()),
+            codec=blueprint.document["compression"] if compressor else None,
+            fed_back=compressor.fed_back if compressor else (),
             frozen=frozen_checksum(setup.model.module),
             population=len(setup.data.clients),
             simulated=simulated,

@@ -66,6 +66,7 @@ def test_no_command_or_function_runs_the_code_of_somebody_elses_folder(project, 
         ["run", scenario, "--dry-run"],
         ["sweep", scenario],
         ["audit", scenario],
+        ["game", scenario],
         ["deploy", "init", scenario, "--server=localhost"],
         ["deploy", "summarise", scenario],
     ):
@@ -78,7 +79,6 @@ def test_no_command_or_function_runs_the_code_of_somebody_elses_folder(project, 
     for function in (fedsim.run, fedsim.sweep):
         with pytest.raises(fedsim.InputError, match=REFUSAL):
             function(scenario)
-    assert invoke("game", scenario).exit_code == 2
     assert not Path("executed").exists()
 
 

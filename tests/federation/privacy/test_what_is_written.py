@@ -14,6 +14,7 @@ from torch import nn
 
 import fedsim
 from fedsim.core.noise import FRESH_NOISE, SecretNoise, SeededNoise
+from fedsim.data.private_checksum import is_same_data
 from fedsim.federation.stages.privacy.accounting import epsilon
 
 NOISE = {"privacy.noise_multiplier": 0.1, "rounds": 3, "partition.clients": 4}
@@ -177,6 +178,21 @@ def test_the_range_of_images_and_the_scaling_of_targets_do_not_show_a_clients_sa
 
     usual, other = written_specifications(run, {"data.standardize": True}, write)
     assert usual == other
+
+
+def test_only_its_owner_can_test_a_guess_against_the_checksum_of_the_data(run, monkeypatch):
+    def checksum(value, user):
+        monkeypatch.setenv("XDG_STATE_HOME", str(Path(user).absolute()))
+        inputs, labels = blobs()
+        inputs[0] = value
+        data = (inputs[:60], labels[:60]), (inputs[60:], labels[60:])
+        manifest = run(NOISE | {"rounds": 0}, data=data).folder / "run.json"
+        return json.loads(manifest.read_text())["data_checksum"]
+
+    published = checksum(1, "owner")
+    assert [is_same_data(checksum(v, "owner"), published) for v in (1, 2)] == [True, False]
+    right, wrong = (checksum(value, "stranger").split(":") for value in (1, 2))
+    assert {*right} & {*published.split(":")} == {*wrong} & {*published.split(":")} == {right[0]}
 
 
 def test_without_samples_of_its_own_the_server_scales_nothing(run):

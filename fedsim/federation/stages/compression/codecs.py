@@ -102,6 +102,9 @@ class TopK(Codec):
 
         sent = top_k(x + e),    e <- x + e - sent
 
+    Limit: a value waits for about 1 / fraction rounds, and arrives as the sum of all those steps.
+    Where one round nearly solves the local problem, that can overshoot; send more then.
+
     Stich, Cordonnier and Jaggi, "Sparsified SGD with Memory", NeurIPS 2018.
     """
 
@@ -114,7 +117,7 @@ class TopK(Codec):
         return {"error_feedback": "nothing is left out"} if self.fraction == 1 else {}
 
     def _count(self, length: int) -> int:
-        return max(1, round(self.fraction * length))
+        return min(length, max(1, round(self.fraction * length)))
 
     def encode(self, rows: Tensor, uniform: Callable[[], Tensor]) -> Code:
         places = rows.abs().topk(self._count(rows.shape[1]), sorted=False).indices

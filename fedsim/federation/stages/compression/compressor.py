@@ -19,6 +19,19 @@ logger = logging.getLogger(__name__)
 _RESIDUAL, _CODE = "fedsim.residual.", "code"
 
 
+def compression_stages(codec: Codec, context: StageContext) -> list[Stage]:
+    strategy, federation = context.evaluator.strategy, context.evaluator.federation
+    if not strategy._communicates():
+        logger.warning("[compression] has no effect: under this strategy nothing is sent.")
+        return []
+    if codec.error_feedback is None:
+        # Without feedback, a server's sums of its clients' state would keep every error.
+        start = federation.start.clone()
+        is_needed = strategy.client_state(start) and strategy.server_state(federation)
+        codec = codec.model_copy(update={"error_feedback": bool(is_needed)})
+    return [Compressor(codec)]
+
+
 @dataclass(frozen=True)
 class Compressor(Stage):
     """Acts on each message of the model's size; on one called "model", less the model sent."""
@@ -28,16 +41,6 @@ class Compressor(Stage):
     """The messages for which each client keeps a residual."""
     on_wire: bool = False
     """A device sends the code itself. A simulated node decodes it, to add its clients up."""
-
-    @classmethod
-    def of(cls, codec: Codec, context: StageContext) -> "Compressor":
-        """Without feedback, a server's sums of its clients' state would keep every error."""
-        if codec.error_feedback is None:
-            strategy, federation = context.evaluator.strategy, context.evaluator.federation
-            start = federation.start.clone()
-            is_needed = strategy.client_state(start) and strategy.server_state(federation)
-            codec = codec.model_copy(update={"error_feedback": bool(is_needed)})
-        return cls(codec)
 
     def adapted(self, trial: TrialRound) -> Stage:
         if not trial.model_sized:

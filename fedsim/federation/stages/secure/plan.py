@@ -3,7 +3,6 @@
 from fedsim.core.errors import InputError, abridge
 from fedsim.federation.stages.base import Stage
 from fedsim.federation.stages.context import StageContext
-from fedsim.federation.stages.privacy.batch_counters import is_batch_counter
 from fedsim.federation.stages.privacy.mechanism import Mechanism
 from fedsim.federation.stages.secure.fixed_point import NARROW
 from fedsim.federation.stages.secure.protocol import MOST_CLIENTS
@@ -53,7 +52,7 @@ def require_summable(strategy: Strategy, layout: Layout) -> None:
             "this strategy needs single clients' messages, and the server would get only their sum",
             'Choose another, such as "fedavg", "scaffold" or "fedadmm"',
         )
-    if others := [name for name in layout.integers.names if not is_batch_counter(name)]:
+    if others := [n for n in layout.integers.names if not n.endswith("num_batches_tracked")]:
         raise _refusal(
             f"the integer buffer {abridge(others)} is merged by its maximum, which no sum gives",
             "Make it a float, or register it with persistent=False",

@@ -17,6 +17,8 @@ from fedsim.training.dropout import MASK_BITS, MASK_ROUNDS
 
 Pair = tuple[Value, Value]
 
+_SATURATED = 1e4
+
 
 def _activation(function: Callable[[Emitter, Value, Value, Value], Pair]) -> Callable[..., Call]:
     """`function` gives the value and the slope at x, for the layer's options p and q."""
@@ -75,8 +77,10 @@ def tanh(k: Emitter, x: Value, *_: Value) -> Pair:
 @_activation
 def swish(k: Emitter, x: Value, linear: Value, cubic: Value) -> Pair:
     """x sigmoid(linear x + cubic x^3), which is SiLU or the tanh form of GELU."""
-    gate = functions.sigmoid(k, x * k.fma(cubic, x * x, linear))
-    return x * gate, gate + x * gate * (1 - gate) * k.fma(3 * cubic, x * x, linear)
+    # The gate is 0 or 1 long before, and an infinite square times 0 would not be a number.
+    square = k.where(k.math("fabs", x) < _SATURATED, x * x, _SATURATED**2)
+    gate = functions.sigmoid(k, x * k.fma(cubic, square, linear))
+    return x * gate, gate + x * gate * (1 - gate) * k.fma(3 * cubic, square, linear)
 
 
 @_activation
