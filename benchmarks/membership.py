@@ -21,6 +21,7 @@ def main():
         keys["record"] = {"rounds": [20], "most_clients": 10, "truth": True}
         if noise is not None:
             keys["privacy"] = {"noise_at": "client", "clip_norm": 0.2, "noise_multiplier": noise}
+            keys["privacy"]["noise_seed"] = 0
         with tempfile.TemporaryDirectory() as out:
             fedsim.run({}, overrides=keys, out=out, quiet=True)
             result = infer_membership(out, quiet=True)

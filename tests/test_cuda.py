@@ -45,7 +45,7 @@ def test_strategies_agree_with_the_cpu(run, name):
         {"client.optimizer": "adam", "client.clip_norm": 1.0},
         {"client.momentum": 0.9, "client.weight_decay": 0.01},
         {"adversary.kind": "noise", "adversary.scale": 0.01},
-        {"privacy.noise_multiplier": 0.1, "server.sampling": "poisson"},
+        {"privacy.noise_multiplier": 0.1, "server.sampling": "poisson", "privacy.noise_seed": 0},
         {"record.rounds": [2], "record.truth": True},
         {"strategy.name": "scaffold", "runtime.state_megabytes": 0},
     ],
@@ -110,7 +110,7 @@ def test_a_model_that_works_only_on_the_cpu_is_refused_before_the_run(run, tmp_p
 
 
 def test_dp_sgd_agrees_with_the_cpu(run):
-    keys = {"privacy.unit": "sample", "privacy.noise_multiplier": 1}
+    keys = {"privacy.unit": "sample", "privacy.noise_multiplier": 1, "privacy.noise_seed": 0}
     assert_as_on_the_cpu(run, keys, model=wide(), data=blobs(200, 80))
 
 

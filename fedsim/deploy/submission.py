@@ -112,7 +112,9 @@ def _require_consent(submission: Submission, consent: "Consent") -> None:
         raise refuse_to_resume(changed)
     if changed:
         manifest = with_changes(manifest, changed, len(folder.read_metrics()))
-        folder.write_json(folder.manifest, manifest | {"file_checksums": stored | now})
+    if consent.accept_changes:  # only the server can tell whether imported modules have changed
+        accepted = {"file_checksums": stored | now, "import_checksums": {}}
+        folder.write_json(folder.manifest, manifest | accepted)
 
 
 def progress(submission: Submission) -> tuple[str, int, int]:

@@ -22,6 +22,14 @@ if TYPE_CHECKING:
 
 FINISHED = ("completed", "diverged")
 """The statuses of a run that resuming would not change."""
+EXPLOSION = 1000
+"""A run has diverged if its last loss is above this, and so many times its initial loss.
+
+Privacy noise alone can raise it some hundred times, in a run that does just what was asked.
+"""
+LOSSES = ("test_loss", "validation_loss", "train_loss", "personal_loss")
+"""That is judged by the first of these that it has."""
+_MOST_INITIAL_CROSS_ENTROPY = 12
 NOT_PRIVATE = "not private: the noise came from a seed, so anyone can draw it again and take it off"
 """What `privacy.simulated` in a summary means for the model."""
 
@@ -114,7 +122,22 @@ class RunFolder:
         return self.updates / f"round-{round}-client-{client}.safetensors"
 
     def status(self) -> str:
-        return str(self.read_json(self.summary)["status"]) if self.summary.exists() else "running"
+        if not self.summary.exists():
+            return "running"
+        summary = self.read_json(self.summary)
+        if summary["status"] == "completed" and self._exploded_unnoticed(summary):
+            return "diverged"
+        return str(summary["status"])
+
+    def _exploded_unnoticed(self, summary: dict[str, Any]) -> bool:
+        """Formats 1 and 2 called such a run completed. They did not log the initial loss."""
+        name = next((name for name in LOSSES if is_number(summary.get(name))), None)
+        if name is None or summary[name] <= EXPLOSION or self.format() > 2:
+            return False
+        first = next(iter(series(self.read_metrics(), name).values()), summary[name])
+        if name.replace("loss", "accuracy") in summary:
+            first = min(first, _MOST_INITIAL_CROSS_ENTROPY)
+        return bool(summary[name] > EXPLOSION * abs(first))
 
     def read_summary(self) -> dict[str, Any]:
         return self.read_json(self.summary) if self.summary.exists() else {}

@@ -43,7 +43,8 @@ def gain(result):
 )
 def test_every_attack_beats_the_blind_guess_until_there_is_enough_noise(method, run):
     assert gain(attack(run(SMALL).folder, method=method, **QUICK)) > 6
-    noisy = run(SMALL | {"privacy.noise_multiplier": 1, "privacy.noise_at": "client"})
+    noise = {"privacy.noise_multiplier": 1, "privacy.noise_at": "client", "privacy.noise_seed": 0}
+    noisy = run(SMALL | noise)
     assert gain(attack(noisy.folder, method=method, **QUICK)) < 0.5
 
 

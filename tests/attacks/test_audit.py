@@ -10,6 +10,7 @@ rounds = 4
 data = { name = "digits", train_size = 24 }
 partition.clients = 6
 client.lr = 0.3
+privacy.noise_seed = 0
 """
 
 

@@ -6,11 +6,11 @@ from fedsim.attacks import infer_membership
 from fedsim.attacks.canaries.bound import epsilon_lower_bound
 from fedsim.attacks.canaries.experiment import empirical_epsilon
 
+from fedsim.core.noise import SeededNoise
 from fedsim.experiments.run_folder import RunFolder
-from fedsim.federation.stages.privacy.mechanism import Mechanism
-from fedsim.training.backends.private.mechanism import DPSGD
 
 SMALL = {"rounds": 2, "data.train_size": 200, "partition.clients": 4, "privacy.epsilon": 3}
+SMALL |= {"privacy.noise_seed": 0}
 MECHANISMS = {
     "client": {"privacy.noise_at": "client"},
     "server": {"server.clients_per_round": 2, "server.sampling": "poisson", "rounds": 5},
@@ -38,9 +38,8 @@ def test_a_sound_mechanism_stays_below_its_epsilon_and_a_broken_one_is_exposed(
 ):
     result = run(SMALL | MECHANISMS[kind] | {"record": {"most_clients": 1, "truth": True}})
     assert 0.2 < empirical_epsilon(RunFolder(result.folder), 0) < result.summary["epsilon"] <= 3
-    owner, name = (DPSGD, "_normal") if kind == "sample" else (Mechanism, "noise")
-    sound = getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *arguments: sound(*arguments) / 10)
+    sound = SeededNoise.normal
+    monkeypatch.setattr(SeededNoise, "normal", lambda *arguments: sound(*arguments) / 10)
     broken = infer_membership(result.folder, quiet=True)
     assert broken["empirical_epsilon"] > broken["epsilon"] == result.summary["epsilon"]
     assert "the guarantee is broken" in " ".join(broken["findings"])

@@ -34,7 +34,7 @@ def test_the_first_layers_rows_span_the_samples_and_nothing_else(keys, run):
 
 
 def test_noise_hides_the_span(run):
-    noise = {"privacy.noise_at": "client", "privacy.noise_multiplier": 0.1}
+    noise = {"privacy.noise_at": "client", "privacy.noise_multiplier": 0.1, "privacy.noise_seed": 0}
     case = recorded_case(run(RECORD | noise | {"data.train_size": 40}).folder, 3, 0, {})
     assert not [span for span in spans_of(case) if span.is_checked]
 

@@ -137,6 +137,7 @@ def test_samples_are_recorded_only_where_the_owner_allows_it(site):
 
 def test_late_and_misshapen_replies_leave_no_state_but_are_charged(site):
     privacy = {"privacy.noise_at": "client", "privacy.noise_multiplier": 0.01}
+    privacy |= {"privacy.buffers": "send"}  # the server has no samples to compute them from
     keys = {"strategy.name": "fedadmm", "server.quorum": 1, "server.deadline": 4, "rounds": 10_000}
     folder = site.begin("faults", keys | privacy)
 

@@ -1,3 +1,4 @@
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -5,6 +6,7 @@ import pytest
 from support import assert_agree, cli, sets
 from torch import nn
 
+import fedsim
 from fedsim import InputError
 
 pytestmark = pytest.mark.xdist_group("processes")
@@ -49,11 +51,12 @@ def test_real_processes_take_over_from_local_and_give_its_model(strategy, run):
     keys |= {"privacy.noise_at": "client", "privacy.noise_multiplier": 0.001}
     keys["model.activation"] = "tanh"  # at a ReLU's kink, rounding alone can switch a gradient
     folder = run(keys, stop_after=1).folder
+    local = shutil.copytree(folder, Path("local"))  # with the same secret key
     result = cli("resume", folder, *sets(PROCESSES))
     assert result.returncode == 0, result.stderr
     assert "2 SuperNodes" in result.stderr
     assert "round 3/3" in result.stderr
-    local = run(keys).folder
+    fedsim.resume(local, quiet=True)
     assert_agree(folder, local)
     assert len(list((folder / "truth").iterdir())) == len(list((local / "truth").iterdir()))
 

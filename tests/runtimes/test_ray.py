@@ -136,6 +136,7 @@ def test_the_loop_vmap_and_ray_with_one_and_two_workers_agree(one_ray, run):
 @pytest.mark.slow
 def test_dp_sgd_draws_the_same_batches_and_noise_on_ray(one_ray, run):
     keys = {"rounds": 2, "privacy.unit": "sample", "privacy.noise_multiplier": 1}
+    keys |= {"privacy.noise_seed": 0}
     keys["model.activation"] = "tanh"
     assert_agree(run(keys | RAY).folder, run(keys).folder)
 

@@ -6,7 +6,14 @@ from fedsim.experiments.reports.tuning import edge_warnings
 
 
 def cautions(study: Study) -> list[str]:
-    return [*_divergence(study), *edge_warnings(study)]
+    return [*_divergence(study), *_seeded_noise(study), *edge_warnings(study)]
+
+
+def _seeded_noise(study: Study) -> list[str]:
+    terms = [run.summary.get("privacy", {}) for run in study.runs]
+    if not any(each.get("simulated") and each.get("noise_multiplier") for each in terms):
+        return []
+    return ["Models whose noise came from a seed are not private, whatever their epsilon."]
 
 
 def _divergence(study: Study) -> list[str]:

@@ -62,7 +62,8 @@ def is_approved(subject: str, now: Approval) -> bool:
         seen.add(approval)
         moves = digest(["moved from", approval.place])
         if approval.covers(now):
-            if approval.follows_edits and approval.place != now.place:
+            has_moved = approval.place != now.place and approval.inode == now.inode
+            if approval.follows_edits and has_moved:  # a copy may be somebody else's to edit
                 store(moves, now.model_copy(update={"follows_edits": True}))
             return True
         waiting += _stored(moves) if approval.follows_edits else []
@@ -114,7 +115,8 @@ def _importable(folder: Path, visited: set[Path]) -> Iterator[Path]:
     visited.add(folder.resolve())
     for entry in list(os.scandir(folder)):
         if entry.is_dir():
-            if entry.name != "__pycache__" and "." not in entry.name:
+            if "." not in entry.name or entry.name.lower().endswith((".dist-info", ".egg-info")):
                 yield from _importable(Path(entry), visited)
         elif entry.name.endswith((*all_suffixes(), "entry_points.txt")):
-            yield Path(entry)
+            is_cached = folder.name == "__pycache__" and entry.name.count(".") > 1
+            yield from [] if is_cached and entry.name.endswith(".pyc") else [Path(entry)]

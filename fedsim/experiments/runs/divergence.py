@@ -10,16 +10,16 @@ from torch import Tensor
 from fedsim.core.errors import RunError
 from fedsim.core.randomness import seeded
 from fedsim.data.samples import SampleStore
+from fedsim.experiments.run_folder import EXPLOSION, LOSSES
 from fedsim.experiments.runs.experiment import Experiment
 from fedsim.federation.node.node import Node
+from fedsim.federation.server.state import ServerState
 from fedsim.training.layout import Buffers
 from fedsim.training.local_training import LocalTraining
 from fedsim.training.objective import Terms
 
-_FACTOR = 100
 # An objective's start may be its very minimum, from which noise alone raises the loss.
-_SCALE_OF_A_PERFECT_START = 1e4
-_LOSSES = ("test_loss", "validation_loss", "train_loss", "personal_loss")
+_SCALE_OF_A_PERFECT_START = 1e3
 _MOST_SAMPLES = 1000
 _TRIAL_CLIENTS, _MOST_TRIAL_STEPS = 3, 200
 _LOWER_THE_RATE = "Lower client.lr, or set client.clip_norm."
@@ -29,14 +29,16 @@ class DivergedError(RunError):
     """Training produced numbers that are not finite, or a loss that has exploded."""
 
 
-def require_bounded_loss(experiment: Experiment, rows: list[dict[str, Any]]) -> None:
+def require_bounded_loss(
+    experiment: Experiment, state: ServerState, rows: list[dict[str, Any]]
+) -> None:
     """The initial model is evaluated only for this, and only if the last loss is large."""
-    evaluated = [(name, row[name]) for row in rows for name in _LOSSES if name in row]
+    evaluated = [(name, row[name]) for row in rows for name in LOSSES if name in row]
     if not evaluated or not rows[-1]["round"]:
         return
-    name = next(name for name in _LOSSES if name in dict(evaluated))
+    name = next(name for name in LOSSES if name in dict(evaluated))
     losses = [value for each, value in evaluated if each == name]
-    if losses[-1] <= _FACTOR:
+    if losses[-1] <= EXPLOSION:
         return
     samples = experiment.coordinator.evaluator.held_out.get(name.removesuffix("_loss"))
     if samples is None and experiment.remote is None:
@@ -45,11 +47,18 @@ def require_bounded_loss(experiment: Experiment, rows: list[dict[str, Any]]) -> 
     first = (
         losses[0] if samples is None else _loss(experiment, initial.model, initial.buffers, samples)
     )
-    if losses[-1] > _FACTOR * (abs(first) or _SCALE_OF_A_PERFECT_START):
-        raise DivergedError(
-            f"The run diverged: its {name.replace('_', ' ')} rose from about {first:.3g} to "
-            f"{losses[-1]:.3g}. {advice(experiment, rows[-1]['round'])}"
-        )
+    limit = EXPLOSION * (abs(first) or _SCALE_OF_A_PERFECT_START)
+    if losses[-1] <= limit:
+        return
+    # A variance of zero among the running statistics gives a huge loss too, from sound weights.
+    if samples is not None and len(state.buffers.floats):
+        of_weights = _loss(experiment, state.model, initial.buffers, samples)
+        if of_weights <= limit:
+            return
+    raise DivergedError(
+        f"The run diverged: its {name.replace('_', ' ')} rose from about {first:.3g} to "
+        f"{losses[-1]:.3g}. {advice(experiment, state.round)}"
+    )
 
 
 def advice(experiment: Experiment, rounds: int) -> str:

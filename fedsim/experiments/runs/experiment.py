@@ -22,11 +22,7 @@ from fedsim.data.samples import ClientData, SampleStore
 from fedsim.data.spec import DataSpec
 from fedsim.experiments.runs import private_runs
 from fedsim.experiments.runs.division import divide_model, division_notes
-from fedsim.experiments.runs.earlier_defaults import (
-    fits_in_public,
-    has_earlier_defaults,
-    with_defaults_of,
-)
+from fedsim.experiments.runs.earlier_defaults import fits_in_public, with_defaults_of
 from fedsim.experiments.runs.fingerprints import Fingerprints
 from fedsim.experiments.runs.footprint import require_room_for_training
 from fedsim.experiments.runs.pipeline import build_scheduler, build_stages
@@ -106,7 +102,7 @@ class Experiment:
     ) -> "Experiment":
         fingerprints = Fingerprints.of(scenario.document)  # before a long load leaves time to edit
         scenario.runtime.check()
-        if not has_earlier_defaults(format):
+        if start is None:  # a run that an earlier release began may go on
             private_runs.refuse_what_bypasses_the_noise(scenario)
         if scenario.runtime.tensorboard:
             require_tensorboard()
@@ -171,7 +167,7 @@ class Experiment:
             pooled_parts=pooled,
             whole_set_metrics=metrics,
         )
-        if not has_earlier_defaults(format):
+        if start is None:
             private_runs.require_source_of_buffers(scenario, evaluator)
         scheduler = build_scheduler(scenario, evaluator, remote is not None, noise)
         sections = {name: getattr(scenario, name, None) for name in SECTIONS}

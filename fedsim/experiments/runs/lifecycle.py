@@ -122,8 +122,12 @@ def resume_run(path: Path, request: Request) -> Result:
         changed = changes_in(folder, scenario, fingerprints)
         if changed and not request.consent.accept_changes:
             raise refuse_to_resume(changed)
+        # The same noise on other values would cancel, so a replay that may differ gets a new key.
+        is_rescheduled = scenario.client.lr_schedule != "constant"
+        is_rescheduled &= scenario.rounds != stored["rounds"]
+        noise_key = None if changed or is_rescheduled else stored_key(folder)
         prepare = partial(
-            Experiment.prepare, start=start, format=folder.format(), noise_key=stored_key(folder)
+            Experiment.prepare, start=start, format=folder.format(), noise_key=noise_key
         )
         experiment = replace(request.prepare(scenario, prepare), fingerprints=fingerprints)
         if not is_same_data(experiment.data_checksum, checksum):

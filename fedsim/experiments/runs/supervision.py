@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from fedsim.core.errors import InputError, RunError, explain
+from fedsim.core.noise import SecretNoise
 from fedsim.core.storage.disk_space import UNWRITABLE, cannot_write
-from fedsim.experiments.run_folder import RunFolder
+from fedsim.experiments.run_folder import FINISHED, RunFolder
 from fedsim.experiments.runs.display import Display
 from fedsim.experiments.runs.divergence import DivergedError, require_bounded_loss
 from fedsim.experiments.runs.experiment import Experiment
@@ -62,11 +63,13 @@ def serve_run(
     if loop.state.round > rounds:
         raise InputError(f"rounds: the run has already had {loop.state.round}. Give at least that.")
     how_to_resume = f"Continue with: {connection.resume_command} {shlex.quote(str(folder.path))}"
+    if isinstance(experiment.noise, SecretNoise) and experiment.noise.key:
+        how_to_resume = f"Keep its {folder.noise_key.name} secret. {how_to_resume}"
 
     def finish(status: str) -> Result:
         with signals.deferred():
             result = write_results(status, experiment, loop.state, folder, request.curves)
-            if loop.state.round == rounds:
+            if status in FINISHED or loop.state.round == rounds:
                 forget_key(folder)
             return result
 
@@ -79,10 +82,11 @@ def serve_run(
             loop.run(
                 connection.nodes, connection.description, min(request.stop_after or rounds, rounds)
             )
-        require_bounded_loss(experiment, folder.read_metrics())
+        require_bounded_loss(experiment, loop.state, folder.read_metrics())
         result = finish("completed" if loop.state.round == rounds else "stopped")
     except BudgetSpentError as spent:
         logger.warning("%s The run ends after round %d.", spent, loop.state.round)
+        forget_key(folder)
         return finish("stopped")
     except KeyboardInterrupt:
         with suppress(OSError):

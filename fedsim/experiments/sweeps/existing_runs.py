@@ -11,6 +11,7 @@ from fedsim.core.storage.folders import locked, unused_path
 from fedsim.core.storage.formats import FORMAT
 from fedsim.data.private_checksum import is_same_data
 from fedsim.experiments.run_folder import RunFolder
+from fedsim.experiments.runs.earlier_defaults import earlier_defaults
 from fedsim.experiments.runs.fingerprints import Fingerprints, describe_object, named_paths
 from fedsim.experiments.runs.relocation import relocated
 from fedsim.experiments.scenario.draft import Draft
@@ -34,6 +35,15 @@ def format_of(sweep: Path) -> int:
     return next(iter(formats), FORMAT)
 
 
+def refuse_earlier_defaults(job: Job, wanted: Scenario) -> None:
+    """For a run that is added to a sweep of an earlier release, and so would get its defaults."""
+    if keys := earlier_defaults(job.request.format, wanted):
+        raise InputError(
+            f"{job.folder.parent} holds runs of an earlier release, and {job.folder.name} would "
+            f"get its default for {abridge(keys)}. Choose another --out, or set that yourself."
+        )
+
+
 class ExistingRuns:
     def __init__(self) -> None:
         self._data_checksums: dict[str, str] = {}
@@ -43,6 +53,10 @@ class ExistingRuns:
         folder = RunFolder.existing(job.folder)
         stored = relocated(folder.read_scenario(), folder)
         manifest = folder.read_json(folder.manifest)
+        for key, value in earlier_defaults(folder.format(), wanted).items():
+            section, option = key.split(".")
+            if stored.get(section, {}).get(option) == value:  # today it is left out
+                del stored[section][option]
         changed = _differences(stored, wanted.document, manifest)
         if changed and not dotted(stored).keys() & changed:
             # It may be from before some key existed, and then had that key's default.

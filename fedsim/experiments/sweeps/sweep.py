@@ -14,6 +14,7 @@ from fedsim.core.options import dotted
 from fedsim.core.progress import Bar
 from fedsim.core.storage.disk_space import scratch_folder, writing_to, writing_to_scratch
 from fedsim.core.storage.folders import LOCK, locked, require_empty
+from fedsim.core.storage.formats import FORMAT
 from fedsim.experiments.run_folder import RunFolder
 from fedsim.experiments.runs.fingerprints import named_paths
 from fedsim.experiments.runs.request import Request, drafted
@@ -24,7 +25,7 @@ from fedsim.experiments.scenario.scenario import Scenario, check_scenario
 from fedsim.experiments.sweeps import index
 from fedsim.experiments.sweeps.cells import Cell, cells_of
 from fedsim.experiments.sweeps.cluster import on_cluster
-from fedsim.experiments.sweeps.existing_runs import ExistingRuns, format_of
+from fedsim.experiments.sweeps.existing_runs import ExistingRuns, format_of, refuse_earlier_defaults
 from fedsim.experiments.sweeps.in_turn import in_turn
 from fedsim.experiments.sweeps.index import Entry, Index
 from fedsim.experiments.sweeps.jobs import Job, JobOutcome
@@ -171,6 +172,8 @@ class Sweep:
 
     def _check_cells(self) -> None:
         self._notices.add_base(self.base)
+        planned = Index.read(self.folder).cells if self.format < FORMAT else []
+        planned_folders = {entry.folder for entry in planned}
         for cell in self.cells:
             job = self._job(cell)
             try:
@@ -185,6 +188,8 @@ class Sweep:
             job = replace(job, continuation=paths | {"runtime": scenario.document["runtime"]})
             if job.has_started:
                 self._existing.require_same(job, scenario)
+            elif cell.folder_name not in planned_folders:
+                refuse_earlier_defaults(job, scenario)
             self._notices.add_run(scenario)
             self.snapshot.add_files(scenario.document)
             self._jobs.append(job)

@@ -170,6 +170,7 @@ def test_a_sweep_cannot_point_outside_its_folder():
 
 def test_epsilon_is_that_of_all_rounds_and_not_of_the_last_evaluation(run):
     keys = {"rounds": 9, "privacy.noise_multiplier": 5.0, "server.evaluate_every": 2}
+    keys |= {"privacy.noise_seed": 0}
     result = run(keys, stop_after=3)
     assert Study.read(result.folder).compared[0].values("epsilon") == [result.summary["epsilon"]]
     assert result.summary["epsilon"] > result.metrics[1]["epsilon"]

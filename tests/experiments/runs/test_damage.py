@@ -77,6 +77,7 @@ def test_a_damaged_checkpoint_never_becomes_the_one_to_fall_back_on(run):
 
 def test_with_no_good_checkpoint_the_run_is_replayed_and_its_ledger_stands(run):
     keys = KEYS | {"strategy.name": "fedavg", "privacy.noise_multiplier": 1.0}
+    keys |= {"privacy.noise_seed": 0}
     stopped = run(keys, stop_after=4)
     ledger = (stopped.folder / "ledger.jsonl").read_bytes()
     for path in stopped.folder.glob("checkpoint*"):

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
-from support import blobs, on_quadratic
+from support import on_quadratic
 
 import fedsim
 
@@ -36,19 +36,6 @@ def test_a_finite_explosion_is_a_divergence_with_its_own_cause(keys, cause, run)
 def test_a_loss_that_was_large_from_the_start_is_no_divergence(run):
     summary = run(on_quadratic(2, 0.01, centres=1000.0)).summary
     assert (summary["status"], summary["test_loss"]) == ("completed", pytest.approx(1e6 * 0.99**4))
-
-
-def test_what_a_callback_raises_reaches_its_caller_and_the_run_can_go_on(run):
-    class PrunedError(Exception):
-        pass
-
-    def prune(metrics):
-        raise PrunedError
-
-    with pytest.raises(PrunedError):
-        run({"rounds": 2}, data=blobs(), callback=prune, out="run")
-    assert json.loads(Path("run/summary.json").read_text())["status"] == "stopped"
-    assert fedsim.resume("run", data=blobs(), quiet=True).summary["rounds"] == 2
 
 
 def test_the_round_at_which_a_callback_stops_the_run_is_evaluated(run):

@@ -13,12 +13,10 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-import torch
 from support import assert_identical, invoke
 
 import fedsim
 from fedsim.core import limits
-from fedsim.core.notices import collected_notices
 from fedsim.core.storage.formats import FORMAT
 from fedsim.core.storage.text_files import read_bytes
 from fedsim.experiments.run_folder import RunFolder
@@ -180,15 +178,6 @@ def test_a_command_that_met_a_full_disk_works_once_there_is_room(command, run):
         result = invoke(*command)
     assert (result.exit_code, "Make room" in result.stderr) == (2, True)
     assert invoke(*command).exit_code == 0
-
-
-@pytest.mark.parametrize(("lr", "is_mentioned"), [(1e6, True), (1e-3, False)])
-def test_a_loss_that_grew_is_mentioned_and_one_that_was_always_large_is_not(lr, is_mentioned, run):
-    inputs = torch.linspace(-1, 1, 20)[:, None]
-    with collected_notices() as notices:
-        keys = {"rounds": 1, "partition.clients": 2, "client.lr": lr, "client.clip_norm": 1}
-        assert run(keys, data=(inputs, 1000 * inputs)).summary["test_loss"] > 100
-    assert any("seems to have diverged" in notice for notice in notices) == is_mentioned
 
 
 def test_a_scratch_disk_that_is_full_before_the_imports_gives_a_message():

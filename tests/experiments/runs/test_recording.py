@@ -14,6 +14,7 @@ def records(result, kind="updates"):
 
 def test_the_record_is_what_the_server_received_after_clipping_and_noise(run):
     keys = on_quadratic(1, 0.5, 3) | {"privacy.noise_multiplier": 0.5, "privacy.noise_at": "client"}
+    keys |= {"privacy.noise_seed": 0}
     result = run(keys | {"record": {}})
     ends = torch.stack([record["end"] for record in records(result).values()])
     torch.testing.assert_close(ends.mean(dim=0), result.model.x.detach())

@@ -155,13 +155,24 @@ def test_a_folder_cannot_call_ones_own_file_in_another_way(project):
             fedsim.load_model(project / "run")
 
 
-def test_a_moved_or_copied_project_stays_ones_own_and_can_be_edited_there(project, run):
+def test_a_moved_project_stays_ones_own_and_a_copy_only_while_it_is_faithful(project, run):
     run({"rounds": 0}, project / "study.toml", out=project / "other")
     for transfer, place in ((shutil.copytree, Path("copy")), (shutil.move, Path("moved"))):
         transfer(project, place)
         fedsim.load_model(place / "run")
         edit(place / "lazy_parts.py", "Tanh", "ReLU")
-        assert isinstance(fedsim.load_model(place / "other", accept_changes=True)[1], nn.ReLU)
+    assert isinstance(fedsim.load_model("moved/other", accept_changes=True)[1], nn.ReLU)
+    with pytest.raises(fedsim.InputError, match=REFUSAL):
+        fedsim.load_model("copy/other", accept_changes=True)
+
+
+@pytest.mark.parametrize("added", ["x-1.dist-info/entry_points.txt", "__pycache__/extra.py"])
+def test_a_copy_that_adds_a_plugin_is_not_ones_own(added, project):
+    file = Path(shutil.copytree(project, "copy"), added)
+    file.parent.mkdir(exist_ok=True)
+    file.write_text("")
+    with pytest.raises(fedsim.InputError, match=REFUSAL):
+        fedsim.load_model("copy/run")
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,8 @@ def test_a_callback_gets_each_round_and_can_stop_the_run(run):
 
 
 def test_a_callback_that_fails_loses_no_round(run, tmp_path):
-    with pytest.raises(fedsim.RunError, match=r"(?s)ZeroDivisionError.*after round 2"):
+    """Its exception is the caller's own, as is Optuna's when it prunes a trial."""
+    with pytest.raises(ZeroDivisionError):
         run({"rounds": 4}, callback=lambda row: 1 / (row["round"] - 2), out=tmp_path / "run")
     assert fedsim.resume(tmp_path / "run", stop_after=2, quiet=True).summary["rounds"] == 2
 

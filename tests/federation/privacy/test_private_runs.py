@@ -54,6 +54,7 @@ def test_the_whole_step_is_clipped_as_one_vector_and_a_tied_weight_counts_once(r
 @pytest.mark.parametrize(("place", "deviation"), [("server", 1 / 4), ("client", 1 / 2)])
 def test_the_noise_has_the_deviation_that_is_accounted(place, deviation, run):
     keys = {"privacy.noise_multiplier": 2, "privacy.clip_norm": 0.5, "privacy.noise_at": place}
+    keys |= {"privacy.noise_seed": 0}
     x = run(on_quadratic(1, 0.1, 4, **STILL) | keys).model.x
     assert x.std().item() == pytest.approx(deviation, rel=0.02)
 
@@ -177,6 +178,7 @@ def test_an_unsound_combination_is_refused_before_training(keys, message, run):
 def test_anisotropic_noise_keeps_the_total_variance_and_clips_in_its_own_norm(run):
     save_file({"x": torch.tensor([1.0, 9.0]).repeat(10_000)}, "variances.safetensors")
     keys = {"privacy.variances_file": "variances.safetensors", "privacy.noise_multiplier": 1}
+    keys |= {"privacy.noise_seed": 0}
     x = run(on_quadratic(1, 0.1, 1, **STILL) | keys).model.x.detach()
     assert (x[0::2].var(), x[1::2].var()) == pytest.approx((0.2, 1.8), rel=0.05)
     x = run(on_quadratic(1, 1, 1, dimension=20_000) | keys | CLIP_ONLY).model.x.detach()

@@ -71,6 +71,21 @@ def test_rounds_that_are_replayed_with_other_noise_are_charged_again(run):
     assert fedsim.resume(folder, quiet=True).summary["epsilon"] == epsilon(1, 2, 3 + 5, 1e-5)
 
 
+@pytest.mark.parametrize(("schedule", "charged"), [("constant", 6), ("cosine", 3 + 6)])
+def test_a_replay_at_other_rates_does_not_reuse_the_noise(schedule, charged, run):
+    keys = {"privacy.noise_multiplier": 2, "client.lr_schedule": schedule}
+    folder = run(on_quadratic(5, 0.1) | keys, stop_after=3).folder
+    (folder / "checkpoint.safetensors").unlink()
+    summary = fedsim.resume(folder, overrides={"rounds": 6}, quiet=True).summary
+    assert summary["epsilon"] == epsilon(1, 2, charged, 1e-5)
+
+
+def test_a_diverged_run_drops_its_key(run):
+    with pytest.raises(fedsim.RunError, match="diverged"):
+        run(NOISE | {"privacy.noise_multiplier": 1e5}, stop_after=2, out="run")
+    assert not Path("run/noise.key").exists()
+
+
 def test_a_run_stops_before_retried_rounds_take_it_past_its_target(run, caplog):
     folder = run(on_quadratic(5, 0.1) | {"privacy.epsilon": 3}, stop_after=3).folder
     lose_key_and_checkpoint(folder)
@@ -152,7 +167,7 @@ def test_categories_keep_their_meaning_when_those_of_clients_alone_are_dropped(r
     rows = [f"{'A' if n == 0 else 'BC'[n % 2]},{n % 2}" for n in range(200)]
     Path("t.csv").write_text("\n".join(["ward,y", *rows]))
     keys = {"data.name": "table", "data.path": "t.csv", "model.name": "linear", "rounds": 20}
-    result = run(NOISE | keys)
+    result = run(NOISE | keys | {"privacy.noise_seed": 0})
     assert result.model(torch.eye(2)).argmax(dim=1).tolist() == [0, 1]
 
 
@@ -220,7 +235,8 @@ def test_batch_norm_gets_the_statistics_of_the_servers_samples(place, run):
     inputs, labels = blobs(600)
     inputs = 50 + 20 * inputs
     data = (inputs[:300], labels[:300]), (inputs[300:], labels[300:])
-    result = run(NOISE | PLACES[place] | {"data.standardize": False}, model=normalised(), data=data)
+    keys = NOISE | PLACES[place] | {"privacy.noise_seed": 0, "rounds": 10}
+    result = run(keys, model=normalised(), data=data)
     norm, (deviation, mean) = result.model[0], torch.std_mean(inputs[300:], dim=0)
     assert ((norm.running_mean - mean).abs() < 0.15 * deviation).all()
     assert norm.running_var.sqrt().tolist() == pytest.approx(deviation.tolist(), rel=0.1)
