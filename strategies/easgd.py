@@ -13,6 +13,9 @@ class EASGD(OwnModels):
         x_i <- x_i - lr grad f_i(x_i) - a (x_i - c)
         c   <- c + a sum_i (x_i - c)
 
+    Limit: the tie is weak and acts only on a round's clients. With small cohorts of unlike clients
+    their models stay apart, and the centre can be worse than FedAvg's model.
+
     Zhang, Choromanska and LeCun, "Deep Learning with Elastic Averaging SGD", NeurIPS 2015.
     """
 

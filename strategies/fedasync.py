@@ -22,7 +22,8 @@ class FedAsync(AsyncStrategy):
     A round is one arrival. With a larger `buffer_size` they are applied in turn, the oldest first.
 
     Limit: a round is one client's work, and the model stays close to the last client's, whatever
-    its size. Where clients differ it therefore settles above FedAvg's loss; lower `alpha` then.
+    its size. Where clients differ or their steps are noisy, it therefore settles above FedAvg's
+    loss; lower `alpha` then.
 
     Xie, Koyejo and Gupta, "Asynchronous Federated Optimization", arXiv 1903.03934.
     """

@@ -12,7 +12,7 @@ from fedsim.core.errors import InputError, abridge
 from fedsim.core.notices import FOR_THE_SERVER
 from fedsim.core.randomness import Integers
 from fedsim.core.storage.text_files import fold
-from fedsim.data.labels import find_labels, number_labels
+from fedsim.data.labels import Groups, find_labels, number_labels
 from fedsim.data.tables.notation import is_missing
 from fedsim.data.tables.reading import Table
 
@@ -38,7 +38,7 @@ def drop_rows_without(table: Table, target: str) -> None:
         table.keep(~missing)
 
 
-def client_numbers(table: Table, column: str) -> Integers:
+def client_numbers(table: Table, column: str) -> Groups:
     codes, spellings = table.columns[column].distinct()
     if "" in spellings:
         place = table.place(column, int(np.argmax(codes == spellings.index(""))))
@@ -51,7 +51,7 @@ def client_numbers(table: Table, column: str) -> Integers:
         logger.warning(
             "%s: taking %s. If they are different clients, rename one.", place, abridge(merged, 3)
         )
-    return owners
+    return Groups(owners, tuple(clients))
 
 
 def categories_of(table: Table, column: str) -> tuple[Integers, tuple[str, ...]]:

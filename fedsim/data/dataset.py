@@ -42,6 +42,7 @@ class Dataset:
     by_client: dict[str, ClientData] = field(default_factory=dict)
     """The clients' own `test` and `validation` parts, where they have them."""
     is_private: bool = False
+    group_names: tuple[str, ...] = ()
 
     def prepared_parts(self, dtype: torch.dtype) -> dict[str, ClientData]:
         """`by_client`, as the model sees it."""
@@ -103,13 +104,22 @@ def load_dataset(source: DataSource, wanted: Wanted) -> Dataset:
         fraction = source.validation_fraction
         rows, held_out["validation"] = _hold_out(raw, rows, fraction, seed, "validation")
     train = raw.train if len(rows) == len(raw.train) else raw.train[rows]
-    groups = None if raw.groups is None else raw.groups[rows]
+    groups = None if raw.groups is None else raw.groups.numbers[rows]
     if wanted.is_private and wanted.spec is None:
         spec, train, held_out = _fitted_in_public(raw, train, held_out, source.standardize)
     else:
         spec, train, held_out = _encoded(raw, train, held_out, fitted_on=train)
         spec = wanted.spec or with_statistics(spec, train, source.standardize)
-    return Dataset(spec, train, held_out, groups, raw.objective, is_private=wanted.is_private)
+    names = () if raw.groups is None else raw.groups.names
+    return Dataset(
+        spec,
+        train,
+        held_out,
+        groups,
+        raw.objective,
+        is_private=wanted.is_private,
+        group_names=names,
+    )
 
 
 def _encoded(

@@ -6,7 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from decimal import Decimal
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -44,14 +44,22 @@ def number_labels(
     return np.array([numbers[key] for key in keys], np.int64)[codes], labels
 
 
-def numbered_clients(given: Sequence[Any]) -> Integers:
+class Groups(NamedTuple):
+    """The values of the column that names each sample's client."""
+
+    numbers: Integers
+    """For each sample, the number of its value."""
+    names: tuple[str, ...] = ()
+
+
+def numbered_clients(given: Sequence[Any]) -> Groups:
     """Each sample's client, from values of any type. Different values are different clients."""
     values = [value.item() if hasattr(value, "item") else value for value in given]
     names = list(map({value: str(value) for value in values}.__getitem__, values))
     clients = sorted(set(names), key=label_order)
     warn_of_equal_numbers(clients, "partition.column")
     numbers = {name: number for number, name in enumerate(clients)}
-    return np.array([numbers[name] for name in names], np.int64)
+    return Groups(np.array([numbers[name] for name in names], np.int64), tuple(clients))
 
 
 def warn_of_equal_numbers(labels: Sequence[str], place: str) -> None:

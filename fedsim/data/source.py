@@ -9,9 +9,9 @@ from pydantic import AfterValidator, Field, PositiveInt
 from torch import Tensor
 
 from fedsim.core.options import Options
-from fedsim.core.randomness import Integers
 from fedsim.core.storage.formats import FORMAT
 from fedsim.data.augmentation import Augment
+from fedsim.data.labels import Groups
 from fedsim.data.samples import SampleStore
 from fedsim.data.spec import DataSpec
 from fedsim.data.vocabulary import Texts
@@ -43,8 +43,8 @@ class RawData:
     spec: DataSpec
     train: SampleStore
     test: SampleStore | None = None
-    groups: Integers | None = None
-    """For each training sample, the number of its value in the partition's column."""
+    groups: Groups | None = None
+    """Of the training samples, by the partition's column."""
     objective: AnalyticObjective | None = None
     """A loss that comes with the data, in place of classification or regression."""
     texts: Texts | None = None

@@ -42,7 +42,7 @@ def test_least_squares_has_its_condition_number_and_minimum(shared):
     matrix, values = np.split(raw.test.targets.numpy(), [-1], axis=1)
     assert np.linalg.cond(matrix.T @ matrix) == pytest.approx(200)
     assert raw.objective.minimum == pytest.approx(np.linalg.lstsq(matrix, values)[1][0] / 2000)
-    assert np.bincount(raw.groups).tolist() == [1000 if shared else 250] * 4
+    assert np.bincount(raw.groups.numbers).tolist() == [1000 if shared else 250] * 4
 
 
 @pytest.mark.pictures

@@ -12,19 +12,25 @@ from fedsim.experiments.scenario.sections import STRATEGY
 
 NAMES = sorted(STRATEGY.names())
 LIMITS = {
-    "fedasync": {"ill-conditioned", "one-step"},
+    "easgd": {("skewed-tenth", "dp-sgd")},
+    "fedasync": {
+        "ill-conditioned",
+        "one-step",
+        ("separable", "dp-sgd"),
+        ("skewed-tenth", "dp-sgd"),
+    },
     "fedavgm": {"skewed-tenth", "adam"},
     "isgd": {"skewed-tenth"},
     "langevin-nonreversible": PROBLEMS.keys() - {"separable", "batch-norm"},
     "langevin-preconditioned": PROBLEMS.keys() - {"separable", "batch-norm"},
-    "local-only": PROBLEMS.keys(),
+    "local-only": set(PROBLEMS),
 }
 """Where a method may end further away. It must not diverge there, and its docstring says why."""
-LIMITS_UNDER_A_STAGE = {
+MAY_DIVERGE = {
     ("fedavgm", "ill-conditioned", "top-k"),
     ("fedyogi", "ill-conditioned", "top-k"),
 }
-"""Top-k sends one of this problem's nine values. Here a method may diverge."""
+"""Top-k sends one of this problem's nine values."""
 REFUSED = {
     *itertools.product(["ffa-lora", "langevin-ensemble"], PROBLEMS),
     *itertools.product(["fednova", "scaffold"], ["adam"]),
@@ -51,7 +57,7 @@ def limit_of(name):
     [pytest.param(*case, marks=[] if case in SAMPLE else pytest.mark.slow) for case in ALL],
 )
 def test_a_method_ends_near_fedavg_or_is_refused_or_says_why_not(name, problem, stage):
-    if (name, problem, stage) in LIMITS_UNDER_A_STAGE:
+    if (name, problem, stage) in MAY_DIVERGE:
         assert stage in limit_of(name)
         return
     try:
@@ -61,7 +67,7 @@ def test_a_method_ends_near_fedavg_or_is_refused_or_says_why_not(name, problem, 
             raise
         return
     assert found["status"] == "completed"
-    if problem in LIMITS.get(name, ()):
+    if {problem, (problem, stage)} & LIMITS.get(name, set()):
         assert limit_of(name)
         return
     reference = summary_of("fedavg", problem, stage)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fedsim.core.errors import InputError
 from fedsim.core.randomness import generator
+from fedsim.data.labels import Groups
 from fedsim.data.samples import Samples
 from fedsim.data.source import AnalyticObjective, DataSource, RawData, Wanted
 from fedsim.data.spec import DataSpec
@@ -63,7 +64,7 @@ class _Analytic(DataSource):
         alike = bool((terms == terms[0]).all())
         owners = np.repeat(np.arange(len(terms)), terms.shape[1])
         test = samples[: terms.shape[1]] if alike else samples
-        return RawData(spec, samples, test, owners, AnalyticObjective(function, minimum))
+        return RawData(spec, samples, test, Groups(owners), AnalyticObjective(function, minimum))
 
 
 class Quadratic(_Analytic):

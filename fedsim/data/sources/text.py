@@ -15,7 +15,7 @@ from fedsim.core.notices import collected_notices
 from fedsim.core.randomness import Integers, generator
 from fedsim.core.storage.text_files import fold, read_text
 from fedsim.data.columns import client_numbers, drop_rows_without
-from fedsim.data.labels import number_classes
+from fedsim.data.labels import Groups, number_classes
 from fedsim.data.samples import Samples, SampleStore
 from fedsim.data.source import DataSource, Encoding, RawData, Wanted
 from fedsim.data.spec import DataSpec
@@ -35,7 +35,7 @@ _NEGATIONS = {"no", "nor", "not", "never", "nothing", "none", "cannot", "without
 class TextSplit:
     texts: tuple[str, ...]
     labels: tuple[str, ...]
-    groups: Integers | None = None
+    groups: Groups | None = None
 
 
 class TextSource(DataSource):

@@ -16,6 +16,7 @@ from fedsim.core.storage.formats import FORMAT
 from fedsim.data.augmentation import Augmentation
 from fedsim.data.client_splits import hold_out_by_client
 from fedsim.data.dataset import Dataset, load_dataset
+from fedsim.data.partitions import Column
 from fedsim.data.remote import Remote
 from fedsim.data.reuse import reused
 from fedsim.data.samples import ClientData, SampleStore
@@ -64,6 +65,8 @@ class Experiment:
     """That of the run folder. A run that began under an older one keeps its random streams."""
     fingerprints: Fingerprints
     noise: NoiseSource
+    sites: tuple[str, ...]
+    """Each client's name, where a column of the data decides the clients."""
 
     @property
     def blueprint(self) -> Blueprint:
@@ -232,6 +235,7 @@ class Experiment:
             notes["devices"] = "real ones, so [devices] is not used"
         if server.deadline and "devices" not in notes and remote is None:
             notes["deadline"] = "not used: a simulation has a clock only with [devices]"
+        has_sites = isinstance(scenario.partition, Column) and not strategy.pools_data
         return cls(
             scenario,
             data.spec,
@@ -245,6 +249,7 @@ class Experiment:
             format,
             fingerprints,
             noise,
+            data.group_names if has_sites else (),
         )
 
 

@@ -27,6 +27,8 @@ def create_run(folder: RunFolder, experiment: Experiment, **more: Any) -> None:
         "relative_paths": relative_paths(experiment.scenario.document, folder.path),
         "data": experiment.spec.model_dump(mode="json"),
     }
+    if any(name != str(client) for client, name in enumerate(experiment.sites)):
+        manifest["sites"] = experiment.sites
     if assembled.frozen_checksum is not None:
         source = assembled.origin or experiment.scenario.document["model"]["name"]
         manifest["frozen"] = {"source": source, "sha256": assembled.frozen_checksum}

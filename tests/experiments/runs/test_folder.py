@@ -70,3 +70,13 @@ def test_a_later_format_is_refused(run):
     (folder / "run.json").write_text('{"format": 99}')
     with pytest.raises(fedsim.InputError, match=r"format 99.*Upgrade"):
         fedsim.resume(folder)
+
+
+def test_the_manifest_names_each_clients_site(run):
+    rows = [f"{n % 7},{'Ulm' if n < 40 else 'Bonn'},{n % 2}" for n in range(60)]
+    Path("t.csv").write_text("\n".join(["x,site,y", *rows]))
+    keys = {"rounds": 1, "data.name": "table", "data.path": "t.csv", "data.test_fraction": 0}
+    folder = run(keys | {"partition.kind": "column", "partition.column": "site"}).folder
+    sites = json.loads((folder / "run.json").read_text())["sites"]
+    sizes = json.loads((folder / "population.json").read_text())["samples"]
+    assert dict(zip(sites, sizes, strict=True)) == {"Bonn": 20, "Ulm": 40}
