@@ -63,7 +63,11 @@ def test_real_processes_take_over_from_local_and_give_its_model(strategy, run):
 
 @pytest.mark.slow
 def test_real_processes_give_the_local_model_under_dp_sgd(run):
-    keys = SMALL | {"privacy.unit": "sample", "privacy.noise_multiplier": 1}
+    keys = SMALL | {
+        "privacy.unit": "sample",
+        "privacy.noise_multiplier": 1,
+        "privacy.noise_seed": 0,
+    }
     keys["model.activation"] = "tanh"
     local, real = run(keys), run(keys | PROCESSES)
     assert_agree(real.folder, local.folder)

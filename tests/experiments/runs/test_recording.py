@@ -65,6 +65,7 @@ def test_ray_records_and_noises_as_the_local_runtime_does(run):
         "privacy.noise_multiplier": 0.01,
         "privacy.noise_at": "client",
         "privacy.risk_client": 1,
+        "privacy.noise_seed": 0,
     }
     local, ray = run(keys), run(keys | {"runtime.kind": "ray", "runtime.workers": 2})
     assert records(ray, "truth").keys() == {"reference", "round-2-client-2", "round-2-client-5"}

@@ -44,7 +44,8 @@ def test_krum_and_bulyan_withstand_sign_flipping_and_fedavg_does_not(run):
         "rounds": 8,
     }
     assert run(bulyan, "robust").summary["test_accuracy"] > 0.8
-    assert run({"strategy.name": "fedavg"}, "robust").summary["test_accuracy"] < 0.2
+    with pytest.raises(fedsim.RunError, match=r"diverged.*the Byzantine clients"):
+        run({"strategy.name": "fedavg"}, "robust")
 
 
 OWN = """
