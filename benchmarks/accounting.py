@@ -9,6 +9,7 @@ import dp_accounting  # noqa: F401 (imported before the clock starts)
 import fedsim
 
 SETTINGS = {"partition.clients": 100, "server.clients_per_round": 10, "server.sampling": "poisson"}
+SETTINGS |= {"privacy.clip_norm": 0.1}
 CASES = [(50, "noise_multiplier", 1), (1000, "noise_multiplier", 1), (50, "epsilon", 8)]
 
 
@@ -19,11 +20,11 @@ def measure(keys):
         return time.perf_counter() - started, summary
 
 
-measure({"rounds": 1})  # loads the libraries
-print("| Rounds | Given | Accountant | Epsilon | Seconds in rounds | In all |")
-print("|---|---|---|---|---|---|")
+measure({"rounds": 1, "privacy.noise_multiplier": 1})  # loads the libraries
+print("| Rounds | Given | Accountant | Epsilon | Seconds |")
+print("|---|---|---|---|---|")
 for (rounds, given, value), accountant in product(CASES, ("rdp", "pld")):
     keys = {"rounds": rounds, f"privacy.{given}": value, "privacy.accountant": accountant}
     seconds, summary = measure(keys)
-    figures = f"{summary['epsilon']:.4f} | {summary['seconds']:.2f} | {seconds:.2f}"
+    figures = f"{summary['epsilon']:.4f} | {seconds:.2f}"
     print(f"| {rounds:,} | {given} = {value} | {accountant} | {figures} |", flush=True)

@@ -7,6 +7,8 @@ from fedsim.data.samples import Samples, SampleStore
 from fedsim.data.spec import DataSpec
 from fedsim.data.statistics import spread
 
+_STANDARDISED_RANGE = (-3.0, 3.0)
+
 
 def public_samples(held_out: dict[str, SampleStore]) -> SampleStore | None:
     return held_out.get("validation", held_out.get("test"))
@@ -23,9 +25,7 @@ def with_pixel_range_of(public: SampleStore | None, spec: DataSpec) -> DataSpec:
     """A function's images are as dark and as bright as its darkest and brightest pixel."""
     if spec.pixel_range == (0, 1) or spec.input_scaling.divisor != 1:
         return spec
-    if public is None:
-        raise no_public_samples("the range of the pixels", ", or scale them to between 0 and 1")
-    low, high = spread(public).inputs.aminmax()
+    low, high = _STANDARDISED_RANGE if public is None else spread(public).inputs.aminmax()
     return spec.model_copy(update={"pixel_range": (min(0.0, float(low)), max(1.0, float(high)))})
 
 

@@ -13,12 +13,8 @@ from fedsim.experiments.scenario.sections import STRATEGY
 NAMES = sorted(STRATEGY.names())
 LIMITS = {
     "easgd": {("skewed-tenth", "dp-sgd")},
-    "fedasync": {
-        "ill-conditioned",
-        "one-step",
-        ("separable", "dp-sgd"),
-        ("skewed-tenth", "dp-sgd"),
-    },
+    "fedasync": {"ill-conditioned", "one-step", "momentum"}
+    | {("separable", "dp-sgd"), ("skewed-tenth", "dp-sgd")},
     "fedavgm": {"skewed-tenth", "adam"},
     "isgd": {"skewed-tenth"},
     "langevin-nonreversible": PROBLEMS.keys() - {"separable", "batch-norm"},

@@ -214,7 +214,8 @@ def test_without_samples_of_its_own_the_server_scales_nothing(run):
     keys = NOISE | {"data.test_fraction": 0, "data.standardize": True}
     with pytest.raises(fedsim.InputError, match=r"the scaling .* data.standardize = false"):
         run(keys, data=blobs())
-    assert run(keys | {"data.standardize": False}, data=blobs()).summary["status"] == "completed"
+    images = torch.randn(20, 1, 4, 4), torch.arange(20) % 2
+    assert run(keys | {"data.standardize": False}, data=images).summary["status"] == "completed"
 
 
 def test_a_picture_of_the_fit_shows_no_clients_sample(run, monkeypatch):
