@@ -42,7 +42,7 @@ def run(
             begins from its weights, and does not change it.
         data: In place of `[data]`, anything that a data function may return.
         strategy: A strategy in place of `[strategy]`.
-        loss: A function of (outputs, targets) that returns the batch mean.
+        loss: A function of (outputs, targets) that returns the batch's mean, or its sum.
         callback: Called with each round's metrics. If it returns True, the run stops there.
         quiet: Show no summary and no progress.
         trust_code: Let a scenario in somebody else's run folder run its code and join its cluster.
@@ -52,15 +52,7 @@ def run(
         RunError: The run diverged or failed; its folder holds the rounds that were finished.
     """
     live = checked_objects(model=model, data=data, strategy=strategy, loss=loss)
-    request = Request(
-        overrides=dict(overrides or {}),
-        live=live,
-        stop_after=stop_after,
-        quiet=quiet,
-        callback=callback,
-        object_checksums=object_checksums(live),
-        consent=Consent(trust_code),
-    )
+    request = _request(overrides, live, stop_after, callback, quiet, Consent(trust_code))
     return start_run(scenario, None if out is None else Path(out).expanduser(), request)
 
 
@@ -87,13 +79,25 @@ def resume(
     was edited or an object is another, the run goes on only with `accept_changes`.
     """
     live = checked_objects(model=model, data=data, strategy=strategy, loss=loss)
-    request = Request(
+    consent = Consent(trust_code, accept_changes)
+    request = _request(overrides, live, stop_after, callback, quiet, consent)
+    return resume_run(Path(folder).expanduser(), request)
+
+
+def _request(
+    overrides: Mapping[str, Any] | None,
+    live: dict[str, Any],
+    stop_after: int | None,
+    callback: Callback | None,
+    quiet: bool,
+    consent: Consent,
+) -> Request:
+    return Request(
         overrides=dict(overrides or {}),
         live=live,
         stop_after=stop_after,
         quiet=quiet,
         callback=callback,
         object_checksums=object_checksums(live),
-        consent=Consent(trust_code, accept_changes),
+        consent=consent,
     )
-    return resume_run(Path(folder).expanduser(), request)

@@ -26,7 +26,7 @@ def noise_source(scenario: Scenario, on_devices: bool, key: str | None) -> Noise
 
 
 def stored_key(folder: RunFolder) -> str | None:
-    """None once the run is completed. The ledger charges again what a new key replays."""
+    """None once the run has ended. The ledger charges again what a new key replays."""
     key = read_text(folder.noise_key).strip() if folder.noise_key.exists() else ""
     return key if re.fullmatch("[0-9a-f]{64}", key) else None
 

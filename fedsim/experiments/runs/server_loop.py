@@ -141,12 +141,13 @@ class ServerLoop:
 
     def _commit(self, result: RoundResult, row: dict[str, Any], nodes: Nodes) -> None:
         responses, evaluator = result.responses, self._experiment.coordinator.evaluator
-        not_finite = np.setdiff1d(responses.rejected, result.metrics.get("out_of_range", []))
-        if len(not_finite) and result.outcome is not Outcome.NO_FINITE_UPDATE:
-            logger.warning(
-                "Round %d: rejected updates that are not finite, from client %s.",
-                *(result.schedule.round, abridge(not_finite)),
-            )
+        if len(responses.rejected) and result.outcome is not Outcome.NO_FINITE_UPDATE:
+            not_finite = np.setdiff1d(responses.rejected, result.metrics.get("out_of_range", []))
+            if len(not_finite):
+                logger.warning(
+                    "Round %d: rejected updates that are not finite, from client %s.",
+                    *(result.schedule.round, abridge(not_finite)),
+                )
         of_last_round, of_this_round = nodes.own_metrics()
         if (scores_of_last_round := evaluator.pool(responses.scores)) or of_last_round:
             self._folder.amend_metrics(scores_of_last_round | of_last_round)

@@ -1,7 +1,6 @@
 """The privacy ledger: a line for each round, on disk before the round begins, and never undone."""
 
 import json
-import os
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
@@ -14,6 +13,7 @@ from fedsim.core.errors import InputError, RunError
 from fedsim.core.noise import FRESH_NOISE, SecretNoise
 from fedsim.core.randomness import Integers
 from fedsim.core.storage.atomic import write_atomically
+from fedsim.core.storage.line_logs import append_entry, whole_lines
 from fedsim.data.tables.writer import to_csv
 from fedsim.federation.rounds import RoundResult
 from fedsim.federation.stages.base import Stage
@@ -46,12 +46,9 @@ class Ledger(Stage):
         self._steps = np.zeros(len(self._privacy.rates), np.int64)
         self._exposures: list[Exposure] = [{}]  # after each round
         self._replayable: set[int] = set()
-        text = path.read_text() if path.exists() else ""
-        whole = text[: text.rfind("\n") + 1]  # a line cut short is of a round that never began
-        for line in whole.splitlines():
-            self._count(self._read(line))
-        if whole != text:
-            write_atomically(path, whole)
+        with whole_lines(path) as lines:
+            for line in lines:
+                self._count(self._read(line))
 
     def begin_round(self, round: int, clients: Integers) -> None:
         mechanism = self._privacy.mechanism
@@ -69,10 +66,7 @@ class Ledger(Stage):
         entry |= {"clients": clients.tolist()} if mechanism.on_client else {}
         entry |= {"key_fingerprint": self._fingerprint} if self._fingerprint else {}
         self._require_budget(entry)
-        with self._path.open("a") as file:
-            file.write(json.dumps(entry) + "\n")
-            file.flush()
-            os.fsync(file.fileno())
+        append_entry(self._path, entry)
         self._count(entry)
 
     def end_round(self, result: RoundResult) -> RoundResult:
@@ -114,8 +108,10 @@ class Ledger(Stage):
 
     def _require_budget(self, entry: dict[str, Any]) -> None:
         privacy, target = self._privacy, self._privacy.settings.epsilon
+        if target is None:
+            return
         _, exposure = self._after(entry)
-        if target is None or privacy.is_planned(exposure):
+        if privacy.is_planned(exposure):
             return
         if (spent := privacy.epsilon(exposure)) > target:
             raise BudgetSpentError(

@@ -102,9 +102,8 @@ class Privacy:
         if settings.buffers == "send" and not federation.layout.buffer_names:
             logger.warning("privacy.buffers has no effect: the model has no buffers that change.")
         secret_cohort = amplified and bool(rates[0] < 1)
-        disclosed = _disclosures(settings, context) - (
-            {Disclosure.WORK} if secret_cohort else set()
-        )
+        withheld = {Disclosure.WORK} if secret_cohort else set()
+        disclosed = _disclosures(settings, context) - withheld
         buffers = PublicBuffers.of(evaluator) if settings.buffers == "withhold" else None
         gate = PrivacyGate(mechanism, disclosed, secret_cohort, public_buffers=buffers)
         return cls(settings, gate, rates, each, sizes, planned)

@@ -5,7 +5,6 @@ updates of those who are in only one. From the moment of asking, the sum counts 
 """
 
 import json
-import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fedsim.core.errors import InputError
-from fedsim.core.storage.atomic import write_atomically
+from fedsim.core.storage.line_logs import append_entry, whole_lines
 from fedsim.core.storage.tensor_files import load_tensors, save_tensors
 from fedsim.core.tensor_groups import flatten, group
 from fedsim.federation.messages import Report, Scores
@@ -48,15 +47,12 @@ class Journal:
     def __init__(self, folder: Path) -> None:
         self._sums = folder / "secure-sums.jsonl"
         self._masked = folder / "masked-round.safetensors"
-        text = self._sums.read_text() if self._sums.exists() else ""
-        whole = text[: text.rfind("\n") + 1]  # a line cut short is of a sum never asked for
-        try:
-            entries = map(json.loads, whole.splitlines())
-            self._survivors = {int(entry["round"]): list(entry["clients"]) for entry in entries}
-        except (ValueError, TypeError, KeyError) as error:
-            raise InputError(f"{self._sums} is damaged. Restore it from a copy.") from error
-        if whole != text:
-            write_atomically(self._sums, whole)
+        with whole_lines(self._sums) as lines:
+            try:
+                entries = map(json.loads, lines)
+                self._survivors = {int(entry["round"]): list(entry["clients"]) for entry in entries}
+            except (ValueError, TypeError, KeyError) as error:
+                raise InputError(f"{self._sums} is damaged. Restore it from a copy.") from error
 
     def survivors(self, round: int) -> list[int] | None:
         """The only clients that this round may be summed over, if it has been before."""
@@ -64,10 +60,7 @@ class Journal:
 
     def fix_survivors(self, round: int, clients: list[int]) -> None:
         if round not in self._survivors:
-            with self._sums.open("a") as file:
-                file.write(json.dumps({"round": round, "clients": clients}) + "\n")
-                file.flush()
-                os.fsync(file.fileno())
+            append_entry(self._sums, {"round": round, "clients": clients})
             self._survivors[round] = clients
 
     def keep(self, masked: MaskedRound, receipts: Receipts) -> None:
