@@ -66,6 +66,7 @@ site: install
 
 bench: install .venv-pfl
 	$(BIN)/python benchmarks/compare.py --pfl .venv-pfl/bin/python $(ARGS)
+	$(BIN)/python benchmarks/gpu.py --pfl .venv-pfl/bin/python $(ARGS)
 	$(BIN)/python benchmarks/limit.py $(ARGS)
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/flower_app.py

@@ -49,7 +49,7 @@ def fedsim(options, workload, rounds, **keys):
     keys = {"runtime.device": "cpu"} | keys
     keys |= {
         "rounds": rounds,
-        "model.name": f"{RIVALS / 'workloads.py'}:network",
+        "model.name": f"{RIVALS / 'zoo.py'}:network",
         "model.architecture": workload.model,
         "partition.clients": workload.clients,
         "server.clients_per_round": workload.cohort,
@@ -57,7 +57,9 @@ def fedsim(options, workload, rounds, **keys):
         "client.batch_size": workload.batch_size,
         "client.lr": LEARNING_RATE,
     }
-    return fedsim_run("fashion-mlp", keys | ({"data.path": options.data} if options.data else {}))
+    if options.data and workload.shape is None:
+        keys["data.path"] = options.data
+    return fedsim_run("fashion-mlp", keys)
 
 
 def rivals(options, folder):
@@ -137,21 +139,8 @@ def ray(options, folder):
         row(kind, run.seconds(without_last=True))
 
 
-def gpu(options, folder):
-    if not torch.cuda.is_available():
-        return
-    print(f"\n{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
-    header("Workload", "Plain loop", "fedsim", "Ratio", "Plain loop's accuracy", "fedsim's")
-    for name in options.workloads:
-        command = [sys.executable, RIVALS / "plain_loop.py", name, folder, "fedavg", 1, 20]
-        plain = timed(command, os.environ | {"BENCHMARK_DEVICE": "cuda"})
-        run = fedsim(options, WORKLOADS[name], 20, **{"runtime.device": "cuda"})
-        ours = run.seconds(without_last=True)
-        row(name, plain.seconds(), ours, plain.seconds() / ours, plain.accuracy, run.accuracy)
-
-
 def main():
-    suites = {suite.__name__: suite for suite in (rivals, resnet, methods, savings, ray, gpu)}
+    suites = {suite.__name__: suite for suite in (rivals, resnet, methods, savings, ray)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", help="the folder with Fashion-MNIST; default: download it")
     parser.add_argument(

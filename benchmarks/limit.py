@@ -13,13 +13,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from rivals.workloads import LEARNING_RATE, WORKLOADS, Workload, network
+from rivals.workloads import LEARNING_RATE, WORKLOADS, Workload
+from rivals.zoo import network
 from timing import fedsim_run, header, in_turns, row
 from torch.utils.flop_counter import FlopCounterMode
 
 from fedsim.training.backends.compiled.llvm.target import Target
 
-OWN = Path(__file__).parent / "rivals" / "workloads.py"
+RIVALS = Path(__file__).parent / "rivals"
 SECONDS_A_CASE, GUESSED_RATE = 5, 2e11
 # As on a processor without AVX-512, for fedsim and for each BLAS.
 AVX2 = {"FEDSIM_VECTOR_BITS": "256", "OPENBLAS_CORETYPE": "Haswell"}
@@ -29,7 +30,8 @@ SCAFFOLD, INSA = (
     {"strategy.name": "scaffold"},
     {"strategy.name": "fedadmm-insa", "client.epochs": 5},
 )
-PFL = {"data.name": f"{OWN}:random_cifar", "data.path": None, "server.evaluate_every": 10}
+PFL = {"data.name": f"{RIVALS}/workloads.py:random_samples", "data.workload": "pfl-cifar"}
+PFL |= {"data.path": None, "server.evaluate_every": 10}
 
 
 class Case(NamedTuple):
@@ -51,7 +53,7 @@ CASES = {
     "niid-bench": Case(
         Workload("lenet", 10, 10, 64, 0), HARD | {"client.momentum": 0.9, "client.lr": 0.01}
     ),
-    "pfl-cifar": Case(Workload("pfl", 1000, 50, 10, 0), PFL | {"client.lr": 0.1}, (3, 32, 32)),
+    "pfl-cifar": Case(WORKLOADS["pfl-cifar"], PFL | {"client.lr": 0.1}, (3, 32, 32)),
 }
 
 
@@ -72,7 +74,7 @@ def operations(model, image):
 def measured(case, options, environment):
     workload = case.workload
     keys = {
-        "model.name": f"{OWN}:network",
+        "model.name": f"{RIVALS}/zoo.py:network",
         "model.architecture": workload.model,
         "partition.clients": workload.clients,
         "server.clients_per_round": workload.cohort,

@@ -21,6 +21,7 @@ class Timed:
     memory: list
     """Pairs of a moment and the GB of all its processes, shared pages counted once."""
     output: str
+    log: str = ""
     metrics: list = None
     """The lines of a fedsim run's metrics."""
 
@@ -79,7 +80,7 @@ def timed(command, environment=None):
         if process.wait():
             sys.exit("".join(log[-30:]))
         output.seek(0)
-        result.output = output.read()
+        result.output, result.log = output.read(), "".join(log)
     return result
 
 

@@ -3,7 +3,8 @@
 import torch
 from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
-from workloads import LEARNING_RATE, WORKLOADS, batches, network, share
+from workloads import LEARNING_RATE, WORKLOADS, batches, share
+from zoo import network
 
 app = ClientApp()
 

@@ -8,7 +8,8 @@ from flwr.app import ArrayRecord, ConfigRecord
 from flwr.serverapp import ServerApp
 from flwr.serverapp.strategy import FedAvg
 from flwr.simulation import run_simulation
-from workloads import WORKLOADS, network, report_accuracy, round_done
+from workloads import WORKLOADS, report_accuracy, round_done
+from zoo import network
 
 name, folder = sys.argv[1:]
 workload, server = WORKLOADS[name], ServerApp()

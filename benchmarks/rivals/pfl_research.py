@@ -11,11 +11,12 @@ from pfl.data.dataset import Dataset
 from pfl.hyperparam import NNEvalHyperParams, NNTrainHyperParams
 from pfl.metrics import Metrics, Weighted
 from pfl.model.pytorch import PyTorchModel
-from workloads import LEARNING_RATE, WORKLOADS, network, report_accuracy, round_done, share
+from workloads import DEVICE, LEARNING_RATE, WORKLOADS, report_accuracy, round_done, share
+from zoo import network
 
 workload, folder = WORKLOADS[sys.argv[1]], sys.argv[2]
 torch.manual_seed(0)
-module = network(workload.model)
+module = network(workload.model).to(DEVICE)
 module.loss = lambda x, y, eval=False: torch.nn.functional.cross_entropy(module(x), y)
 module.metrics = lambda x, y, eval=True: {"loss": Weighted(module.loss(x, y).item(), 1)}
 

@@ -12,15 +12,16 @@ import numpy as np
 import torch
 from torch.nn.functional import cross_entropy
 from workloads import (
+    DEVICE,
     LEARNING_RATE,
     WORKLOADS,
     batches,
-    network,
     report_accuracy,
     round_done,
     samples,
     share,
 )
+from zoo import network
 
 
 def parameters_to_vector(tensors):
@@ -30,7 +31,7 @@ def parameters_to_vector(tensors):
 workload, folder = WORKLOADS[sys.argv[1]], sys.argv[2]
 method, epochs, rounds = sys.argv[3:] or ("fedavg", 1, workload.rounds)
 torch.manual_seed(0)
-model = network(workload.model)
+model = network(workload.model).to(DEVICE)
 if os.environ.get("BENCHMARK_CHANNELS_LAST"):
     model.to(memory_format=torch.channels_last)
 parameters = list(model.parameters())

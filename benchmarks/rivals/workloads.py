@@ -1,17 +1,25 @@
-"""What the rivals share: the workloads, models and data. It needs only PyTorch."""
+"""What the rivals share: the workloads and their data. It needs only PyTorch."""
 
 import functools
-import itertools
 import os
 import sys
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import nn
 
 LEARNING_RATE = 0.05
 DEVICE = os.environ.get("BENCHMARK_DEVICE", "cpu")
+
+
+class Shape(NamedTuple):
+    """Of random samples, which are all that a timing needs."""
+
+    samples: int
+    inputs: tuple
+    classes: int
+    vocabulary: int = 0
+    test_samples: int = 160
 
 
 class Workload(NamedTuple):
@@ -20,6 +28,8 @@ class Workload(NamedTuple):
     cohort: int
     batch_size: int
     rounds: int
+    shape: Shape | None = None
+    """Left out: Fashion-MNIST."""
 
 
 WORKLOADS = {
@@ -28,64 +38,30 @@ WORKLOADS = {
     "lenet": Workload("lenet", 1000, 100, 10, 6),
     "cnn": Workload("cnn", 100, 10, 50, 4),
     "resnet": Workload("resnet", 1000, 4, 20, 5),
+    "pfl-cifar": Workload("pfl-cifar", 1000, 50, 10, 6, Shape(50_000, (3, 32, 32), 10, 0, 10_000)),
+    "resnet20": Workload("resnet20", 100, 8, 20, 6, Shape(6000, (3, 32, 32), 10)),
+    "cnn_bn": Workload("cnn_bn", 200, 20, 10, 6, Shape(12_000, (1, 28, 28), 10)),
+    "har_conv1d": Workload("har_conv1d", 100, 30, 10, 6, Shape(6000, (9, 128), 6)),
+    "char_lstm": Workload("char_lstm", 100, 6, 10, 6, Shape(3000, (80,), 80, vocabulary=80)),
+    "gru": Workload("gru", 100, 20, 10, 6, Shape(4000, (64, 9), 6)),
+    "encoder": Workload("encoder", 200, 20, 8, 6, Shape(8000, (32,), 2, vocabulary=2000)),
+    "ode": Workload("ode", 200, 50, 10, 4, Shape(12_000, (20,), 4)),
+    "tabular": Workload("tabular", 500, 100, 10, 4, Shape(30_000, (20,), 4)),
+    "bag": Workload("bag", 500, 50, 8, 6, Shape(20_000, (30,), 2, vocabulary=20_000)),
 }
 
 
-def network(architecture):
-    if architecture == "resnet":
-        return resnet18().to(DEVICE)
-    if architecture == "pfl":
-        convolutions = nn.Conv2d(3, 32, 3), nn.ReLU(), nn.Conv2d(32, 64, 3), nn.ReLU()
-        pooled = nn.MaxPool2d(2), nn.Dropout(0.25), nn.Flatten()
-        dense = nn.Linear(12544, 128), nn.ReLU(), nn.Dropout(0.5), nn.Linear(128, 10)
-        return nn.Sequential(*convolutions, *pooled, *dense).to(DEVICE)
-    name, _, dropout = architecture.partition("-")
-    filters, widths = {
-        "linear": ([], [784, 10]),
-        "mlp": ([], [784, 64, 10]),
-        "lenet": ([(1, 6), (6, 16)], [256, 120, 84, 10]),
-        "cnn": ([(1, 32), (32, 64)], [1024, 512, 10]),
-    }[name]
-    layers = [m for f in filters for m in (nn.Conv2d(*f, 5), nn.ReLU(), nn.MaxPool2d(2))]
-    layers += [nn.Flatten(), nn.Linear(*widths[:2])]
-    for before, after in itertools.pairwise(widths[1:]):
-        layers += [nn.ReLU(), *[nn.Dropout(0.5)] * bool(dropout), nn.Linear(before, after)]
-    return nn.Sequential(*layers).to(DEVICE)
+def random_samples(workload):
+    shape, generator = WORKLOADS[workload].shape, torch.Generator().manual_seed(0)
 
+    def drawn(count):
+        size = (count, *shape.inputs)
+        if shape.vocabulary:
+            return torch.randint(shape.vocabulary, size, generator=generator)
+        return torch.randn(size, generator=generator)
 
-def normalised(inputs, outputs, size=3, stride=1):
-    convolution = nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
-    return nn.Sequential(convolution, nn.GroupNorm(2, outputs))
-
-
-class Block(nn.Module):
-    def __init__(self, inputs, outputs):
-        super().__init__()
-        stride = outputs // inputs
-        first, second = normalised(inputs, outputs, 3, stride), normalised(outputs, outputs)
-        self.branch = nn.Sequential(first, nn.ReLU(), second)
-        self.shortcut = nn.Identity() if stride == 1 else normalised(inputs, outputs, 1, stride)
-
-    def forward(self, x):
-        return (self.branch(x) + self.shortcut(x)).relu()
-
-
-def resnet18():
-    """With GroupNorm, and the stem for small images."""
-    blocks = [
-        Block(*pair) for pair in itertools.pairwise([64, 64, 64, 128, 128, 256, 256, 512, 512])
-    ]
-    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 10)
-    return nn.Sequential(normalised(1, 64), nn.ReLU(), *blocks, *head)
-
-
-def random_cifar():
-    """CIFAR-10's shapes, which is all that a timing needs."""
-    generator = torch.Generator().manual_seed(0)
-    return {
-        split: (torch.randn(size, 3, 32, 32, generator=generator), torch.arange(size) % 10)
-        for split, size in (("train", 50_000), ("test", 10_000))
-    }
+    counts = {"train": shape.samples, "test": shape.test_samples}
+    return {split: (drawn(n), torch.arange(n) % shape.classes) for split, n in counts.items()}
 
 
 @functools.cache
@@ -96,8 +72,9 @@ def samples(folder, split):
 
 
 def share(folder, workload, client):
-    size = 60_000 // workload.clients
-    return [part[client * size : (client + 1) * size] for part in samples(folder, "train")]
+    train = samples(folder, "train")
+    size = len(train[0]) // workload.clients
+    return [part[client * size : (client + 1) * size] for part in train]
 
 
 def batches(inputs, labels, batch_size):
