@@ -10,6 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
+from fedsim.core.accelerators import chosen_device
 from fedsim.core.errors import InputError, suggest
 from fedsim.core.limits import require_disk
 from fedsim.core.randomness import seeded
@@ -25,7 +26,7 @@ from fedsim.training.tasks import Loss
 from .attack_folder import write_reconstruction, write_text, writing_results
 from .cases import Case, RecordedRun, recorded_case
 from .cohort_sum import summed_case
-from .device import attack_device
+from .device import tensors_on
 from .external import external_case
 from .methods import METHODS
 from .methods.method import Method
@@ -59,6 +60,7 @@ def attack(
     cohort_sum: bool = False,
     trust_code: bool = False,
     accept_changes: bool = False,
+    device: str = "auto",
 ) -> dict[str, Any]:
     """Reconstruct a client's samples from its update, and return the content of result.json.
 
@@ -77,10 +79,12 @@ def attack(
         cohort_sum: Attack the sum of a round's recorded updates, as under secure aggregation.
         trust_code: Run the model's file although the run is somebody else's.
         accept_changes: Build the model although its file was edited after the run.
+        device: "cpu", "cuda", or "auto" for CUDA where there is one.
 
     On Ctrl-C the best reconstruction so far is written, and `KeyboardInterrupt` is raised.
     """
     chosen = choose_method(method, dict(options or {}))
+    place = chosen_device(device, "--device")
     if labels not in ("infer", "known"):
         raise InputError(
             f"--labels: '{labels}' is not known. {suggest(labels, ['infer', 'known'])}"
@@ -116,7 +120,7 @@ def attack(
         if case.view.space.spec.kind == "tokens":
             _attack_text(case, folder, result)
         else:
-            _reconstruct(chosen, case, folder, result, signals, quiet)
+            _reconstruct(chosen, case, folder, result, signals, quiet, place)
         return result
 
 
@@ -154,9 +158,15 @@ def _attack_text(case: Case, folder: Path, result: dict[str, Any]) -> None:
 
 
 def _reconstruct(
-    method: Method, case: Case, folder: Path, result: dict[str, Any], signals: Signals, quiet: bool
+    method: Method,
+    case: Case,
+    folder: Path,
+    result: dict[str, Any],
+    signals: Signals,
+    quiet: bool,
+    device: torch.device,
 ) -> None:
-    with attack_device() as device:
+    with tensors_on(device):
         # The search gets only the observation, and the labels if the attacker is told them.
         told = case.labels if result["labels"] == "known" else None
         generator = torch.Generator(device).manual_seed(result["seed"])
@@ -167,7 +177,7 @@ def _reconstruct(
     with writing_results(folder):
         started = time.perf_counter()
         try:
-            with attack_device(), progress_of(search, result["method"], quiet):
+            with tensors_on(device), progress_of(search, result["method"], quiet):
                 search.best = method.reconstruct(search)
             result["status"] = "completed"
         except KeyboardInterrupt:

@@ -15,6 +15,9 @@ Iterations = Annotated[int | None, typer.Option(metavar="N", help="The attack's 
 CohortSum = Annotated[
     bool, typer.Option("--sum", help="Take the sum of a round's updates, not one by one.")
 ]
+Device = Annotated[
+    str, typer.Option(metavar="auto|cpu|cuda", help="Where to compute. auto prefers CUDA.")
+]
 MovedModel = Annotated[
     str | None, typer.Option(metavar="FILE.py:NAME", help="The run's model, if its file has moved.")
 ]
@@ -45,6 +48,7 @@ def attack(
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="The attack folder. Default: in DIR/attacks.")
     ] = None,
+    device: Device = "auto",
     trust_code: TrustCode = False,
     accept_changes: AcceptChanges = False,
 ) -> None:
@@ -58,6 +62,7 @@ def attack(
     choices: dict[str, Any] = {"labels": labels, "seed": seed, "model": model, "out": out}
     choices |= {
         "cohort_sum": cohort_sum,
+        "device": device,
         "trust_code": trust_code,
         "accept_changes": accept_changes,
     }

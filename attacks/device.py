@@ -1,14 +1,10 @@
 """Where an attack runs."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
 
-@contextmanager
-def attack_device() -> Iterator[torch.device]:
-    """CUDA if there is one. Meanwhile new tensors are made there."""
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    with device if device.type == "cuda" else nullcontext():
-        yield device
+def tensors_on(device: torch.device) -> AbstractContextManager[object]:
+    """Meanwhile new tensors are made there."""
+    return device if device.type == "cuda" else nullcontext()

@@ -1,20 +1,38 @@
-"""On a GPU, the same runs as on the CPU. Skipped without one."""
+"""On a GPU, the same runs as on the CPU. Without one, a stand-in enforces CUDA's rules."""
 
 import warnings
+from contextlib import nullcontext
 
 import pytest
 import torch
 from fedsim.attacks import attack, infer_membership
-from support import assert_agree, assert_identical, blobs, untimed_metrics, write_mnist
+from stand_in_gpu import stand_in_gpu
+from support import assert_agree, assert_identical, blobs, cli, sets, untimed_metrics, write_mnist
 from torch import nn
 
 import fedsim
+from fedsim.data import samples
 from fedsim.experiments.scenario.sections import STRATEGY
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+HAS_GPU = torch.cuda.is_available()
+NEEDS_REAL_GPU = pytest.mark.skipif(not HAS_GPU, reason="needs a CUDA device")
 
 SMALL = {"rounds": 3, "partition.kind": "dirichlet", "partition.clients": 6, "client.epochs": 2}
 CUDA, CPU = {"runtime.device": "cuda"}, {"runtime.device": "cpu"}
+
+
+@pytest.fixture(autouse=True)
+def gpu():
+    with nullcontext() if HAS_GPU else stand_in_gpu():
+        yield
+
+
+@pytest.fixture
+def replays(gpu, monkeypatch):
+    """A list that grows with each replay of a graph."""
+    replay, seen = torch.cuda.CUDAGraph.replay, []
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: seen.append(replay(g)))
+    return seen
 
 
 def wide(*middle):
@@ -99,6 +117,136 @@ def test_no_step_waits_for_the_gpu(run, backend):
     assert 0 < many_waits == few_waits
 
 
+@pytest.mark.parametrize("middle", [nn.Tanh(), nn.LayerNorm(64)], ids=["fused", "vmap"])
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"client.lr_decay": 0.5},
+        {"client.optimizer": "adamw", "client.weight_decay": 0.1, "client.lr": 0.01},
+        {"strategy.name": "ditto", "partition.test_fraction": 0.2},
+        {"strategy.name": "fedrep", "partition.test_fraction": 0.2, "client.momentum": 0.5},
+        {"server.sampling": "poisson", "server.clients_per_round": 3, "rounds": 8},
+    ],
+    ids=["decaying rate", "adamw", "two objectives", "two parts", "cohorts of any size"],
+)
+def test_replayed_steps_agree_with_the_cpu(run, replays, keys, middle):
+    model = wide(middle, nn.Dropout(0.3))
+    assert_as_on_the_cpu(run, keys | {"client.batch_size": 8}, model=model, data=blobs(200, 80))
+    assert len(replays) > 10
+
+
+class Tempered(nn.Module):
+    def __init__(self, temperature):
+        super().__init__()
+        self.temperature = temperature
+
+    def forward(self, x):
+        return x / self.temperature(x)
+
+
+def test_a_replay_follows_a_number_that_a_callback_changes(run, replays):
+    def annealed(device):
+        state = {"temperature": 1.0}
+
+        def anneal(metrics):
+            state["temperature"] = 1.0 + metrics["round"] // 2
+
+        model = wide(Tempered(lambda _: state["temperature"]))
+        keys = SMALL | device | {"rounds": 8, "partition.kind": "iid", "client.batch_size": 9}
+        return run(keys, model=model, data=blobs(200, 80), callback=anneal).folder
+
+    assert_agree(annealed(CUDA), annealed(CPU), 1e-9)
+    assert len(replays) > 10
+
+
+@pytest.mark.parametrize(
+    "temperature",
+    [lambda x: torch.tensor([2.0], device=x.device), lambda x: 1 + x[:, [0]] ** 2],
+    ids=["a new tensor", "a list as index"],
+)
+def test_a_step_that_cannot_be_captured_runs_as_usual(run, replays, temperature):
+    keys, model = {"runtime.backend": "vmap"}, wide(Tempered(temperature))
+    assert_as_on_the_cpu(run, keys, model=model, data=blobs(200, 80))
+    assert not replays
+
+
+def test_a_path_that_is_wrong_only_on_the_gpu_is_not_taken(run, monkeypatch):
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda _: None)
+    assert_as_on_the_cpu(run, {}, model=wide(), data=blobs(200, 80))
+
+
+class Recurrent(nn.Module):
+    def __init__(self, kind, packs):
+        super().__init__()
+        self.first, self.packs = nn.Linear(4, 4), packs
+        self.layers, self.head = kind(4, 6, 2, batch_first=True), nn.Linear(6, 3)
+
+    def forward(self, x):
+        steps = self.first(x.view(len(x), 5, 4))
+        if self.packs:
+            steps = nn.utils.rnn.pack_padded_sequence(steps, [5] * len(x), batch_first=True)
+        _, state = self.layers(steps)
+        return self.head((state[0] if isinstance(state, tuple) else state)[-1])
+
+
+@pytest.mark.parametrize(("kind", "packs"), [(nn.LSTM, False), (nn.GRU, True), (nn.RNN, False)])
+def test_recurrent_layers_train_and_take_a_stopping_test(run, kind, packs):
+    torch.manual_seed(0)
+    keys, model = {"strategy.name": "fedadmm-insa"}, Recurrent(kind, packs).double()
+    assert_as_on_the_cpu(run, keys, model=model, data=blobs(60, 20))
+
+
+@pytest.mark.parametrize("backend", ["fused", "loop"])
+def test_samples_that_would_crowd_the_gpu_stay_on_the_host(run, backend, monkeypatch):
+    monkeypatch.setattr(samples, "memory_of", lambda _: 2**16)
+    inputs, labels = blobs(200, 80)
+    assert samples.Samples(inputs, labels).to(torch.device("cuda")).inputs.is_cpu
+    assert_as_on_the_cpu(run, {"runtime.backend": backend}, model=wide(), data=(inputs, labels))
+
+
+def test_frozen_weights_are_on_the_gpu_once(run):
+    addresses = set()
+
+    def note(layer, inputs):
+        if layer.weight.is_cuda:
+            addresses.add(layer.weight.data_ptr())
+
+    model = wide()
+    model[0].requires_grad_(False).register_forward_pre_hook(note)
+    run(SMALL | CUDA | {"runtime.backend": "loop"}, model=model, data=blobs(200, 80))
+    assert len(addresses) == 1
+
+
+class Crowded(nn.Module):
+    """The backward passes of attention and of `index_select` add from many threads."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.head = nn.Parameter(torch.randn(4, 64)), nn.Linear(64, 3)
+
+    def forward(self, x):
+        tokens = self.table.index_select(0, x.flatten()).view(len(x), 1, -1, 64)
+        return self.head(nn.functional.scaled_dot_product_attention(*[tokens] * 3).mean((1, 2)))
+
+
+@NEEDS_REAL_GPU
+@pytest.mark.filterwarnings("error:.*deterministic")
+@pytest.mark.parametrize("backend", ["vmap", "loop"])
+def test_the_same_settings_give_the_same_bits(run, backend):
+    torch.manual_seed(0)
+    live = {"model": Crowded(), "data": (torch.randint(4, (60, 1024)), torch.arange(60) % 3)}
+    keys = SMALL | CUDA | {"runtime.backend": backend}
+    assert_identical(run(keys, **live).folder, run(keys, **live).folder)
+
+
+@NEEDS_REAL_GPU
+@pytest.mark.parametrize("kind", ["ray", "processes"])
+def test_workers_train_on_the_gpu(kind, tmp_path):
+    keys = {"rounds": 2, "runtime.kind": kind} | CUDA
+    result = cli("run", "demo", *sets(keys), "--out", tmp_path / "run")
+    assert (result.returncode, "fused on cuda" in result.stderr) == (0, True), result.stderr
+
+
 def test_a_model_that_works_only_on_the_cpu_is_refused_before_the_run(run, tmp_path):
     class Shifted(nn.Linear):
         def forward(self, x):
@@ -124,3 +272,9 @@ def test_attacks_run_on_the_gpu(model, method, run):
     assert result["device"] == "cuda"
     assert result["psnr"] > result["blind_guess"]["psnr"]
     assert infer_membership(folder, quiet=True)["auc"] > 0.9
+
+
+def test_an_attack_can_be_kept_on_the_cpu(run):
+    keys = {"rounds": 1, "data.train_size": 8, "partition.clients": 2, "record.clients": [0]}
+    result = attack(run(keys).folder, options={"iterations": 2}, device="cpu", quiet=True)
+    assert result["device"] == "cpu"

@@ -58,7 +58,9 @@ def accelerator():
     return torch.device("lazy")
 
 
-@pytest.mark.parametrize("strategy", ["fedavg", "scaffold", "fedadmm-insa", "fedsam", "fedper"])
+@pytest.mark.parametrize(
+    "strategy", ["fedavg", "scaffold", "fedadmm-insa", "fedsam", "moon", "fedper"]
+)
 def test_the_loop_on_an_accelerator_gives_the_cpus_model(strategy, accelerator, run, monkeypatch):
     layers = nn.Linear(5, 4), nn.ReLU(), nn.Dropout(0.2), nn.Linear(4, 3)
     live = {"model": nn.Sequential(*layers), "data": blobs(40)}

@@ -109,13 +109,16 @@ class Level:
             yield {"noise": self.noise, "round": round, "client": client} | own
 
 
-def measure(run: RunFolder, noise: float, method: str, options: dict[str, Any]) -> Level:
+def measure(
+    run: RunFolder, noise: float, method: str, options: dict[str, Any], device: str
+) -> Level:
     attacks, untested = [], []
     for round, client in recorded(run.path):
         stem = run.attacks / f"round-{round}-client-{client}-{method}"
         if (result := _earlier(stem, options)) is None:
             logger.warning("Attacking round %d, client %d at noise %g.", round, client, noise)
             which: Result = {"round": round, "client": client, "out": unused_path(stem)}
+            which["device"] = device
             try:
                 result = attack(run.path, method=method, options=options, quiet=True, **which)
             except UninformativeError:
@@ -125,7 +128,7 @@ def measure(run: RunFolder, noise: float, method: str, options: dict[str, Any]) 
     if (membership := _earlier(run.attacks / "membership", {})) is None:
         logger.warning("Testing membership and canaries at noise %g.", noise)
         try:
-            membership = infer_membership(run.path, quiet=True)
+            membership = infer_membership(run.path, quiet=True, device=device)
         except InputError as error:
             untested.append(f"Membership: {error}")
     shown = membership.get("empirical_epsilon") if membership else empirical_epsilon(run, 0)

@@ -54,8 +54,10 @@ def run_audit(
         if RunFolder(out / cell.folder).status() not in FINISHED:
             raise RunError(f"The run {cell.folder} failed. {cell.error}")
         model_scenario(RunFolder(out / cell.folder), consent, {})  # it may be somebody else's
+    device = "cpu" if draft.values.get("runtime", {}).get("device") == "cpu" else "auto"
     levels = [
-        measure(RunFolder(out / cell.folder), cell.point[_NOISE], method, options) for cell in cells
+        measure(RunFolder(out / cell.folder), cell.point[_NOISE], method, options, device)
+        for cell in cells
     ]
     write_atomically(out / "audit.csv", to_csv(level.figures for level in levels))
     updates = (row for level in levels for row in level.update_rows())

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fedsim.core.accelerators import chosen_device
 from fedsim.core.errors import InputError
 from fedsim.core.randomness import seeded
 from fedsim.core.storage.documents import write_json
@@ -23,7 +24,7 @@ from ..canaries.bound import CONFIDENCE
 from ..canaries.experiment import empirical_epsilon
 from ..cases import Case, RecordedRun, chosen_updates
 from ..cohort_sum import summed_case
-from ..device import attack_device
+from ..device import tensors_on
 from ..reference import Reference
 from ..threat import NO_PROOF, counted
 from . import findings
@@ -54,6 +55,7 @@ def infer_membership(
     quiet: bool = False,
     trust_code: bool = False,
     accept_changes: bool = False,
+    device: str = "auto",
 ) -> dict[str, Any]:
     """Test which samples were trained on, and return the content of result.json.
 
@@ -69,8 +71,9 @@ def infer_membership(
         quiet: Show no progress.
         trust_code: Run the model's file although the run is somebody else's.
         accept_changes: Build the model although its file was edited after the run.
+        device: "cpu", "cuda", or "auto" for CUDA where there is one.
     """
-    path = Path(source).expanduser()
+    path, place = Path(source).expanduser(), chosen_device(device, "--device")
     live = {name: value for name, value in (("model", model), ("loss", loss)) if value is not None}
     with training_process(), seeded(seed, "membership"):
         updates = chosen_updates(path, round, client)
@@ -88,7 +91,7 @@ def infer_membership(
                 continue
             if not quiet:
                 logger.warning("Testing %s.", case.source)
-            tested.append(_test_update(last := case, reference, seed))
+            tested.append(_test_update(last := case, reference, seed, place))
         if not tested:
             raise InputError(f"{skipped[0]} Test another.")
         curves = {"update" + "s" * (len(tested) > 1): Ranks.pooled([ranks for ranks, _ in tested])}
@@ -125,14 +128,16 @@ def _require_reference(run: RecordedRun, updates: list[tuple[int, int]]) -> Refe
     return run.reference
 
 
-def _test_update(case: Case, reference: Reference, seed: int) -> tuple[Ranks, dict[str, Any]]:
+def _test_update(
+    case: Case, reference: Reference, seed: int, device: torch.device
+) -> tuple[Ranks, dict[str, Any]]:
     assert case.truth is not None
     has_classes, name = bool(case.view.space.spec.classes), ""
     trial = Trial.of(case.truth, reference, has_classes, case.origin.get("client"))
 
     def score(candidates: Samples) -> torch.Tensor:
         nonlocal name
-        with attack_device() as device:
+        with tensors_on(device):
             both = (Samples(*(t.to(device) for t in s.tensors)) for s in (candidates, trial.public))
             generator = torch.Generator(device).manual_seed(seed)
             name, scores = score_candidates(case.view.to(device), next(both), next(both), generator)

@@ -7,7 +7,7 @@ import typer
 
 from fedsim.cli.common import AcceptChanges, TrustCode, print_table
 
-from ..commands import CohortSum, MovedModel, print_paragraphs
+from ..commands import CohortSum, Device, MovedModel, print_paragraphs
 
 
 def membership(
@@ -20,6 +20,7 @@ def membership(
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="The folder. Default: in DIR/attacks.")
     ] = None,
+    device: Device = "auto",
     trust_code: TrustCode = False,
     accept_changes: AcceptChanges = False,
 ) -> None:
@@ -34,6 +35,7 @@ def membership(
         seed=seed,
         model=model,
         out=out,
+        device=device,
         trust_code=trust_code,
         accept_changes=accept_changes,
     )

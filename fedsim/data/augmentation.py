@@ -13,6 +13,7 @@ from pydantic import AfterValidator, PositiveInt, ValidationError
 from torch import Tensor
 
 from fedsim.core import user_code
+from fedsim.core.accelerators import uploaded
 from fedsim.core.errors import InputError, blame_input, suggest
 from fedsim.core.extras import import_extra
 from fedsim.core.options import Options
@@ -179,9 +180,10 @@ class Augmentation:
 
         def draw(choices: int) -> Tensor:
             shares = uniform(next(draws), "draw", seeds[:, None], places).ravel()
-            return torch.from_numpy((shares * choices).astype(np.int64)).to(inputs.device)
+            return uploaded((shares * choices).astype(np.int64), inputs.device)
 
-        black = self.spec.from_pixels(inputs.new_zeros(1, inputs.shape[2], 1, 1))[0]
+        zeros = torch.zeros(1, inputs.shape[2], 1, 1, dtype=inputs.dtype)
+        black = uploaded(self.spec.from_pixels(zeros)[0].numpy(), inputs.device)
         return transform.apply(inputs.flatten(0, 1), draw, black).reshape(inputs.shape)
 
 

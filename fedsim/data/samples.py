@@ -11,10 +11,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from fedsim.core.accelerators import memory_of, uploaded
 from fedsim.core.randomness import Integers
 
 IGNORE_INDEX = -100
 """The target that is not scored, as in PyTorch."""
+
+_SHARE_OF_GPU = 4
 
 Seeds = NDArray[np.uint64]
 
@@ -58,7 +61,7 @@ class SampleStore(ABC):
         """A new batch for each request. Later ones may be loaded while the first is in use."""
 
     @abstractmethod
-    def to(self, device: torch.device) -> Self: ...
+    def to(self, device: torch.device) -> "SampleStore": ...
 
     @abstractmethod
     def cast(self, dtype: torch.dtype) -> Self:
@@ -108,25 +111,29 @@ class Samples(SampleStore):
 
     def __getitem__(self, index: slice | Integers) -> Self:
         if isinstance(index, slice):
-            return type(self)(self.inputs[index], self.targets[index])
+            return self._changed(lambda values: values[index])
         rows = torch.as_tensor(index, device=self.inputs.device)
-        return type(self)(*(values.index_select(0, rows) for values in self.tensors))
+        return self._changed(lambda values: values.index_select(0, rows))
 
     def batches(self, requests: Iterable[Request]) -> Iterator[Collated]:
         for request in requests:
-            rows = torch.from_numpy(request.rows).to(self.inputs.device)
+            rows = uploaded(request.rows, self.inputs.device)
             yield Collated(self.inputs.index_select(0, rows), self.targets.index_select(0, rows))
 
-    def to(self, device: torch.device) -> Self:
-        return type(self)(*(values.to(device).contiguous() for values in self.tensors))
+    def to(self, device: torch.device) -> "Samples":
+        """Samples that would crowd a GPU stay here, and only their batches go there."""
+        size = self.inputs.nbytes + self.targets.nbytes
+        if device.type == "cuda" and size > memory_of(device) // _SHARE_OF_GPU:
+            return _SentByBatch(self.inputs, self.targets, device)
+        return Samples(*(values.to(device).contiguous() for values in self.tensors))
 
     def cast(self, dtype: torch.dtype) -> Self:
-        return type(self)(*(floats_as(dtype, values) for values in self.tensors))
+        return self._changed(lambda values: floats_as(dtype, values))
 
     def relabelled(
         self, change: Callable[[Tensor], Tensor], rows: NDArray[np.bool_] | None = None
     ) -> Self:
-        return type(self)(self.inputs, changed_rows(self.targets, change, rows))
+        return replace(self, targets=changed_rows(self.targets, change, rows))
 
     @property
     def labels(self) -> Tensor:
@@ -141,6 +148,18 @@ class Samples(SampleStore):
 
     def in_memory(self) -> "Samples":
         return self
+
+    def _changed(self, change: Callable[[Tensor], Tensor]) -> Self:
+        return replace(self, inputs=change(self.inputs), targets=change(self.targets))
+
+
+@dataclass(frozen=True)
+class _SentByBatch(Samples):
+    device: torch.device
+
+    def batches(self, requests: Iterable[Request]) -> Iterator[Collated]:
+        for batch in super().batches(requests):
+            yield batch.map(lambda values: values.to(self.device))
 
 
 def floats_as(dtype: torch.dtype, values: Tensor) -> Tensor:

@@ -11,6 +11,11 @@ from fedsim.deploy.addresses import Address
 
 FLEET_HOST = "server"
 _FIRST_USER = "1000:1000"
+# Compose does not start a service that reserves a GPU where there is none.
+_FOR_A_GPU = """\
+    # To train on an NVIDIA GPU, uncomment the next line.
+    # deploy: {resources: {reservations: {devices: [{driver: nvidia, capabilities: [gpu]}]}}}
+"""
 
 
 def write_server(folder: Path, address: Address) -> None:
@@ -20,7 +25,7 @@ def write_server(folder: Path, address: Address) -> None:
 
 
 def write_device(folder: Path, name: str) -> None:
-    _write(folder, f"fedsim-{name}", {"device": _device(".")})
+    _write(folder, f"fedsim-{name}", {"device": _device(".")}, _FOR_A_GPU)
 
 
 def write_fleet(folder: Path, address: Address, names: Iterable[str]) -> None:
@@ -60,6 +65,6 @@ def _service(image: str) -> dict[str, Any]:
     }
 
 
-def _write(folder: Path, name: str, services: dict[str, Any]) -> None:
+def _write(folder: Path, name: str, services: dict[str, Any], ending: str = "") -> None:
     document = {"name": name, "services": services}
-    (folder / "compose.yaml").write_text(yaml.safe_dump(document, sort_keys=False))
+    (folder / "compose.yaml").write_text(yaml.safe_dump(document, sort_keys=False) + ending)

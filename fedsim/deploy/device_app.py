@@ -46,6 +46,7 @@ class Device:
     def __init__(self, bundle: DeviceBundle, data: Path | None) -> None:
         self._bundle = bundle
         self._settings = bundle.settings()
+        self._settings.device_here()  # so that a missing GPU shows before any run
         self._data = (data or bundle.folder / self._settings.data.expanduser()).resolve()
         self._apps = (bundle.state / "apps").resolve()
         self._node: Node | None = None
@@ -123,7 +124,8 @@ class Device:
         folder = self._bundle.state / "runs" / enrolment.terms.run
         if not settings.simulated:
             setup = replace(setup, stages=tuple(_lasting(stage, folder) for stage in setup.stages))
-        node = Node(setup, installed.scenario.runtime.device_here())
+        chooser = installed.scenario.runtime if settings.simulated else settings
+        node = Node(setup, chooser.device_here())
         if not settings.simulated:
             parts = (part.samples for part in (setup.data, *setup.data.held_out.values()))
             _require_same_data(folder, checksum(parts, installed.spec))

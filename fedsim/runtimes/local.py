@@ -25,7 +25,6 @@ class LocalRuntime(HostingRuntime):
     """All clients in this process."""
 
     def check(self) -> None:
-        self.require_gpu_if_asked(torch.cuda.is_available())
         self.device_here()
 
     @contextmanager

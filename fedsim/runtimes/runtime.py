@@ -11,6 +11,7 @@ import torch
 from flwr.serverapp import Grid
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
+from fedsim.core.accelerators import chosen_device, no_cuda_error
 from fedsim.core.errors import InputError
 from fedsim.core.options import Options
 from fedsim.federation.flower.simulated_grid import FIRST_NODE_ID
@@ -53,21 +54,19 @@ class Runtime(Options):
     def device_here(self) -> torch.device:
         """Where clients train on this machine."""
         if self.device != "mps":
-            return self.server_device()
+            return chosen_device(self.device if self.wants_gpu else "cpu", "runtime.device")
         if not torch.backends.mps.is_available():
             raise InputError('runtime.device: no Apple GPU was found. Set runtime.device = "auto".')
         return torch.device("mps")
 
     def server_device(self) -> torch.device:
+        """Where the server evaluates. A cluster's driver may have no GPU."""
         use_cuda = self.wants_gpu and torch.cuda.is_available()
         return torch.device("cuda" if use_cuda else "cpu")
 
     def require_gpu_if_asked(self, found: bool) -> None:
         if self.device == "cuda" and not found:
-            raise InputError(
-                'runtime.device: no CUDA device was found. Set runtime.device = "auto", or '
-                "install a CUDA build of PyTorch."
-            )
+            raise no_cuda_error("runtime.device")
 
 
 class HostingRuntime(Runtime):

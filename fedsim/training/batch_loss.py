@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from fedsim.core.errors import InputError, suggest
 from fedsim.data.samples import Collated
@@ -112,7 +113,10 @@ def _watched(runner: Runner, samples: Collated, layer: str | None) -> Forward:
             "another layer, or choose another model or strategy."
         )
     features = output_tensors(seen["outputs"])[0] if layer is None else seen["features"]
-    return Forward(loss, seen["outputs"], features)
+    forward = Forward(loss, seen["outputs"], features)
+    if features.device != loss.device:  # the module is on Apple's GPU
+        forward = tree_map_only(Tensor, lambda values: values.to(loss.device), forward)
+    return forward
 
 
 def _layer(module: torch.nn.Module, name: str) -> torch.nn.Module:

@@ -8,10 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedsim.core.accelerators import uploaded
 from fedsim.core.randomness import Integers, hashed
 from fedsim.data.augmentation import Augmentation
 from fedsim.data.lazy.store import LazySamples
 from fedsim.data.samples import ClientData, Collated, Request, Samples, Seeds
+from fedsim.training.dropout import MaskKeys
 
 # Samples that must be loaded or augmented first are made ready this much at a time.
 _WINDOW_BYTES = 16 * 2**20
@@ -27,20 +29,21 @@ class Batch:
     """How many of each client's examples are real."""
     shares: Tensor
     """Each example's weight in its client's mean: 1/count, or 0 for padding."""
-    seeds: Seeds
-    """One for each client or, under DP-SGD, for each example."""
+    keys: MaskKeys
+    """From a seed for each client or, under DP-SGD, for each example."""
     training: bool
     rows: Integers | None = None
     """The clients' places in their cohort, for a strategy's own loss."""
 
     def select(self, places: Integers, count: int) -> "Batch":
         """The first `count` examples of these clients, who have at least so many."""
+        index = uploaded(places, self.inputs.device)
         return Batch(
-            self.inputs[places, :count],
-            self.targets[places, :count],
+            self.inputs[index, :count],
+            self.targets[index, :count],
             np.full(len(places), count),
-            self.shares[places, :count],
-            self.seeds[places],
+            self.shares[index, :count],
+            MaskKeys(self.keys.seeds[places]),
             self.training,
             None if self.rows is None else self.rows[places],
         )
@@ -125,9 +128,9 @@ class Batcher:
         ((inputs, targets),) = self.data.samples.batches([Request(rows.ravel(), seeds.ravel())])
         if self._augmentation is not None:
             self._augmentation.of_stack(inputs[:, None], seeds.ravel(), np.ones(rows.size, int))
-        shares = torch.from_numpy(np.arange(rows.shape[1]) < counts[:, None])
+        shares = uploaded(np.arange(rows.shape[1]) < counts[:, None], self._device, self._dtype)
         inputs, targets = (values.unflatten(0, rows.shape) for values in (inputs, targets))
-        return Batch(inputs, targets, counts, shares.to(self._device, self._dtype), seeds, True)
+        return Batch(inputs, targets, counts, shares, MaskKeys(seeds), True)
 
     def one_pass(
         self, clients: Integers, steps: Integers, width: int, seeds: Seeds, training: bool
@@ -136,9 +139,9 @@ class Batcher:
         for window in self._copied(clients, steps, width, seeds, training, 1):
             shape, counts = window.rows.shape, window.counts
             shares = (np.arange(shape[1]) < counts[:, None]) / counts[:, None]
-            weights = torch.from_numpy(shares).to(self._device, self._dtype, non_blocking=True)
+            weights = uploaded(shares, self._device, self._dtype)
             inputs, targets = (values.unflatten(0, shape) for values in window[:2])
-            yield Batch(inputs, targets, counts, weights, window.seeds, training)
+            yield Batch(inputs, targets, counts, weights, MaskKeys(window.seeds), training)
 
     def selections(
         self,
@@ -208,13 +211,7 @@ class Batcher:
         self, rows: Integers, seeds: Seeds | None, parts: list[tuple[slice, slice]]
     ) -> Iterator[Collated]:
         """The samples of each of these parts of `rows`, one client's after another's."""
-        store = self.data.samples
-        if isinstance(store, Samples):
-            # Sent to a GPU once for the whole pass, so that no step waits for a copy.
-            order = torch.from_numpy(rows).to(self._device)
-            chosen = (order[part].reshape(-1) for part in parts)
-            return (Collated(*(t.index_select(0, own) for t in store.tensors)) for own in chosen)
-        return store.batches(
+        return self.data.samples.batches(
             Request(rows[part].ravel(), None if seeds is None else seeds[part].ravel())
             for part in parts
         )

@@ -22,14 +22,15 @@ def failure(action: Callable[[], object]) -> str | None:
     return None
 
 
-def first_difference(found: Results, wanted: Results) -> str | None:
+def first_difference(found: Results, wanted: Results, slack: float = 1) -> str | None:
     """A tensor that should be zero holds rounding errors, which are judged by its kind's norm."""
     norms = {name: float(value.norm()) for name, value in wanted.items()}
     for name, value in wanted.items():
         own, shared = _TOLERANCES[value.dtype]
         kind = name.partition("'")[0]
         largest = max(norm for other, norm in norms.items() if other.startswith(kind))
-        if not float((found[name] - value).norm()) <= own * norms[name] + shared * largest:
+        allowed = slack * (own * norms[name] + shared * largest)
+        if not float((found[name] - value).norm()) <= allowed:
             return name
     return None
 

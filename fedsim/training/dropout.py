@@ -11,10 +11,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from fedsim.core.accelerators import uploaded
 from fedsim.core.randomness import hashed
 from fedsim.data.samples import Seeds
 
@@ -32,18 +34,39 @@ def threshold_and_scale(rate: float) -> tuple[int, float]:
     return round(rate * 2**MASK_BITS), 1 / (1 - rate) if rate < 1 else 0.0
 
 
-def masks(seeds: Seeds, call: int, rate: float, shape: Sequence[int], like: Tensor) -> Tensor:
+class MaskKeys:
+    """The keys of some clients' dropout calls in one step, on the device that draws the masks."""
+
+    def __init__(self, seeds: Seeds) -> None:
+        self.seeds = seeds
+        self._of_calls: dict[int, Tensor] = {}
+
+    def of_call(self, call: int, device: torch.device) -> Tensor:
+        """A row for each of `MASK_ROUNDS`."""
+        if call not in self._of_calls:
+            self._of_calls[call] = uploaded(self._halves(call), device)
+        return self._of_calls[call]
+
+    def renew(self, seeds: Seeds) -> None:
+        """Write another step's keys to the same memory, which is where a CUDA graph reads them."""
+        self.seeds = seeds
+        for call, keys in self._of_calls.items():
+            keys.copy_(uploaded(self._halves(call), keys.device))
+
+    def _halves(self, call: int) -> NDArray[np.int32]:
+        keys = hashed(call, PURPOSE, self.seeds.ravel())
+        return np.stack([keys, keys >> np.uint64(32), 0 * keys]).astype(np.uint32).view(np.int32)
+
+
+def masks(keys: MaskKeys, call: int, rate: float, shape: Sequence[int], like: Tensor) -> Tensor:
     """`[clients, *shape]` of zeros and of 1 / (1 - rate), with the type and device of `like`."""
-    keys = hashed(call, PURPOSE, seeds)
-    halves = np.stack([keys, keys >> np.uint64(32), 0 * keys]).astype(np.uint32).view(np.int32)
     bits = torch.arange(math.prod(shape), dtype=torch.int32, device=like.device)
-    on_device = torch.from_numpy(halves).to(like.device, non_blocking=True)
-    for half, (factor, shift) in zip(on_device, MASK_ROUNDS, strict=True):
+    for half, (factor, shift) in zip(keys.of_call(call, like.device), MASK_ROUNDS, strict=True):
         bits = (bits ^ half[:, None]).mul_(int(np.uint32(factor).view(np.int32)))
         bits ^= _shifted(bits, shift)
     threshold, scale = threshold_and_scale(rate)
     is_kept = _shifted(bits, 32 - MASK_BITS) >= threshold
-    return is_kept.to(like.dtype).mul_(scale).view(len(seeds), *shape)
+    return is_kept.to(like.dtype).mul_(scale).view(len(bits), *shape)
 
 
 def _shifted(bits: Tensor, shift: int) -> Tensor:
@@ -54,13 +77,13 @@ def _shifted(bits: Tensor, shift: int) -> Tensor:
 class HashedDropout(TorchFunctionMode):
     """Replaces PyTorch's dropout, also that of attention, in one forward pass.
 
-    The pass is that of the client at `row` of `seeds`; under `vmap`, `row` is a batched tensor.
-    Without seeds nothing is dropped.
+    The pass is that of the client at `row` of `keys`; under `vmap`, `row` is a batched tensor.
+    Without keys nothing is dropped.
     """
 
-    def __init__(self, seeds: Seeds | None, row: Tensor | int = 0) -> None:
+    def __init__(self, keys: MaskKeys | None, row: Tensor | int = 0) -> None:
         super().__init__()
-        self._seeds, self._row, self._calls = seeds, row, count()
+        self._keys, self._row, self._calls = keys, row, count()
 
     def __torch_function__(
         self,
@@ -93,9 +116,9 @@ class HashedDropout(TorchFunctionMode):
     ) -> Tensor:
         if not 0 <= p <= 1:
             raise ValueError(f"dropout probability has to be between 0 and 1, but got {p}")
-        if self._seeds is None or not (training and p):
+        if self._keys is None or not (training and p):
             return x
-        every, row = masks(self._seeds, next(self._calls), p, shape, x), self._row
+        every, row = masks(self._keys, next(self._calls), p, shape, x), self._row
         # Under `torch.func.grad`, plain indexing would try to read the tensor's value.
         mask = every.index_select(0, row[None])[0] if isinstance(row, Tensor) else every[row]
         return x.mul_(mask) if inplace else x * mask

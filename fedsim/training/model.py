@@ -5,19 +5,25 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedsim.data.samples import Request, SampleStore, Seeds
-from fedsim.training.dropout import HashedDropout
+from fedsim.data.samples import Request, SampleStore
+from fedsim.training.dropout import HashedDropout, MaskKeys
 from fedsim.training.layout import Buffers, Layout
 from fedsim.training.module_with_loss import ModuleWithLoss, is_of_loss, name_of
 from fedsim.training.probing.traits import Traits
+from fedsim.training.recurrent import RECURRENT, DifferentiableRecurrence
 from fedsim.training.tasks import Task, added
 
 _EVALUATION_BYTES, _MOST_EVALUATION_BYTES = 16 * 2**20, 256 * 2**20
+
+# So that a server and a node in one process put a pretrained body on the GPU once.
+_MOVED_CONSTANTS: WeakKeyDictionary[ModuleWithLoss, dict[tuple[str, torch.device], Tensor]]
+_MOVED_CONSTANTS = WeakKeyDictionary()
 
 
 @dataclass
@@ -51,9 +57,14 @@ class Model:
         usual = min(max(64, _EVALUATION_BYTES // example), 1 + _MOST_EVALUATION_BYTES // example)
         return self.evaluation_batch_size or usual
 
-    def dropout(self, seeds: Seeds, row: Tensor | int = 0) -> AbstractContextManager[object]:
-        """For one forward pass of the client at `row` of `seeds`."""
-        return HashedDropout(seeds, row) if self.traits.has_hashed_dropout else nullcontext()
+    def dropout(self, keys: MaskKeys, row: Tensor | int = 0) -> AbstractContextManager[object]:
+        """For one forward pass of the client at `row` of `keys`."""
+        return HashedDropout(keys, row) if self.traits.has_hashed_dropout else nullcontext()
+
+    def recurrence(self) -> AbstractContextManager[object]:
+        """For a forward pass that is to be differentiated."""
+        has_cudnn = self.device.type == "cuda" and not RECURRENT.isdisjoint(self.traits.operations)
+        return DifferentiableRecurrence() if has_cudnn else nullcontext()
 
     def copy_to(self, device: torch.device) -> "Model":
         """The copy shares the frozen parameters that training leaves alone."""
@@ -63,7 +74,14 @@ class Model:
             if type(value) is nn.Parameter and not value.requires_grad
         ]
         changing = {*self.traits.changed_tensors, *self.layout.parameters.names}
-        copied = self.with_loss.copy([name for name in frozen if name not in changing])
+        shared = {name for name in frozen if name not in changing} | self.with_loss.constants
+        copied = self.with_loss.copy(shared)
+        if device.type == "cuda" and self.device.type == "cpu":
+            moved = _MOVED_CONSTANTS.setdefault(self.with_loss, {})
+            for name in shared:
+                if (name, device) not in moved:
+                    moved[name, device] = copied.tensor(name).detach().to(device)
+                copied.tensor(name).data = moved[name, device]
         return replace(self, with_loss=copied.to(device), device=device)
 
     def converted(self, dtype: torch.dtype) -> "Model":

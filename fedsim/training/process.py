@@ -4,9 +4,10 @@ import ctypes
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal
 
 import torch
+import torch.utils.deterministic
 
 # The numbers of mallopt's parameters, and their values.
 _MALLOC = {"M_TRIM_THRESHOLD": (-1, 256 * 2**20), "M_MMAP_THRESHOLD": (-3, 32 * 2**20)}
@@ -30,6 +31,25 @@ def training_process() -> Iterator[None]:
             yield
     finally:
         torch.set_num_threads(threads)
+
+
+@contextmanager
+def deterministic_kernels(
+    device: torch.device, otherwise: Literal["warn", "error"] = "warn"
+) -> Iterator[None]:
+    """Many of a GPU's kernels add in whichever order their threads arrive, unless told not to."""
+    if device.type != "cuda":
+        yield
+        return
+    settings: Any = torch.utils.deterministic
+    mode, fills = torch.get_deterministic_debug_mode(), settings.fill_uninitialized_memory
+    torch.set_deterministic_debug_mode(otherwise)
+    settings.fill_uninitialized_memory = False
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(mode)
+        settings.fill_uninitialized_memory = fills
 
 
 @contextmanager

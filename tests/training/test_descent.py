@@ -93,7 +93,7 @@ class Setting:
 
     def training(self, backend, clients, epochs):
         if (key := (self.case, backend)) not in CHOICES:
-            CHOICES[key] = choose_backend(backend, self.model, self.examples, self.options, False)
+            CHOICES[key] = choose_backend(backend, self.model, self.examples, self.options)
         built = CHOICES[key].build(self.model.copy_to(CPU), self.options)
         assert type(built).__name__.lower() == f"{backend}backend"
         trainer = Trainer(built, self.data, 0)

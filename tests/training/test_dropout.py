@@ -10,7 +10,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import fedsim
-from fedsim.training.dropout import HashedDropout, masks
+from fedsim.training.dropout import HashedDropout, MaskKeys, masks
 
 SEEDS = np.arange(2**63, 2**63 + 200, dtype=np.uint64)  # as a client's steps have them
 SMALL = {"rounds": 2, "partition.kind": "quantity", "partition.clients": 4}
@@ -18,7 +18,9 @@ SMALL = {"rounds": 2, "partition.kind": "quantity", "partition.clients": 4}
 
 @pytest.mark.parametrize("rate", [0.01, 0.5, 0.9])
 def test_masks_are_independent_coin_tosses(rate):
-    first, second = (masks(SEEDS, call, rate, (4096,), torch.zeros(1).double()) for call in (0, 1))
+    first, second = (
+        masks(MaskKeys(SEEDS), call, rate, (4096,), torch.zeros(1).double()) for call in (0, 1)
+    )
     assert first.unique().tolist() == [0, 1 / (1 - rate)]
     kept, other = first.numpy() > 0, second.numpy() > 0
     for axis in (0, 1):
@@ -31,7 +33,7 @@ def test_masks_are_independent_coin_tosses(rate):
 
 
 def test_a_rate_of_one_drops_everything_and_channels_go_as_one():
-    with HashedDropout(SEEDS):
+    with HashedDropout(MaskKeys(SEEDS)):
         assert not functional.dropout(torch.ones(50), 1.0).any()
         channels = functional.dropout2d(torch.ones(8, 9, 3, 3), 0.5).flatten(2)
     assert (channels == channels[..., :1]).all()
@@ -40,11 +42,13 @@ def test_a_rate_of_one_drops_everything_and_channels_go_as_one():
 
 def test_attention_drops_its_weights_after_the_softmax():
     query, key, value = torch.randn(3, 2, 4, 5, 6).double()
-    with HashedDropout(SEEDS, 7):
+    with HashedDropout(MaskKeys(SEEDS), 7):
         found = functional.scaled_dot_product_attention(query, key, value, None, 0.3, True)
     future = torch.ones(5, 5).triu(1).bool()
     weights = (query @ key.mT / 6**0.5).masked_fill(future, -torch.inf).softmax(-1)
-    torch.testing.assert_close(found, weights * masks(SEEDS, 0, 0.3, weights.shape, key)[7] @ value)
+    torch.testing.assert_close(
+        found, weights * masks(MaskKeys(SEEDS), 0, 0.3, weights.shape, key)[7] @ value
+    )
 
 
 def chain():

@@ -125,7 +125,7 @@ class Experiment:
                     wanted, model, assembled.examples, scenario.client, DPSGD(1, 0)
                 )
             else:
-                choose_backend(wanted, model, assembled.examples, scenario.client, on_gpu=False)
+                choose_backend(wanted, model, assembled.examples, scenario.client)
 
         byzantine = scenario.adversary.controlled(clients, scenario.seed)
 

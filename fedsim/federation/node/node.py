@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fedsim.core.errors import InputError
 from fedsim.core.randomness import Integers, borrowed_global_generators, seeded
+from fedsim.data.samples import SampleStore
 from fedsim.federation.cohort import Cohort
 from fedsim.federation.messages import (
     Assignment,
@@ -40,14 +41,19 @@ from fedsim.training.backends.choice import (
     require_gpu_support,
 )
 from fedsim.training.backends.private.choice import choose_private_backend
+from fedsim.training.backends.private.independence import require_independent_samples
 from fedsim.training.chunk_threads import ChunkThreads
+from fedsim.training.model import Model
+from fedsim.training.process import deterministic_kernels
+from fedsim.training.settings import ClientSettings
 from fedsim.training.trainer import Trainer
 
 _Result = TypeVar("_Result")
 
 
 def backend_for(setup: NodeSetup, device: torch.device) -> BackendChoice:
-    given, dp_sgd = (setup.model, setup.examples, setup.settings), gate_among(setup.stages).dp_sgd
+    """The trials run on the device that will train."""
+    dp_sgd = gate_among(setup.stages).dp_sgd
     if device.type not in ("cpu", "cuda"):
         if dp_sgd is not None or setup.backend not in ("auto", "loop"):
             raise InputError(
@@ -56,21 +62,30 @@ def backend_for(setup: NodeSetup, device: torch.device) -> BackendChoice:
             )
         return choose_offloaded_backend(setup.model, setup.examples, device)
     if dp_sgd is not None:
-        return choose_private_backend(setup.backend, *given, dp_sgd)
-    return choose_backend(setup.backend, *given, device.type == "cuda")
+        require_independent_samples(setup.model, setup.examples)
+    given = _tried_on(device, setup)
+    with deterministic_kernels(device):
+        if device.type == "cuda":
+            require_gpu_support(*given)
+        if dp_sgd is not None:
+            return choose_private_backend(setup.backend, *given, dp_sgd)
+        return choose_backend(setup.backend, *given)
+
+
+def _tried_on(device: torch.device, setup: NodeSetup) -> tuple[Model, SampleStore, ClientSettings]:
+    if device.type == "cpu":
+        return setup.model, setup.examples, setup.settings
+    return setup.model.copy_to(device), setup.examples.to(device), setup.settings
 
 
 class Node:
     def __init__(self, setup: NodeSetup, device: torch.device) -> None:
-        on_gpu, given = device.type == "cuda", (setup.model, setup.examples, setup.settings)
         self._gate, choice = gate_among(setup.stages), backend_for(setup, device)
         self.description = f"{choice.name} on {device.type} ({choice.reason})"
-        device = device if on_gpu else torch.device("cpu")
-        if on_gpu:
-            require_gpu_support(setup.model.copy_to(device), setup.examples.to(device))
+        device = device if device.type == "cuda" else torch.device("cpu")
         data = setup.data.to(device)
         data.samples.start_loading()
-        obstacle = cache(partial(obstacle_to_own_loss, choice, *given, on_gpu))
+        obstacle = cache(lambda: obstacle_to_own_loss(choice, *_tried_on(device, setup)))
         options = setup.seed, setup.format > 1, setup.augmentation, setup.sharing, obstacle
 
         def new_trainer() -> Trainer:
@@ -144,6 +159,7 @@ class Node:
 
         with (
             borrowed_global_generators(self.trainer.device),
+            deterministic_kernels(self.trainer.device),
             self.trainer.backend.process_settings(),
             self._threads.map(on_chunk, self.trainer.chunks(assignment.clients)) as chunks,
         ):

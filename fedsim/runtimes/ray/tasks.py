@@ -36,7 +36,9 @@ def as_tasks(
 
     What is yielded returns the function's result, or raises `RunError` if it was lost.
     """
-    task = ray.remote(_perform).options(num_cpus=plan.cpus, num_gpus=plan.gpus, max_retries=1)
+    # A process keeps the GPU that it first used. Told of GPUs here, and not in `options`, Ray ends
+    # a worker after one task.
+    task = ray.remote(num_cpus=plan.cpus, num_gpus=plan.gpus, max_retries=1)(_perform)
     running: dict[Any, _Key] = {}
     import_path = ray.put(ImportPath.of_this_process())
 

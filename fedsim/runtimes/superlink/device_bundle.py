@@ -7,8 +7,10 @@ import tomllib
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
 from pydantic import ValidationError
 
+from fedsim.core.accelerators import DeviceName, chosen_device
 from fedsim.core.errors import InputError
 from fedsim.core.options import Options
 from fedsim.core.storage.text_files import read_text
@@ -26,6 +28,8 @@ data = {data}
 allow_recording_samples = false
 # Whether to refuse runs in which the server would see this device's own update.
 require_secure_aggregation = false
+# Where this device trains: "cpu", "cuda", or "auto" for CUDA where there is one.
+device = "auto"
 """
 
 
@@ -34,8 +38,12 @@ class DeviceSettings(Options):
     data: Path = Path("data")
     allow_recording_samples: bool = False
     require_secure_aggregation: bool = False
+    device: DeviceName = "auto"
     simulated: bool = False
     """Seeded noise, and state that the server may read and replace. Never for real data."""
+
+    def device_here(self) -> torch.device:
+        return chosen_device(self.device, f"device in {_SETTINGS}")
 
 
 @dataclass(frozen=True)

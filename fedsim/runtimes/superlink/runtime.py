@@ -1,11 +1,13 @@
 """The processes runtime: a real SuperLink and SuperNodes, on loopback."""
 
+import os
 import sys
 import time
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+import torch
 from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 
@@ -26,6 +28,7 @@ class ProcessRuntime(Runtime):
 
     def check(self) -> None:
         require_posix('runtime.kind = "processes"')
+        self.device_here()
 
     @contextmanager
     def grid(self, setup: NodeSetup, blueprint: Blueprint) -> Iterator[Grid]:
@@ -37,7 +40,8 @@ class ProcessRuntime(Runtime):
         enrolment = Enrolment.of(blueprint, setup, uuid.uuid4().hex)
         is_in_memory = isinstance(setup.data.samples, Samples)
         enrolment = enrolment if is_in_memory else enrolment.reading_the_data(blueprint.document)
-        count = min(self.workers or allocated_cpus(), len(setup.data.clients))
+        gpus = _visible_gpus() if self.device_here().type == "cuda" else []
+        count = min(self.workers or len(gpus) or allocated_cpus(), len(setup.data.clients))
         threads = {"OMP_NUM_THREADS": str(max(1, allocated_cpus() // count))}
         with ExitStack() as stack:
             root = stack.enter_context(scratch_folder())
@@ -54,7 +58,8 @@ class ProcessRuntime(Runtime):
                 link.control.register(key)
                 hosted[key] = clients
                 command = [sys.executable, "-P", "-m", "fedsim", "deploy", "join", folder]
-                child = Child(f"Worker {worker}", command, folder / "log", threads)
+                gpu = {"CUDA_VISIBLE_DEVICES": gpus[worker % len(gpus)]} if gpus else {}
+                child = Child(f"Worker {worker}", command, folder / "log", threads | gpu)
                 children.append(stack.enter_context(child))
             for child in children:
                 stack.callback(child.dismiss)  # all at once, before each is waited for
@@ -83,3 +88,9 @@ class ProcessRuntime(Runtime):
     def describe(self, grid: Grid) -> str:
         workers = len(list(grid.get_node_ids()))
         return f"processes, a SuperLink and {workers} SuperNode{'s' * (workers > 1)} on loopback"
+
+
+def _visible_gpus() -> list[str]:
+    """Each as `CUDA_VISIBLE_DEVICES` would name it."""
+    count, listed = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    return listed.split(",")[:count] if listed else [str(number) for number in range(count)]

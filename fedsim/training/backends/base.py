@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fedsim.core.accelerators import memory_of
 from fedsim.core.randomness import Integers, seed_global_generators
 from fedsim.data.samples import ClientData, SampleStore
 from fedsim.training.layout import Buffers
@@ -22,16 +22,9 @@ from fedsim.training.tasks import added
 # A CPU's chunk should stay in its cache. This is a constant, not read from the machine, because
 # the chunks decide the order of floating-point sums.
 CHUNK_BYTES = {"cpu": 16 * 2**20}
-# A chunk takes several times its weights: optimiser, gradients, state and messages.
-_SHARE_OF_FREE_MEMORY = 16
+# On a GPU a chunk takes several times its bytes: optimiser, gradients, messages and graphs.
+_SHARE_OF_GPU = 32
 _NARROWEST_SLICE = 4
-
-
-@cache
-def _chunk_bytes_on(gpu: torch.device) -> int:
-    """A power of two, so that a little more or less free memory changes no result."""
-    free, _ = torch.cuda.mem_get_info(gpu)
-    return max(2**20, 1 << (int(free) // _SHARE_OF_FREE_MEMORY).bit_length() - 1)
 
 
 class Backend(ABC):
@@ -87,17 +80,23 @@ class Backend(ABC):
 
     @property
     def chunk_bytes(self) -> int:
-        return CHUNK_BYTES.get(self.model.device.type) or _chunk_bytes_on(self.model.device)
+        device = self.model.device
+        return CHUNK_BYTES.get(device.type) or memory_of(device) // _SHARE_OF_GPU
+
+    @property
+    def example_bytes(self) -> int:
+        """What a backward pass keeps for each example."""
+        return self.model.traits.bytes_per_example
 
     def bytes_per_client(self, samples: int, width: int, sample_bytes: int) -> int:
         """What a client with so many samples, in batches of this width, takes of a chunk."""
         layout = self.model.layout
-        batch = width * (sample_bytes + self.model.traits.bytes_per_example)
+        batch = width * (sample_bytes + self.example_bytes)
         return layout.parameters.size * layout.dtype.itemsize + batch
 
     def full_pass_shape(self, sizes: Integers) -> tuple[int, int]:
         """How many examples of how many clients a pass over all their data takes at once."""
-        example = self.model.traits.bytes_per_example
+        example = self.example_bytes
         if self.model.is_separable:
             return max(self.chunk_bytes // (len(sizes) * example), _NARROWEST_SLICE), len(sizes)
         # Here the result may depend on the slices, so they must not depend on who else trains.

@@ -19,7 +19,7 @@ from fedsim.training.backends.chains import chain_of
 from fedsim.training.backends.compiled.backend import CompiledBackend, can_compile
 from fedsim.training.backends.compiled.llvm.target import Target
 from fedsim.training.backends.fused.backend import FusedBackend, batched_layers
-from fedsim.training.backends.loop.backend import LoopBackend
+from fedsim.training.backends.loop.backend import LoopBackend, StrictLoop
 from fedsim.training.backends.loop.offloaded import OffloadedBackend
 from fedsim.training.backends.verification import BackendFactory, disagreement
 from fedsim.training.backends.vmap.backend import VmapBackend
@@ -40,6 +40,9 @@ BackendName = Literal["compiled", "fused", "vmap", "loop"]
 _HEAVY_CONVOLUTIONS = 2_000_000
 # Under vmap a module may act on its batch's size, so the trial takes the real one if it is cheap.
 _TRIAL_WIDTHS, _TRIAL_BYTES = (4, 64), 2**20
+# Where two devices round an input of a ReLU to different signs, a gradient changes by up to 1%.
+_SLACK_BETWEEN_DEVICES = 50
+_ATTENTION = {"scaled_dot_product_attention", "multi_head_attention_forward"}
 _TOO_HEAVY = "large convolutions gain nothing from batching on a CPU"
 _COMPILED_TAKES = (
     "it takes only a chain of dense layers, 2-d convolutions, pooling, the usual activations and "
@@ -67,8 +70,9 @@ def choose_backend(
     model: Model,
     examples: SampleStore,
     settings: ClientSettings,
-    on_gpu: bool,
 ) -> BackendChoice:
+    """`model` and `examples` lie on the device that will train, so the trials run there."""
+    on_gpu = model.device.type == "cuda"
     if wanted == "loop":
         return _loop("one client at a time, as asked", model, examples)
     if obstacle := obstacle_to_batching(model, examples, settings):
@@ -103,7 +107,7 @@ def choose_offloaded_backend(
     repeats = model.traits.has_hashed_dropout or not model.traits.draws_random_numbers
     reason = failure(lambda: found.update(_step_and_gradient(choice, model, examples, repeats)))
     wanted = _step_and_gradient(BackendChoice("loop", ""), model, examples, repeats)
-    if reason is None and (name := first_difference(found, wanted)):
+    if reason is None and (name := first_difference(found, wanted, _SLACK_BETWEEN_DEVICES)):
         reason = f"it differs from the CPU in {name}"
     if reason is not None:
         raise InputError(
@@ -135,12 +139,11 @@ def obstacle_to_own_loss(
     model: Model,
     examples: SampleStore,
     settings: ClientSettings,
-    on_gpu: bool,
 ) -> str | None:
     """Why a strategy's own loss cannot be trained under vmap, where a batched `choice` serves."""
     if choice.name == "vmap":
         return None
-    if not on_gpu and model.traits.convolution_work > _HEAVY_CONVOLUTIONS:
+    if model.device.type == "cpu" and model.traits.convolution_work > _HEAVY_CONVOLUTIONS:
         return _TOO_HEAVY
     assert isinstance(examples, Samples)
     return _obstacle_to_vmap(model, examples, settings)
@@ -182,8 +185,9 @@ def _only_loop(
     return _loop(f"not vmap: {obstacle}", model, examples)
 
 
-def require_gpu_support(model: Model, examples: SampleStore) -> None:
-    if reason := failure(lambda: _step_and_gradient(BackendChoice("loop", ""), model, examples)):
+def require_gpu_support(model: Model, examples: SampleStore, settings: ClientSettings) -> None:
+    plain, autocast = BackendChoice("loop", ""), settings.autocast
+    if reason := failure(lambda: _step_and_gradient(plain, model, examples, autocast=autocast)):
         raise InputError(
             f"runtime.device: the model or its loss fails on the GPU ({reason}). Create its "
             'tensors on the device of its inputs, or set runtime.device = "cpu".'
@@ -219,6 +223,11 @@ def _obstacle_to_vmap(model: Model, examples: Samples, settings: ClientSettings)
 def _loop(reason: str, model: Model, examples: SampleStore) -> BackendChoice:
     """Large convolutions are faster with the channels last, which `view` cannot bear, for one."""
     plain, faster = BackendChoice("loop", reason), BackendChoice("loop", reason, _channels_last)
+    if model.device.type == "cuda":
+        strict = BackendChoice("loop", reason, StrictLoop)
+        attends = not _ATTENTION.isdisjoint(model.traits.operations)
+        works = attends and not failure(lambda: _step_and_gradient(strict, model, examples))
+        return strict if works else plain
     if model.traits.convolution_work <= _HEAVY_CONVOLUTIONS:
         return plain
     results: list[dict[str, Tensor]] = []
@@ -238,10 +247,15 @@ def _channels_last(model: Model, settings: ClientSettings) -> Backend:
 
 
 def _step_and_gradient(
-    choice: BackendChoice, model: Model, examples: SampleStore, with_step: bool = False
+    choice: BackendChoice,
+    model: Model,
+    examples: SampleStore,
+    with_step: bool = False,
+    autocast: Literal["bfloat16"] | None = None,
 ) -> dict[str, Tensor]:
     """Try a step. The gradient is in evaluation mode, and so does not depend on random masks."""
-    backend = choice.build(model.copy_to(model.device), ClientSettings(batch_size="full"))
+    settings = ClientSettings(batch_size="full", autocast=autocast)
+    backend = choice.build(model.copy_to(model.device), settings)
     data = ClientData.from_owners(examples, np.zeros(len(examples), np.int64), 1)
     start, buffers = model.read()
     training = LocalTraining(Trainer(backend, data, 0), data.clients, np.ones(1), buffers, 1, 0)

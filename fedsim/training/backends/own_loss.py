@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedsim.core.accelerators import uploaded
 from fedsim.core.errors import abridge
 from fedsim.core.randomness import (
     GLOBAL_GENERATORS_LOCK,
@@ -65,6 +66,10 @@ class _Batched(VmapBackend):
         super().__init__(backend.model, backend.settings)
         self._reference, self._loss = reference, loss
 
+    def can_replay(self, batch: Batch) -> bool:
+        """The strategy's function holds tensors of this round."""
+        return False
+
     def groups(self, batch: Batch) -> list[Integers]:
         """The function would count padding, and the chunk may be sized for another back end."""
         most = max(1, self.chunk_bytes // self.bytes_per_client(0, batch.inputs.shape[1], 0))
@@ -72,8 +77,16 @@ class _Batched(VmapBackend):
         return [piece for rows in alike for piece in np.array_split(rows, -(-len(rows) // most))]
 
     def client_loss(
-        self, row: Tensor | int, weights: list[Tensor], buffers: list[Tensor], *samples: Tensor
+        self,
+        batch: Batch,
+        place: Tensor | int,
+        weights: list[Tensor],
+        buffers: list[Tensor],
+        *samples: Tensor,
     ) -> tuple[Tensor, list[Tensor]]:
+        rows = np.arange(len(batch.counts)) if batch.rows is None else batch.rows
+        row = uploaded(rows, place.device)[place] if isinstance(place, Tensor) else int(rows[place])
+
         def own(inputs: Tensor, targets: Tensor) -> Tensor:
             nonlocal buffers
             loss, buffers = self.model.loss(weights, buffers, inputs, targets)

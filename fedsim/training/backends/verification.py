@@ -22,6 +22,8 @@ BackendFactory = Callable[[Model, ClientSettings], Backend]
 
 # A step moves the weights by this share of their norm: enough to matter in the next one.
 _STEP = 0.01
+# In the first a step runs as usual, in the second it is captured, and in the third only replayed.
+_EPOCHS_ON_A_GPU = 3.0
 
 
 def disagreement(build: BackendFactory, model: Model, examples: Samples, width: int) -> str | None:
@@ -54,7 +56,7 @@ class _Trial:
         self._data = ClientData.from_owners(samples.cast(dtype), owners, 2)
         self._settings = ClientSettings(batch_size=width)
         parameters, self._buffers = self._model.read()
-        with seeded(0, "probe"):
+        with seeded(0, "probe", device=model.device):
             self._start = perturbed(parameters.expand(2, -1))
         self.wanted: Results = {}
 
@@ -64,7 +66,8 @@ class _Trial:
     def run(self, build: BackendFactory) -> Results:
         backend = build(self._model, self._settings)
         trainer, layout = Trainer(backend, self._data, 0), self._model.layout
-        training = LocalTraining(trainer, np.arange(2), np.ones(2), self._buffers, 1, 0)
+        epochs = np.full(2, _EPOCHS_ON_A_GPU if trainer.device.type == "cuda" else 1.0)
+        training = LocalTraining(trainer, np.arange(2), epochs, self._buffers, 1, 0)
         with backend.process_settings(), seeded(0, "probe"):
             gradient = training.gradient(self._start)
             if not self.wanted:
@@ -75,5 +78,5 @@ class _Trial:
         results |= named_buffers(layout, training.buffers)
         with seeded(0, "probe"):
             scores = backend.score(self._start[0], self._buffers, self._data.samples)
-        results["the evaluation"] = torch.tensor(scores["loss"], dtype=layout.dtype)
+        results["the evaluation"] = self._start.new_tensor(scores["loss"])
         return results | {"the loss": training.work.loss_sum.to(layout.dtype)}

@@ -31,11 +31,23 @@ class FusedBackend(StackedBackend):
         super().__init__(model, settings)
         self._chain = chain
 
+    @property
+    def example_bytes(self) -> int:
+        return example_bytes(self._chain, self.model)
+
+    def can_replay(self, batch: Batch) -> bool:
+        return True
+
     def gradients(
         self, weights: list[Tensor], buffers: list[Tensor], batch: Batch
     ) -> tuple[Tensor, list[Gradient]]:
         losses, signals = backpropagate(self._chain, self.model.task, weights, batch)
         return losses, [layer.gradient(error, kept) for layer, error, kept in signals]
+
+
+def example_bytes(chain: list[Layer], model: Model) -> int:
+    extra = sum(layer.extra_values for layer in chain) * model.layout.dtype.itemsize
+    return model.traits.bytes_per_example + extra
 
 
 def backpropagate(
@@ -77,7 +89,9 @@ def batched_layers(links: list[Link], model: Model) -> list[Layer] | None:
         elif kind is nn.Linear and len(link.before) == 1:
             chain += [layers.Dense(), *bias]
         elif kind is nn.Conv2d and on_images and _is_plain(module):
-            chain += [layers.Convolution(pair(module.stride), pair(module.padding)), *bias]
+            patches = module.weight[0].numel() * link.after[1] * link.after[2]
+            stride, padding = pair(module.stride), pair(module.padding)
+            chain += [layers.Convolution(stride, padding, 2 * patches), *bias]  # and their errors
         elif kind is nn.MaxPool2d and chain and on_images:
             sizes = module.kernel_size, module.stride, module.padding, module.dilation
             size, stride, padding, dilation = map(pair, sizes)

@@ -24,6 +24,8 @@ class Layer(ABC):
     weights = 0
     """How many of the stack's tensors are this layer's."""
     takes_images = False
+    extra_values = 0
+    """How many it holds for each example, beyond those of PyTorch's own layer."""
 
     @abstractmethod
     def forward(self, x: Tensor, weight: Any) -> tuple[Tensor, Any]:
@@ -99,8 +101,8 @@ class Dropout(Layer):
     def masks_for(self, batch: Batch) -> Tensor | None:
         if not batch.training:
             return None
-        shape = batch.shares.numel() // batch.seeds.size, *self.shape
-        drawn = masks(batch.seeds.ravel(), self.call, self.rate, shape, batch.shares)
+        shape = batch.shares.numel() // batch.keys.seeds.size, *self.shape
+        drawn = masks(batch.keys, self.call, self.rate, shape, batch.shares)
         drawn = drawn.view(*batch.shares.shape, *self.shape)
         return drawn.permute(0, 2, 3, 4, 1) if len(self.shape) == 3 else drawn
 
@@ -117,6 +119,7 @@ class Convolution(Layer):
 
     stride: Pair
     padding: Pair
+    extra_values: int = 0
 
     weights = 1
     takes_images = True

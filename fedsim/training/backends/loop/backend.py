@@ -1,7 +1,7 @@
 """Plain PyTorch, one client after another. It takes any module, and defines the right answer."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from itertools import compress, count
 
@@ -16,10 +16,12 @@ from fedsim.training.backends.base import Backend
 from fedsim.training.backends.loop.optimizer import Optimizer
 from fedsim.training.batch_loss import Runner
 from fedsim.training.batches import ClientBatch
+from fedsim.training.dropout import MaskKeys
 from fedsim.training.gradient_rule import Rule, apply_rule
 from fedsim.training.local_run import LocalProblem, LocalRun
 from fedsim.training.model import Model
 from fedsim.training.probing.attributes import changed
+from fedsim.training.process import deterministic_kernels
 
 
 class LoopBackend(Backend):
@@ -40,6 +42,9 @@ class LoopBackend(Backend):
         clients = (self.client(run, problem, row) for row in range(len(run.clients)))
         return torch.stack([client.full_gradient()[1] for client in clients])
 
+    def backward_settings(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
     def client(self, run: LocalRun, problem: LocalProblem, row: int) -> "Client":
         return Client(self, self.model, run, problem, row)
 
@@ -58,6 +63,13 @@ class LoopBackend(Backend):
                 f"model.name: training changed '{names[0]}', which is frozen or unsaved and was "
                 "taken for a constant. Make it a buffer in the state_dict, to be averaged."
             )
+
+
+class StrictLoop(LoopBackend):
+    """On a GPU, attention's backward pass repeats its bits only if PyTorch is told to insist."""
+
+    def backward_settings(self) -> AbstractContextManager[object]:
+        return deterministic_kernels(self.model.device, "error")
 
 
 class Client:
@@ -144,7 +156,8 @@ class Client:
                 after, loss = model.read()[1], found
             return self._gradient()[None]
 
-        gradient, further = apply_rule(rule, self._rows, weights[None].clone(), differentiate)
+        shown = weights[None].to(self._backend.model.device, copy=True)
+        gradient, further = apply_rule(rule, self._rows, shown, differentiate)
         self._run.work.step_examples[self._rows] += further * batch.size
         model.write(weights, after)
         parts = zip(
@@ -155,7 +168,7 @@ class Client:
         )
         for parameter, part, is_trained in parts:
             is_stepped = is_trained and (id(parameter) in reached or part.any())
-            parameter.grad = part if is_stepped else None
+            parameter.grad = part.to(parameter.device) if is_stepped else None
         return loss
 
     def _zero_grad(self) -> None:
@@ -176,15 +189,16 @@ class Client:
             if may_draw:
                 seed = int(hashed(0, "module", batch.seed)[0])
                 seed_global_generators(seed, model.device, self._run.wide_seeds)
-            with precision, model.dropout(np.array([batch.seed])):
+            with precision, model.dropout(MaskKeys(np.array([batch.seed]))), model.recurrence():
                 loss = self._forward(batch)
             loss = loss if share == 1 else share * loss
             if loss.requires_grad:  # a module may skip all its layers on some batch
-                loss.backward()
+                with self._backend.backward_settings():
+                    loss.backward()
         return loss.detach().reshape(())
 
     def _forward(self, batch: ClientBatch) -> Tensor:
-        own = Runner(self.model, self.model.with_loss)
+        own = self._runner(self.model)
         if self._loss is None:
             return own.loss(*batch.samples)
         return self._loss(batch.samples, int(self._rows[0]), own, self._other_model)
@@ -193,6 +207,9 @@ class Client:
         assert self._reference is not None
         model = self._reference.at(parameters, self._reference.layout.join_buffers(buffers))
         model.set_mode(False, 0)
+        return self._runner(model)
+
+    def _runner(self, model: Model) -> Runner:
         return Runner(model, model.with_loss)
 
     @torch.no_grad()

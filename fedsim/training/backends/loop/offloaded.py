@@ -3,11 +3,16 @@
 This serves Apple's GPU, which lacks the float64 that the engine sums in.
 """
 
+from functools import cached_property
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from fedsim.core.randomness import hashed
+from fedsim.data.samples import Collated
 from fedsim.training.backends.loop.backend import Client, LoopBackend
+from fedsim.training.batch_loss import Runner
 from fedsim.training.batches import ClientBatch
 from fedsim.training.local_run import LocalProblem, LocalRun
 from fedsim.training.model import Model
@@ -22,9 +27,11 @@ class OffloadedBackend(LoopBackend):
         self._there = model.copy_to(accelerator)
 
     def client(self, run: LocalRun, problem: LocalProblem, row: int) -> Client:
-        if problem.loss is not None or problem.rule is not None:  # they hold tensors of the CPU
-            return super().client(run, problem, row)
         return _OffloadedClient(self, self._there, run, problem, row)
+
+    @cached_property
+    def reference(self) -> Model:
+        return self.model.copy_to(self._there.device)
 
 
 class _OffloadedClient(Client):
@@ -32,8 +39,17 @@ class _OffloadedClient(Client):
         device = self.model.device
         if device.type == "mps" and self.model.traits.draws_random_numbers:
             torch.mps.manual_seed(int(hashed(0, "module", batch.seed)[0]))
-        samples = batch.samples.map(lambda values: values.to(device))
-        return super()._backward(batch._replace(samples=samples), share).cpu()
+        return super()._backward(batch, share).cpu()
+
+    def _runner(self, model: Model) -> Runner:
+        """Samples go there only now, so that a strategy's own loss sees the CPU's tensors alone."""
+
+        def loss(inputs: Any, targets: Tensor) -> Tensor:
+            samples = Collated(inputs, targets).map(lambda values: values.to(model.device))
+            found: Tensor = model.with_loss(*samples)
+            return found.cpu()
+
+        return Runner(model, loss)
 
     def _gradient(self) -> Tensor:
         return super()._gradient().cpu()

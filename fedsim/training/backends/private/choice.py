@@ -21,7 +21,6 @@ from fedsim.training.backends.choice import (
     unfit_for_vmap,
 )
 from fedsim.training.backends.fused.backend import batched_layers
-from fedsim.training.backends.private.independence import require_independent_samples
 from fedsim.training.backends.private.loop import PrivateLoop
 from fedsim.training.backends.private.mechanism import DPSGD
 from fedsim.training.backends.private.stacked import PrivateFused, PrivateVmap
@@ -45,7 +44,6 @@ def choose_private_backend(
     settings: ClientSettings,
     mechanism: DPSGD,
 ) -> BackendChoice:
-    require_independent_samples(model, examples)
     loop = partial(PrivateLoop, mechanism=mechanism)
     if wanted == "loop":
         return BackendChoice("loop", "DP-SGD, one sample at a time, as asked", loop)
@@ -98,7 +96,7 @@ def _steps(model: Model, examples: Samples, build: Callable[..., Backend]) -> Re
         training = LocalTraining(
             Trainer(backend, data, 0), np.arange(2), np.ones(2), buffers, 1, lr
         )
-        with backend.process_settings(), seeded(0, "probe"):
+        with backend.process_settings(), seeded(0, "probe", device=model.device):
             start = perturbed(parameters.expand(2, -1))
             step = training.descend(start, Terms(), None) - start
         results |= named(f"step under clipping to {mechanism.clip_norm:g}", model.layout, step)

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fedsim.core.accelerators import uploaded
 from fedsim.core.noise import NoiseSource, SeededNoise
 from fedsim.core.randomness import Integers, hashed, uniform_from
 from fedsim.data.samples import Seeds
@@ -70,7 +70,7 @@ class DPSGD:
         """From the sums of the clipped gradients, `[clients, P]`, which are overwritten."""
         if self.noise_multiplier:
             self.source.add_to(sums, self.noise_multiplier * self.clip_norm, batch.step_seeds)
-        return sums.div_(torch.from_numpy(batch.expected).to(sums)[:, None])
+        return sums.div_(uploaded(batch.expected, sums.device, sums.dtype)[:, None])
 
     def _poisson_places(self, seeds: Seeds, totals: Integers, means: Integers) -> Integers:
         """Ascending, and going on past `totals`. Drawing the gaps costs only the batch's size."""

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedsim.core.accelerators import uploaded
 from fedsim.core.randomness import Integers
-from fedsim.data.samples import Seeds
-from fedsim.training.backends.fused.backend import backpropagate
+from fedsim.training.backends.fused.backend import backpropagate, example_bytes
 from fedsim.training.backends.fused.layers import Layer
 from fedsim.training.backends.private.class_weights import kept_class_weights
 from fedsim.training.backends.private.mechanism import DPSGD, PoissonBatch, require_covered
@@ -21,6 +21,7 @@ from fedsim.training.backends.stacked.backend import StackedBackend
 from fedsim.training.backends.stacked.gradients import dense
 from fedsim.training.backends.vmap.backend import batchable_attention, fixed_padding_rows
 from fedsim.training.batches import Batch
+from fedsim.training.dropout import MaskKeys
 from fedsim.training.local_run import LocalProblem, LocalRun
 from fedsim.training.model import Model
 from fedsim.training.settings import ClientSettings
@@ -67,7 +68,7 @@ class PrivateStacked(StackedBackend):
             sums = self._without_failures(weights, batch)
         mean = self._mechanism.noised_mean(sums, batch.drawn)
         if self.model.task.sums_loss:
-            mean *= torch.from_numpy(batch.drawn.expected).to(mean)[:, None]
+            mean *= uploaded(batch.drawn.expected, mean.device, mean.dtype)[:, None]
         return mean.new_zeros(len(mean)), self.model.layout.parameters.split(mean)
 
     @abstractmethod
@@ -91,6 +92,10 @@ class PrivateFused(PrivateStacked):
     ) -> None:
         super().__init__(model, settings, mechanism)
         self._chain = chain
+
+    @property
+    def example_bytes(self) -> int:
+        return example_bytes(self._chain, self.model)
 
     def _clipped(self, weights: list[Tensor], batch: Batch) -> Tensor:
         _, signals = backpropagate(self._chain, self.model.task, weights, batch)
@@ -122,8 +127,9 @@ class PrivateVmap(PrivateStacked):
 
     def _clipped_at_once(self, weights: list[Tensor], batch: Batch) -> Tensor:
         self.model.set_mode(True, 1)
-        places = torch.arange(batch.seeds.size, device=batch.inputs.device).view(batch.seeds.shape)
-        gradient = torch.func.grad(partial(self._sample_loss, batch.seeds.ravel()))
+        shares = batch.shares
+        places = torch.arange(shares.numel(), device=shares.device).view_as(shares)
+        gradient = torch.func.grad(partial(self._sample_loss, batch.keys))
         of_samples = torch.vmap(gradient, in_dims=(None, 0, 0, 0))
         if len(places) > 1:
             parts = torch.vmap(of_samples)(weights, places, batch.inputs, batch.targets)
@@ -132,17 +138,17 @@ class PrivateVmap(PrivateStacked):
             parts = [part[None] for part in of_samples(*alone)]
         parts = [part.reshape(*places.shape, -1) for part in parts]
         norms = torch.stack([part.norm(dim=2) for part in compress(parts, self._is_trained)])
-        factors = self._mechanism.clip_factors(norms.norm(dim=0)) * batch.shares
+        factors = self._mechanism.clip_factors(norms.norm(dim=0)) * shares
         return torch.cat([torch.bmm(factors[:, None], part)[:, 0] for part in parts], dim=1)
 
     def _sample_loss(
-        self, seeds: Seeds, weights: list[Tensor], place: Tensor, inputs: Tensor, target: Tensor
+        self, keys: MaskKeys, weights: list[Tensor], place: Tensor, inputs: Tensor, target: Tensor
     ) -> Tensor:
         model = self.model
-        with model.dropout(seeds, place), fixed_padding_rows(model), kept_class_weights(model):
+        with model.dropout(keys, place), fixed_padding_rows(model), kept_class_weights(model):
             return model.loss(weights, self._buffers, inputs[None], target[None])[0]
 
 
 def _columns(batch: Batch, chosen: slice) -> Batch:
-    names = "inputs", "targets", "shares", "seeds"
-    return replace(batch, **{name: getattr(batch, name)[:, chosen] for name in names})
+    tensors = {name: getattr(batch, name)[:, chosen] for name in ("inputs", "targets", "shares")}
+    return replace(batch, keys=MaskKeys(batch.keys.seeds[:, chosen]), **tensors)

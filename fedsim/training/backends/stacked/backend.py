@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from fedsim.training.backends.base import Backend
 from fedsim.training.backends.stacked import optimizers
 from fedsim.training.backends.stacked.epochs import Epochs
 from fedsim.training.backends.stacked.gradients import Gradient
+from fedsim.training.backends.stacked.replay import Replay
 from fedsim.training.backends.stacked.stack import Stack
 from fedsim.training.batches import Batch
 from fedsim.training.local_run import LocalProblem, LocalRun
@@ -28,6 +29,18 @@ class StackedBackend(Backend):
         Every tensor has a leading client axis. `buffers` are updated in place.
         """
 
+    def can_replay(self, batch: Batch) -> bool:
+        """Whether `gradients` takes nothing from the host but this batch's shape and mask keys."""
+        return False
+
+    def python_calls(self, run: LocalRun) -> object:
+        """A value that changes if a step would now call other kernels, or with other numbers."""
+        return None
+
+    @cached_property
+    def replay(self) -> Replay:
+        return Replay(self.model.device)
+
     def descend(self, run: LocalRun, problem: LocalProblem) -> Tensor:
         stack, packing = self._stack(run, problem), self.model.layout.parameters
         result = problem.start.new_empty((len(stack), packing.size))
@@ -37,7 +50,7 @@ class StackedBackend(Backend):
         trained = [problem.trained is None or name in problem.trained for name in packing.names]
         moments = optimizers.initial_moments(self.settings, stack.part(trained).weights)
         stack = replace(stack, moments=moments)
-        into = packing.split(result) + problem.buffers
+        into = [*packing.split(result), *problem.buffers, run.work.loss_sum]
         Epochs(self, run, penalty, trained, problem.rule).descend(stack, problem.tolerance, into)
         return result
 
@@ -57,6 +70,8 @@ class StackedBackend(Backend):
             moments=[],
             curvature=curvature,
             offset=[] if offset is None else packing.split(offset.expand_as(start)),
+            loss_sum=run.work.loss_sum.clone(),
+            lr=start.new_full((), run.lr),
         )
 
     def _penalty_gradient(

@@ -4,8 +4,9 @@ Within an epoch they are ordered by the steps that they have left, so those stil
 always the first rows of the stack; between epochs, those who have finished leave it.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import compress, count
 from typing import TYPE_CHECKING
 
@@ -13,9 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedsim.core.accelerators import uploaded
 from fedsim.core.randomness import Integers
 from fedsim.training.backends.stacked import optimizers
 from fedsim.training.backends.stacked.gradients import Gradient, dense
+from fedsim.training.backends.stacked.replay import Replay
 from fedsim.training.backends.stacked.stack import Stack, norms, per_client
 from fedsim.training.batches import Batch
 from fedsim.training.gradient_rule import Rule, apply_rule
@@ -36,7 +39,7 @@ class Epochs:
     rule: Rule | None = None
 
     def descend(self, stack: Stack, tolerance: Tensor | None, into: list[Tensor]) -> None:
-        """Each client's final weights and buffers go to its rows of `into`."""
+        """Each client's final weights, buffers and sum of losses go to its rows of `into`."""
         run, threshold = self.run, None
         shares_gradient = self.backend.stopping_test_gives_step(run)
         for epoch in count():
@@ -55,16 +58,40 @@ class Epochs:
                 run.count_full_pass(stack.rows[shares_gradient[stack.rows]], -1)
                 if len(stack) and shares_gradient[stack.rows].all():
                     run.count_steps(stack.rows, steps[stack.rows])
-                    run.work.loss_sum[stack.rows] += losses[kept]
+                    stack.loss_sum.add_(losses[kept])
                     self._step(stack, [gradient[kept] for gradient in gradients])
                     continue
             if not len(stack):
                 break
-            loss_sum = run.work.loss_sum.new_zeros(len(stack))
             run.count_steps(stack.rows, steps[stack.rows])
-            for batch in run.stacked_batches(stack.rows, epoch):
-                self._train_on(batch, stack.first(len(batch.counts)), loss_sum)
-            run.work.loss_sum[stack.rows] += loss_sum
+            stack = self._epoch(stack, run.stacked_batches(stack.rows, epoch))
+
+    def _epoch(self, stack: Stack, batches: Iterable[Batch]) -> Stack:
+        """Returns the stack, which may have moved."""
+        is_held, active = False, stack
+        for batch in batches:
+            replays = self._may_replay and self.backend.can_replay(batch)
+            replay = self._replay if replays else None
+            if replay is not None and replay.is_possible and not is_held:
+                active = stack = replay.hold(stack)
+                is_held = True
+            active = active.first(len(batch.counts))
+            if replay is not None and replay.is_possible:
+                replay.run(self._train_on, batch, active, tuple(self.trained))
+            else:
+                self._train_on(batch, active)
+        return stack
+
+    @property
+    def _may_replay(self) -> bool:
+        """A strategy's own functions hold tensors of this round, and may do anything."""
+        return self.backend.model.device.type == "cuda" and not (self.rule or self.penalty)
+
+    @cached_property
+    def _replay(self) -> Replay:
+        if self.backend.replay.is_possible:
+            self.backend.replay.expect(self.backend.python_calls(self.run))
+        return self.backend.replay
 
     def full_gradients(self, stack: Stack) -> tuple[Tensor, list[Tensor]]:
         """Loss and gradient on all of each client's data, in evaluation mode, slice by slice."""
@@ -84,12 +111,13 @@ class Epochs:
             active = stack.first(len(batch.counts))
             losses, parts = self.backend.gradients(active.weights, active.buffers, batch)
             values = [losses, *map(dense, parts)]
-            shares = torch.from_numpy(self.backend.slice_shares(batch.counts, sizes[: len(active)]))
+            shares = self.backend.slice_shares(batch.counts, sizes[: len(active)])
             if slices[0] == 1 and (shares == 1).all():
                 return values[0], values[1:]
             totals = totals or [torch.zeros_like(value) for value in values]
+            factors = uploaded(shares, losses.device, stack.lr.dtype)
             for total, value in zip(totals, values, strict=True):
-                total[: len(active)].addcmul_(per_client(shares.to(value), value), value)
+                total[: len(active)].addcmul_(per_client(factors, value), value)
         return totals[0], totals[1:]
 
     def _regroup(
@@ -105,7 +133,7 @@ class Epochs:
             return stack.first(len(going)), slice(len(going))
         return stack[going], going
 
-    def _train_on(self, batch: Batch, stack: Stack, loss_sum: Tensor) -> None:
+    def _train_on(self, batch: Batch, stack: Stack) -> None:
         batch = replace(batch, rows=stack.rows)
         if self.rule is None:
             losses, parts = self.backend.gradients(stack.weights, stack.buffers, batch)
@@ -113,7 +141,7 @@ class Epochs:
             losses, parts = self._follow(self.rule, batch, stack)
         if self.penalty is not None:
             parts = self._with_penalty(list(map(dense, parts)), stack)
-        loss_sum[: len(stack)] += losses
+        stack.loss_sum.add_(losses)
         self._step(stack, parts)
 
     def _follow(self, rule: Rule, batch: Batch, stack: Stack) -> tuple[Tensor, Sequence[Gradient]]:
@@ -137,7 +165,7 @@ class Epochs:
 
     def _step(self, stack: Stack, gradients: Sequence[Gradient]) -> None:
         own = list(compress(gradients, self.trained))
-        optimizers.step(self.backend.settings, self.run.lr, stack.part(self.trained), own)
+        optimizers.step(self.backend.settings, stack.part(self.trained), own)
 
     def _with_penalty(self, gradients: list[Tensor], stack: Stack) -> list[Tensor]:
         if self.penalty is None:
@@ -147,7 +175,7 @@ class Epochs:
 
 def _store(stack: Stack, into: list[Tensor]) -> None:
     in_place = np.array_equal(stack.rows, np.arange(len(into[0])))
-    rows = slice(None) if in_place else stack.rows
-    for target, value in zip(into, stack.weights + stack.buffers, strict=True):
+    rows = slice(None) if in_place else uploaded(stack.rows, stack.lr.device)
+    for target, value in zip(into, [*stack.weights, *stack.buffers, stack.loss_sum], strict=True):
         if not (in_place and target.data_ptr() == value.data_ptr()):
             target[rows] = value

@@ -1,12 +1,13 @@
 """Everything that the clients still training hold, with a leading client axis."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
 
 import torch
 from torch import Tensor
 
+from fedsim.core.accelerators import uploaded
 from fedsim.core.randomness import Integers
 
 
@@ -21,20 +22,41 @@ class Stack:
     curvature: Tensor | None
     offset: list[Tensor]
     """With `curvature`, the gradient `curvature * weight + offset` of the objective's own terms."""
+    loss_sum: Tensor
+    """Of the steps' batch losses."""
+    lr: Tensor
+    """One for all. A CUDA graph would keep a Python number for ever."""
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, index: slice | Integers) -> "Stack":
         """Some of the clients: views for a slice, copies otherwise."""
+        rows = index if isinstance(index, slice) else uploaded(index, self.lr.device)
+        chosen = self.mapped(lambda _, values: values[rows] if values.dim() else values)
+        return replace(chosen, rows=self.rows[index])
+
+    def mapped(self, change: Callable[[Hashable, Tensor], Tensor]) -> "Stack":
+        """With each tensor changed. The function also gets a key that tells them apart."""
+
+        def changed(role: str, tensors: list[Tensor]) -> list[Tensor]:
+            return [change((role, place), values) for place, values in enumerate(tensors)]
+
         return Stack(
-            self.rows[index],
-            [weight[index] for weight in self.weights],
-            [buffer[index] for buffer in self.buffers],
-            [moment[index] for moment in self.moments],
-            None if self.curvature is None else self.curvature[index],
-            [offset[index] for offset in self.offset],
+            rows=self.rows,
+            weights=changed("weights", self.weights),
+            buffers=changed("buffers", self.buffers),
+            moments=changed("moments", self.moments),
+            curvature=None if self.curvature is None else change("curvature", self.curvature),
+            offset=changed("offset", self.offset),
+            loss_sum=change("loss_sum", self.loss_sum),
+            lr=change("lr", self.lr),
         )
+
+    @property
+    def form(self) -> Hashable:
+        """Which of the objective's terms it has."""
+        return self.curvature is None, not self.offset
 
     def first(self, count: int) -> "Stack":
         return self if count == len(self) else self[:count]

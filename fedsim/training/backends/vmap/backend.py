@@ -10,11 +10,15 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
+from fedsim.core.accelerators import uploaded
 from fedsim.core.randomness import Integers
+from fedsim.data.samples import Collated
 from fedsim.training.backends.stacked.backend import StackedBackend
 from fedsim.training.batches import Batch
+from fedsim.training.dropout import HashedDropout
+from fedsim.training.local_run import LocalRun
 from fedsim.training.model import Model
-from fedsim.training.probing.operations import PADDED_EMBEDDING
+from fedsim.training.probing.operations import PADDED_EMBEDDING, Calls
 
 
 def batchable_attention() -> AbstractContextManager[object]:
@@ -27,8 +31,22 @@ def fixed_padding_rows(model: Model) -> AbstractContextManager[object]:
 
 
 class VmapBackend(StackedBackend):
+    _example: Collated | None = None
+
     def process_settings(self) -> AbstractContextManager[object]:
         return batchable_attention()
+
+    def can_replay(self, batch: Batch) -> bool:
+        return not self.groups(batch)
+
+    def python_calls(self, run: LocalRun) -> object:
+        """Between rounds, a callback or a strategy may set a number that the model reads."""
+        if self._example is None:
+            self._example = next(run.slices_of(0, run.width)).samples
+        self.model.set_mode(True, len(self._example.targets))
+        with torch.no_grad(), HashedDropout(None), Calls() as calls:
+            self.model.with_loss(*self._example.clone())
+        return calls.made
 
     def gradients(
         self, weights: list[Tensor], buffers: list[Tensor], batch: Batch
@@ -41,29 +59,31 @@ class VmapBackend(StackedBackend):
         leaves = [weight.detach().requires_grad_() for weight in weights]
         own_buffers = [buffer.clone() for buffer in buffers]
 
-        places = np.arange(len(batch.counts))
-        rows = places if batch.rows is None else batch.rows
-
         def loss(place: Tensor | int, *arguments: Any) -> tuple[Tensor, list[Tensor]]:
-            with self.model.dropout(batch.seeds, place):
-                return self.client_loss(*arguments)
+            with self.model.dropout(batch.keys, place):
+                return self.client_loss(batch, place, *arguments)
 
         with torch.enable_grad(), fixed_padding_rows(self.model):
             if len(batch.counts) > 1:
-                numbers = torch.from_numpy(np.stack([places, rows])).to(batch.inputs.device)
-                losses, own_buffers = torch.vmap(loss)(*numbers, leaves, own_buffers, *arguments)
+                places = torch.arange(len(batch.counts), device=batch.inputs.device)
+                losses, own_buffers = torch.vmap(loss)(places, leaves, own_buffers, *arguments)
             else:  # PyTorch's own kernels are faster
                 alone = [leaf[0] for leaf in leaves], [buffer[0] for buffer in own_buffers]
-                losses, own_buffers = loss(0, int(rows[0]), *alone, *(p[0] for p in arguments))
+                losses, own_buffers = loss(0, *alone, *(p[0] for p in arguments))
             gradients = list(torch.autograd.grad(losses.sum(), leaves, materialize_grads=True))
         for buffer, value in zip(buffers, own_buffers, strict=True):
             buffer.copy_(value.detach())
         return losses.detach().reshape(-1), gradients
 
     def client_loss(
-        self, row: Tensor | int, weights: list[Tensor], buffers: list[Tensor], *samples: Tensor
+        self,
+        batch: Batch,
+        place: Tensor | int,
+        weights: list[Tensor],
+        buffers: list[Tensor],
+        *samples: Tensor,
     ) -> tuple[Tensor, list[Tensor]]:
-        """The loss of the client at this `row` of the cohort, and its buffers afterwards."""
+        """The loss of the client at this `place` of the batch, and its buffers afterwards."""
         return self.model.loss(weights, buffers, *samples)
 
     def groups(self, batch: Batch) -> list[Integers]:
@@ -82,12 +102,13 @@ class VmapBackend(StackedBackend):
         gradients = [torch.empty_like(weight) for weight in weights]
         for rows in groups:
             group = batch.select(rows, int(batch.counts[rows[0]]))
-            own_buffers = [buffer[rows] for buffer in buffers]
-            loss, parts = self.gradients([weight[rows] for weight in weights], own_buffers, group)
+            index = uploaded(rows, losses.device)
+            own_buffers = [buffer[index] for buffer in buffers]
+            loss, parts = self.gradients([weight[index] for weight in weights], own_buffers, group)
             for whole, part in zip(
                 [losses, *gradients, *buffers], [loss, *parts, *own_buffers], strict=True
             ):
-                whole[rows] = part.to(whole.dtype)
+                whole[index] = part.to(whole.dtype)
         return losses, gradients
 
 
