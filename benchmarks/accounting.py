@@ -10,7 +10,15 @@ import fedsim
 
 SETTINGS = {"partition.clients": 100, "server.clients_per_round": 10, "server.sampling": "poisson"}
 SETTINGS |= {"privacy.clip_norm": 0.1}
-CASES = [(50, "noise_multiplier", 1), (1000, "noise_multiplier", 1), (50, "epsilon", 8)]
+CASES = [
+    (50, "noise_multiplier", 1),
+    (1000, "noise_multiplier", 0.3),
+    (1000, "noise_multiplier", 1),
+    (1000, "noise_multiplier", 10),
+    (10_000, "noise_multiplier", 1),
+    (50, "epsilon", 8),
+    (1000, "epsilon", 1),
+]
 
 
 def measure(keys):

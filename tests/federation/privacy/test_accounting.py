@@ -4,9 +4,10 @@ import logging
 import dp_accounting
 import numpy as np
 import pytest
+from scipy.optimize import brentq
+from scipy.stats import norm
 from support import invoke
 
-from fedsim.federation.stages.privacy import loss_distributions
 from fedsim.federation.stages.privacy.accounting import epsilon, least_noise
 
 
@@ -45,22 +46,34 @@ def test_calibration_inverts_the_published_values(target, accountant):
     assert epsilon(1, noise, 100, 1e-5, accountant) <= target
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_tight_epsilon_is_dp_accountings_on_the_same_grid_and_no_less_on_a_coarser(seed):
-    random = np.random.default_rng(seed)
-    rate, noise = 10 ** random.uniform(-1.5, -0.05), random.uniform(0.8, 3)
-    steps, delta = int(10 ** random.uniform(0, 2.5)), 10 ** random.uniform(-8, -3)
+@pytest.mark.parametrize(
+    ("rate", "noise", "steps", "delta"),
+    [(0.1, 1, 1, 1e-5), (0.5, 3, 77, 1e-8), (0.01, 10, 1000, 1e-5), (0.02, 2, 4097, 1e-3)],
+)
+def test_tight_epsilon_is_that_of_the_librarys_accountant(rate, noise, steps, delta):
     event = dp_accounting.PoissonSampledDpEvent(rate, dp_accounting.GaussianDpEvent(noise))
-    accountant = dp_accounting.pld.PLDAccountant(value_discretization_interval=2e-3)
-    theirs = accountant.compose(event, steps).get_epsilon(delta)
-    ours = loss_distributions.epsilon(rate, noise, steps, delta, 2e-3)
-    assert ours == pytest.approx(theirs, rel=1e-6)
-    finest = loss_distributions.epsilon(rate, noise, steps, delta, loss_distributions.FINEST)
-    assert finest - 1e-7 <= epsilon(rate, noise, steps, delta, "pld") <= finest * 1.002
+    finest = dp_accounting.pld.PLDAccountant().compose(event, steps).get_epsilon(delta)
+    assert finest - 1e-6 <= epsilon(rate, noise, steps, delta, "pld") <= finest * 1.002
 
 
-def test_tight_calibration_gives_the_noise_that_stored_runs_began_with():
-    assert least_noise(1, 0.01, 1000, 1e-5, "pld") == 1.415
+@pytest.mark.parametrize(("noise", "steps"), [(1, 1), (5, 100), (40, 4099), (1, 1160), (1, 3000)])
+def test_tight_epsilon_bounds_the_closed_form_where_nearly_all_are_sampled(noise, steps):
+    """Balle and Wang (2018), theorem 8. The last two epsilons are too large for exp()."""
+    shift = steps**0.5 / noise
+
+    def delta_at(loss):
+        below = np.exp(loss + norm.logcdf(-shift / 2 - loss / shift))
+        return norm.cdf(shift / 2 - loss / shift) - below
+
+    exact = brentq(lambda loss: delta_at(loss) - 1e-5, 0, 1e4)
+    assert exact <= epsilon(1 - 1e-9, noise, steps, 1e-5, "pld") <= exact * 1.002
+
+
+@pytest.mark.parametrize("target", [0.1, 1, 50])
+def test_tight_calibration_gives_the_least_noise_to_four_digits(target):
+    noise = least_noise(target, 0.05, 200, 1e-5, "pld")
+    enough, too_little = (epsilon(0.05, n, 200, 1e-5, "pld") for n in (noise, noise * 0.999))
+    assert enough <= target < too_little
 
 
 def test_a_delta_below_the_rounding_errors_gets_the_renyi_bound():

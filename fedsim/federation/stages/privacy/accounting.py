@@ -8,7 +8,6 @@ from typing import Any, Literal
 
 from fedsim.core.errors import InputError
 from fedsim.federation.stages.privacy import loss_distributions
-from fedsim.federation.stages.privacy.loss_distributions import FINEST
 
 Accountant = Literal["rdp", "pld"]
 Exposure = dict[float, int]
@@ -71,40 +70,24 @@ def least_noise(
     """The noise multiplier, to four digits and rounded up, that keeps epsilon within `target`."""
     from scipy.optimize import brentq
 
-    def solve(kind: Accountant, low: float, high: float) -> float:
-        excess = cache(lambda noise: epsilon(rate, noise, steps, delta, kind) - target)
-        if excess(high) > 0:
-            raise InputError(
-                f"privacy.epsilon: no noise reaches {target:g} here. Raise it, or delta."
-            )
-        return low if excess(low) <= 0 else float(brentq(excess, low, high, rtol=1e-6))
-
-    noise = solve(accountant, *_NOISE_RANGE)
-    if accountant == "rdp":
-        return _rounded_up(noise * _MARGIN)
-    # A run resumes only with the noise that it began with. So this is never below half of RDP's
-    # answer, and its last digit is always settled on the finest grid.
-    low = _NOISE_RANGE[0]
-    if epsilon(rate, 1.99 * noise, steps, delta) > target:
-        low = solve("rdp", *_NOISE_RANGE) / 2
-    noise = _rounded_up(max(noise, low) * _MARGIN)
-    while rate < 1 and (less := _next_below(noise)) >= low * _MARGIN:
-        if loss_distributions.epsilon(rate, less / _MARGIN, steps, delta, FINEST) > target:
-            break
-        noise = less
-    return noise
-
-
-def _last_digit(value: float) -> float:
-    return 10.0 ** (math.floor(math.log10(value)) - 3)
+    excess = cache(lambda noise: epsilon(rate, noise, steps, delta, accountant) - target)
+    low, high = _NOISE_RANGE
+    if excess(high) > 0:
+        raise InputError(f"privacy.epsilon: no noise reaches {target:g} here. Raise it, or delta.")
+    if accountant == "pld" and rate < 1:  # each trial is costly, so begin near the usual answers
+        trial = 1.0
+        while low < trial < high:
+            if excess(trial) > 0:
+                low, trial = trial, trial * 2
+            else:
+                high, trial = trial, trial / 2
+    noise = low if excess(low) <= 0 else float(brentq(excess, low, high, rtol=1e-6))
+    return _rounded_up(noise * _MARGIN)
 
 
 def _rounded_up(value: float) -> float:
-    return float(f"{math.ceil(value / _last_digit(value)) * _last_digit(value):.4g}")
-
-
-def _next_below(value: float) -> float:
-    return float(f"{value - _last_digit(value / _MARGIN):.4g}")
+    last_digit = 10.0 ** (math.floor(math.log10(value)) - 3)
+    return float(f"{math.ceil(value / last_digit) * last_digit:.4g}")
 
 
 def membership_advantage(relative_entropy: float) -> float:
