@@ -10,15 +10,16 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps
 from PIL.ImageFile import ImageFile as OpenImage
+from PIL.TiffImagePlugin import TiffImageFile
 
 from fedsim.core.errors import InputError
 
 Size = tuple[int, int]
 """Width and height."""
 
-_OTHER_BYTE_ORDER = {"16B": "16L", "16L": "16B", "16N": "16B" if np.little_endian else "16L"}
-_UNSIGNED = (1,)
-_PLANES, _BITS = ExifTags.Base.PlanarConfiguration, ExifTags.Base.BitsPerSample
+_PNG_DEPTH, _PNG_COLOUR_TYPE = 24, 25  # places in the file
+_PNG_GREY_WITH_ALPHA = 4
+_TIFF_PREMULTIPLIED_ALPHA = 1
 
 
 @dataclass(frozen=True)
@@ -35,32 +36,25 @@ class ImageFile:
     @classmethod
     def of(cls, path: Path) -> "ImageFile":
         with _opened(path) as image:
-            layout, is_float = _layout(image), image.mode == "F"
+            is_float = image.mode == "F"
             is_deep_grey = is_float or image.mode.startswith("I")
-            is_deep_colour = layout[-3:] in _OTHER_BYTE_ORDER and not layout.startswith("BGR")
-            if (
-                _tag(image, _PLANES, 1) == 2
-                and _tag(image, _BITS, (8,))[-1] > 8
-                and not is_deep_grey
-            ):
-                raise InputError(
-                    f"data.path: {path} has 16 bits a channel in separate planes, which cannot be "
-                    'read. Save it with the channels interleaved ("contiguous").'
-                )
+            is_deep = is_deep_grey or _has_deep_colour(image, path)
             has_more_frames = image.format != "MPO" and getattr(image, "is_animated", False)
             sideways = image.getexif().get(ExifTags.Base.Orientation, 1) > 4
             width, height = image.size[::-1] if sideways else image.size
             is_grey = is_deep_grey or image.mode in ("1", "L", "LA")
-        is_deep = is_deep_grey or is_deep_colour
         return cls(path, (width, height), is_grey, is_deep, is_float, has_more_frames)
 
     def as_bytes(self, channels: int, size: Size) -> NDArray[np.uint8]:
         """`[channels, height, width]`. A deep image must be of 16 bits, or floats from 0 to 1."""
-        image = self._upright()
-        if self.is_deep and self.is_grey:  # Pillow would clip it instead of scaling it
-            values = np.asarray(image)
-            scaled = np.rint(values * 255) if self.is_float else values >> 8
-            image = Image.fromarray(scaled.astype(np.uint8))
+        if self.is_deep:  # Pillow would clip it instead of scaling it
+            planes = self._deep_planes()
+            scaled = np.rint(planes * 255) if self.is_float else planes // 256
+            pixels = scaled.astype(np.uint8).transpose(1, 2, 0)
+            image = Image.fromarray(pixels[..., 0] if self.is_grey else pixels)
+        else:
+            with _opened(self.path) as stored:
+                image = ImageOps.exif_transpose(stored)
         if image.has_transparency_data:
             white = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(white, image.convert("RGBA"))
@@ -76,58 +70,65 @@ class ImageFile:
 
     def values(self) -> NDArray[np.float32]:
         """A deep image's channels, as they were saved."""
-        if self.is_grey:
-            values = np.asarray(self._upright())[None]
-            if values.dtype == np.int32 and self._is_unsigned_tiff():
-                values = values.view(np.uint32)
-        else:
-            high, low = (np.asarray(self._upright(low), np.float32) for low in (False, True))
-            values = (256 * high + low).transpose(2, 0, 1)
-            if len(values) == 4:  # over white, as an image of bytes is
-                values = 65535 - (65535 - values[:3]) * (values[3] / 65535)
+        values = self._deep_planes()
+        if len(values) == 4:  # over white, as an image of bytes is
+            values = 65535 - (65535 - values[:3]) * (values[3] / 65535)
         if not np.isfinite(values).all():
             raise InputError(
                 f"data.path: {self.path} has float pixels that are not finite. Fill them in, or "
                 "remove the image."
             )
-        return values.astype(np.float32)
+        return values
 
-    def _upright(self, low_bytes: bool = False) -> Image.Image:
+    def _deep_planes(self) -> NDArray[np.float32]:
+        """`[channels, height, width]`, upright, with any alpha channel."""
         with _opened(self.path) as image:
-            if low_bytes:
-                self._swap_byte_order(image)
-            return ImageOps.exif_transpose(image)
-
-    def _swap_byte_order(self, image: OpenImage) -> None:
-        """Of 16-bit colour Pillow keeps the high bytes; told the wrong order, the low ones."""
-        layout = _layout(image)
-        if not layout.startswith(("RGB;", "RGBA;", "RGBX;")):
-            raise InputError(
-                f"data.path: {self.path} has 16 bits a channel in a layout ({layout}) of which "
-                "only 8 can be read. Save it as grey or RGB."
-            )
-        swapped = layout[:-3] + _OTHER_BYTE_ORDER[layout[-3:]]
-        image.tile = [
-            tile._replace(
-                args=(swapped, *tile.args[1:]) if isinstance(tile.args, tuple) else swapped
-            )
-            for tile in image.tile
-        ]
-
-    def _is_unsigned_tiff(self) -> bool:
-        with _opened(self.path) as image:
-            sample_format = _tag(image, ExifTags.Base.SampleFormat, _UNSIGNED)
-            return image.format == "TIFF" and sample_format == _UNSIGNED
+            orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+            pixels = np.atleast_3d(_deep_pixels(image, self.path))[..., : len(image.getbands())]
+        planes = pixels.transpose(2, 0, 1).astype(np.float32)
+        return np.stack([_upright(plane, orientation) for plane in planes])
 
 
-def _layout(image: OpenImage) -> str:
-    """Pillow's name for how the file stores a pixel, such as "RGB;16B"."""
-    arguments = image.tile[0].args if image.tile else None
-    return str(arguments[0] if isinstance(arguments, tuple) and arguments else arguments)
+def _has_deep_colour(image: OpenImage, path: Path) -> bool:
+    """Pillow opens such a file as one of 8 bits a channel."""
+    if isinstance(image, TiffImageFile):
+        is_deep: bool = max(image.tag_v2.get(ExifTags.Base.BitsPerSample, (1,))) > 8
+        extras = image.tag_v2.get(ExifTags.Base.ExtraSamples, ())
+        is_rgb = image.mode != "CMYK" and _TIFF_PREMULTIPLIED_ALPHA not in extras
+    elif image.format == "PNG":
+        with path.open("rb") as file:
+            header = file.read(_PNG_COLOUR_TYPE + 1)
+        is_deep = header[_PNG_DEPTH] > 8
+        is_rgb = header[_PNG_COLOUR_TYPE] != _PNG_GREY_WITH_ALPHA
+    else:
+        return False
+    if is_deep and not is_rgb:
+        raise InputError(
+            f"data.path: {path} has 16 bits a channel in a layout that cannot be read. Save it "
+            "as grey or RGB."
+        )
+    return is_deep
 
 
-def _tag(image: OpenImage, tag: int, default: Any) -> Any:
-    return getattr(image, "tag_v2", {}).get(tag, default)
+def _deep_pixels(image: OpenImage, path: Path) -> NDArray[Any]:
+    """The first frame as it is stored, with any channels last."""
+    import imagecodecs
+    import tifffile
+
+    if image.format == "TIFF":
+        with tifffile.TiffFile(path) as file:
+            page = file.pages.first
+            pixels = page.asarray()
+        return np.moveaxis(pixels, 0, -1) if page.axes.startswith("S") else pixels
+    if image.mode.startswith("RGB"):
+        return imagecodecs.png_decode(path.read_bytes())
+    return np.asarray(image)
+
+
+def _upright(plane: NDArray[np.float32], orientation: int) -> NDArray[np.float32]:
+    image = Image.fromarray(plane)
+    image.getexif()[ExifTags.Base.Orientation] = orientation
+    return np.asarray(ImageOps.exif_transpose(image))
 
 
 def _fitted(image: Image.Image, size: Size) -> Image.Image:
@@ -139,7 +140,7 @@ def _opened(path: Path) -> Iterator[OpenImage]:
     try:
         with Image.open(path) as image:
             yield image
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except (OSError, ValueError, RuntimeError, SyntaxError, Image.DecompressionBombError) as error:
         depths = " A TIFF may be grey of up to 32 bits, or colour of up to 16 bits a channel."
         raise InputError(
             f"data.path: {path} cannot be read as an image. Replace or remove it."

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tifffile
 import torch
-from PIL import Image
+from PIL import ExifTags, Image
 
 from fedsim import InputError
 from fedsim.data.dataset import load_dataset
@@ -54,6 +54,7 @@ def load(*images, suffix="tif", spec=None, root="set", **saving):
         ((RAMP / 1000).astype(np.float32), {}),
         (COLOURS, {}),
         (COLOURS, {"compression": "zlib"}),
+        (COLOURS, {"compression": "lzw", "predictor": True}),
         (COLOURS, {"photometric": "rgb", "planarconfig": "contig", "byteorder": ">"}),
         (COLOURS, {"suffix": "png"}),
     ],
@@ -67,8 +68,23 @@ def test_deep_images_keep_their_values_on_one_scale(pixels, saving):
 
 def test_colour_in_separate_planes_is_not_misread():
     planes = COLOURS.transpose(2, 0, 1)
-    with pytest.raises(InputError, match="16 bits a channel"):
-        load(planes, planes, photometric="rgb", planarconfig="separate")
+    _, inputs = load(planes, planes, photometric="rgb", planarconfig="separate")
+    np.testing.assert_allclose(inputs[0], planes / planes.max(), rtol=1e-6)
+
+
+def test_deep_inks_are_not_taken_for_colours():
+    inks = np.zeros((3, 4, 4), np.uint16)
+    with pytest.raises(InputError, match="Save it as grey or RGB"):
+        load(inks, inks, photometric="separated")
+
+
+@pytest.mark.parametrize("pixels", [RAMP.astype(np.uint16), COLOURS])
+def test_a_deep_image_is_turned_upright(pixels):
+    square = np.atleast_3d(pixels)[:, :3]
+    turn_clockwise = (ExifTags.Base.Orientation, "H", 1, 6)
+    _, inputs = load(square.squeeze(), square.squeeze(), extratags=[turn_clockwise])
+    upright = np.rot90(square, -1).transpose(2, 0, 1)
+    np.testing.assert_allclose(inputs[0], upright / upright.max(), rtol=1e-6)
 
 
 def test_bright_16_bit_images_are_reduced_to_bytes_with_a_notice(caplog):
