@@ -60,17 +60,12 @@ def read_utf8(
     content = read_bytes(path, most)
     remedy = f"set {key} to its encoding, or {_SAVE_AS_UTF8}" if key else _SAVE_AS_UTF8
     codec = encoding or _detect_encoding(content, path, remedy)
-    if encoding or codec != "ascii":
-        try:
-            text = content.decode(codec)
-        except UnicodeError as error:
-            raise InputError(
-                f"{path} is not {_name_of(codec)} text ({error}). Check that it is whole, and "
-                f"{remedy}."
-            ) from error
-        del content
-        content = text.encode(errors="replace").removeprefix(codecs.BOM_UTF8)
-        del text
+    try:
+        content = content.decode(codec).encode(errors="replace").removeprefix(codecs.BOM_UTF8)
+    except UnicodeError as error:
+        raise InputError(
+            f"{path} is not {codec.upper()} text ({error}). Check that it is whole, and {remedy}."
+        ) from error
     if b"\0" in content:
         raise InputError(f"{path} is not a text file: it holds zero bytes. If it is one, {remedy}.")
     if b"\r" in content:
@@ -83,39 +78,25 @@ def _detect_encoding(content: bytes, path: Path, remedy: str) -> str:
 
     found = chardet.detect(
         content.removesuffix(_END_OF_FILE),
-        # The first letter beyond ASCII may come last; without one, the start tells all.
-        max_bytes=chardet.DEFAULT_MAX_BYTES if content.isascii() else len(content) + 1,
+        max_bytes=len(content) + 1,  # the first letter beyond ASCII may come last
         include_encodings=_DETECTED,
-        compat_names=False,
         no_match_encoding=None,
     )
-    codec, kind = found["encoding"], found["mime_type"] or ""
+    codec = found["encoding"]
     if codec is None:
-        if "spreadsheet" in kind or path.suffix.lower() in (".xls", ".xlsx", ".ods", ".numbers"):
-            raise InputError(f"{path} is not a text file but a workbook. Save its sheet as CSV.")
-        if kind != "application/octet-stream":
-            raise InputError(
-                f"{path} is not a text file: its type is {kind}. Unpack or export it as text, "
-                "such as CSV."
-            )
         raise InputError(
-            f"{path} is not a text file in UTF-8, UTF-16 or Windows-1252. If it is not a binary "
-            f"file, {remedy}."
+            f"{path} is not a text file in UTF-8, UTF-16 or Windows-1252: its type is "
+            f"{found['mime_type']}. Export a workbook or another binary file as CSV, and unpack "
+            f"an archive. If it is text, {remedy}."
         )
-    if codec == "cp1252":
+    if not codec.lower().startswith(("ascii", "utf-8")):
         logger.warning(
-            "%s is not UTF-8, and was read in the encoding Windows-1252. If its letters come out "
-            "wrong, %s.",
+            "%s is not UTF-8, and was read in the encoding %s. If its letters come out wrong, %s.",
             path,
+            codec,
             remedy,
         )
-    elif not codec.startswith(("ascii", "utf-8")):
-        logger.warning("%s is not UTF-8, and was read in the encoding %s.", path, _name_of(codec))
     return codec
-
-
-def _name_of(codec: str) -> str:
-    return codec.upper() if codec.startswith("utf") else codec
 
 
 def fold(text: str) -> str:

@@ -71,9 +71,9 @@ def test_a_file_that_is_no_text_is_called_what_it_is():
     with zipfile.ZipFile(workbook := io.BytesIO(), "w") as archive:
         archive.writestr("xl/worksheets/sheet1.xml", "<worksheet/>")
     for content, kind in [
-        (workbook.getvalue(), "workbook"),
+        (workbook.getvalue(), "spreadsheet.*workbook"),
         (b"PAR1\x15\x04\x15\0", "parquet"),
-        (bytes(range(1, 100)), "binary"),
+        (bytes(range(1, 100)), "octet-stream.*binary"),
     ]:
         with pytest.raises(InputError, match=f"not a text file.*{kind}"):
             load(content)
