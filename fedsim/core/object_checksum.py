@@ -2,7 +2,8 @@
 
 An object is asked for its state as `copy.deepcopy` asks, so that slots and the state of compiled
 types count too. A pickle's checksum would not do: it depends on which equal values happen to be
-one object, and leaves out the code.
+one object, and leaves out the code. Run folders store checksums, so the parts and their order
+must stay as they are.
 """
 
 import copyreg
@@ -23,56 +24,56 @@ from torch.utils.hooks import RemovableHandle
 
 from fedsim.core import user_files
 from fedsim.core.locations import is_users_file
-from fedsim.core.references import closure_of, globals_of, with_inner_code
+from fedsim.core.references import (
+    PLAIN,
+    closure_of,
+    contents,
+    globals_of,
+    is_array_of_numbers,
+    walk,
+    with_inner_code,
+)
 
-_PLAIN = (str, bytes, int, float, complex, type(None), Path, range, torch.dtype, torch.device)
-# Python may or may not share equal ones, and none of them can contain itself.
-_IMMUTABLE = (tuple, frozenset, CodeType)
 _PICKLE_PROTOCOL = 4
 
 
 def object_checksum(value: object, shapes_only: Iterable[Tensor] = ()) -> str:
     """The values of the tensors in `shapes_only` do not count."""
     digest = hashlib.sha256()
-    waiting: list[Any] = [value]
     valueless = {id(tensor): tensor for tensor in shapes_only}
-    seen: dict[int, tuple[int, object]] = {}  # it keeps them alive, or their ids would be reused
 
     def add(kind: str, content: object) -> None:
         text = repr(content)
         digest.update(f"{kind} {len(text)} {text}".encode())
 
-    while waiting:
-        item = waiting.pop()
-        if isinstance(item, _PLAIN):
+    def parts_of(item: Any) -> list[object]:
+        return list(_form(item) if id(item) in valueless else _parts(item))
+
+    for item, parts, repeats in walk([value], parts_of):
+        if isinstance(item, PLAIN):
             add("plain", item)
-        elif _is_array_of_numbers(item):
+        elif is_array_of_numbers(item):
             add("array", (item.dtype, item.shape))
             digest.update(np.ascontiguousarray(item).reshape(-1).view(np.uint8).data)
-        elif id(item) in seen:
-            add("again", seen[id(item)][0])
+        elif repeats is not None:
+            add("again", repeats)
         else:
-            if not isinstance(item, _IMMUTABLE):
-                seen[id(item)] = len(seen), item
-            parts = list(_form(item) if id(item) in valueless else _parts(item))
             add(type(item).__name__, len(parts))
-            waiting += parts
     return digest.hexdigest()[:16]
 
 
-def _is_array_of_numbers(item: Any) -> bool:
-    return type(item) in (np.ndarray, np.memmap) and not item.dtype.hasobject
-
-
 def _parts(item: Any) -> Iterable[object]:
+    """More than its `contents`: keys, code and hidden state decide how an object behaves too."""
+    if isinstance(item, PLAIN) or is_array_of_numbers(item):
+        return []
     if isinstance(item, Tensor):
         return [*_form(item), *_values(item)]
     if type(item) in (dict, MappingProxyType):
         return [part for pair in item.items() for part in pair]
-    if type(item) in (list, tuple):
-        return list(item)
+    if type(item) in (list, tuple) or isinstance(item, partial):
+        return contents(item)
     if isinstance(item, set | frozenset):
-        return sorted(item, key=lambda v: repr(v if isinstance(v, (*_PLAIN, tuple)) else type(v)))
+        return sorted(item, key=lambda v: repr(v if isinstance(v, (*PLAIN, tuple)) else type(v)))
     if isinstance(item, nn.Module):
         return [type(item), _attributes(item)]
     if isinstance(item, RemovableHandle):  # it holds only a hook's number
@@ -88,13 +89,11 @@ def _parts(item: Any) -> Iterable[object]:
     if isinstance(item, type):
         return _class(item)
     if isinstance(item, MethodType):
-        return [item.__func__, item.__self__]
+        return [item.__func__, *contents(item)]
     if isinstance(item, staticmethod | classmethod):
         return [item.__func__]
     if isinstance(item, property):
         return [item.fget, item.fset]
-    if isinstance(item, partial):
-        return [item.func, item.args, item.keywords]
     return _state(item)
 
 

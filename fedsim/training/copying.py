@@ -5,15 +5,15 @@ the original. It also fails on lazy buffers and on tensors that were computed fr
 """
 
 import copy
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
-from functools import partial
-from types import CellType, FunctionType, MethodType, ModuleType
+from types import CellType, FunctionType, ModuleType
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
 from torch.nn.parameter import UninitializedBuffer
 
-from fedsim.core.references import closure_of, globals_of
+from fedsim.core.references import closure_of, contents, globals_of, walk
 
 _Module = TypeVar("_Module", bound=nn.Module)
 
@@ -57,12 +57,8 @@ def copy_module(
 
 def reachable(root: object, stop: Collection[int] = ()) -> list[Any]:
     """`root` and all that it refers to, also through functions, up to the ids in `stop`."""
-    found, waiting = {}, [root]
-    while waiting:
-        if id(value := waiting.pop()) not in found and id(value) not in stop:
-            found[id(value)] = value
-            waiting += _references(value)
-    return list(found.values())
+    visits = walk([root], lambda value: () if id(value) in stop else _references(value))
+    return list({id(value): value for value, _, _ in visits if id(value) not in stop}.values())
 
 
 def methods_naming(objects: Iterable[object], target: object) -> Iterator[FunctionType]:
@@ -76,52 +72,37 @@ def methods_naming(objects: Iterable[object], target: object) -> Iterator[Functi
 
 def _owned_objects(root: object, outside: set[int]) -> tuple[dict[int, Any], list[Any]]:
     """All that a deep copy duplicates, by id, and the functions and outside objects among it."""
-    owned: dict[int, Any] = {}
-    foreign, waiting = [], [root]
-    while waiting:
-        value = waiting.pop()
-        if isinstance(value, FunctionType) or id(value) in outside:
-            foreign.append(value)
-        elif id(value) not in owned:
-            owned[id(value)] = value
-            waiting += _references(value)
-    return owned, foreign
+
+    def is_foreign(value: object) -> bool:
+        return isinstance(value, FunctionType) or id(value) in outside
+
+    visits = walk([root], lambda value: () if is_foreign(value) else _references(value))
+    objects = {id(value): value for value, _, _ in visits}
+    owned = {key: value for key, value in objects.items() if not is_foreign(value)}
+    return owned, list(filter(is_foreign, objects.values()))
 
 
 def _referring_to(owned: dict[int, Any], roots: list[Any]) -> dict[int, Any]:
     """The objects that lie on a path from one of `roots` to an owned object, by id."""
-    referrers: dict[int, list[Any]] = {id(root): [] for root in roots}
-    waiting = list({id(root): root for root in roots}.values())
-    while waiting:
-        value = waiting.pop()
-        for other in _references(value):
-            if id(other) not in referrers and id(other) not in owned:
-                waiting.append(other)
-            referrers.setdefault(id(other), []).append(value)
-    found: dict[int, Any] = {}
-    waiting = [value for key in referrers.keys() & owned.keys() for value in referrers[key]]
-    while waiting:
-        if id(value := waiting.pop()) not in found:
-            found[id(value)] = value
-            waiting += referrers[id(value)]
-    return found
+    referrers = defaultdict(list)
+    visits = walk(roots, lambda value: () if id(value) in owned else _references(value))
+    for value, parts, _ in visits:
+        for part in parts:
+            referrers[id(part)].append(value)
+    nearest = [value for key in referrers.keys() & owned.keys() for value in referrers[key]]
+    return {id(value): value for value, _, _ in walk(nearest, lambda value: referrers[id(value)])}
 
 
 def _references(value: Any) -> list[Any]:
-    found: list[Any] = []
+    """Those that may lead to a part of a module."""
+    found = contents(value)
     if isinstance(value, FunctionType):
-        found += [*closure_of(value).values(), *_globals(value).values()]
+        found = [*closure_of(value).values(), *_globals(value).values()]
         found += [value.__defaults__, value.__kwdefaults__]
-    elif isinstance(value, MethodType):
-        found += [value.__self__]
-    elif isinstance(value, partial):
-        found += [value.func, value.args, value.keywords]
-    elif isinstance(value, dict | list | tuple | set):
-        items = value.values() if isinstance(value, dict) else value
-        found += items if len(value) <= _LONGEST_SEARCHED else []
-    else:
-        found += getattr(value, "__dict__", {}).values()
-        found += gradient_hooks(value) if isinstance(value, Tensor) else []
+    elif isinstance(value, Tensor):
+        found = [*found, *gradient_hooks(value)]
+    elif isinstance(value, dict | list | tuple | set) and len(found) > _LONGEST_SEARCHED:
+        found = []
     return [other for other in found if not _is_atomic(other)]
 
 

@@ -1,36 +1,28 @@
-"""Which outer variables a user's method reads."""
+from functools import partial
+from types import MethodType, SimpleNamespace
 
-import pytest
-
-from fedsim import InputError
-
-MODEL = """
-from torch import nn
-
-class Net(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.net = nn.Linear(64, 10)
-
-    def forward(self, x):
-        return self.net(x.flatten(1)) * {factor}
-
-    def size(self):
-        return sum(p.numel() for p in net.parameters())
-
-net = Net()
-"""
+from fedsim.core.references import contents, walk
 
 
-def net_with(factor):
-    exec(MODEL.format(factor=factor), cell := {"__name__": "a notebook"})
-    return cell["net"]
+def test_a_cycle_ends_at_the_object_that_was_met_before():
+    inner = []
+    outer = [inner]
+    inner.append(outer)
+    assert [visit.repeats for visit in walk([outer], contents)] == [None, None, 0]
 
 
-def test_an_attribute_and_a_method_that_is_never_called_may_name_the_model(run):
-    assert run({"rounds": 1}, model=net_with("1")).summary["status"] == "completed"
+def test_constants_that_python_shares_are_no_repeats():
+    pair = (1, "a")
+    assert all(visit.repeats is None for visit in walk([[pair, pair, 1]], contents))
 
 
-def test_a_method_that_would_read_the_original_in_training_is_refused(run):
-    with pytest.raises(InputError, match=r"Net\.forward names the model as an outer variable"):
-        run({"rounds": 1}, model=net_with("(1 + net.training)"))
+def test_an_object_at_the_limit_is_still_entered_by_a_shorter_way():
+    shared = ["found"]
+    assert "found" not in [visit.value for visit in walk([[[shared]]], contents, depth=2)]
+    assert "found" in [visit.value for visit in walk([[shared, [shared]]], contents, depth=2)]
+
+
+def test_items_attributes_and_bound_arguments_are_followed():
+    holder = SimpleNamespace(name="found")
+    root = {"key": [partial(print, end=MethodType(print, holder))]}
+    assert "found" in [visit.value for visit in walk([root], contents)]
