@@ -84,20 +84,15 @@ def _table_standardizer(spec: DataSpec, inputs: Tensor) -> Scaling:
     """Indicators stay 0 and 1: scaling would blow up a rare category."""
     numeric = len(spec.features) - spec.indicators
     fill = np.array(spec.fill[: inputs.shape[1]])[:, None]
-    found = _standardizer(inputs, fill=fill, rows=max(1, _BLOCK_VALUES // len(spec.features)))
+    found = _standardizer(inputs, fill=fill)
     return Scaling(
         mean=found.mean[:numeric] + (0.0,) * spec.indicators,
         std=found.std[:numeric] + (1.0,) * spec.indicators,
     )
 
 
-def _standardizer(
-    values: Tensor, divisor: float = 1.0, fill: Floats | None = None, rows: int | None = None
-) -> Scaling:
-    """Statistics for each feature of a matrix or channel of images, and otherwise overall.
-
-    The `rows` summed at a time decide the last bits, on which a resumed run depends.
-    """
+def _standardizer(values: Tensor, divisor: float = 1.0, fill: Floats | None = None) -> Scaling:
+    """Statistics for each feature of a matrix or channel of images, and otherwise overall."""
 
     def filled(block: Floats) -> Floats:
         if fill is None or not (is_empty := np.isnan(block)).any():
@@ -109,7 +104,7 @@ def _standardizer(
     # The shift keeps a large mean from swamping the variance.
     shift = filled(array[0, :, :1]).astype(np.float64)
     total, squares = np.zeros(channels), np.zeros(channels)
-    rows = rows or max(1, _BLOCK_VALUES // array[0].size)
+    rows = max(1, _BLOCK_VALUES // array[0].size)
     for start in range(0, len(array), rows):
         block = filled(array[start : start + rows]) - shift
         total += block.sum(axis=(0, 2))
