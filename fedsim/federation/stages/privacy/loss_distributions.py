@@ -41,7 +41,7 @@ def _epsilon(rate: float, noise: float, steps: int, delta: float) -> float:
     return float(common.inverse_monotone_function(losses.get_delta_for_epsilon, allowed, search))
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=256)  # under DP-SGD each size of client has its own rate
 def _composed(rate: float, noise: float, steps: int) -> Any:
     """The binary digits of `steps` decide the parts, so a resumed run gets the same bits."""
     from dp_accounting.pld.privacy_loss_distribution import from_gaussian_mechanism
