@@ -10,17 +10,16 @@ from torch import Tensor, nn
 
 from fedsim.core.errors import InputError, abridge
 from fedsim.core.storage.tensor_files import load_tensors
-from fedsim.data.dataset import Dataset
-from fedsim.data.remote import made_up_samples
 from fedsim.data.samples import Samples
 from fedsim.data.spec import DataSpec
 from fedsim.experiments.run_folder import RunFolder
-from fedsim.experiments.runs.saved_model import model_scenario, stored_weights
+from fedsim.experiments.runs.migrations import in_todays_layout
+from fedsim.experiments.runs.stored_run import open_run
 from fedsim.experiments.runs.trust import NO_CONSENT, Consent
 from fedsim.experiments.scenario.scenario import Scenario
 from fedsim.federation.stages.compression.codecs import codec_of
 from fedsim.federation.stages.recording.store import recorded, truth_path, update_path
-from fedsim.models.assembly import assemble
+from fedsim.models.assembly import assemble_without_data
 from fedsim.models.stored_weights import StoredWeights
 from fedsim.training.layout import Buffers
 from fedsim.training.model import Model
@@ -59,10 +58,9 @@ class Case:
         return "this update"
 
 
-def rebuild_model(scenario: Scenario, spec: DataSpec, start: StoredWeights, format: int) -> Model:
+def rebuild_model(scenario: Scenario, spec: DataSpec, start: StoredWeights) -> Model:
     """The scenario's model at `start`, checked on dummy data."""
-    data = Dataset(spec, made_up_samples(spec), {}, None)
-    model = assemble(scenario.model, scenario.loss, data, scenario.seed, start, format).model
+    model = assemble_without_data(scenario.model, scenario.loss, spec, scenario.seed, start).model
     for module in model.module.modules():
         if isinstance(module, nn.Dropout | nn.Dropout1d | nn.Dropout2d):
             module.p = 0.0  # the client's masks are unknown, and this is their mean
@@ -104,7 +102,8 @@ class RecordedRun:
     """A run folder, and the model that all its cases share."""
 
     def __init__(self, path: Path, live: dict[str, Any], consent: Consent = NO_CONSENT) -> None:
-        self.folder = folder = RunFolder.existing(path)
+        self._run = open_run(path, consent)
+        self.folder = folder = self._run.folder
         with folder.reading():
             self._document = document = folder.read_scenario()
             self._spec = folder.read_spec()
@@ -114,14 +113,13 @@ class RecordedRun:
                     "The client trained on augmented samples. The attack is scored against the "
                     "plain ones, and so understates what leaks."
                 )
-            self._scenario = model_scenario(folder, consent, live)
+            self._scenario = self._run.model_scenario(live)
             self._model = self.model_at(folder.start)
             self.space = InputSpace(self._spec, self._model.layout.dtype)
             self.reference = read_reference(folder.path, self.space)
 
     def model_at(self, weights: Path) -> Model:
-        stored, format = stored_weights(self.folder, weights, _RERUN), self.folder.format()
-        return rebuild_model(self._scenario, self._spec, stored, format)
+        return rebuild_model(self._scenario, self._spec, self._run.weights(weights, _RERUN))
 
     def has_truth(self, round: int, client: int) -> bool:
         return truth_path(self.folder.path, round, client).exists()
@@ -155,13 +153,19 @@ class RecordedRun:
         defences = [] if privacy is None else [_defence(privacy)]
         if codec := document.get("compression"):
             defences.append(codec_of(codec).describe())
+        sent, trained = (
+            in_todays_layout(
+                Buffers(record[name], record["integers"]), self._model.layout, self._model
+            )
+            for name in ("floats", "end_floats")
+        )
         return Observation(
             model=self._model,
             space=self.space,
             start=record["start"],
             end=record["end"],
-            buffers=Buffers(record["floats"], record["integers"]),
-            end_floats=record["end_floats"],
+            buffers=sent,
+            end_floats=trained.floats,
             samples=int(record["samples"]),
             steps=int(record["steps"]),
             settings=ClientSettings(**document["client"] | {"lr": float(record["lr"])}),

@@ -71,8 +71,7 @@ def _read(draft: Draft, path: Path, live: dict[str, Any]) -> Case:
         )
     if isinstance(live.get("model"), str):
         draft.override("model.name", live.pop("model"))
-    # As in format 1, these checkpoints hold the module alone, without a trained loss.
-    model = rebuild_model(check_scenario(draft, live), spec, StoredWeights(before), format=1)
+    model = rebuild_model(check_scenario(draft, live), spec, StoredWeights(before))
     start, buffers = model.read()
     end = model.layout.parameters.join([after[name] for name in model.layout.parameters.names])
     floats = [after.get(name, model.with_loss.tensor(name)) for name in model.layout.floats.names]

@@ -5,11 +5,8 @@ command line starts without PyTorch.
 """
 
 import os
-import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
-
-from fedsim.core.moved_modules import MovedModules
 
 if TYPE_CHECKING:
     from fedsim.core.errors import InputError, RunError
@@ -17,7 +14,7 @@ if TYPE_CHECKING:
     from fedsim.experiments.flower_apps.hosting import run_flower
     from fedsim.experiments.reports.api import Report, report
     from fedsim.experiments.runs.result import Result
-    from fedsim.experiments.runs.saved_model import load_model
+    from fedsim.experiments.runs.stored_run import load_model
     from fedsim.experiments.sweeps.api import sweep
     from fedsim.federation.cohort import Cohort
     from fedsim.federation.replies import Replies
@@ -71,7 +68,7 @@ _HOMES = {
     "fedsim.experiments.reports.api": ("Report", "report"),
     "fedsim.experiments.sweeps.api": ("sweep",),
     "fedsim.experiments.runs.result": ("Result",),
-    "fedsim.experiments.runs.saved_model": ("load_model",),
+    "fedsim.experiments.runs.stored_run": ("load_model",),
     "fedsim.federation.strategy_kinds": (
         "AsyncStrategy",
         "PartialStrategy",
@@ -83,8 +80,6 @@ _HOMES = {
     "fedsim.training.objective": ("Pull",),
     "fedsim.training.parts": ("Part",),
 }
-
-sys.meta_path.insert(0, MovedModules())
 
 # Flower reads these when it is imported, and calls home unless they are set.
 os.environ.setdefault("FLWR_TELEMETRY_ENABLED", "0")

@@ -1,3 +1,5 @@
+from typing import Literal
+
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
@@ -62,7 +64,7 @@ class FedADMM(Strategy):
             )
         return {}
 
-    def _state_is_mean_over(self) -> str:
+    def server_state_is_mean_over(self) -> Literal["samples", "clients"]:
         return "samples"
 
     def server_state(self, federation: Federation) -> dict[str, Tensor]:

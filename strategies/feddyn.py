@@ -1,3 +1,5 @@
+from typing import Literal
+
 import torch
 from pydantic import PositiveFloat
 from torch import Tensor
@@ -32,7 +34,7 @@ class FedDyn(Strategy):
     """The strength of the regulariser; the authors take 0.01. Left out: it follows from each
     client's steps and the round's learning rate."""
 
-    def _state_is_mean_over(self) -> str:
+    def server_state_is_mean_over(self) -> Literal["samples", "clients"]:
         return "samples" if self.alpha is None else "clients"
 
     def server_state(self, federation: Federation) -> dict[str, Tensor]:

@@ -17,6 +17,7 @@ class RobustRule(FedAvg):
     the mean of its n - f nearest (nearest-neighbour mixing). Left out: they are not mixed."""
 
     single_updates = True
+    buffer_rule = "median"
 
     def steps(self, replies: Replies) -> Tensor:
         steps = replies.each("delta").double()

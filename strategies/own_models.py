@@ -36,8 +36,12 @@ class OwnModels(Strategy):
         return {"model": server.rows("models", server.clients)}
 
     def train(self, cohort: Cohort, z: Tensor) -> Update:
-        x = cohort.received["model"]
-        return Update(send={"step": cohort.descend(x).sub_(x)})
+        return local_step(cohort)
+
+
+def local_step(cohort: Cohort) -> Update:
+    x = cohort.received["model"]
+    return Update(send={"step": cohort.descend(x).sub_(x)})
 
 
 def brownian(server: Server, sigma: float, like: Tensor) -> Tensor:

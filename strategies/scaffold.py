@@ -42,7 +42,7 @@ class Scaffold(Strategy):
             )
         return {}
 
-    def _state_is_mean_over(self) -> str:
+    def server_state_is_mean_over(self) -> Literal["samples", "clients"]:
         return "samples"
 
     def server_state(self, federation: Federation) -> dict[str, Tensor]:

@@ -7,7 +7,7 @@ from fedsim.core.errors import RunError
 from fedsim.core.storage.atomic import write_atomically
 from fedsim.data.tables.writer import to_csv
 from fedsim.experiments.run_folder import FINISHED, RunFolder
-from fedsim.experiments.runs.saved_model import model_scenario
+from fedsim.experiments.runs.stored_run import open_run
 from fedsim.experiments.runs.trust import Consent
 from fedsim.experiments.scenario.draft import Draft
 from fedsim.experiments.sweeps.sweep import Sweep
@@ -53,7 +53,7 @@ def run_audit(
     for cell in cells:
         if RunFolder(out / cell.folder).status() not in FINISHED:
             raise RunError(f"The run {cell.folder} failed. {cell.error}")
-        model_scenario(RunFolder(out / cell.folder), consent, {})  # it may be somebody else's
+        open_run(out / cell.folder, consent).model_scenario({})  # it may be somebody else's
     device = "cpu" if draft.values.get("runtime", {}).get("device") == "cpu" else "auto"
     levels = [
         measure(RunFolder(out / cell.folder), cell.point[_NOISE], method, options, device)

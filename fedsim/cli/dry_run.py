@@ -17,7 +17,7 @@ from fedsim.experiments.runs.population import label_counts
 from fedsim.experiments.runs.request import Request, drafted
 from fedsim.experiments.runs.trust import Consent
 from fedsim.experiments.scenario.scenario import check_scenario
-from fedsim.federation.node.node import backend_for
+from fedsim.federation.node.backend_choice import backend_for
 from fedsim.training.process import training_process
 
 _SHOWN_CLIENTS, _SHOWN_CLASSES = 20, 12
@@ -33,7 +33,7 @@ def preview(
         folder = RunFolder.new(out, scenario.name)
         experiment = Experiment.prepare(scenario)
         setup = experiment.setup
-        require_room_for_state(scenario, experiment.coordinator.federation, setup, folder.path)
+        require_room_for_state(scenario, experiment.plan.federation, setup, folder.path)
         choice = backend_for(setup, scenario.runtime.device_here())
     lines = {"rounds": str(scenario.rounds), "training": f"{choice.name} ({choice.reason})"}
     if features := experiment.spec.features:

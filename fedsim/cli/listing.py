@@ -14,26 +14,19 @@ from fedsim.core.options import Options
 from fedsim.experiments.scenario.bundled import bundled_scenarios, headline
 from fedsim.experiments.scenario.reference import description, option_rows
 from fedsim.experiments.scenario.sections import FAMILIES, SECTIONS, STRATEGY, Family
+from fedsim.federation.requirements import Requirements
 from fedsim.federation.strategy import Strategy
-from fedsim.federation.strategy_kinds import (
-    AsyncStrategy,
-    PersonalStrategy,
-    SelectingStrategy,
-    keeps_a_part,
-)
 
 _OTHERS = "others"
 # In the order of the listing. A strategy is of the last kind that fits it.
-_KINDS: dict[str, Callable[[Strategy], bool]] = {
-    "one shared model": lambda strategy: True,
-    "robust aggregation of single updates": lambda strategy: strategy.single_updates,
-    "personalised": lambda strategy: (
-        isinstance(strategy, PersonalStrategy) or keeps_a_part(strategy)
-    ),
-    "a model for each client, held by the server": lambda strategy: strategy.own_models,
-    "client selection": lambda strategy: isinstance(strategy, SelectingStrategy),
-    "asynchronous": lambda strategy: isinstance(strategy, AsyncStrategy),
-    _OTHERS: lambda strategy: False,
+_KINDS: dict[str, Callable[[Requirements], bool]] = {
+    "one shared model": lambda needs: True,
+    "robust aggregation of single updates": lambda needs: needs.single_updates,
+    "personalised": lambda needs: needs.has_personal_models or needs.keeps_a_part,
+    "a model for each client, held by the server": lambda needs: needs.own_models,
+    "client selection": lambda needs: needs.selects_cohort,
+    "asynchronous": lambda needs: needs.is_asynchronous,
+    _OTHERS: lambda needs: False,
 }
 
 
@@ -114,7 +107,8 @@ def _kind(name: str) -> str:
     try:
         strategy = STRATEGY.resolve(name).model_construct()
         assert isinstance(strategy, Strategy)
-        return next(kind for kind, holds in reversed(_KINDS.items()) if holds(strategy))
+        needs = Requirements.of(strategy)
+        return next(kind for kind, holds in reversed(_KINDS.items()) if holds(needs))
     except Exception:  # a package's strategy may fail to load, or need options
         return _OTHERS
 

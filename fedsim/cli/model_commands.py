@@ -91,13 +91,12 @@ def explain(
     ] = None,
 ) -> None:
     """Show how a trained hardmax transformer reaches its verdict on a text."""
-    from fedsim.experiments.runs.saved_model import SavedModel
-    from fedsim.experiments.runs.trust import Consent
+    from fedsim.experiments.runs.stored_run import open_run
     from fedsim.models.explanation import Explanation
 
     if (text is None) == (file is None):
         raise InputError("Give the text in quotes, or name a file with --file.")
-    saved = SavedModel.of(folder, Consent()).require("hardmax-transformer", "explain")
+    saved = open_run(folder).require_model("hardmax-transformer", "explain")
     picture = out or unused_path(folder / "explanation", ".png")
     require_new_picture(picture, "--out")
     found = Explanation.of(saved.module(), saved.spec, read_text(file) if file else text or "")
@@ -118,12 +117,11 @@ def sample(
     """Draw points from a trained flow, and print them as CSV in the data's own units."""
     import torch
 
-    from fedsim.experiments.runs.saved_model import SavedModel
-    from fedsim.experiments.runs.trust import Consent
+    from fedsim.experiments.runs.stored_run import open_run
     from fedsim.models.flow import Density
 
     with torch.no_grad():
-        saved = SavedModel.of(folder, Consent()).require("flow", "sample")
+        saved = open_run(folder).require_model("flow", "sample")
         density = saved.module()
         assert isinstance(density, Density)
         points = density.sample(count, torch.Generator().manual_seed(seed))

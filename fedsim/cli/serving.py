@@ -13,6 +13,10 @@ from fedsim.core.storage.folders import require_empty
 from fedsim.data.tables.writer import to_csv
 
 Run = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]
+Client = Annotated[
+    str | None,
+    typer.Option(metavar="C", help="Use the model that serves this client: a number or a site."),
+]
 Module = Annotated[
     str | None,
     typer.Option(
@@ -33,6 +37,7 @@ def predict(
         Path | None, typer.Option(metavar="FILE.csv", help="A new file. Default: print the rows.")
     ] = None,
     encoding: Annotated[str | None, typer.Option(help="The input's, such as cp1251.")] = None,
+    client: Client = None,
     module: Module = None,
     trust_code: TrustCode = False,
     accept_changes: AcceptChanges = False,
@@ -52,7 +57,7 @@ def predict(
     from fedsim.experiments.serving.predict import predictions
     from fedsim.experiments.serving.predictor import Predictor
 
-    predictor = Predictor.of(folder, module, Consent(trust_code, accept_changes))
+    predictor = Predictor.of(folder, module, client, Consent(trust_code, accept_changes))
     rows = predictions(predictor, inputs, encoding)
     if out is None:
         sys.stdout.write(to_csv(rows))
@@ -64,6 +69,7 @@ def predict(
 def export(
     folder: Run,
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder.")] = Path("exported"),
+    client: Client = None,
     module: Module = None,
     trust_code: TrustCode = False,
     accept_changes: AcceptChanges = False,
@@ -74,5 +80,5 @@ def export(
     from fedsim.experiments.serving.export import export
     from fedsim.experiments.serving.predictor import Predictor
 
-    export(Predictor.of(folder, module, Consent(trust_code, accept_changes)), out)
+    export(Predictor.of(folder, module, client, Consent(trust_code, accept_changes)), out)
     print(f"Wrote {out}. Its predict.py needs only PyTorch, and shows how to call model.pt2.")

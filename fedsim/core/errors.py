@@ -25,6 +25,10 @@ class RunError(Exception):
         return without_advice(self) + (f"\n{self._advice}" if self._advice else "")
 
 
+class RefusalError(RunError):
+    """A device's own reason not to take part. It is the one error whose text the server is told."""
+
+
 def without_advice(error: InputError | RunError) -> str:
     """The message for a caller whose user does not resume the run, such as a sweep."""
     return Exception.__str__(error)

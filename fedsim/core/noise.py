@@ -37,7 +37,7 @@ class NoiseSource(ABC):
     def add_to(
         self, rows: Tensor, deviation: float | Tensor, labels: Bits, wide: bool = True
     ) -> Tensor:
-        """Add Gaussian noise to `rows` in place. For `wide`, see `seed_generator`.
+        """Add Gaussian noise to `rows` in place. Rows of clients need `wide`; see `seed_generator`.
 
         Floats are not evenly spaced, so the low bits of a plain sum tell what the noise was added
         to (Mironov, CCS 2012). The sum is therefore taken in float64, and rounded to a grid that
@@ -67,7 +67,8 @@ class SeededNoise(NoiseSource):
     def normal(self, labels: Bits, like: Tensor, wide: bool) -> Tensor:
         rows, generator = torch.empty(like.shape, dtype=like.dtype), torch.Generator()
         for row, seed in zip(rows, self.bits(labels).tolist(), strict=True):
-            row.normal_(generator=seed_generator(generator, seed, wide))
+            seeded = seed_generator(generator, seed) if wide else generator.manual_seed(seed)
+            row.normal_(generator=seeded)
         return rows.double()
 
 

@@ -78,28 +78,29 @@ def choose(count: int, population: int, seed: int, purpose: str, *counters: int)
         draws *= 2
 
 
-def seed_generator(generator: torch.Generator, seed: int, wide: bool) -> torch.Generator:
-    """PyTorch's CPU generator takes 32 bits of a seed. With `wide`, all 64 fill its state.
+def seed_generator(generator: torch.Generator, seed: int) -> torch.Generator:
+    """With all 64 bits of a client's seed. `manual_seed` alone takes 32 of them on a CPU.
 
     Among a million clients, about a hundred pairs would have the same 32 bits.
     """
-    generator.manual_seed(seed)
-    if wide:
-        state = generator.get_state()
-        words = state.numpy()[_TWISTER_BYTES].view(np.uint64)
-        words[:] = _mix(_TWISTER_STEPS + np.uint64(seed)) >> np.uint64(32)
-        generator.set_state(state)
-    return generator
+    state = generator.manual_seed(seed).get_state()
+    words = state.numpy()[_TWISTER_BYTES].view(np.uint64)
+    words[:] = _mix(_TWISTER_STEPS + np.uint64(seed)) >> np.uint64(32)
+    return generator.set_state(state)
 
 
-def seed_global_generators(seed: int, device: torch.device, wide: bool = False) -> None:
-    """Seed the generators that a user's code draws from without being handed one."""
-    seed_generator(torch.default_generator, seed, wide)
+def seed_global_generators(seed: int, device: torch.device) -> None:
+    """For one client, seed the generators that code draws from without being handed one."""
+    seed_generator(torch.default_generator, seed)
+    np.random.seed(list(divmod(seed, 2**32)))
+    _seed_python_and_gpu(seed, device)
+
+
+def _seed_python_and_gpu(seed: int, device: torch.device) -> None:
+    random.seed(seed)
     if device.type == "cuda":
         with torch.cuda.device(device):
             torch.cuda.manual_seed(seed)
-    random.seed(seed)
-    np.random.seed(list(divmod(seed, 2**32)) if wide else seed % 2**32)
 
 
 def global_generator_states() -> tuple[object, ...]:
@@ -132,5 +133,8 @@ def seeded(
     """Run a user's code with the global generators seeded for this purpose."""
     device = device or torch.device("cpu")
     with borrowed_global_generators(device):
-        seed_global_generators(int(hashed(seed, purpose, *counters)[0]), device)
+        bits = int(hashed(seed, purpose, *counters)[0])
+        torch.default_generator.manual_seed(bits)
+        np.random.seed(bits % 2**32)
+        _seed_python_and_gpu(bits, device)
         yield

@@ -190,7 +190,7 @@ class Augmentation:
 def _seeded_call(function: Callable[[Any], Any], inputs: Any, seed: int) -> Any:
     device = next(iter(Collated(inputs, torch.empty(0)).leaves())).device
     with GLOBAL_GENERATORS_LOCK, borrowed_global_generators(device), torch.no_grad():
-        seed_global_generators(seed, device, wide=True)
+        seed_global_generators(seed, device)
         return function(inputs)
 
 

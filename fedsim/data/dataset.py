@@ -79,8 +79,12 @@ def _contents(store: SampleStore, spec: DataSpec) -> Iterator[Tensor]:
 
 def load_dataset(source: DataSource, wanted: Wanted) -> Dataset:
     raw, seed = source.load(wanted), wanted.seed
-    if wanted.format == 1:
-        raw = replace(raw, validation=None)
+    if (begun := wanted.begun_with) is not None:
+        settled: dict[str, object] = (
+            {"vocabulary": begun.vocabulary} if raw.texts is not None else {}
+        )
+        settled |= {"binary_targets": begun.binary_targets}
+        raw = replace(raw, spec=raw.spec.model_copy(update=settled))
     if wanted.spec is not None:
         raw = conform_to_spec(raw, wanted.spec)
     else:

@@ -9,7 +9,6 @@ from pydantic import AfterValidator, Field, PositiveInt
 from torch import Tensor
 
 from fedsim.core.options import Options
-from fedsim.core.storage.formats import FORMAT
 from fedsim.data.augmentation import Augment
 from fedsim.data.labels import Groups
 from fedsim.data.samples import SampleStore
@@ -73,8 +72,8 @@ class Wanted:
     clients: int | None = None
     spec: DataSpec | None = None
     """On a device, the specification that the data must be read to. Any classes may be missing."""
-    format: int = FORMAT
-    """The run's format. A run of format 1 keeps its old tokeniser and splits."""
+    begun_with: DataSpec | None = None
+    """That of a stored run, whose vocabulary and kind of targets stay."""
     tokenizer: Tokenizer | None = None
     is_private: bool = False
     """Whether the specification must be fitted without a look at the clients' samples."""

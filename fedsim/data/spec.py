@@ -3,10 +3,10 @@
 import math
 from collections.abc import Iterator
 from itertools import accumulate
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
 import torch
-from pydantic import BaseModel, ConfigDict, Field, SerializerFunctionWrapHandler, model_serializer
+from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor
 
 from fedsim.core.limits import require_memory
@@ -17,10 +17,6 @@ Kind = Literal["image", "table", "tensor", "tokens", "objective", "structured"]
 
 _Store = TypeVar("_Store", bound=SampleStore)
 _BLOCK_VALUES = 2**19
-_SINCE_FORMAT_2 = (
-    *("binary_targets", "inputs", "input_name", "target_name"),
-    *("positions", "target_shape", "ignore_index", "next_token"),
-)
 
 
 class Scaling(BaseModel):
@@ -101,13 +97,6 @@ class DataSpec(BaseModel):
     ignore_index: int = IGNORE_INDEX
     next_token: bool = False
     """Whether the targets are a text's own tokens. `classes` then only serve the partition."""
-
-    @model_serializer(mode="wrap")
-    def _as_in_format_1(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """Devices trust an app by a digest that covers this text, so a new default is left out."""
-        fields = type(self).model_fields
-        unset = [name for name in _SINCE_FORMAT_2 if getattr(self, name) == fields[name].default]
-        return {name: value for name, value in dump(self).items() if name not in unset}
 
     @property
     def is_plain(self) -> bool:

@@ -28,9 +28,9 @@ _LETTERS = rf"[\p{{L}}\p{{N}}_][\p{{L}}\p{{N}}_{_MARK}]*"
 _WORD = rf"(?V1){_LETTERS}(?:['\u200c\u200d]{_LETTERS})*"
 
 
-def words_of(text: str, cut_at_marks: bool = False) -> list[str]:
+def words_of(text: str) -> list[str]:
     text = _LINE_BREAK.sub(" ", fold(text)).replace("\u2019", "'")
-    return (_PLAIN_WORD if cut_at_marks or text.isascii() else _word_of_any_script()).findall(text)
+    return (_PLAIN_WORD if text.isascii() else _word_of_any_script()).findall(text)
 
 
 @cache
@@ -63,13 +63,13 @@ def present(tokens: Tensor) -> Tensor:
     return (tokens != PADDING) | (torch.arange(tokens.shape[-1], device=tokens.device) == 0)
 
 
-def read_vocabulary(path: Path, cut_at_marks: bool = False) -> tuple[str, ...]:
+def read_vocabulary(path: Path) -> tuple[str, ...]:
     """Read a file with a word a line. Blank lines and repeats are skipped."""
     words: dict[str, None] = {"": None}
     for number, line in enumerate(read_text(path).split("\n"), start=1):
         if len(line.split()) > 1:
             raise InputError(f"{path}, line {number}: '{line}' is not one word. Give one a line.")
-        words |= dict.fromkeys(words_of(line, cut_at_marks))
+        words |= dict.fromkeys(words_of(line))
     if len(words) == 1:
         raise InputError(f"data.vocabulary: {path} holds no words. Give one a line.")
     return tuple(words)

@@ -3,7 +3,6 @@
 import logging
 import shutil
 import traceback
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,21 +11,19 @@ import torch
 from flwr.app import ConfigRecord, Context, Error, Message, RecordDict
 
 from fedsim.core import user_code
-from fedsim.core.errors import InputError, explain
+from fedsim.core.errors import InputError, RefusalError, explain
 from fedsim.core.notices import notices_for_the_server
 from fedsim.core.storage.atomic import write_atomically
 from fedsim.data.dataset import checksum
 from fedsim.deploy.installed_app import InstalledApp
-from fedsim.deploy.refusal import RefusalError
 from fedsim.deploy.reply_store import ReplyStore
 from fedsim.deploy.stored_states import StoredStates
 from fedsim.federation import messages
 from fedsim.federation.flower.internals import CLIENT_APP_RAISED, NODE_UNAVAILABLE, OUT_OF_STEP
 from fedsim.federation.node.client_app import build_client_app
 from fedsim.federation.node.node import Node
-from fedsim.federation.stages.base import Stage
+from fedsim.federation.stages.recording.recorder import recorded_clients
 from fedsim.federation.stages.secure.participant import ProtocolError
-from fedsim.federation.stages.secure.stage import SecureAggregation
 from fedsim.runtimes.superlink import enrolment as enrolling
 from fedsim.runtimes.superlink.apps import App
 from fedsim.runtimes.superlink.device_bundle import TRUSTED, DeviceBundle
@@ -75,12 +72,14 @@ class Device:
                 return Message(Error(NODE_UNAVAILABLE, "not enrolled"), reply_to=message)
             if kind in _EVALUATIONS and not self._evaluates:
                 raise RefusalError("its app does not allow evaluation on its samples")
+            if kind == messages.CLIENT_MODELS and not self._settings.simulated:
+                raise RefusalError("a device does not hand out its model")
             ids = message.metadata.run_id, message.metadata.dst_node_id
             reply = self._client_app(message, Context(*ids, {}, RecordDict(), {}))
             if kind == messages.ROSTER and self._notices:
                 reply.content[messages.NOTICES] = ConfigRecord({"texts": self._notices})
             self._replies.keep(content, reply.content)
-            if "config" in content and kind != messages.EVALUATE_CLIENTS:
+            if "config" in content and kind.startswith(messages.TRAIN):
                 self._mention_round(content)
             return reply
         except ProtocolError as error:
@@ -119,11 +118,9 @@ class Device:
         installed = self._install(
             enrolment.app, enrolment.terms.simulated if settings.simulated else {}
         )
-        with notices_for_the_server() as self._notices:
-            setup = installed.setup(enrolment, settings)
         folder = self._bundle.state / "runs" / enrolment.terms.run
-        if not settings.simulated:
-            setup = replace(setup, stages=tuple(_lasting(stage, folder) for stage in setup.stages))
+        with notices_for_the_server() as self._notices:
+            setup = installed.setup(enrolment, settings, folder)
         chooser = installed.scenario.runtime if settings.simulated else settings
         node = Node(setup, chooser.device_here())
         if not settings.simulated:
@@ -131,10 +128,11 @@ class Device:
             _require_same_data(folder, checksum(parts, installed.spec))
             node.states = StoredStates(setup.client_state(), enrolment.clients, folder)
         self._node, self._evaluates = node, installed.evaluates
-        terms, client = enrolment.terms, int(enrolment.clients[0])
-        with_samples = terms.truth and settings.allow_recording_samples
+        record, client = enrolment.terms.record, int(enrolment.clients[0])
+        with_samples = record is not None and record.truth and settings.allow_recording_samples
         what = "this device's update" + " and its samples" * with_samples
-        self._recorded = {round: what for round, own in terms.recorded.items() if client in own}
+        chosen = recorded_clients(setup.terms.get("record", {}))
+        self._recorded = {round: what for round, own in chosen.items() if client in own}
         logger.warning(
             "Enrolled in the run %s as client %d.", enrolment.terms.run, enrolment.clients[0]
         )
@@ -152,10 +150,6 @@ class Device:
     def _install(self, app: App, simulated: dict[str, object]) -> InstalledApp:
         user_code.forget(self._apps)
         return InstalledApp.of(app, self._apps / app.digest, self._data, simulated)
-
-
-def _lasting(stage: Stage, folder: Path) -> Stage:
-    return replace(stage, device_folder=folder) if isinstance(stage, SecureAggregation) else stage
 
 
 def _require_same_data(folder: Path, present: str) -> None:

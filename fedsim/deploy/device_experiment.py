@@ -9,17 +9,15 @@ import tomli_w
 
 from fedsim.core.errors import InputError
 from fedsim.core.randomness import Integers
-from fedsim.core.storage.formats import FORMAT
 from fedsim.core.storage.tensor_files import load_tensors
 from fedsim.core.storage.text_files import read_text
 from fedsim.data.remote import Remote
 from fedsim.data.spec import DataSpec
 from fedsim.deploy.server_bundle import ServerBundle
-from fedsim.experiments.runs.experiment import Experiment
+from fedsim.experiments.runs.experiment import Beginning, Experiment
 from fedsim.experiments.scenario.scenario import Scenario
 from fedsim.federation.server.growth import require_room_to_grow
 from fedsim.models.constructions.models import Construction
-from fedsim.models.stored_weights import StoredWeights
 from fedsim.runtimes.superlink import apps
 from fedsim.runtimes.superlink.portable import portable, write_files
 from fedsim.runtimes.superlink.shares import splits_in
@@ -39,9 +37,7 @@ def presumed_sizes(devices: int) -> Integers:
     return np.full(devices, _PRESUMED_SIZE)
 
 
-def plan(
-    scenario: Scenario, remote: Remote, start: StoredWeights | None = None, format: int = FORMAT
-) -> Experiment:
+def plan(scenario: Scenario, remote: Remote, beginning: Beginning | None = None) -> Experiment:
     simulated = {
         "strategy.name: pooling the data": scenario.strategy.pools_data,
         "model.name: a construction": isinstance(scenario.model, Construction),
@@ -62,7 +58,7 @@ def plan(
             "record: it would show the server the very updates that secure aggregation hides. "
             "Remove [record], or record in a simulation."
         )
-    return Experiment.prepare(scenario, start, remote, format=format)
+    return Experiment.prepare(scenario, beginning, remote)
 
 
 def require_open_roster(experiment: Experiment) -> None:
@@ -72,8 +68,7 @@ def require_open_roster(experiment: Experiment) -> None:
             "--start-with: the noise for privacy.epsilon is set for a fixed roster. Set "
             "privacy.noise_multiplier in its place."
         )
-    strategy, initial = scenario.strategy, experiment.initial
-    require_room_to_grow(strategy, initial, bool(strategy.client_state(initial.model)))
+    require_room_to_grow(scenario.strategy, experiment.initial)
 
 
 def relative_to(scenario: Scenario, folder: Path) -> Scenario:

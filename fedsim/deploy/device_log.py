@@ -6,7 +6,7 @@ from typing import Any
 
 from fedsim.core.errors import abridge
 from fedsim.core.tensor_groups import group
-from fedsim.federation.messages import ClientScores, Scores
+from fedsim.federation.messages import ClientRows, Scores
 from fedsim.federation.server.evaluator import PERSONAL_PREFIXES
 from fedsim.training.tasks import Task
 
@@ -41,8 +41,8 @@ class DeviceLog:
             )
         row["unevaluated"] = [name for c, name in enumerate(self._names) if c not in scores]
 
-    def scored_clients(self, scores: dict[int, ClientScores]) -> None:
-        def totals(own: ClientScores) -> Scores:
+    def scored_clients(self, scores: dict[int, ClientRows]) -> None:
+        def totals(own: ClientRows) -> Scores:
             parts = {prefix: group(own, split) for split, prefix in PERSONAL_PREFIXES.items()}
             return {p: {n: float(v) for n, v in part.items()} for p, part in parts.items() if part}
 

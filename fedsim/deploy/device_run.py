@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from fedsim.core.errors import InputError, abridge
-from fedsim.core.storage.formats import FORMAT
 from fedsim.deploy import device_experiment
 from fedsim.deploy.messenger import DeviceMessenger
 from fedsim.deploy.registry import Registry
@@ -21,11 +20,12 @@ from fedsim.experiments.runs.experiment import Experiment
 from fedsim.experiments.runs.fingerprints import Fingerprints
 from fedsim.experiments.runs.manifest import create_run
 from fedsim.experiments.runs.request import Request
-from fedsim.experiments.runs.saved_model import stored_weights
 from fedsim.experiments.runs.signals import Signals
+from fedsim.experiments.runs.stored_run import open_run
 from fedsim.experiments.runs.supervision import Connection, serve_run
 from fedsim.experiments.scenario.draft import Draft
 from fedsim.experiments.scenario.scenario import check_scenario
+from fedsim.runtimes.superlink.apps import App
 from fedsim.runtimes.superlink.enrolment import Enrolment
 
 logger = logging.getLogger(__name__)
@@ -44,6 +44,8 @@ class DeviceRun:
         self._folder = RunFolder(submission.folder)
         draft = Draft.read(submission.scenario)
         draft.name = submission.folder.name
+        if self._folder.manifest.exists():
+            open_run(submission.folder).restore_defaults(draft)
         self._scenario = check_scenario(draft, {})
         if self._folder.manifest.exists():
             fingerprints = Fingerprints.of(self._scenario.document)
@@ -69,7 +71,8 @@ class DeviceRun:
         elif not (roster := Roster([*registry.bundle.devices()])).names:
             raise InputError("The server has no device. Add one with `fedsim deploy add`.")
         experiment = self._plan(roster)
-        enrolment = Enrolment.of(experiment.blueprint, experiment.setup, roster.run)
+        approved = App.read(registry.bundle.app)
+        enrolment = Enrolment.of(experiment.blueprint, experiment.setup, roster.run, approved)
         with registry.link.control.run(registry.watch) as grid:
             messenger = DeviceMessenger(
                 grid,
@@ -92,9 +95,7 @@ class DeviceRun:
                 if self._start_with is not None and row["round"] < rounds:
                     self._take_in_late_device(roster, messenger, row["round"])
 
-            nodes = Devices(
-                messenger, experiment.setup, np.array(roster.sizes), self._scenario.server
-            )
+            nodes = Devices(messenger, experiment.setup, experiment.coordinator)
             connection = Connection(
                 nodes, f"devices: {abridge(roster.names)}", "fedsim deploy resume"
             )
@@ -103,13 +104,10 @@ class DeviceRun:
 
     def _plan(self, roster: Roster) -> Experiment:
         folder, scenario = self._folder, self._scenario
-        begun = folder.manifest.exists()
-        start = stored_weights(folder, folder.start, "Restore it from a copy.") if begun else None
+        beginning = open_run(folder.path).beginning() if folder.manifest.exists() else None
         remote = device_experiment.remote_of(self._registry.bundle, len(roster.names))
         remote = replace(remote, sizes=np.array(roster.sizes)) if roster.sizes else remote
-        planned = device_experiment.plan(
-            scenario, remote, start, folder.format() if begun else FORMAT
-        )
+        planned = device_experiment.plan(scenario, remote, beginning)
         return replace(planned, coordinator=replace(planned.coordinator, growth=roster.growth()))
 
     def _as_stored(self, experiment: Experiment) -> Experiment:

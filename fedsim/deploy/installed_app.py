@@ -8,39 +8,27 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedsim.core.errors import InputError
+from fedsim.core.errors import InputError, RefusalError
 from fedsim.core.noise import FRESH_NOISE
 from fedsim.core.randomness import Integers
-from fedsim.core.storage.formats import FORMAT
 from fedsim.data.augmentation import Augmentation
 from fedsim.data.client_splits import hold_out_by_client
-from fedsim.data.dataset import Dataset, load_dataset
-from fedsim.data.remote import made_up_samples
+from fedsim.data.dataset import load_dataset
 from fedsim.data.samples import ClientData, SampleStore
 from fedsim.data.source import Wanted
 from fedsim.data.spec import DataSpec
-from fedsim.deploy.refusal import RefusalError
-from fedsim.experiments.runs.earlier_defaults import with_defaults_of
 from fedsim.experiments.runs.experiment import split_data
+from fedsim.experiments.runs.pipeline import stages_of
 from fedsim.experiments.scenario.draft import Draft
 from fedsim.experiments.scenario.scenario import Scenario, check_scenario
 from fedsim.federation.node.setup import NodeSetup
-from fedsim.federation.stages.base import Stage
+from fedsim.federation.settings import ServerSettings
 from fedsim.federation.stages.compression.codecs import codec_of
-from fedsim.federation.stages.compression.compressor import Compressor
-from fedsim.federation.stages.privacy.disclosures import from_clients, from_recording
-from fedsim.federation.stages.privacy.gate import PrivacyGate
-from fedsim.federation.stages.privacy.mechanism import Mechanism
-from fedsim.federation.stages.recording.recorder import Recorder
-from fedsim.federation.stages.secure.plan import require_summable
-from fedsim.federation.stages.secure.stage import SecureAggregation
-from fedsim.federation.strategy_kinds import sharing_of
-from fedsim.models.assembly import assemble
+from fedsim.models.assembly import assemble_without_data
 from fedsim.runtimes.superlink import apps, shares
 from fedsim.runtimes.superlink.device_bundle import DeviceSettings
 from fedsim.runtimes.superlink.enrolment import Enrolment, frozen_checksum
 from fedsim.runtimes.superlink.portable import write_files
-from fedsim.training.layout import Layout
 
 
 @dataclass(frozen=True)
@@ -72,11 +60,11 @@ class InstalledApp:
         )
 
     def samples(
-        self, clients: Integers, seed: int, dtype: torch.dtype, format: int = FORMAT
+        self, clients: Integers, seed: int, dtype: torch.dtype
     ) -> tuple[ClientData, dict[str, SampleStore]]:
         """The device's training samples and those that it holds out, as the model sees them."""
         if self.splits_data:
-            return self._simulated_share(clients, dtype, format), {}
+            return self._simulated_share(clients, dtype), {}
         if not self.data.exists():
             raise InputError(
                 f"There is no {self.data}. Put the data there, or set `data` in device.toml."
@@ -96,9 +84,7 @@ class InstalledApp:
                     "`fedsim deploy init --split` again."
                 )
             return share, {name: held.cast(dtype) for name, held in held_out.items()}
-        wanted = Wanted(
-            seed, spec=self.spec, format=format, tokenizer=self.scenario.model.tokenizer()
-        )
+        wanted = Wanted(seed, spec=self.spec, tokenizer=self.scenario.model.tokenizer())
         data = load_dataset(self.scenario.data, wanted)
         owners, fractions = np.zeros(len(data.train), np.int64), self.scenario.partition.fractions
         data, owners = hold_out_by_client(data, owners, 1, fractions, seed)
@@ -108,8 +94,8 @@ class InstalledApp:
         parts = {n: replace(p, clients=clients) for n, p in data.prepared_parts(dtype).items()}
         return replace(own, clients=clients, held_out=parts), held_out if self.holds_out else {}
 
-    def _simulated_share(self, clients: Integers, dtype: torch.dtype, format: int) -> ClientData:
-        data, owners, population = split_data(self.scenario, format)
+    def _simulated_share(self, clients: Integers, dtype: torch.dtype) -> ClientData:
+        data, owners, population = split_data(self.scenario)
         byzantine = self.scenario.adversary.controlled(population, self.scenario.seed)
         samples = byzantine.poison(self.spec.prepare(data.train, dtype), owners, self.spec)
         if self.scenario.strategy.pools_data:
@@ -117,12 +103,21 @@ class InstalledApp:
         everyone = ClientData.from_owners(samples, owners, population)
         return replace(everyone, held_out=data.prepared_parts(dtype)).share(clients)
 
-    def setup(self, enrolment: Enrolment, settings: DeviceSettings) -> NodeSetup:
-        scenario, terms = self.scenario, enrolment.terms
-        stand_in = Dataset(self.spec, made_up_samples(self.spec), {}, None)
-        assembled = assemble(
-            scenario.model, scenario.loss, stand_in, terms.seed, format=terms.format
+    def setup(self, enrolment: Enrolment, settings: DeviceSettings, folder: Path) -> NodeSetup:
+        """`folder` is where a real device keeps this run's files."""
+        terms = enrolment.terms
+        scenario = replace(
+            self.scenario,
+            compression=None if terms.compression is None else codec_of(terms.compression),
+            record=terms.record,
+            server=ServerSettings(secure_aggregation=terms.secure_aggregation),
         )
+        is_hidden = terms.secure_aggregation and not (scenario.record or scenario.compression)
+        if settings.require_secure_aggregation and not is_hidden:
+            raise RefusalError(
+                "its owner requires secure aggregation. Set server.secure_aggregation = true"
+            )
+        assembled = assemble_without_data(scenario.model, scenario.loss, self.spec, terms.seed)
         model, example = assembled.model, assembled.examples.whole()
         model.evaluation_batch_size = terms.client.evaluation_batch_size
         if (frozen_checksum(model.module), model.layout.parameters.size) != (
@@ -133,56 +128,23 @@ class InstalledApp:
                 "it builds another model than the server. Give both the same weights"
             )
         model.write(enrolment.start, enrolment.buffers)
-        data, held_out = self.samples(
-            enrolment.clients, terms.seed, model.layout.dtype, terms.format
-        )
+        data, held_out = self.samples(enrolment.clients, terms.seed, model.layout.dtype)
         return NodeSetup(
             model=model,
             examples=assembled.examples,
             backend=scenario.runtime.backend,
             settings=terms.client,
-            strategy=with_defaults_of(
-                terms.format, replace(scenario, client=terms.client)
-            ).strategy,
-            stages=self._stages(enrolment, settings, sharing_of(scenario.strategy, model).shared),
+            strategy=scenario.strategy,
+            stages=stages_of(scenario),
+            terms=enrolment.stage_terms,
             seed=terms.seed,
+            population=terms.population,
+            noise=terms.simulated_noise if settings.simulated else FRESH_NOISE,
+            evaluates=self.evaluates,
             data=data.mapped(lambda samples: samples.cast(model.layout.dtype)),
             state_bytes=scenario.runtime.state_megabytes * 2**20,
             held_out=held_out,
-            format=terms.format,
+            device_folder=None if settings.simulated else folder,
+            may_record_samples=settings.allow_recording_samples or settings.simulated,
             augmentation=Augmentation.of(scenario.data.augment, self.spec, example),
         )
-
-    def _stages(
-        self, enrolment: Enrolment, settings: DeviceSettings, layout: Layout
-    ) -> tuple[Stage, ...]:
-        scenario, terms, scales = self.scenario, enrolment.terms, enrolment.noise_scales
-        truth = terms.truth and (settings.allow_recording_samples or settings.simulated)
-        stages: list[Stage] = []
-        if not scenario.strategy.pools_data:
-            stages += scenario.adversary.controlled(terms.population, terms.seed).stages
-        if (privacy := scenario.privacy) is not None:
-            # Any scales are safe, since the step is clipped under them; but not such as vanish.
-            if not ((scales > 1e-6) & (scales < 1e6)).all():
-                raise RefusalError("it refuses noise whose scales lie beyond 1e-6 and 1e6")
-            noise = privacy.noise_multiplier or 0.0
-            source = terms.simulated_noise if settings.simulated else FRESH_NOISE
-            mechanism = Mechanism.of(privacy, noise, scales, source)
-            disclosed = from_clients(privacy, layout, self.evaluates)
-            disclosed |= from_recording(privacy, truth) if terms.recorded else set()
-            # A simulated device hosts many clients, and has not seen the server's trial round.
-            is_bundled = type(scenario.strategy).__module__.startswith("fedsim.")
-            stages += [mechanism, PrivacyGate(mechanism, disclosed, one_at_a_time=not is_bundled)]
-        if terms.codec is not None:
-            stages.append(Compressor(codec_of(terms.codec), terms.fed_back, not settings.simulated))
-        if terms.recorded:
-            stages.append(Recorder(terms.recorded, truth))
-        if terms.secure_aggregation:
-            require_summable(scenario.strategy, layout)
-            stages.append(SecureAggregation())
-        is_hidden = terms.secure_aggregation and not (terms.recorded or terms.codec)
-        if settings.require_secure_aggregation and not is_hidden:
-            raise RefusalError(
-                "its owner requires secure aggregation. Set server.secure_aggregation = true"
-            )
-        return tuple(stages)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fedsim.core.errors import RunError, abridge
 from fedsim.core.randomness import Integers
@@ -22,15 +23,15 @@ from fedsim.deploy.round_exchange import (
     ScoresExchange,
 )
 from fedsim.federation import messages
-from fedsim.federation.messages import Assignment, Broadcast, ClientScores, Report, Scores
+from fedsim.federation.messages import Assignment, Broadcast, ClientRows, Report, Scores
 from fedsim.federation.node.client_states import Snapshot
 from fedsim.federation.node.node import Node
 from fedsim.federation.node.setup import NodeSetup
 from fedsim.federation.rounds import Dropped, DropReason, Responses
+from fedsim.federation.server.coordinator import Coordinator
 from fedsim.federation.server.device_nodes import DeviceNodes, Receipts
 from fedsim.federation.server.nodes import AnswerCheck, QuorumError
-from fedsim.federation.settings import ServerSettings
-from fedsim.federation.stages.recording.recorder import Recorder
+from fedsim.federation.stages.recording.recorder import recorded_clients
 
 logger = logging.getLogger(__name__)
 
@@ -41,18 +42,15 @@ class Devices(DeviceNodes):
     training = "on each device"
 
     def __init__(
-        self,
-        messenger: DeviceMessenger,
-        setup: NodeSetup,
-        sizes: Integers,
-        settings: ServerSettings,
+        self, messenger: DeviceMessenger, setup: NodeSetup, coordinator: Coordinator
     ) -> None:
         """`setup` has made-up samples for each client, on which every round is tried first."""
-        self._messenger, self._sizes, self._settings = messenger, sizes, settings
-        self._recorded = next((s.plan for s in setup.stages if isinstance(s, Recorder)), {})
-        self._stages = setup.stages
+        self._messenger, self._settings = messenger, coordinator.plan.server
+        self._sizes = coordinator.plan.federation.sizes.numpy()
+        self._recorded = recorded_clients(setup.terms.get("record", {}))
+        self._halves = coordinator.halves
         self._trial = Node(replace(setup, backend="loop"), torch.device("cpu"))
-        self._accepted = np.zeros(len(sizes), np.int64)
+        self._accepted = np.zeros(len(self._sizes), np.int64)
         self._offered: dict[int, int] = {}
         self._scores: dict[int, Scores] = {}
         self._log = DeviceLog(messenger.names, self._trial.trainer.model.task)
@@ -151,7 +149,7 @@ class Devices(DeviceNodes):
 
     def score_clients(
         self, broadcast: Broadcast, assignment: Assignment, is_new: bool
-    ) -> list[ClientScores]:
+    ) -> list[ClientRows]:
         self._let_all_finish()
         tokens = self._accepted.copy()
         if is_new:
@@ -161,6 +159,11 @@ class Devices(DeviceNodes):
         self._exchange(exchange, assignment.clients.tolist(), "Evaluation")
         self._log.scored_clients(exchange.scores)
         return list(exchange.scores.values())
+
+    def client_models(
+        self, broadcast: Broadcast, assignment: Assignment, is_new: bool
+    ) -> dict[str, Tensor]:
+        raise RunError("Real devices do not hand out their models.")
 
     def changes(self) -> Iterator[Snapshot]:
         yield Snapshot(np.arange(len(self._sizes)), {_COMMIT_TOKEN: torch.tensor(self._accepted)})
@@ -227,11 +230,12 @@ class Devices(DeviceNodes):
         if not trial.accepted.all():
             raise RunError("One step on made-up samples was not finite. Lower client.lr.")
         trial = Report.from_content(trial.to_content())
+        model = broadcast.filled(*self._trial.initial_model).parameters
         hides_sizes, recorded = trial.sizes[0] == 1, self._recorded.get(assignment.round, set())
 
         def check(report: Report, client: int) -> Report | DropReason:
-            for stage in reversed(self._stages):
-                report = stage.decode(report, trial, broadcast.parameters)
+            for half in reversed(self._halves):
+                report = half.decode(report, trial, model)
             size = 1 if hides_sizes else int(self._sizes[client])
             return (
                 reply_validation.fault_in_report(report, trial, client, size, client in recorded)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fedsim.core.tensor_groups import group
-from fedsim.federation.messages import SUMMED, ClientScores, Report, Scores
+from fedsim.federation.messages import SUMMED, ClientRows, Report, Scores
 from fedsim.federation.rounds import DropReason
 
 _SPLITS = {"train", "validation", "test"}
@@ -52,7 +52,7 @@ def fault_in_scores(scores: Scores, trial: dict[str, float]) -> DropReason | Non
     return None
 
 
-def fault_in_client_scores(scores: ClientScores, client: int, names: set[str]) -> DropReason | None:
+def fault_in_client_scores(scores: ClientRows, client: int, names: set[str]) -> DropReason | None:
     if scores["clients"].tolist() != [client] or scores["clients"].dtype != torch.int64:
         return DropReason.MISSHAPEN
     for split in {key.partition("/")[0] for key in scores} - {"clients"}:
@@ -69,7 +69,8 @@ def fault_in_client_scores(scores: ClientScores, client: int, names: set[str]) -
 
 def _payload(report: Report) -> dict[str, Tensor]:
     parts = {"mean": report.means, "single": report.singles, "buffer": report.buffers._asdict()}
-    parts |= {} if report.own_floats is None else {"own": {"floats": report.own_floats}}
+    each = {"floats": report.own_floats, "integers": report.own_integers}
+    parts["own"] = {name: rows for name, rows in each.items() if rows is not None}
     return {f"{part}/{name}": value for part, own in parts.items() for name, value in own.items()}
 
 

@@ -11,7 +11,7 @@ from flwr.app import ArrayRecord, RecordDict
 from fedsim.core.randomness import Integers
 from fedsim.deploy import reply_validation
 from fedsim.federation import messages
-from fedsim.federation.messages import Assignment, ClientScores, CommitTokens, Report, Scores
+from fedsim.federation.messages import Assignment, ClientRows, CommitTokens, Report, Scores
 from fedsim.federation.rounds import DropReason
 
 # From what a client sent to the report to use, or to what is wrong with it.
@@ -104,7 +104,7 @@ class ScoresExchange:
     tokens: Integers
     form: set[str]
     """The names of a split's totals."""
-    scores: dict[int, ClientScores] = field(default_factory=dict)
+    scores: dict[int, ClientRows] = field(default_factory=dict)
 
     def message_for(self, client: int) -> tuple[str, RecordDict]:
         own = self.assignment.select(np.flatnonzero(self.assignment.clients == client))

@@ -8,7 +8,6 @@ from pydantic import ValidationError
 
 from fedsim.core.errors import InputError
 from fedsim.core.storage.atomic import write_atomically
-from fedsim.core.storage.formats import FORMAT
 from fedsim.core.storage.text_files import read_text
 from fedsim.data.pooled_spec import pooled_spec
 from fedsim.data.site_summary import SiteSummary
@@ -46,9 +45,9 @@ def write_summary(source: str, overrides: dict[str, Any], out: Path) -> SiteSumm
         raise InputError(f"--out {out}: name a new .json file, in a folder that exists.")
     with drafted(source, Request(overrides, {}, None, True)) as draft:
         scenario = check_scenario(draft, {})
-        wanted = replace(scenario.wanted_of_data(FORMAT), is_one_site=True, column=None)
+        wanted = replace(scenario.wanted_of_data(), is_one_site=True, column=None)
         data = scenario.data
-        if (column := scenario.wanted_of_data(FORMAT).column) and isinstance(data, CsvTable):
+        if (column := scenario.wanted_of_data().column) and isinstance(data, CsvTable):
             has_it = read_table(data.path, data.encoding, "data.encoding").match(column)
             wanted = replace(wanted, column=has_it)  # it names the site, and is no feature
         summary = SiteSummary.of(data.load(wanted))

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from torch import Tensor
 
+from fedsim.core.errors import RefusalError
 from fedsim.core.randomness import Integers
 from fedsim.core.storage.tensor_files import load_tensors, save_tensors
-from fedsim.deploy.refusal import RefusalError
 from fedsim.federation.node.client_states import ClientStates, Snapshot
 
 

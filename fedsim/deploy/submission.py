@@ -62,8 +62,9 @@ def submit(
         experiment = device_experiment.plan(scenario, remote)
         if start_with is not None:
             device_experiment.require_open_roster(experiment)
-        app = App.of(experiment.blueprint, experiment.setup)
-    if app.digest != App.read(bundle.app).digest:
+        approved = App.read(bundle.app)
+        app = App.of(experiment.blueprint, experiment.setup, approved)
+    if app != approved:
         logger.warning("This is not the bundles' own app. Each device must trust %s.", app.digest)
     with atomic_folder(runs / name) as folder:
         device_experiment.write_scenario(scenario, Submission(folder).scenario)

@@ -20,8 +20,8 @@ from fedsim.experiments.runs.result import Result
 from fedsim.experiments.scenario.draft import Draft
 from fedsim.experiments.scenario.scenario import check_scenario
 from fedsim.federation.cohort import Cohort
+from fedsim.federation.requirements import Requirements
 from fedsim.federation.strategy import Strategy, Update
-from fedsim.federation.strategy_kinds import AsyncStrategy, PartialStrategy
 from fedsim.training.backends.choice import BackendName
 from fedsim.training.parts import Part, has_patterns
 
@@ -52,9 +52,7 @@ class Harness:
         given = check_scenario(Draft.read({"strategy": strategy}), {}).strategy
         self.strategy = _for_small_models(given)
         self.live = {} if self.strategy is given else {"strategy": self.strategy}
-        self._updates_in_a_round = (
-            given.buffer_size if isinstance(given, AsyncStrategy) else _CLIENTS
-        )
+        self._updates_in_a_round = Requirements.of(given).buffer_size or _CLIENTS
 
     def run(self, overrides: dict[str, Any], stop_after: int | None = None, **live: Any) -> Result:
         scenario = {"strategy": self._section, "server": {"evaluate_every": 0}}
@@ -90,7 +88,7 @@ def _with_methods(strategy: Strategy, **methods: Callable[..., Any]) -> Strategy
 
 def _for_small_models(strategy: Strategy) -> Strategy:
     """A part that is given by patterns names layers of other models. The head stands in for it."""
-    hooks = ("kept_part", "frozen_part") if isinstance(strategy, PartialStrategy) else ()
+    hooks = ("kept_part", "frozen_part") if Requirements.of(strategy).divides_model else ()
     named = {
         hook: lambda _: Part.head() for hook in hooks if has_patterns(getattr(strategy, hook)())
     }
@@ -177,8 +175,8 @@ def resume_equals_unbroken(harness: Harness) -> None:
 
 def copes_with_batch_norm(harness: Harness) -> None:
     result = harness.classify(_network(nn.BatchNorm1d(2)), {})
-    tensors, own = result.model.state_dict(), RunFolder(result.folder).own_models
-    if isinstance(harness.strategy, PartialStrategy) and own.exists():
+    tensors, own = result.model.state_dict(), RunFolder(result.folder).client_models
+    if Requirements.of(harness.strategy).divides_model and own.exists():
         rows = load_tensors(own, "Check again.")
         busiest = rows.get("1.num_batches_tracked", torch.zeros(1)).argmax()
         tensors |= {name: values[busiest] for name, values in rows.items()}
@@ -228,7 +226,7 @@ def copes_with_frozen_and_tied_weights(harness: Harness) -> None:
     _require(torch.equal(after["1.weight"], before["1.weight"]), "a frozen weight changed.")
     _require(torch.equal(after["0.weight"], after["2.weight"]), "tied weights came apart.")
     # The server's copy of a kept or frozen part stays as it began, and the tied weight may be one.
-    watched = list(after) if isinstance(harness.strategy, PartialStrategy) else ["0.weight"]
+    watched = list(after) if Requirements.of(harness.strategy).divides_model else ["0.weight"]
     _require(any(not torch.equal(after[n], before[n]) for n in watched), "nothing was trained.")
 
 

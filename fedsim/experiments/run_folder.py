@@ -14,7 +14,6 @@ from fedsim.core.errors import InputError
 from fedsim.core.storage import folders
 from fedsim.core.storage.atomic import write_atomically
 from fedsim.core.storage.documents import json_safe, read_document, read_versioned, write_json
-from fedsim.core.storage.formats import FORMAT as FORMAT  # its released import path
 from fedsim.core.storage.text_files import read_bytes
 
 if TYPE_CHECKING:
@@ -56,7 +55,7 @@ class RunFolder:
     model = _File("model.safetensors")
     loss = _File("loss.safetensors")
     adapter = _File("adapter")
-    own_models = _File("clients.safetensors")
+    client_models = _File("clients.safetensors")
     summary = _File("summary.json")
     curves = _File("curves.png")
     paths = _File("paths.png")
@@ -132,7 +131,11 @@ class RunFolder:
     def _exploded_unnoticed(self, summary: dict[str, Any]) -> bool:
         """Formats 1 and 2 called such a run completed. They did not log the initial loss."""
         name = next((name for name in LOSSES if is_number(summary.get(name))), None)
-        if name is None or summary[name] <= EXPLOSION or self.format() > 2:
+        if (
+            name is None
+            or summary[name] <= EXPLOSION
+            or self.read_json(self.manifest)["format"] > 2
+        ):
             return False
         first = next(iter(series(self.read_metrics(), name).values()), summary[name])
         if name.replace("loss", "accuracy") in summary:
@@ -145,8 +148,13 @@ class RunFolder:
     def write_scenario(self, document: dict[str, Any]) -> None:
         write_atomically(self.scenario, tomli_w.dumps(document))
 
-    def format(self) -> int:
-        return int(read_versioned(self.manifest)["format"])
+    def sites(self) -> list[str]:
+        """Each client's name, if they have any: its site's or its device's."""
+        manifest = self.read_json(self.manifest)
+        with self.reading():
+            return list(
+                map(str, manifest.get("sites") or manifest.get("devices", {}).get("names", []))
+            )
 
     def read_spec(self) -> "DataSpec":
         from fedsim.data.spec import DataSpec  # it loads PyTorch, which reports do without

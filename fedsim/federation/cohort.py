@@ -1,13 +1,13 @@
 """The clients' side of a round, as a strategy sees it."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedsim.federation.stages.base import Descent, Stage
 from fedsim.training.batch_loss import LocalBatch
 from fedsim.training.gradient_rule import Rule
 from fedsim.training.local_training import LocalTraining, Procedure
@@ -15,6 +15,28 @@ from fedsim.training.objective import Pull, Terms
 from fedsim.training.own_loop import Loop
 from fedsim.training.parts import Part
 from fedsim.training.settings import ClientSettings
+
+
+@dataclass(frozen=True)
+class Descent:
+    """One call of `Cohort.descend` or `Cohort.train`."""
+
+    training: LocalTraining
+    start: Tensor
+    """`[clients, P]`."""
+    terms: Terms
+    tolerance: Tensor | None
+    procedure: Procedure
+
+    @property
+    def can_be_replayed(self) -> bool:
+        """Whether it is the scenario's own training of the whole model, whatever its terms."""
+        procedure, is_whole = self.procedure, self.training.trainer.sharing.is_whole
+        is_usual = procedure.part is None and procedure.buffers is None
+        return is_whole and is_usual and not procedure.runs_own_code
+
+
+AfterDescent = Callable[[Descent, Tensor], Tensor]
 
 
 class Cohort:
@@ -31,10 +53,10 @@ class Cohort:
         training: LocalTraining,
         state: dict[str, Tensor],
         received: dict[str, Tensor],
-        stages: Sequence[Stage] = (),
+        after_descent: Sequence[AfterDescent] = (),
     ) -> None:
         self._training = training
-        self._stages = stages
+        self._after_descent = after_descent
         self.state = state
         """The clients' stored tensors, as `Strategy.client_state` declared them."""
         self.received = received
@@ -158,12 +180,10 @@ class Cohort:
         if procedure.buffers is not None and procedure.buffers.shape[:-1] != (len(self),):
             raise ValueError("buffers must have a row for each client, as cohort.buffers has")
         result = training.descend(start, terms, tolerance, procedure)
-        for stage in self._stages if training.descents > descents else ():
+        for change in self._after_descent if training.descents > descents else ():
             result = result.contiguous()
             starts = start.to(result).expand_as(result)
-            result = stage.after_descent(
-                Descent(training, starts, terms, tolerance, procedure), result
-            )
+            result = change(Descent(training, starts, terms, tolerance, procedure), result)
         return result
 
     def _epochs(

@@ -25,6 +25,7 @@ TRAIN = "train"
 TRAIN_AND_EVALUATE = "train.and_evaluate"
 EVALUATE = "evaluate"
 EVALUATE_CLIENTS = "evaluate.clients"
+CLIENT_MODELS = "query.models"
 
 # In a device's roster: what it has to say of its data.
 NOTICES = "notices"
@@ -93,6 +94,18 @@ class Broadcast:
     parameters: Tensor
     buffers: Buffers
     extras: dict[str, Tensor]
+
+    def without(self, parameters: bool, floats: bool, integers: bool) -> "Broadcast":
+        """With these of the model's vectors empty, since the clients would not read them."""
+        unread = zip((parameters, floats, integers), (self.parameters, *self.buffers), strict=True)
+        sent, *buffers = (values[:0] if is_unread else values for is_unread, values in unread)
+        return Broadcast(sent, Buffers(*buffers), self.extras)
+
+    def filled(self, parameters: Tensor, buffers: Buffers) -> "Broadcast":
+        """With these values in place of what `without` took out."""
+        pairs = zip((self.parameters, *self.buffers), (parameters, *buffers), strict=True)
+        model, *rest = (sent if len(sent) else other.to(sent.device) for sent, other in pairs)
+        return Broadcast(model, Buffers(*rest), self.extras)
 
     def to_record(self) -> ArrayRecord:
         model = {"parameters": self.parameters, **self.buffers._asdict()}
@@ -178,11 +191,11 @@ def scores_from_content(content: RecordDict) -> Scores:
     return scores
 
 
-ClientScores = dict[str, Tensor]
-"""`clients`, and as "SPLIT/NAME" each one's totals of `Task.score`."""
+ClientRows = dict[str, Tensor]
+"""`clients`, and tensors with a row for each: such as "SPLIT/NAME" for totals of `Task.score`."""
 
 
-def joined_scores(parts: list[ClientScores]) -> ClientScores:
+def joined_rows(parts: list[ClientRows]) -> ClientRows:
     """In the order of the clients. Those without samples in a split have zeros."""
     if not (parts := [part for part in parts if part]):
         return {}
@@ -218,7 +231,8 @@ class Report:
     attachments: dict[str, Tensor]
     """From stages, such as recorded updates."""
     own_floats: Tensor | None = None
-    """Each accepted client's float buffers, under asynchrony or with models of their own."""
+    own_integers: Tensor | None = None
+    """Each accepted client's buffers, in place of their mean; see `Requirements.single_buffers`."""
     staleness: Integers | None = None
     """Under asynchrony, the server's updates since each client's download. It is not sent."""
 
@@ -238,7 +252,8 @@ class Report:
         }
         roster = {name: torch.from_numpy(array) for name, array in arrays.items()}
         others = self.buffers._asdict()
-        others |= {} if self.own_floats is None else {"own_floats": self.own_floats}
+        each = {"own_floats": self.own_floats, "own_integers": self.own_integers}
+        others |= {name: rows for name, rows in each.items() if rows is not None}
         alone = self.accepted.sum() == 1  # as on a device, whose mean is its single update
         means = {n: v for n, v in self.means.items() if not (alone and n in self.singles)}
         groups = flatten(work=self.work, log=self.logs, mean=means, single=self.singles)
@@ -265,4 +280,5 @@ class Report:
             buffers=Buffers(values["floats"], values["integers"]),
             attachments=group(values, "attached"),
             own_floats=values.get("own_floats"),
+            own_integers=values.get("own_integers"),
         )

@@ -60,8 +60,10 @@ class Responses:
     """Of the model that was sent, where devices evaluate it while they train."""
     in_flight: InFlight = field(default_factory=InFlight)
     """What is still on its way."""
-    is_withheld: bool = False
-    """Whether too few were left for their sum to be revealed. The reports' means are then zero."""
+    verdict: "Outcome | None" = None
+    """A stage's, in place of the scheduler's."""
+    share: float = 1.0
+    """Their share of all the clients at work. The server's buffers move so far toward theirs."""
 
     @cached_property
     def accepted(self) -> Integers:

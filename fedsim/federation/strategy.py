@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -110,13 +110,13 @@ class Aggregate:
     rows: Tensors = field(default_factory=dict)
     """New rows of the tensors from `Strategy.server_rows`, one for each of `Replies.clients`."""
     buffers: Tensor | None = None
-    """The new model's buffers, `[B]`, in place of the mean of the clients'."""
+    """The new model's buffers, `[B]`, in place of the clients' merged ones."""
 
 
 class Strategy(Options):
     """A federated method: immutable options, and two functions over state that the engine owns.
 
-    Strategies see trainable parameters only. The engine averages float buffers, leaves frozen
+    Strategies see trainable parameters only. The engine merges buffers, leaves frozen
     parameters alone, and rejects a client whose update is not finite.
     """
 
@@ -126,19 +126,14 @@ class Strategy(Options):
     """Whether each client has a model of its own, in the server's rows `models`. The engine
     then keeps buffers for each client, and evaluates and saves those models too."""
     shares_model: ClassVar[bool] = True
-    """If not, the reported metrics are the mean of the clients' own models'."""
+    """If not, the reported metrics are the mean over the clients' own models. Those are the
+    server's under `own_models`; or else they are a `PersonalStrategy`'s, and no buffers travel."""
     takes_efforts: ClassVar[bool] = True
     """Whether clients train for as many epochs as they are told, so that a game can set them."""
     pools_data: ClassVar[bool] = False
     """Whether all samples are given to one client, whatever the partition."""
-
-    def _state_is_mean_over(self) -> str | None:
-        """Either "samples" or "clients", if all of `server_state` is a mean over those."""
-        return None
-
-    def _communicates(self) -> bool:
-        """If not, the method's messages only keep the books, and count as no bytes."""
-        return not self.pools_data
+    buffer_rule: ClassVar[Literal["mean", "median"]] = "mean"
+    """How the engine merges the clients' buffers. A robust method sets "median"."""
 
     def check(self, federation: Federation) -> dict[str, str]:
         """Raise `InputError` if the method cannot run here; return lines for the summary."""
@@ -147,6 +142,13 @@ class Strategy(Options):
     def server_state(self, federation: Federation) -> Tensors:
         """The server's state before round 1."""
         return {}
+
+    def server_state_is_mean_over(self) -> Literal["samples", "clients"] | None:
+        """Say so if all of `server_state` is a mean of the clients' state.
+
+        A device can then join a run that has begun, and the engine moves the means to match.
+        """
+        return None
 
     def server_rows(self, federation: Federation) -> Tensors:
         """What the server keeps for each client, a row for each. A round touches its own alone."""

@@ -80,19 +80,8 @@ class AsyncStrategy(Strategy):
     single_updates = True
 
 
-def keeps_a_part(strategy: Strategy) -> bool:
-    """Whether it means to. The model may yet have no such layers."""
-    return isinstance(strategy, PartialStrategy) and strategy.kept_part() != Part()
-
-
 def sharing_of(strategy: Strategy, model: Model) -> Sharing:
     if not isinstance(strategy, PartialStrategy):
         return Sharing(model)
     kept, frozen = strategy.kept_part(), strategy.frozen_part()
     return Sharing(model, names_in(kept, model), names_in(frozen, model))
-
-
-def has_global_model(strategy: Strategy, sharing: Sharing) -> bool:
-    """Whether the server holds any model that can be evaluated."""
-    declared = not isinstance(strategy, PersonalStrategy) or strategy.has_global_model
-    return declared and not sharing.keeps

@@ -6,16 +6,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedsim.core.noise import FRESH_NOISE
 from fedsim.core.randomness import Integers, seeded
+from fedsim.federation.cohort import Descent
 from fedsim.federation.messages import Report
 from fedsim.federation.node.node import Node
 from fedsim.federation.node.setup import NodeSetup
-from fedsim.federation.rounds import Schedule
+from fedsim.federation.rounds import Outcome, Responses, RoundResult, Schedule
 from fedsim.federation.server.coordinator import Coordinator
 from fedsim.federation.server.state import ServerState
-from fedsim.federation.stages.base import Descent, Outgoing, Stage, TrialRound
-from fedsim.federation.stages.privacy.gate import PrivacyGate
+from fedsim.federation.stages.base import (
+    ClientHalf,
+    Outgoing,
+    Site,
+    Stage,
+    StageTerms,
+    TrialRound,
+    restrictions_of,
+)
+from fedsim.federation.stages.privacy.settings import PrivacySettings
 from fedsim.training.local_training import LocalTraining
 
 # In one step from a common start, a penalty that ties clients together would not yet show.
@@ -25,7 +33,7 @@ _ROUNDING = 1e-4
 
 
 @dataclass
-class _Observer(Stage):
+class _Observer(Stage, ClientHalf):
     """The first of the stages, which sees what the strategy itself does."""
 
     notes_messages: bool
@@ -34,6 +42,9 @@ class _Observer(Stage):
     """For each client, its trained model before any noise, and its messages."""
     model_sized: tuple[str, ...] = ()
     logs: set[str] = field(default_factory=set)
+
+    def client_half(self, terms: StageTerms, site: Site) -> ClientHalf:
+        return self
 
     def after_descent(self, descent: Descent, result: Tensor) -> Tensor:
         self._note(descent.training, {f"{descent.training.descents}/": result - descent.start})
@@ -56,18 +67,19 @@ class _Observer(Stage):
 
 
 def run_trial_round(setup: NodeSetup, coordinator: Coordinator, initial: ServerState) -> TrialRound:
-    gate = coordinator.gate
-    mechanism = gate.mechanism if isinstance(gate, PrivacyGate) else None
-    # A real device trains alone.
-    compares = mechanism is not None and mechanism.source != FRESH_NOISE
+    privacy = coordinator.plan.sections.get("privacy")
+    noise_at = privacy.noise_at if isinstance(privacy, PrivacySettings) else None
+    compares = noise_at is not None and not coordinator.plan.on_devices  # a device trains alone
     clients = np.flatnonzero(setup.data.sizes)[: _MOST_CLIENTS if compares else 1]
     data = setup.data.share(clients)
-    seen = _Observer(notes_messages=mechanism is not None and not mechanism.on_client)
-    trial = replace(setup, data=data, stages=(seen, *setup.stages), backend="loop")
+    seen = _Observer(notes_messages=noise_at == "server")
+    stages: dict[str, Stage] = {"observer": seen, **setup.stages}
+    terms = {"observer": {}, **setup.terms}
+    trial = replace(setup, data=data, stages=stages, terms=terms, backend="loop")
     with seeded(0, "rehearsal"):
         steps_per_epoch = np.ceil(data.sizes / setup.settings.batch_sizes(data.sizes))
         epochs, online = _STEPS * compares / steps_per_epoch, np.ones(len(clients), np.bool_)
-        if gate.dp_sgd is not None:  # which allows no more steps than the scenario gives
+        if restrictions_of(setup.client_halves()).dp_sgd:  # which allows no further steps
             epochs = np.minimum(epochs, setup.settings.epochs_of(data.sizes))
         schedule = Schedule(initial, setup.settings.lr, clients, epochs, online)
         server = coordinator.calls.view(schedule)
@@ -80,9 +92,9 @@ def run_trial_round(setup: NodeSetup, coordinator: Coordinator, initial: ServerS
             return report
 
         report = train(np.arange(len(clients)))
-        if isinstance(gate, PrivacyGate) and gate.secret_cohort:
-            replies = gate.replies([report], coordinator.federation, server.round)
-            coordinator.calls.aggregate(server, replies, initial)
+        if coordinator.hides_cohort:  # a strategy that asks who took part is refused now
+            result = RoundResult(schedule, Responses([report]), Outcome.UPDATED, initial)
+            coordinator.calls.aggregate(server, result)
         together, seen.steps = seen.steps, {}
         for row in range(len(clients)) if len(clients) > 1 else ():
             train(np.array([row]))

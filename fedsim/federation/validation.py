@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from fedsim.federation.messages import ENGINE_PREFIX
+from fedsim.federation.strategy import Update
 
 
 def named_tensors(found: object, what: str, rows: int | None = None) -> dict[str, Tensor]:
@@ -47,3 +48,15 @@ def _described(value: object) -> str:
     if isinstance(value, Tensor):
         return f"a tensor of shape {list(value.shape)}"
     return "None" if value is None else f"of type {type(value).__name__}"
+
+
+def checked_update(update: Update, clients: int) -> Update:
+    require_kind(update, Update, "train")
+    parts = {part: named_tensors(v, f"Update.{part}", clients) for part, v in vars(update).items()}
+    for name, values in parts["log"].items():
+        if values.shape.numel() != clients:
+            raise ValueError(
+                f"Update.log['{name}'] must hold one number a client, and has the shape "
+                f"{list(values.shape)}"
+            )
+    return Update(**parts)

@@ -13,8 +13,8 @@ from torch.nn.parameter import is_lazy
 from fedsim.core.errors import InputError, abridge, blame_input
 from fedsim.core.limits import require_memory
 from fedsim.core.randomness import seeded
-from fedsim.core.storage.formats import FORMAT
 from fedsim.data.dataset import Dataset
+from fedsim.data.remote import made_up_samples
 from fedsim.data.samples import Collated, SampleStore
 from fedsim.data.spec import DataSpec
 from fedsim.models import compatibility
@@ -95,9 +95,8 @@ def assemble(
     data: Dataset,
     seed: int,
     start: StoredWeights | None = None,
-    format: int = FORMAT,
 ) -> Assembled:
-    """`start` replaces the initial weights. `format` is that of the run folder that it is from."""
+    """`start` replaces the initial weights."""
     spec = data.spec
     if spec.kind not in source.kinds:
         remedy = _MODELS_FOR.get(spec.kind, 'Use "mlp" or "linear"')
@@ -120,21 +119,21 @@ def assemble(
         _load(with_loss, start)
     with seeded(0, "probe"), torch.enable_grad():
         if usual is not None and not isinstance(task, Likelihood):
-            usual, spec = task_for_outputs(usual, with_loss.copy(), batch, spec, format)
+            usual, spec = task_for_outputs(usual, with_loss.copy(), batch, spec)
             with_loss.task = (
                 source.training_task(replace(usual, user_loss=with_loss.task.user_loss), spec)
                 or task
             )
     examples = _examples(data, spec, dtype)
     with blame_input("model.name: a training step failed", "Correct the module or its loss."):
-        traits = find_traits(with_loss, examples, may_hash=format > 1)
+        traits = find_traits(with_loss, examples)
     _check_traits(traits, built.module, user_loss)
     _refuse_use_of_the_original(with_loss, examples, built.module, user_loss)
     if with_loss.constants.intersection(traits.changed_tensors):
         raise InputError("model.freeze: the model changes weights that are frozen. Freeze others.")
     if built.origin is not None:  # a library's model branches only to skip work, as on a full mask
         traits = replace(traits, may_branch=False)
-    layout = _layout(with_loss, traits, examples, dtype, format)
+    layout = _layout(with_loss, traits, dtype)
     frozen = _frozen_tensors(with_loss.module, traits)
     saves_frozen = source.saves_frozen if start is None else start.frozen_checksum is None
     if saves_frozen and start is None:
@@ -145,6 +144,17 @@ def assemble(
     )
     model = Model(with_loss, traits, layout, torch.device("cpu"))
     return Assembled(model, spec, examples, stored, built.origin, checksum)
+
+
+def assemble_without_data(
+    source: ModelSource,
+    user_loss: Loss | None,
+    spec: DataSpec,
+    seed: int,
+    start: StoredWeights | None = None,
+) -> Assembled:
+    """For a model whose run is elsewhere or over. It is tried on made-up samples."""
+    return assemble(source, user_loss, Dataset(spec, made_up_samples(spec), {}, None), seed, start)
 
 
 def _own_copy(source: ModelSource, built: Built, task: Task) -> ModuleWithLoss:
@@ -173,6 +183,9 @@ def _load(with_loss: ModuleWithLoss, start: StoredWeights) -> None:
     for name in filter(is_of_loss, start.tensors):
         with blame_input("model.loss: it is not the run's own", "Put the old loss back."):
             with_loss.tensor(name).data.copy_(start.tensors[name])
+    for path, value in with_loss.named_parameters():
+        if is_of_loss(name_of(path)) and name_of(path) not in start.tensors:
+            value.requires_grad_(False)  # whoever stored these weights did not train the loss
 
 
 def _frozen_tensors(module: nn.Module, traits: Traits) -> dict[str, Tensor]:
@@ -261,28 +274,12 @@ def _check_traits(traits: Traits, module: nn.Module, loss: Loss | None) -> None:
         )
 
 
-def _layout(
-    with_loss: ModuleWithLoss,
-    traits: Traits,
-    examples: SampleStore,
-    dtype: torch.dtype,
-    format: int,
-) -> Layout:
+def _layout(with_loss: ModuleWithLoss, traits: Traits, dtype: torch.dtype) -> Layout:
     """Lay out what is sent: trainable parameters, buffers, and all else that changes."""
     module, changed = with_loss.module, traits.changed_tensors
     trainable: dict[str, Tensor] = {
         name_of(path): value for path, value in with_loss.named_parameters() if value.requires_grad
     }
-    if format == 1:
-        # Its checkpoints have no place for a loss or for frozen parameters, and which buffers they
-        # hold was found with every part in training mode.
-        for name in list(filter(is_of_loss, trainable)):
-            trainable.pop(name).requires_grad_(False)
-        if with_loss.mode_switches:
-            trained = with_loss.copy()
-            trained.mode_switches = []
-            changed = find_traits(trained, examples).changed_tensors
-        changed = tuple(name for name, _ in module.named_buffers() if name in changed)
     # Buffers outside the `state_dict` are constants, unless the module changes any buffer.
     buffers, saved = dict(module.named_buffers()), module.state_dict()
     has_state = not buffers.keys().isdisjoint(changed)

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Collection
+from operator import attrgetter
 from typing import NamedTuple
 
 import torch
@@ -15,6 +16,8 @@ class StoredWeights(NamedTuple):
     tensors: dict[str, Tensor]
     frozen_checksum: str | None = None
     """Of the `state_dict`'s other tensors, which building the model brings."""
+    own: dict[str, Tensor] | None = None
+    """A client's values for some of the tensors. A tied one is listed under one of its names."""
 
 
 def checksum_of_the_rest(module: nn.Module, stored: Collection[str]) -> str:
@@ -47,3 +50,5 @@ def load_weights(module: nn.Module, weights: StoredWeights) -> None:
             '"frozen", or start a new run.'
         )
     module.load_state_dict(start, strict=False)
+    for name, value in (weights.own or {}).items():
+        attrgetter(name)(module).data.copy_(value)

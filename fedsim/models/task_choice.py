@@ -64,22 +64,22 @@ def find_call(with_loss: ModuleWithLoss, batch: Collated, spec: DataSpec) -> Cal
 
 
 def task_for_outputs(
-    task: Task, trial: ModuleWithLoss, batch: Collated, spec: DataSpec, format: int
+    task: Task, trial: ModuleWithLoss, batch: Collated, spec: DataSpec
 ) -> tuple[Task, DataSpec]:
     """The task with the metrics that the outputs support, and its specification."""
     task = replace(task, user_loss=trial.eval().task.user_loss, call=trial.task.call)
     outputs = compatibility.outputs_on(trial, batch, spec)
-    task, spec = _fitted(task, trial.module, outputs, batch, spec, format)
+    task, spec = _fitted(task, trial.module, outputs, batch, spec)
     loss = task.given_loss
     sums_loss = loss is not None and compatibility.returns_sum(loss, outputs, batch.targets)
     return replace(task, sums_loss=sums_loss), spec
 
 
 def _fitted(
-    task: Task, module: nn.Module, outputs: Any, batch: Collated, spec: DataSpec, format: int
+    task: Task, module: nn.Module, outputs: Any, batch: Collated, spec: DataSpec
 ) -> tuple[Task, DataSpec]:
     targets = batch.targets
-    may_be_labels = spec.binary_targets and format > 1
+    may_be_labels = spec.binary_targets
     spec = spec.model_copy(update={"binary_targets": False})
     if isinstance(task, PositionClassification):
         return positions.fitted(task, module, outputs, batch, spec), spec

@@ -6,19 +6,22 @@ from itertools import count
 import numpy as np
 from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
+from torch import Tensor
 
 from fedsim.core.errors import RunError
 from fedsim.core.randomness import Integers
+from fedsim.core.tensor_groups import group
 from fedsim.federation import messages
 from fedsim.federation.flower.internals import CLIENT_APP_RAISED
 from fedsim.federation.messages import (
     Assignment,
     Broadcast,
-    ClientScores,
+    ClientRows,
     CommitTokens,
     Report,
     Scores,
     from_record,
+    joined_rows,
     scores_from_content,
     to_record,
 )
@@ -73,15 +76,14 @@ class Workers(Nodes):
 
     def score_clients(
         self, broadcast: Broadcast, assignment: Assignment, is_new: bool
-    ) -> list[ClientScores]:
-        contents, tokens = (
-            self._assigned(broadcast, assignment),
-            self._accepted | (self._offered if is_new else {}),
-        )
-        for node, content in contents.items():
-            content["tokens"] = CommitTokens(0, tokens[node]).to_record()
-        replies = self._exchange(messages.EVALUATE_CLIENTS, contents)
-        return [from_record(reply, "scores") for reply in replies]
+    ) -> list[ClientRows]:
+        return self._rows(messages.EVALUATE_CLIENTS, broadcast, assignment, is_new)
+
+    def client_models(
+        self, broadcast: Broadcast, assignment: Assignment, is_new: bool
+    ) -> dict[str, Tensor]:
+        parts = self._rows(messages.CLIENT_MODELS, broadcast, assignment, is_new)
+        return group(joined_rows(parts), "model")
 
     def changes(self) -> Iterator[Snapshot]:
         asked = self._ids
@@ -102,6 +104,15 @@ class Workers(Nodes):
                 if len(positions)
             }
             self._exchange(messages.RESTORE, contents)
+
+    def _rows(
+        self, message_type: str, broadcast: Broadcast, own: Assignment, is_new: bool
+    ) -> list[ClientRows]:
+        contents = self._assigned(broadcast, own)
+        tokens = self._accepted | (self._offered if is_new else {})
+        for node, content in contents.items():
+            content["tokens"] = CommitTokens(0, tokens[node]).to_record()
+        return [from_record(reply, "scores") for reply in self._exchange(message_type, contents)]
 
     def _assigned(self, broadcast: Broadcast, assignment: Assignment) -> dict[int, RecordDict]:
         shared, is_split = broadcast.to_record(), len(self._ids) > 1

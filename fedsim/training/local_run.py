@@ -66,8 +66,6 @@ class LocalRun:
     """The most that each may take."""
     batch_seeds: NDArray[np.uint64]
     full_pass_seeds: NDArray[np.uint64]
-    wide_seeds: bool
-    """See `seed_generator`."""
     work: Work
     first_epoch: int = 0
     """For a run that continues another, whose batches it then gets."""

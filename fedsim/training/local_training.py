@@ -90,7 +90,6 @@ class LocalTraining:
             steps=whole_steps(epochs, per_epoch),
             batch_seeds=self._batch_seeds(),
             full_pass_seeds=hashed(trainer.seed, "full pass", round, clients),
-            wide_seeds=trainer.wide_seeds,
             work=self.work,
         )
         self.attachments: dict[str, Tensor] = {}
@@ -154,6 +153,13 @@ class LocalTraining:
         problem = self._problem(at, buffers, self._trained_buffers)
         return self.trainer.backend.client_scores(self.plan, problem, data)
 
+    def whole_models(self, at: Tensor, buffers: Tensor | None) -> dict[str, Tensor]:
+        """All the tensors of the models that `scores` would run, with a row for each client."""
+        problem, layout = self._problem(at, buffers, self._trained_buffers), self._sharing.whole
+        values = layout.parameters.split(problem.start.expand(len(self.clients), -1))
+        names = layout.parameters.names + layout.buffer_names
+        return dict(zip(names, values + problem.buffers, strict=True))
+
     def normal(self, purpose: str) -> Tensor:
         """Standard normal `[clients, P]`; a client's row does not depend on who else trains."""
         return self._random(purpose, Tensor.normal_)
@@ -214,7 +220,7 @@ class LocalTraining:
         rows = torch.empty(len(self.clients), size, dtype=self.layout.dtype)
         seeds = hashed(self.trainer.seed, purpose, self.round, self.clients)
         for row, seed in zip(rows, seeds.tolist(), strict=True):
-            fill(row, generator=seed_generator(generator, seed, self.trainer.wide_seeds))
+            fill(row, generator=seed_generator(generator, seed))
         return rows.to(self.trainer.device)
 
     def _batch_seeds(self) -> NDArray[np.uint64]:

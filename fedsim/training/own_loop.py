@@ -29,7 +29,7 @@ def run_own_loop(loop: Loop, trainer: Trainer, run: LocalRun, problem: LocalProb
         model.write(starts[row], layout.join_buffers([b[row] for b in problem.buffers]))
         model.with_loss.train().zero_grad()
         with model.training_only(problem.trained), GLOBAL_GENERATORS_LOCK, torch.enable_grad():
-            seed_global_generators(seed, model.device, run.wide_seeds)
+            seed_global_generators(seed, model.device)
             loop(model.module, _ClientLoader(trainer, run, row), row)
         model.with_loss.to(model.device)  # a loop may have moved the module to its own device
         if names := changed(constants, model.unsent_fingerprints()):

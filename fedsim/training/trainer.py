@@ -24,8 +24,6 @@ class Trainer:
     backend: Backend
     data: ClientData
     seed: int
-    wide_seeds: bool = True
-    """See `seed_generator`."""
     augmentation: Augmentation | None = None
     division: Sharing | None = None
     """Left out: the whole model is shared."""

@@ -10,8 +10,8 @@ import typer
 
 from fedsim.cli.app import app
 from fedsim.cli.listing import families
-from fedsim.options import Options
-from fedsim.scenario.sections import SECTIONS, STRATEGY, Family, Top
+from fedsim.core.options import Options
+from fedsim.experiments.scenario.sections import SECTIONS, STRATEGY, Family, Top
 
 HERE = Path(__file__).parent
 MODULES = ("fedsim", "fedsim.attacks", "fedsim.games", "fedsim.experimental")

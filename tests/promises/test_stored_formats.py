@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 from support import assert_agree, invoke
 
 import fedsim
+from fedsim.core.storage.formats import FORMAT
 from fedsim.deploy.stored_states import StoredStates
-from fedsim.storage.folder import FORMAT
 
 FORMATS = Path(__file__).parent / "formats"
 

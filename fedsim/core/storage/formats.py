@@ -1,5 +1,4 @@
-"""The version of what fedsim stores."""
+"""The version of what a run stores."""
 
 FORMAT = 3
-"""The format of new runs. A run keeps its first format, which decides its random streams
-and the defaults that it goes on with."""
+"""That of new runs. `open_run` reads the earlier ones."""

@@ -71,7 +71,7 @@ class Reader:
         seeds = hashed(0, "sample", rows) if request.seeds is None else request.seeds
         for index, seed in zip(rows.tolist(), seeds.tolist(), strict=True):
             if self.is_random:
-                seed_global_generators(seed, _CPU, wide=True)
+                seed_global_generators(seed, _CPU)
             samples.append(self.sample(index))
         return self.collation(samples)
 

@@ -85,8 +85,7 @@ class ImageFolder(SurveyedSource):
                 "more classes are needed. Lay them out as CLASS/*.jpg or train/CLASS/*.jpg."
             )
         images = self.decoded([ImageFile.of(path) for path, _ in files], labels, wanted.spec)
-        in_memory = True if wanted.format == 1 else self.in_memory
-        found = survey(Reader(images, Collation()), in_memory)
+        found = survey(Reader(images, Collation()), self.in_memory)
         low, high = (0, _BYTE) if images.as_bytes else found.input_range
         white = _BYTE if images.as_bytes else _full_scale(low, high)
         samples, boundary = found.store, len(splits[0])

@@ -86,10 +86,7 @@ class DataFunction(SurveyedSource, FunctionOptions):
     def _survey(self, split: str, part: Any, collation: Collation, wanted: Wanted) -> Survey:
         if type(part) is TensorDataset and len(part.tensors) == 2 and not collation.collate:
             part = part.tensors
-        elif isinstance(part, IterableDataset) or (
-            isinstance(part, Dataset) and wanted.format == 1
-        ):
-            # Format 1 read a Dataset once, in this way, and its runs resume with those draws.
+        elif isinstance(part, IterableDataset):
             part = [torch.cat(batches) for batches in zip(*DataLoader(part, 512), strict=True)]
         elif _is_dataset(part):
             call = type(self).function, dict(self.model_extra or {})

@@ -110,9 +110,8 @@ class TextSource(DataSource):
         spec = DataSpec(kind="tokens", input_shape=(self.length,), classes=classes)
         if self.tokens == "characters":
             return spec, Texts(texts, self.words, frozenset(), are_characters=True)
-        cut_at_marks = wanted.format == 1
-        vocabulary = read_vocabulary(self.vocabulary, cut_at_marks) if self.vocabulary else ()
-        words = [words_of(text, cut_at_marks) for text in texts]
+        vocabulary = read_vocabulary(self.vocabulary) if self.vocabulary else ()
+        words = [words_of(text) for text in texts]
         stop_words = frozenset() if vocabulary or wanted.spec else self._stop_words()
         return spec.model_copy(update={"vocabulary": vocabulary}), Texts(
             words, self.words, stop_words
@@ -147,7 +146,7 @@ class TextTable(TextSource):
             raise InputError(f"data.path: {self.path} holds no train.csv. Name the file itself.")
         if self.path.is_dir():
             _warn_of_other_tables(self.path, files)
-        keeps_spaces = self.tokens == "characters" and wanted.format > 2
+        keeps_spaces = self.tokens == "characters"
         table, *tests = (read_table(f, self.encoding, "data.encoding", keeps_spaces) for f in files)
         client = None if wanted.column is None else table.find(wanted.column, "partition.column")
         text, target = self._columns(table, client, wanted.predicts_next)

@@ -171,7 +171,8 @@ def draw_clients(axes: Any, study: Study, settings: list[Setting], metric: str) 
 def draw_labels(axes: Any, run: Record) -> None:
     """Clients side by side, ordered by their commonest class."""
     counts = np.array(run.population["labels"], float)[:_MAX_MAPPED_CLIENTS]
-    counts = counts[np.lexsort((-counts.max(axis=1), counts.argmax(axis=1)))]
+    order = np.lexsort((-counts.max(axis=1), counts.argmax(axis=1)))
+    counts = counts[order]
     shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
     image = axes.imshow(shares.T, cmap="Blues", vmin=0, vmax=1, aspect="auto", interpolation="none")
     axes.figure.colorbar(image, label="Share of the client's samples")
@@ -181,6 +182,8 @@ def draw_labels(axes: Any, run: Record) -> None:
     population = run.population["population"]
     which = f"{len(counts)} of the {population:,}" if len(counts) < population else population
     axes.set(xlabel=f"{which} clients, by commonest class", ylabel="Class", xticks=[])
+    if (sites := run.population.get("site")) and len(sites) <= _MAX_NAMED_CLASSES:
+        axes.set_xticks(range(len(order)), [sites[place][:20] for place in order], rotation=90)
 
 
 def scale_rows(row: Any, study: Study, metric: str) -> None:

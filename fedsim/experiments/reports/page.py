@@ -17,6 +17,7 @@ from fedsim.experiments.reports.attack_results import find_attacks
 from fedsim.experiments.reports.cautions import cautions
 from fedsim.experiments.reports.gallery import draw_figures
 from fedsim.experiments.reports.labels import metric_label
+from fedsim.experiments.reports.sites import site_rows
 from fedsim.experiments.reports.study import Study
 from fedsim.experiments.reports.templating import page_environment
 from fedsim.experiments.run_folder import NOT_PRIVATE
@@ -77,6 +78,7 @@ def _page(study: Study, **parts: object) -> str:
         warnings=cautions(study),
         not_private=NOT_PRIVATE,
         privacy={repr([t.get(key) for key in _PRIVACY]): t for t in private}.values(),
+        sites=site_rows(study),
         tuning=tuning.tuning_lines(study),
         first=next((run for run in study.runs if run.scenario), None),
         unfinished=[run for run in study.runs if run.status != "completed"],

@@ -168,7 +168,7 @@ def about_target(study: Study) -> str:
     if study.target is None:
         return ""
     side = "at least" if study.direction(study.metrics[0]) == "higher" else "at most"
-    return f" The target is a {study.metrics[0].replace('_', ' ')} of {side} {study.target:g}."
+    return f" The target for {study.metrics[0].replace('_', ' ')} is {side} {study.target:g}."
 
 
 def about_tuning(study: Study) -> str:

@@ -12,6 +12,7 @@ from fedsim.experiments.runs.fingerprints import (
     describe_object,
     named_paths,
 )
+from fedsim.experiments.runs.migrations import earlier_defaults
 from fedsim.experiments.scenario.scenario import Scenario
 
 
@@ -20,7 +21,8 @@ def changes_in(folder: RunFolder, scenario: Scenario, fingerprints: Fingerprints
     manifest, stored = folder.read_json(folder.manifest), folder.read_scenario()
     with folder.reading():
         changed = fingerprints.changed_since(manifest, scenario.document)
-        changed += map(describe_object, _replaced(stored, scenario))
+        before = earlier_defaults(manifest, stored) | dotted(stored)
+        changed += map(describe_object, _replaced(stored, before, scenario))
     return list(dict.fromkeys(changed))
 
 
@@ -32,9 +34,9 @@ def refuse_to_resume(changed: list[str]) -> InputError:
     )
 
 
-def _replaced(stored: dict[str, Any], scenario: Scenario) -> list[str]:
+def _replaced(stored: dict[str, Any], before: dict[str, Any], scenario: Scenario) -> list[str]:
     """The arguments whose object has another name than before, or as a strategy other options."""
-    before, now = dotted(stored), dotted(scenario.document)
+    now = dotted(scenario.document)
     paths = named_paths(stored).keys() & named_paths(scenario.document).keys()
 
     def differs(key: str) -> bool:

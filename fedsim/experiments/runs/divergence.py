@@ -41,7 +41,7 @@ def require_bounded_loss(
     if losses[-1] <= EXPLOSION:
         return
     samples = experiment.coordinator.evaluator.held_out.get(name.removesuffix("_loss"))
-    if samples is None and experiment.remote is None:
+    if samples is None and not experiment.plan.on_devices:
         samples = experiment.setup.data.samples
     initial = experiment.initial
     first = (
@@ -78,7 +78,7 @@ def advice(experiment: Experiment, rounds: int) -> str:
         suspects.append(f"the strategy {document['strategy']['name']}: {remedy}")
     if not suspects:
         return _LOWER_THE_RATE
-    if experiment.remote is not None:  # whose samples the server cannot try the rate on
+    if experiment.plan.on_devices:  # whose samples the server cannot try the rate on
         return f"The cause is the learning rate: lower client.lr. Or it is {_either(suspects)}."
     if _diverges_alone(experiment, rounds):
         return f"Local training diverges on its own too. {_LOWER_THE_RATE}"
@@ -94,7 +94,7 @@ def _diverges_alone(experiment: Experiment, rounds: int) -> bool:
     setup, initial = experiment.setup, experiment.initial
     largest = np.sort(np.argsort(-setup.data.sizes, kind="stable")[:_TRIAL_CLIENTS])
     data = setup.data.share(largest[setup.data.sizes[largest] > 0])
-    alone = replace(setup, data=data, stages=(), backend="loop")
+    alone = replace(setup, data=data, stages={}, backend="loop")
     steps = setup.settings.steps_of(data.sizes)
     epochs = setup.settings.epochs_of(data.sizes) * np.minimum(rounds, _MOST_TRIAL_STEPS / steps)
     with seeded(0, "rehearsal"):

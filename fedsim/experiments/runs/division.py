@@ -4,14 +4,8 @@ import logging
 
 from fedsim.core.errors import InputError, abridge, blame_input
 from fedsim.experiments.scenario.scenario import Scenario
-from fedsim.federation.strategy_kinds import (
-    AsyncStrategy,
-    PartialStrategy,
-    PersonalStrategy,
-    SelectingStrategy,
-    has_global_model,
-    sharing_of,
-)
+from fedsim.federation.plan import Plan
+from fedsim.federation.strategy_kinds import sharing_of
 from fedsim.training.model import Model
 from fedsim.training.sharing import Sharing
 
@@ -19,23 +13,16 @@ logger = logging.getLogger(__name__)
 
 
 def divide_model(scenario: Scenario, model: Model) -> Sharing:
-    strategy = scenario.strategy
-    is_async = isinstance(strategy, AsyncStrategy)
-    if is_async and (isinstance(strategy, SelectingStrategy) or not strategy.single_updates):
-        raise InputError(
-            "strategy.name: an AsyncStrategy gets single updates, from clients that the engine "
-            "chooses. Leave single_updates as it is, and do not derive from SelectingStrategy."
-        )
-    if strategy.own_models and (is_async or isinstance(strategy, PartialStrategy)):
-        raise InputError(
-            "strategy.name: own_models needs whole models and synchronous rounds. Keep each "
-            "client's model in client_state instead."
-        )
     with blame_input("strategy.name: finding its parts of the model failed", "Correct it."):
-        sharing = sharing_of(strategy, model)
+        sharing = sharing_of(scenario.strategy, model)
     if sharing.frozen == frozenset(model.layout.parameters.names):
         raise InputError("strategy.name: it freezes the whole model. Leave something to train.")
-    if isinstance(strategy, PartialStrategy) and sharing.is_whole:
+    return sharing
+
+
+def warn_of_division(scenario: Scenario, plan: Plan) -> None:
+    sharing, needs = plan.sharing, plan.requirements
+    if needs.divides_model and sharing.is_whole:
         logger.warning(
             "The model has none of the layers that the strategy keeps or freezes, so all of it is "
             "shared."
@@ -43,9 +30,9 @@ def divide_model(scenario: Scenario, model: Model) -> Sharing:
     if not sharing.shared.parameters.size:
         logger.warning("The clients keep all the parameters that train, so each trains alone.")
     if not scenario.partition.fractions and (
-        sharing.keeps or isinstance(strategy, PersonalStrategy)
+        sharing.keeps or (needs.has_personal_models and needs.shares_model)
     ):
-        shown = "the server's model" if has_global_model(strategy, sharing) else "training samples"
+        shown = "the server's model" if plan.has_global_model else "training samples"
         logger.warning(
             "The metrics are only of %s. To test the clients' personal models, set "
             "partition.test_fraction = 0.25.",
@@ -54,10 +41,9 @@ def divide_model(scenario: Scenario, model: Model) -> Sharing:
     if (
         scenario.server.evaluate_clients
         and scenario.partition.fractions
-        and not has_global_model(strategy, sharing)
+        and not plan.has_global_model
     ):
         logger.warning("server.evaluate_clients has no effect: the server holds no whole model.")
-    return sharing
 
 
 def division_notes(sharing: Sharing) -> dict[str, str]:

@@ -11,32 +11,33 @@ from fedsim.core import user_code
 from fedsim.core.errors import InputError
 from fedsim.core.options import dotted
 from fedsim.core.storage.disk_space import writing_to_scratch
-from fedsim.data.private_checksum import is_same_data
 from fedsim.experiments.run_folder import RunFolder
 from fedsim.experiments.runs.changes import changes_in, refuse_to_resume
 from fedsim.experiments.runs.experiment import Experiment
 from fedsim.experiments.runs.fingerprints import Fingerprints, named_paths
 from fedsim.experiments.runs.footprint import require_room_for_state
-from fedsim.experiments.runs.manifest import create_run
+from fedsim.experiments.runs.manifest import create_run, with_changes
+from fedsim.experiments.runs.migrations import is_of_earlier_release
 from fedsim.experiments.runs.private_runs import stored_key
-from fedsim.experiments.runs.relocation import relocated
 from fedsim.experiments.runs.request import Request, drafted
 from fedsim.experiments.runs.result import Result
-from fedsim.experiments.runs.saved_model import stored_weights
 from fedsim.experiments.runs.signals import Signals
+from fedsim.experiments.runs.stored_run import StoredRun, open_run
 from fedsim.experiments.runs.supervision import Connection, serve_run
+from fedsim.experiments.runs.trust import Consent
 from fedsim.experiments.scenario.draft import FLOWER_APP, Draft, ScenarioSource
 from fedsim.experiments.scenario.scenario import Scenario, check_scenario
 from fedsim.experiments.scenario.unused import unused_option_notices
+from fedsim.federation.stages.privacy.ledger import charged_noise
 from fedsim.runtimes.workers import Workers
 from fedsim.training.process import training_process
 
 logger = logging.getLogger(__name__)
 
 _CHANGEABLE_AT_RESUME = ("rounds.", "data.path.", "runtime.")
-_MISREAD_IN_FORMAT_1 = (
-    " If the files are unchanged, the release that began the run misread them (deep images, ids "
-    "that are equal as numbers, or a row of totals), and only a new run will be right."
+_READ_OTHERWISE = (
+    " If the files are unchanged, the release that began the run read them differently, and "
+    "--accept-changes goes on with them as they are read today."
 )
 
 
@@ -51,7 +52,7 @@ def start_run(source: ScenarioSource | Draft, out: Path | None, request: Request
         if not request.in_sweep:
             mention_what_only_a_sweep_uses(scenario)
         RunFolder.new(out, scenario.name)  # refuse a taken folder before any long work
-        experiment = request.prepare(scenario, partial(Experiment.prepare, format=request.format))
+        experiment = request.prepare(scenario, Experiment.prepare)
         return run_prepared(experiment, out, request, signals)
 
 
@@ -75,7 +76,7 @@ def run_prepared(
     experiment: Experiment, out: Path | None, request: Request, signals: Signals
 ) -> Result:
     experiment = _with_objects(experiment, request)
-    federation, scenario = experiment.coordinator.federation, experiment.scenario
+    federation, scenario = experiment.plan.federation, experiment.scenario
     require_room_for_state(scenario, federation, experiment.setup, out or Path("runs"))
     with _workers(experiment) as workers:
         folder = RunFolder.new(out, scenario.name)
@@ -87,10 +88,10 @@ def run_prepared(
 
 
 def resume_run(path: Path, request: Request) -> Result:
-    folder, signals = RunFolder.existing(path), Signals()
-    if "devices" in folder.read_json(folder.manifest):
+    run, signals = open_run(path), Signals()
+    if "devices" in run.manifest:
         raise InputError(f"{path} ran on devices. Continue it with `fedsim deploy resume`.")
-    stored = relocated(folder.read_scenario(), folder)
+    folder, stored = run.folder, run.document
     paths, values = named_paths(stored), dotted(stored)
     for key, value in request.overrides.items():
         has_moved = key in paths and _object_of(value) == _object_of(values[key])
@@ -112,10 +113,10 @@ def resume_run(path: Path, request: Request) -> Result:
         folder.locked(),
         drafted(folder.scenario, request) as draft,
     ):
-        manifest = folder.read_json(folder.manifest)
         with folder.reading():
-            draft.name, checksum = manifest["name"], manifest["data_checksum"]
-        start = stored_weights(folder, folder.start, "Restore it from a copy, or start a new run.")
+            draft.name = run.manifest["name"]
+        beginning = run.beginning()
+        run.restore_defaults(draft)
         scenario = check_scenario(draft, request.live)
         files = Fingerprints.of(scenario.document)
         fingerprints = files.with_objects(request.object_checksums, scenario.document)
@@ -126,19 +127,29 @@ def resume_run(path: Path, request: Request) -> Result:
         is_rescheduled = scenario.client.lr_schedule != "constant"
         is_rescheduled &= scenario.rounds != stored["rounds"]
         noise_key = None if changed or is_rescheduled else stored_key(folder)
-        prepare = partial(
-            Experiment.prepare, start=start, format=folder.format(), noise_key=noise_key
-        )
+        if scenario.rounds == stored["rounds"] and not changed:
+            beginning = replace(beginning, noise_multiplier=charged_noise(folder.ledger))
+        prepare = partial(Experiment.prepare, beginning=beginning, noise_key=noise_key)
         experiment = replace(request.prepare(scenario, prepare), fingerprints=fingerprints)
-        if not is_same_data(experiment.data_checksum, checksum):
-            raise InputError(
-                f"The data, or its split, is not what the run in {path} began with. Put the old "
-                "data back (--set data.path=... if it has moved), or start a new run."
-                + _MISREAD_IN_FORMAT_1
-                * (experiment.format == 1)
-            )
+        if not run.began_with(scenario, experiment.data_checksum):
+            _accept_data_as_read_today(run, experiment, request.consent)
         with _workers(experiment) as workers:
             return serve_run(experiment, workers, folder, request, signals)
+
+
+def _accept_data_as_read_today(run: StoredRun, experiment: Experiment, consent: Consent) -> None:
+    """Only for a run of an earlier release, whose readers may have made other samples of a file."""
+    is_old = is_of_earlier_release(run.manifest)
+    if not (is_old and consent.accept_changes):
+        raise InputError(
+            f"The data, or its split, is not what the run in {run.folder.path} began with. Put the "
+            "old data back (--set data.path=... if it has moved), or start a new run."
+            + _READ_OTHERWISE
+            * is_old
+        )
+    manifest = run.manifest | {"data_checksum": experiment.data_checksum}
+    rounds = len(run.folder.read_metrics())
+    run.folder.write_json(run.folder.manifest, with_changes(manifest, ["the data"], rounds))
 
 
 def _with_objects(experiment: Experiment, request: Request) -> Experiment:

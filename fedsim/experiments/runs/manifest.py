@@ -6,9 +6,11 @@ from typing import Any
 from fedsim.core.errors import InputError, abridge
 from fedsim.core.storage.atomic import write_atomically
 from fedsim.core.storage.disk_space import cannot_write
+from fedsim.core.storage.formats import FORMAT
 from fedsim.core.storage.tensor_files import save_tensors
 from fedsim.experiments.run_folder import RunFolder
 from fedsim.experiments.runs.changes import changes_in
+from fedsim.experiments.runs.client_models import describe_clients
 from fedsim.experiments.runs.experiment import Experiment
 from fedsim.experiments.runs.relocation import relative_paths
 from fedsim.experiments.runs.trust import remember
@@ -20,20 +22,23 @@ def create_run(folder: RunFolder, experiment: Experiment, **more: Any) -> None:
     """`more` goes into the manifest."""
     assembled = experiment.assembled
     manifest = {
-        "format": experiment.format,
+        "format": FORMAT,
         "name": experiment.scenario.name,
         "data_checksum": experiment.data_checksum,
         **vars(experiment.fingerprints),
         "relative_paths": relative_paths(experiment.scenario.document, folder.path),
         "data": experiment.spec.model_dump(mode="json"),
+        "clients": describe_clients(experiment),
     }
     if any(name != str(client) for client, name in enumerate(experiment.sites)):
         manifest["sites"] = experiment.sites
     if assembled.frozen_checksum is not None:
         source = assembled.origin or experiment.scenario.document["model"]["name"]
         manifest["frozen"] = {"source": source, "sha256": assembled.frozen_checksum}
-    if experiment.setup.sharing.keeps:
-        kept = experiment.setup.sharing.kept
+    plan = experiment.plan
+    stays_on_devices = plan.on_devices and not plan.requirements.sends_buffers
+    if plan.sharing.keeps or stays_on_devices:
+        kept = plan.sharing.whole if stays_on_devices else plan.sharing.kept
         manifest["kept"] = [*kept.parameters.names, *kept.buffer_names]
     if (preprocess := assembled.model.task.call.preprocess) is not None:
         manifest["preprocessing"] = str(preprocess)
@@ -54,7 +59,7 @@ def record_files(folder: RunFolder, experiment: Experiment, round: int) -> None:
     changed = changes_in(folder, experiment.scenario, experiment.fingerprints)
     with folder.reading():
         ways = stored.get("relative_paths", {}) | relative_paths(document, folder.path)
-        manifest = stored | {"relative_paths": ways}
+        manifest = stored | {"relative_paths": ways, "clients": describe_clients(experiment)}
         if changed:
             manifest = with_changes(manifest | vars(experiment.fingerprints), changed, round)
     if manifest != stored:

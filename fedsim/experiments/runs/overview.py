@@ -5,25 +5,24 @@ import numpy as np
 from fedsim.data.lazy.store import LazySamples
 from fedsim.experiments.runs.experiment import Experiment
 from fedsim.federation.schedulers.efforts import EffortRule
-from fedsim.federation.strategy_kinds import AsyncStrategy
 
 
 def overview(experiment: Experiment) -> dict[str, str]:
     """The lines of the start-up summary that do not depend on the runtime."""
     scenario, document = experiment.scenario, experiment.scenario.document
     sizes, client, server = (
-        experiment.coordinator.federation.sizes.numpy(),
+        experiment.plan.federation.sizes.numpy(),
         scenario.client,
-        experiment.coordinator.evaluator.settings,
+        experiment.plan.server,
     )
     layout = experiment.assembled.model.layout
     cohort = "listed cohorts" if server.cohorts else f"{server.clients_per_round or 'all'} a round"
     cohort = (
         cohort.replace("a round", "at once")
-        if isinstance(scenario.strategy, AsyncStrategy)
+        if experiment.plan.requirements.is_asynchronous
         else cohort
     )
-    kind = document["partition"]["kind"] if experiment.remote is None else "on devices"
+    kind = document["partition"]["kind"] if not experiment.plan.on_devices else "on devices"
     unusual = scenario.strategy.model_dump(mode="json", exclude_defaults=True)
     options = ", ".join(f"{option} {value}" for option, value in unusual.items())
     by_effort = any(isinstance(section, EffortRule) for section in scenario.plugins.values())
@@ -47,7 +46,7 @@ def _data_in_words(experiment: Experiment) -> str:
     spec = experiment.spec
     if spec.kind == "objective":
         return f"an analytic objective, dimension {spec.outputs}"
-    splits = {"training": experiment.coordinator.federation.total_samples}
+    splits = {"training": experiment.plan.federation.total_samples}
     splits |= {name: len(held) for name, held in experiment.coordinator.evaluator.held_out.items()}
     parts = experiment.setup.data.held_out | experiment.coordinator.evaluator.pooled_parts
     splits |= {f"in the clients' {name} parts": len(part.samples) for name, part in parts.items()}

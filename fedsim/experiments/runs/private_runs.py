@@ -61,7 +61,7 @@ def require_source_of_buffers(scenario: Scenario, evaluator: Evaluator) -> None:
     if scenario.privacy is None or scenario.privacy.buffers == "send":
         return
     names, has_samples = changing_buffers(evaluator), public_samples(evaluator.held_out) is not None
-    if names and (scenario.strategy.own_models or not has_samples):
+    if names and (evaluator.plan.requirements.evaluates_own_models or not has_samples):
         lacking = "no one model" if has_samples else "no samples of its own"
         raise InputError(
             f"privacy.buffers: the clients cannot send {abridge(names, 2)} with noise, and the "

@@ -9,7 +9,6 @@ from typing import Any
 from torch import nn
 
 from fedsim.core.errors import InputError
-from fedsim.core.storage.formats import FORMAT
 from fedsim.experiments.run_folder import RunFolder
 from fedsim.experiments.runs.experiment import Experiment
 from fedsim.experiments.runs.fingerprints import LIVE_KEYS
@@ -61,8 +60,6 @@ class Request:
     from_file: frozenset[str] = frozenset()
     """Those of `overrides` whose paths are relative to the scenario's file."""
     in_sweep: bool = False
-    format: int = FORMAT
-    """Of a new run. One that joins older runs in a sweep takes theirs, to stay comparable."""
     prepare: Callable[[Scenario, Prepare], Experiment] = _prepare_plainly
     """A sweep steps in here, to hold the run to the files and data that the sweep began with."""
     object_checksums: dict[str, str] = field(default_factory=dict)

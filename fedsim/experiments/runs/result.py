@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fedsim.core.randomness import seeded
 from fedsim.core.storage.tensor_files import save_tensors
@@ -17,15 +17,17 @@ from fedsim.experiments.pictures.curves import draw_curves
 from fedsim.experiments.pictures.fits import can_draw_fit, draw_fit
 from fedsim.experiments.pictures.paths import draw_paths
 from fedsim.experiments.run_folder import RunFolder
-from fedsim.experiments.runs.client_models import client_models
+from fedsim.experiments.runs.client_models import write_client_models
 from fedsim.experiments.runs.device_summary import summarise_devices
 from fedsim.experiments.runs.display import headline_metrics
 from fedsim.experiments.runs.experiment import Experiment
 from fedsim.experiments.runs.population import survey, tails
 from fedsim.federation.messages import SUMMED
+from fedsim.federation.server.nodes import Nodes
 from fedsim.federation.server.state import ServerState
 from fedsim.models.adaptation import save_adapter
 from fedsim.models.source import ModelSource, Trained
+from fedsim.training.layout import Buffers
 from fedsim.training.module_with_loss import LOSS_PREFIX
 
 _EVALUATED = ("test_", "validation_", "train_", "own_", "personal_", "risk_", "secret_noise")
@@ -80,38 +82,42 @@ def write_results(
     status: str,
     experiment: Experiment,
     state: ServerState,
+    nodes: Nodes | None,
     folder: RunFolder,
     curves: bool,
 ) -> Result:
     """Write the model, the pictures and, last, the summary."""
     scenario, assembled = experiment.scenario, experiment.assembled
     evaluator = experiment.coordinator.evaluator
-    trained = assembled.model_at(*evaluator.sharing.whole_model(state.model, state.buffers))
+    trained = assembled.model_at(
+        *experiment.plan.sharing.whole_model(*_model_to_save(experiment, state, nodes))
+    )
     module = trained.module
+    write_client_models(experiment, state, nodes, folder)
     save_tensors(folder.model, assembled.state_dict(module))
     save_adapter(module, folder.adapter)
     if loss := trained.loss_state():
         save_tensors(folder.loss, {name.removeprefix(LOSS_PREFIX): v for name, v in loss.items()})
-    if own := client_models(experiment, state, folder):
-        save_tensors(folder.own_models, own)
     rows, title = folder.read_metrics(), f"{scenario.name}: {scenario.label}"
     if scenario.rounds and curves:
         draw_curves(rows, title, folder.curves)
     if experiment.spec.kind == "objective" and len(state.model) == 2:
         draw_paths(rows, evaluator.surface, title, folder.paths)
     summary = summarise_run(status, state.round, rows)
-    if experiment.remote is not None:
+    if experiment.plan.on_devices:
         summary |= summarise_devices(folder.read_json(folder.manifest)["devices"], rows)
-    for stage in experiment.coordinator.stages:
-        summary |= stage.summary()
-    if population := survey(experiment, state, summary.get("gradient_evaluations", 0), status):
+    for half in experiment.coordinator.halves:
+        summary |= half.summary()
+    if population := survey(
+        experiment, state, nodes, summary.get("gradient_evaluations", 0), status
+    ):
         folder.write_json(folder.population, population)
         summary |= tails(population)
     has_samples = _may_show_clients_samples(experiment) or "test" in evaluator.held_out
     if (
         status == "completed"
         and has_samples
-        and evaluator.has_global_model
+        and experiment.plan.has_global_model
         and (figures := _inspect(experiment, module, title, folder))
     ):
         summary["model"] = figures
@@ -119,9 +125,20 @@ def write_results(
     return Result(folder.path, summary, rows, module)
 
 
+def _model_to_save(
+    experiment: Experiment, state: ServerState, nodes: Nodes | None
+) -> tuple[Tensor, Buffers]:
+    """Where the server has no trained model, that of the simulated client with the most samples."""
+    plan = experiment.plan
+    if plan.requirements.sends_buffers or plan.on_devices or nodes is None:
+        return state.model, state.buffers
+    largest = plan.federation.sizes.argmax(dim=0, keepdim=True).numpy()
+    return experiment.coordinator.client_models.whole(state, nodes, largest)[0]
+
+
 def _may_show_clients_samples(experiment: Experiment) -> bool:
     privacy = experiment.scenario.privacy
-    return experiment.remote is None and not (privacy and privacy.adds_noise)
+    return not experiment.plan.on_devices and not (privacy and privacy.adds_noise)
 
 
 def _inspect(

@@ -15,11 +15,13 @@ from fedsim.experiments.runs.checkpoint import Checkpoints
 from fedsim.experiments.runs.display import Display
 from fedsim.experiments.runs.divergence import DivergedError, advice
 from fedsim.experiments.runs.experiment import Experiment
+from fedsim.experiments.runs.migrations import models_for_the_clients, with_todays_buffers
 from fedsim.experiments.runs.overview import overview
 from fedsim.experiments.runs.signals import Signals
 from fedsim.federation.rounds import Outcome, RoundResult
 from fedsim.federation.server.nodes import NodeLostError, Nodes, QuorumError
 from fedsim.federation.server.round_log import RoundLog
+from fedsim.federation.server.state import ServerState
 
 logger = logging.getLogger(__name__)
 
@@ -45,15 +47,16 @@ class ServerLoop:
         self._signals = signals
         self._checkpoints = Checkpoints(
             folder,
-            len(experiment.coordinator.federation.sizes),
-            can_fall_back=experiment.remote is None or not experiment.setup.client_state(),
+            len(experiment.plan.federation.sizes),
+            can_fall_back=not experiment.plan.on_devices or not experiment.setup.client_state(),
         )
-        self._can_save = False
-        self.state = self._checkpoints.server() or experiment.initial
+        self.are_nodes_in_step = False
+        """Whether the nodes hold the clients' state that goes with `state`."""
+        self.state = self._stored_state() or experiment.initial
         """The server after the last finished round."""
         self._log = RoundLog(experiment.coordinator)
-        for stage in experiment.coordinator.stages:
-            stage.open(folder.path)
+        for half in experiment.coordinator.halves:
+            half.open(folder.path)
         self._saved_round = self.state.round
         self._saved_at = time.monotonic()
 
@@ -71,6 +74,7 @@ class ServerLoop:
                 self._run_rounds(nodes, last_round)
                 return
             except NodeLostError as lost:
+                self.are_nodes_in_step = False
                 losses = 1 if self.state.round > furthest else losses + 1
                 furthest = max(furthest, self.state.round)
                 if losses == _LOSSES_WITHOUT_PROGRESS:
@@ -160,19 +164,31 @@ class ServerLoop:
         self._display.advance(row, scores_of_last_round)
 
     def _save(self, nodes: Nodes) -> None:
-        if self._can_save and self.state.round > self._saved_round:
+        if self.are_nodes_in_step and self.state.round > self._saved_round:
             with self._signals.deferred():
                 self._folder.sync_metrics()
                 # Nodes give each change out once, so after a failure here no later try is whole.
-                self._can_save = False
+                self.are_nodes_in_step = False
                 self._checkpoints.save(self.state, nodes.changes())
-                self._can_save = True
+                self.are_nodes_in_step = True
                 self._saved_round, self._saved_at = self.state.round, time.monotonic()
 
+    def _stored_state(self) -> ServerState | None:
+        if (state := self._checkpoints.server()) is None:
+            return None
+        layout, model = self._experiment.plan.federation.layout, self._experiment.assembled.model
+        with self._folder.reading():
+            state = with_todays_buffers(state, layout, model)
+        plan = self._experiment.plan
+        if state.own_floats is not None and not plan.requirements.sends_buffers:
+            state, snapshot = models_for_the_clients(state, plan.on_devices)
+            self._checkpoints.save(state, [snapshot])
+        return state
+
     def _go_back_to_checkpoint(self, nodes: Nodes) -> None:
-        state = self._checkpoints.server() or self._experiment.initial.copy()
+        state = self._stored_state() or self._experiment.initial.copy()
         with self._signals.deferred():
             self.state = state
             self._folder.rewind_metrics(state.round)
         nodes.restore(self._checkpoints.clients())
-        self._can_save = True
+        self.are_nodes_in_step = True

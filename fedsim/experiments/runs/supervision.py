@@ -63,18 +63,19 @@ def serve_run(
     if loop.state.round > rounds:
         raise InputError(f"rounds: the run has already had {loop.state.round}. Give at least that.")
     how_to_resume = f"Continue with: {connection.resume_command} {shlex.quote(str(folder.path))}"
-    if isinstance(experiment.noise, SecretNoise) and experiment.noise.key:
+    if isinstance(experiment.plan.noise, SecretNoise) and experiment.plan.noise.key:
         how_to_resume = f"Keep its {folder.noise_key.name} secret. {how_to_resume}"
 
     def finish(status: str) -> Result:
         with signals.deferred():
-            result = write_results(status, experiment, loop.state, folder, request.curves)
+            nodes = connection.nodes if loop.are_nodes_in_step else None
+            result = write_results(status, experiment, loop.state, nodes, folder, request.curves)
             if status in FINISHED or loop.state.round == rounds:
                 forget_key(folder)
             return result
 
     try:
-        store_key(folder, experiment.noise)
+        store_key(folder, experiment.plan.noise)
         record_files(folder, experiment, loop.state.round)
         rows = folder.read_metrics()[: loop.state.round]
         folder.write_json(folder.summary, summarise_run("running", loop.state.round, rows))

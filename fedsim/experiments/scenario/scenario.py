@@ -13,7 +13,6 @@ from fedsim.core import user_code
 from fedsim.core.errors import InputError, blame_input
 from fedsim.core.options import Options
 from fedsim.core.randomness import seeded
-from fedsim.core.storage.formats import FORMAT
 from fedsim.data.coresets.settings import Selection
 from fedsim.data.partitions import Partition
 from fedsim.data.source import DataSource, Wanted
@@ -71,9 +70,25 @@ class Scenario:
     unused: dict[str, str]
     """The notice for each key that was set and has no effect."""
 
-    def wanted_of_data(self, format: int = FORMAT) -> Wanted:
+    def wanted_of_data(self) -> Wanted:
         wanted = self.partition.wanted(self.seed)
-        return replace(wanted, format=format, tokenizer=self.model.tokenizer())
+        return replace(wanted, tokenizer=self.model.tokenizer())
+
+    @property
+    def sections(self) -> dict[str, Options]:
+        """Those that are present, by name."""
+        found = {name: self.plugins.get(name) or getattr(self, name, None) for name in SECTIONS}
+        return {name: section for name, section in found.items() if section is not None}
+
+    def keys_at_default(self) -> set[str]:
+        """The dotted keys that could be left out without changing the scenario."""
+        return {
+            f"{name}.{option}"
+            for name, section in self.sections.items()
+            for option, field in type(section).model_fields.items()
+            if getattr(section, option) == field.get_default(call_default_factory=True)
+            and option not in self.data.defaults.get(name, {})
+        }
 
     @property
     def label(self) -> str:

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from fedsim.core.options import Options
+from fedsim.federation.requirements import Requirements
 from fedsim.federation.schedulers.efforts import EffortRule
-from fedsim.federation.strategy_kinds import AsyncStrategy, SelectingStrategy
 
 Reasons = dict[str, str]
 
@@ -37,18 +37,18 @@ def scenario_notices(sections: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _across_sections(sections: Mapping[str, Any]) -> dict[str, Reasons]:
-    strategy = sections["strategy"]
+    needs = Requirements.of(sections["strategy"])
     reasons: dict[str, Reasons] = {"server": {}}
-    if not strategy.own_models:
+    if not needs.evaluates_own_models:
         reasons["server"]["evaluate_models"] = "this strategy's clients have no models of their own"
-    if isinstance(strategy, SelectingStrategy):
+    if needs.selects_cohort:
         reasons["server"] |= dict.fromkeys(
             ("sampling", "cohorts"), "the strategy chooses the cohort"
         )
-    if isinstance(strategy, AsyncStrategy):
+    if needs.is_asynchronous:
         options = "sampling", "cohorts", "quorum"
         reasons["server"] |= dict.fromkeys(options, "asynchronous rounds have no cohort")
-    if strategy.pools_data:
+    if needs.pools_data:
         pooled = "this strategy pools the data in one client"
         cohorts = ("clients_per_round", "sampling", "cohorts", "quorum", "deadline")
         reasons["server"] |= dict.fromkeys(cohorts, pooled)

@@ -52,7 +52,7 @@ def export(predictor: Predictor, out: Path) -> None:
         )
     predictor.model.set_mode(False, 2)
     program = _traced(_Whole(predictor), spec)
-    cautions = "\n".join(predictor.saved.cautions())
+    cautions = "\n".join(predictor.run.cautions(predictor.client))
     with atomic_folder(out) as folder:
         # The program may travel without the rest of the folder.
         notes = {"CAUTION.txt": cautions} if cautions else None
@@ -103,6 +103,6 @@ def _description(predictor: Predictor) -> dict[str, Any]:
         "numeric_columns": spec.features[: len(spec.features) - spec.indicators],
         "reads_8_bit_images": spec.kind == "image" and spec.pixel_range == (0, 1) and not is_deep,
         "tokens": data.get("tokens", "words"),
-        "status": predictor.saved.folder.status(),
-        "cautions": predictor.saved.cautions(),
+        "status": predictor.run.folder.status(),
+        "cautions": predictor.run.cautions(predictor.client),
     }

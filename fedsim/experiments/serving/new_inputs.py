@@ -136,7 +136,7 @@ def _texts(path: Path, predictor: Predictor, encoding: str | None) -> NewInputs:
         numbered = {number: line for number, line in lines if line.strip()}
         called, names, texts = "line", list(numbered), list(numbered.values())
     else:
-        table = read_table(path, encoding, "--encoding", are_characters and predictor.format > 2)
+        table = read_table(path, encoding, "--encoding", are_characters)
         longest = max(table.columns, key=lambda name: table.columns[name].characters())
         column = table.find(data["text"]) if "text" in data else table.match("text") or longest
         called, names, texts = "line", table.lines.tolist(), list(table.columns[column])
@@ -146,7 +146,7 @@ def _texts(path: Path, predictor: Predictor, encoding: str | None) -> NewInputs:
         zeros = np.zeros(len(texts), np.int64)
         _, samples = tokenized(texts, zeros, spec.classes, predictor.tokenizer, data["length"])
         return NewInputs(called, names, samples)
-    words = texts if are_characters else [words_of(text, predictor.format == 1) for text in texts]
+    words = texts if are_characters else [words_of(text) for text in texts]
     tokens = encode(words, spec, are_characters)
     if empty := [names[row] for row in (~tokens.any(dim=1)).nonzero()[:, 0].tolist()]:
         logger.warning("%s: the model knows no word of %s %s.", path, called, abridge(empty))

@@ -7,14 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fedsim.core.errors import InputError
-from fedsim.data.dataset import Dataset
-from fedsim.data.remote import made_up_samples
+from fedsim.core.errors import InputError, abridge
 from fedsim.data.source import Tokenizer
 from fedsim.data.spec import DataSpec
-from fedsim.experiments.runs.saved_model import SavedModel, model_scenario, stored_weights
+from fedsim.experiments.runs.stored_run import Client, StoredRun, open_run
 from fedsim.experiments.runs.trust import Consent
-from fedsim.models.assembly import assemble
+from fedsim.models.assembly import assemble_without_data
 from fedsim.training.model import Model
 from fedsim.training.tasks import Classification, Regression
 
@@ -26,26 +24,31 @@ class Predictor:
     data: dict[str, Any]
     """The scenario's `[data]`."""
     tokenizer: Tokenizer | None
-    format: int
-    saved: SavedModel
+    run: StoredRun
+    client: Client | None
 
     @classmethod
-    def of(cls, path: Path, module: str | None, consent: Consent) -> "Predictor":
+    def of(
+        cls, path: Path, module: str | None, client: Client | None, consent: Consent
+    ) -> "Predictor":
         """`module` is a "file.py:function" in place of the run's own."""
-        saved = SavedModel.of(path, consent)
-        folder, spec = saved.folder, saved.spec
+        run = open_run(path, consent)
+        weights, spec = run.final_weights(client), run.spec
+        if client is None and (kept := run.manifest.get("kept")):
+            raise InputError(
+                f"The clients of {path} kept {abridge(kept)} to themselves, so the server's model "
+                "is not trained there. Choose a client's model with --client."
+            )
         if spec.positions or spec.kind == "objective" or not spec.outputs:
             raise InputError(
                 f"{path} has no one label or row of numbers for each input. Use its module, from "
                 "`fedsim.load_model`."
             )
-        scenario = model_scenario(folder, consent, {} if module is None else {"model": module})
-        weights = stored_weights(folder, folder.model, "`fedsim resume` writes it again.")
-        data = Dataset(spec, made_up_samples(spec), {}, None)
-        model = assemble(
-            scenario.model, scenario.loss, data, scenario.seed, weights, folder.format()
+        scenario = run.model_scenario({} if module is None else {"model": module})
+        model = assemble_without_data(
+            scenario.model, scenario.loss, spec, scenario.seed, weights
         ).model
-        saved.mention_cautions()
+        run.mention_cautions(client)
         task = model.task
         if not (
             isinstance(task, Classification | Regression)
@@ -55,9 +58,8 @@ class Predictor:
                 f"The loss of {path} does not say which prediction an output stands for. Use its "
                 "module, from `fedsim.load_model`."
             )
-        with folder.reading():
-            section = folder.read_scenario()["data"]
-        return cls(model, spec, section, scenario.model.tokenizer(), folder.format(), saved)
+        with run.folder.reading():
+            return cls(model, spec, run.document["data"], scenario.model.tokenizer(), run, client)
 
     @property
     def gives_probabilities(self) -> bool:

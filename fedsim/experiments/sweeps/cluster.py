@@ -65,7 +65,7 @@ def _pack(job: Job) -> bytes:
         scenario = check_scenario(draft, job.request.live)
         # Tensors on this machine's GPU could not be unpacked on one without.
         on_cpu = replace(scenario, runtime=scenario.runtime.model_copy(update={"device": "cpu"}))
-        experiment = job.prepare(on_cpu, partial(Experiment.prepare, format=job.request.format))
+        experiment = job.prepare(on_cpu, Experiment.prepare)
         scenario = replace(experiment.scenario, runtime=scenario.runtime)
         checksums = job.request.object_checksums
         return pack(partial(_run, replace(experiment, scenario=scenario), checksums))

@@ -8,12 +8,8 @@ from typing import Any
 from fedsim.core.errors import InputError, abridge
 from fedsim.core.options import dotted
 from fedsim.core.storage.folders import locked, unused_path
-from fedsim.core.storage.formats import FORMAT
-from fedsim.data.private_checksum import is_same_data
-from fedsim.experiments.run_folder import RunFolder
-from fedsim.experiments.runs.earlier_defaults import earlier_defaults
 from fedsim.experiments.runs.fingerprints import Fingerprints, describe_object, named_paths
-from fedsim.experiments.runs.relocation import relocated
+from fedsim.experiments.runs.stored_run import open_run
 from fedsim.experiments.scenario.draft import Draft
 from fedsim.experiments.scenario.scenario import Scenario, check_scenario
 from fedsim.experiments.sweeps.jobs import Job
@@ -24,39 +20,34 @@ logger = logging.getLogger(__name__)
 _REMEDY = "Choose another --out, or delete such runs to have them made again."
 
 
-def format_of(sweep: Path) -> int:
-    """The format of the runs already there, whose random streams the rest must share."""
-    formats = {RunFolder(path.parent).format(): path.parent for path in sweep.glob("*/run.json")}
-    if len(formats) > 1:
-        raise InputError(
-            f"{abridge(formats.values())} were begun by releases of fedsim that draw different "
-            f"random numbers. {_REMEDY}"
-        )
-    return next(iter(formats), FORMAT)
-
-
-def refuse_earlier_defaults(job: Job, wanted: Scenario) -> None:
-    """For a run that is added to a sweep of an earlier release, and so would get its defaults."""
-    if keys := earlier_defaults(job.request.format, wanted):
-        raise InputError(
-            f"{job.folder.parent} holds runs of an earlier release, and {job.folder.name} would "
-            f"get its default for {abridge(keys)}. Choose another --out, or set that yourself."
-        )
-
-
 class ExistingRuns:
     def __init__(self) -> None:
         self._data_checksums: dict[str, str] = {}
         self._outdated: dict[Path, list[str]] = {}
+        self._earlier_defaults: dict[str, set[str]] = {}
+        """By strategy, the keys for which its runs have an earlier release's default."""
+
+    def require_comparable(self, job: Job, wanted: Scenario) -> None:
+        """For a new run, which would get today's defaults beside runs that have earlier ones."""
+        keys = self._earlier_defaults.get(wanted.document["strategy"]["name"], set())
+        # The seed of the noise changes its values, and not its distribution.
+        if differing := sorted(keys - {"privacy.noise_seed"}):
+            raise InputError(
+                f"{job.folder.parent} holds runs of an earlier release, with another default for "
+                f"{abridge(differing)} than {job.folder.name} would get. Choose another --out, or "
+                "set that yourself."
+            )
 
     def require_same(self, job: Job, wanted: Scenario) -> None:
-        folder = RunFolder.existing(job.folder)
-        stored = relocated(folder.read_scenario(), folder)
-        manifest = folder.read_json(folder.manifest)
-        for key, value in earlier_defaults(folder.format(), wanted).items():
+        run = open_run(job.folder)
+        folder, manifest, stored = run.folder, run.manifest, copy.deepcopy(run.document)
+        for key, value in run.earlier_defaults.items():
             section, option = key.split(".")
-            if stored.get(section, {}).get(option) == value:  # today it is left out
+            if stored[section].setdefault(option, value) == value and key not in dotted(
+                wanted.document
+            ):
                 del stored[section][option]
+                self._earlier_defaults.setdefault(stored["strategy"]["name"], set()).add(key)
         changed = _differences(stored, wanted.document, manifest)
         if changed and not dotted(stored).keys() & changed:
             # It may be from before some key existed, and then had that key's default.
@@ -91,9 +82,9 @@ class ExistingRuns:
             return
         split = repr([split_of(wanted.document), id(job.request.live.get("data"))])
         if split not in self._data_checksums:
-            self._data_checksums[split] = data_checksum(wanted, folder.format())
+            self._data_checksums[split] = data_checksum(wanted)
             job.snapshot.record_data(wanted.document, self._data_checksums[split])
-        if not is_same_data(self._data_checksums[split], manifest.get("data_checksum")):
+        if not run.began_with(wanted, self._data_checksums[split]):
             raise InputError(f"{job.folder} was made before the data changed. {_REMEDY}")
 
     def archive_outdated(self) -> None:

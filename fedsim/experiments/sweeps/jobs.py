@@ -46,7 +46,7 @@ class Job:
 
     def prepare(self, scenario: Scenario, prepare: Prepare) -> Experiment:
         experiment = self.snapshot.prepare(scenario, prepare)
-        if self.has_budget and experiment.coordinator.gate.hides_cohort:
+        if self.has_budget and experiment.coordinator.hides_cohort:
             raise InputError(
                 "sweep.budget: this private run keeps its cohorts secret, and so counts no work. "
                 "Leave the budget out, and compare by rounds."

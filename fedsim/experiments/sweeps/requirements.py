@@ -5,7 +5,7 @@ from fedsim.core.directions import direction_of, measure_of
 from fedsim.core.errors import InputError, suggest
 from fedsim.experiments.scenario.scenario import Scenario
 from fedsim.experiments.scenario.sweep import SweepSettings
-from fedsim.federation.strategy_kinds import PersonalStrategy, keeps_a_part
+from fedsim.federation.requirements import Requirements
 
 _ALWAYS_OFFERED = ("accuracy", "loss", "rmse", "perplexity")
 
@@ -30,8 +30,8 @@ def require_comparable(settings: SweepSettings, scenario: Scenario) -> None:
 
 def require_validation(scenario: Scenario) -> None:
     """Personal models can be judged only on the clients' own samples."""
-    strategy = scenario.strategy
-    is_personal = isinstance(strategy, PersonalStrategy) or keeps_a_part(strategy)
+    needs = Requirements.of(scenario.strategy)
+    is_personal = (needs.has_personal_models and needs.shares_model) or needs.keeps_a_part
     if not (
         scenario.partition.validation_fraction
         or (scenario.data.validation_fraction and not is_personal)

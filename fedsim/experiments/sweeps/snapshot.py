@@ -42,8 +42,8 @@ def split_of(document: dict[str, Any]) -> dict[str, Any]:
     return split
 
 
-def data_checksum(scenario: Scenario, format: int) -> str:
-    data, owners, _ = split_data(scenario, format)
+def data_checksum(scenario: Scenario) -> str:
+    data, owners, _ = split_data(scenario)
     return data.checksum(owners)
 
 
@@ -65,8 +65,9 @@ class Snapshot:
             if (meanwhile := _edited_files(scenario)).keys() <= edited.keys():
                 break
             edited |= meanwhile
-        if not user_code.is_live(scenario.document["data"]["name"]):
-            self._require_same_data(scenario.document, experiment.data_checksum, experiment.format)
+        # A run that has begun is held to its own checksum.
+        if not (experiment.has_begun or user_code.is_live(scenario.document["data"]["name"])):
+            self._require_same_data(scenario.document, experiment.data_checksum)
         return experiment
 
     def record_data(self, document: dict[str, Any], checksum: str) -> None:
@@ -75,7 +76,7 @@ class Snapshot:
             path.parent.mkdir(exist_ok=True)
             write_atomically(path, tomli_w.dumps(split_of(document) | {"checksum": checksum}))
 
-    def _require_same_data(self, document: dict[str, Any], checksum: str, format: int) -> None:
+    def _require_same_data(self, document: dict[str, Any], checksum: str) -> None:
         """Checksums are of a split, so the first run of a new split reads an earlier one again."""
         own = self._record_path(document)
         with FileLock(self.folder / "data.lock"):
@@ -88,7 +89,7 @@ class Snapshot:
 
         def read_again() -> str:
             with user_code.fresh_modules():
-                return data_checksum(check_scenario(Draft.read(split), {}), format)
+                return data_checksum(check_scenario(Draft.read(split), {}))
 
         now = checksum if earlier == own else read_again()
         if is_same_data(now, before):

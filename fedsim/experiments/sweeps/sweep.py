@@ -25,7 +25,7 @@ from fedsim.experiments.scenario.scenario import Scenario, check_scenario
 from fedsim.experiments.sweeps import index
 from fedsim.experiments.sweeps.cells import Cell, cells_of
 from fedsim.experiments.sweeps.cluster import on_cluster
-from fedsim.experiments.sweeps.existing_runs import ExistingRuns, format_of, refuse_earlier_defaults
+from fedsim.experiments.sweeps.existing_runs import ExistingRuns
 from fedsim.experiments.sweeps.in_turn import in_turn
 from fedsim.experiments.sweeps.index import Entry, Index
 from fedsim.experiments.sweeps.jobs import Job, JobOutcome
@@ -47,7 +47,6 @@ class Sweep:
     overrides: dict[str, Any]
     cells: list[Cell]
     folder: Path
-    format: int
     snapshot: Snapshot
     objects: LiveObjects
     consent: Consent
@@ -87,7 +86,6 @@ class Sweep:
                     overrides=overrides,
                     cells=cells,
                     folder=folder,
-                    format=format_of(folder),
                     snapshot=snapshot,
                     objects=objects,
                     consent=consent,
@@ -163,7 +161,6 @@ class Sweep:
             curves=False,
             in_sweep=True,
             from_file=from_file,
-            format=self.format,
             object_checksums=self.objects.checksums(own | varied),
             consent=self.consent,
         )
@@ -172,8 +169,7 @@ class Sweep:
 
     def _check_cells(self) -> None:
         self._notices.add_base(self.base)
-        planned = Index.read(self.folder).cells if self.format < FORMAT else []
-        planned_folders = {entry.folder for entry in planned}
+        new_runs: list[tuple[Job, Scenario]] = []
         for cell in self.cells:
             job = self._job(cell)
             try:
@@ -188,11 +184,13 @@ class Sweep:
             job = replace(job, continuation=paths | {"runtime": scenario.document["runtime"]})
             if job.has_started:
                 self._existing.require_same(job, scenario)
-            elif cell.folder_name not in planned_folders:
-                refuse_earlier_defaults(job, scenario)
+            else:
+                new_runs.append((job, scenario))
             self._notices.add_run(scenario)
             self.snapshot.add_files(scenario.document)
             self._jobs.append(job)
+        for job, scenario in new_runs:
+            self._existing.require_comparable(job, scenario)
         self.objects.require_used([job.request.overrides for job in self._jobs])
 
     def _index(self, outcomes: dict[str, JobOutcome]) -> Index:
@@ -206,9 +204,7 @@ class Sweep:
             for cell in self.cells
             for outcome in [outcomes.get(cell.folder_name, JobOutcome())]
         ]
-        return Index(
-            format=self.format, name=self.base.name, settings=self.base.sweep, cells=entries
-        )
+        return Index(format=FORMAT, name=self.base.name, settings=self.base.sweep, cells=entries)
 
     def _warn_of_other_runs(self, jobs: list[Job]) -> None:
         present = {path.parent for path in self.folder.glob("*/run.json")}

@@ -23,6 +23,7 @@ from fedsim.training.objective import Pull
 
 PREFIX = "flwr:"
 
+_ROBUST = flower.Bulyan, flower.FedMedian, flower.FedTrimmedAvg, flower.Krum, flower.MultiKrum
 _NODE_MINIMUMS = ("min_train_nodes", "min_available_nodes")
 _SAMPLING = ("fraction_train", "fraction_evaluate", "min_evaluate_nodes", *_NODE_MINIMUMS)
 
@@ -35,7 +36,7 @@ def bundled(name: str) -> type["FlowerStrategy"]:
     }
     if name not in known:
         raise InputError(f"strategy.name: '{name}' is not known. {suggest(name, known)}")
-    return FlowerStrategy.wrapping(known[name])
+    return _wrapping(known[name])
 
 
 def adapted(found: Any) -> type["FlowerStrategy"] | None:
@@ -47,7 +48,13 @@ def adapted(found: Any) -> type["FlowerStrategy"] | None:
             f"strategy.name: {found.__name__} is built on the older flwr.server.strategy. "
             "Derive it from a class in flwr.serverapp.strategy."
         )
-    return FlowerStrategy.wrapping(found) if issubclass(found, flower.Strategy) else None
+    return _wrapping(found) if issubclass(found, flower.Strategy) else None
+
+
+def _wrapping(found: type) -> type["FlowerStrategy"]:
+    wrapped = FlowerStrategy.wrapping(found)
+    wrapped.buffer_rule = "median" if issubclass(found, _ROBUST) else "mean"
+    return wrapped
 
 
 class _NodeList(SimulatedGrid):

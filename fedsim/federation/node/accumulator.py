@@ -23,10 +23,10 @@ _NO_INTEGERS = torch.empty(0, dtype=torch.int64)
 class UpdateAccumulator:
     """Sums a chunk in at least float32, and the chunks in float64."""
 
-    def __init__(self, sent: Buffers, keep_singles: bool, own_floats: bool) -> None:
+    def __init__(self, sent: Buffers, keep_singles: bool, single_buffers: bool) -> None:
         self._sent = sent
         self._keep_singles = keep_singles
-        self._own_floats = own_floats
+        self._single_buffers = single_buffers
         self._chunks: list[Report] = []
         self._totals: dict[str, Tensor] = {}
         self._dtypes: dict[str, torch.dtype] = {}
@@ -60,16 +60,20 @@ class UpdateAccumulator:
             {n: v.detach().reshape(len(clients)).to("cpu", torch.float64) for n, v in own.items()}
             for own in (outgoing.work, outgoing.log)
         )
-        integers = _NO_INTEGERS
+        integers, own_floats, own_integers = _NO_INTEGERS, None, None
         if outgoing.integers is not None and accepted.any():
             integers = outgoing.integers.cpu()[good].amax(dim=0)
+            own_integers = outgoing.integers[good].cpu() if self._single_buffers else None
+        if floats is not None and self._single_buffers:
+            own_floats, floats = floats[good].cpu(), None
         return Report(
             *(clients, sizes, accepted, late, work, logs),
             means=dict(zip(send, sums, strict=False)),
             singles={name: v[good].cpu() for name, v in send.items() if self._keep_singles},
             buffers=Buffers(torch.zeros(()) if floats is None else sums[-1], integers),
             attachments=outgoing.attachments,
-            own_floats=floats[good].cpu() if self._own_floats and floats is not None else None,
+            own_floats=own_floats,
+            own_integers=own_integers,
         )
 
     def add(self, chunk: Report) -> None:
@@ -93,7 +97,6 @@ class UpdateAccumulator:
         weight = max(int(sizes[accepted].sum()), 1)
         integers = torch.stack([chunk.buffers.integers for chunk in counted] or [_NO_INTEGERS])
         floats = (self._floats / weight).to(counted[0].buffers.floats if counted else torch.float32)
-        own = [chunk.own_floats for chunk in counted if chunk.own_floats is not None]
         return Report(
             *(clients, sizes, accepted, late),
             work=_joined(chunk.work for chunk in chunks),
@@ -102,7 +105,8 @@ class UpdateAccumulator:
             singles=_joined(chunk.singles for chunk in chunks),
             buffers=Buffers(floats, integers.amax(dim=0)),
             attachments={name: value for c in chunks for name, value in c.attachments.items()},
-            own_floats=torch.cat(own) if own else None,
+            own_floats=_stacked(chunk.own_floats for chunk in counted),
+            own_integers=_stacked(chunk.own_integers for chunk in counted),
         )
 
 
@@ -135,6 +139,11 @@ def _joined(parts: Iterable[dict[str, Tensor]]) -> dict[str, Tensor]:
     return {
         name: torch.cat([part[name] for part in filled]) for name in (filled[0] if filled else ())
     }
+
+
+def _stacked(parts: Iterable[Tensor | None]) -> Tensor | None:
+    present = [rows for rows in parts if rows is not None]
+    return torch.cat(present) if present else None
 
 
 def _finite_rows(tensors: Iterable[Tensor]) -> NDArray[np.bool_]:

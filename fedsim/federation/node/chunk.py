@@ -1,13 +1,22 @@
 """A chunk of a node's clients, made ready for a strategy's hook."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from fedsim.federation.messages import ENGINE_PREFIX, Assignment, Broadcast, counts_of_work
+from fedsim.federation.cohort import AfterDescent, Cohort
+from fedsim.federation.messages import (
+    ENGINE_PREFIX,
+    OWN_MODEL,
+    Assignment,
+    Broadcast,
+    counts_of_work,
+)
 from fedsim.federation.node.kept_state import kept_as_state, kept_in
 from fedsim.federation.stages.base import Outgoing
-from fedsim.federation.strategy import Update
+from fedsim.federation.strategy import Strategy, Update
+from fedsim.federation.strategy_kinds import PersonalStrategy
 from fedsim.training.local_training import LocalTraining
 from fedsim.training.trainer import Trainer
 
@@ -46,13 +55,36 @@ class Chunk:
         )
         return cls(training, state, engines, received)
 
-    def outgoing(self, model: Tensor, update: Update) -> Outgoing:
+    def cohort(self, after_descent: Sequence[AfterDescent] = ()) -> Cohort:
+        return Cohort(self.training, self.state, self.received, after_descent)
+
+    def served_models(self, strategy: Strategy, z: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The shared parameters that serve each client, and their buffers if those are special."""
+        own = self.received.pop(OWN_MODEL, z)
+        if not isinstance(strategy, PersonalStrategy):
+            return own, None
+        found = strategy.personal_model(self.cohort(), z)
+        parameters, buffers = found if isinstance(found, tuple) else (found, None)
+        if not isinstance(parameters, Tensor):
+            raise TypeError("personal_model must return parameters, or parameters and buffers")
+        return parameters, buffers
+
+    def outgoing(self, model: Tensor, update: Update, with_buffers: bool) -> Outgoing:
         """What the clients would send and store now, before the stages."""
         training, work = self.training, self.training.work
         logs = counts_of_work(
             work.steps, training.plan.steps_per_epoch, work.step_examples, work.full_examples
         )
         logs["local_loss"] = work.loss_sum.cpu() / logs["local_steps"]
-        state = self.engine_state | kept_as_state(training.kept)
-        sent = update.send, update.log, logs, *training.buffers, training.attachments
-        return Outgoing(model, state, training.sizes, *sent)
+        floats, integers = training.buffers if with_buffers else (None, None)
+        return Outgoing(
+            model=model,
+            state=self.engine_state | kept_as_state(training.kept),
+            weights=training.sizes,
+            send=update.send,
+            log=update.log,
+            work=logs,
+            floats=floats,
+            integers=integers,
+            attachments=training.attachments,
+        )

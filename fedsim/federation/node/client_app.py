@@ -8,6 +8,7 @@ from flwr.clientapp import ClientApp
 from fedsim.federation.messages import (
     Assignment,
     Broadcast,
+    ClientRows,
     CommitTokens,
     from_record,
     protocol_content,
@@ -62,11 +63,11 @@ def build_client_app(node_for: Callable[[Context], Node]) -> ClientApp:
 
     @app.evaluate("clients")
     def evaluate_clients(message: Message, context: Context) -> Message:
-        node, content = node_for(context), message.content
-        broadcast = Broadcast.from_content(content, node.trainer.device)
-        with node.states.as_if_accepted(CommitTokens.from_content(content).accepted):
-            scores = node.score_clients(broadcast, Assignment.from_content(content))
-        return Message(RecordDict({"scores": to_record(scores)}), reply_to=message)
+        return _rows_of_clients(Node.score_clients, node_for(context), message)
+
+    @app.query("models")
+    def client_models(message: Message, context: Context) -> Message:
+        return _rows_of_clients(Node.client_models, node_for(context), message)
 
     @app.train("and_evaluate")
     def train_and_evaluate(message: Message, context: Context) -> Message:
@@ -85,6 +86,16 @@ def _train(node: Node, content: RecordDict) -> RecordDict:
     node.states.seal(tokens.this)
     reply["tokens"] = tokens.to_record()
     return reply
+
+
+def _rows_of_clients(
+    find: Callable[[Node, Broadcast, Assignment], ClientRows], node: Node, message: Message
+) -> Message:
+    content = message.content
+    broadcast = Broadcast.from_content(content, node.trainer.device)
+    with node.states.as_if_accepted(CommitTokens.from_content(content).accepted):
+        rows = find(node, broadcast, Assignment.from_content(content))
+    return Message(RecordDict({"scores": to_record(rows)}), reply_to=message)
 
 
 def _evaluate(node: Node, content: RecordDict) -> MetricRecord:

@@ -2,15 +2,16 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Literal
 
 from torch import Tensor
 
-from fedsim.core.storage.formats import FORMAT
+from fedsim.core.noise import NoiseSource
 from fedsim.data.augmentation import Augmentation
 from fedsim.data.samples import ClientData, SampleStore
 from fedsim.federation.node.kept_state import kept_as_state
-from fedsim.federation.stages.base import Stage
+from fedsim.federation.stages.base import ClientHalf, Site, Stage, StageTerms
 from fedsim.federation.strategy import Strategy
 from fedsim.federation.strategy_kinds import sharing_of
 from fedsim.training.backends.choice import BackendName
@@ -26,24 +27,42 @@ class NodeSetup:
     backend: BackendName | Literal["auto"]
     settings: ClientSettings
     strategy: Strategy
-    stages: tuple[Stage, ...]
+    stages: dict[str, Stage]
+    """By name, in their order."""
+    terms: dict[str, StageTerms]
+    """What each stage's server half has said."""
     seed: int
+    population: int
+    noise: NoiseSource
+    evaluates: bool
     data: ClientData
     state_bytes: int
     """The memory for the clients' state."""
     held_out: dict[str, SampleStore] = field(default_factory=dict)
     """Samples that only this node can evaluate on."""
-    format: int = FORMAT
-    """That of the run's folder, which decides how the generators are seeded."""
     augmentation: Augmentation | None = None
+    device_folder: Path | None = None
+    may_record_samples: bool = True
 
     @cached_property
     def sharing(self) -> Sharing:
         return sharing_of(self.strategy, self.model)
 
+    def client_halves(self) -> list[ClientHalf]:
+        site = Site(
+            layout=self.sharing.shared,
+            seed=self.seed,
+            population=self.population,
+            noise=self.noise,
+            evaluates=self.evaluates,
+            device_folder=self.device_folder,
+            may_record_samples=self.may_record_samples,
+        )
+        return [stage.client_half(self.terms[name], site) for name, stage in self.stages.items()]
+
     def client_state(self) -> dict[str, Tensor]:
         start, buffers = self.sharing.shared.read(self.model.with_loss)
-        parts: list[Strategy | Stage] = [self.strategy, *self.stages]
+        parts: list[Strategy | ClientHalf] = [self.strategy, *self.client_halves()]
         state = {name: value for part in parts for name, value in part.client_state(start).items()}
         state |= self.strategy.client_buffer_state(buffers.to_vector())
         return state | kept_as_state(self.sharing.initial_kept)

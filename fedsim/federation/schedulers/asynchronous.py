@@ -12,17 +12,15 @@ from itertools import count
 from typing import Any
 
 import numpy as np
-import torch
 
 from fedsim.core.randomness import choose, hashed
 from fedsim.federation.in_flight import Flight, InFlight, flights_of, report_of
-from fedsim.federation.messages import Assignment, Broadcast, Report
+from fedsim.federation.messages import Assignment, Broadcast
 from fedsim.federation.rounds import Outcome, Responses, RoundResult, Schedule
 from fedsim.federation.schedulers.clock import CLIENT_SECONDS, Clock
 from fedsim.federation.schedulers.synchronous import SynchronousScheduler
 from fedsim.federation.server.nodes import Nodes, RealNodes
 from fedsim.federation.server.state import ServerState
-from fedsim.training.layout import Buffers
 
 
 @dataclass(frozen=True)
@@ -62,9 +60,9 @@ class AsynchronousScheduler(SynchronousScheduler):
             flights = {f.client: f for r in trained.reports for f in flights_of(r, own.round)}
             queue = [flights[client] for client in own.clients[order].tolist()]
             responses = self._next_arrivals(schedule, queue, trained)
-        share = len(responses.accepted) / self.concurrency
-        reports = [_with_buffer_change(r, schedule.start.buffers, share) for r in responses.reports]
-        return replace(responses, reports=reports)
+        # Stale changes would pile up, so the buffers move toward the arrivals' own values. By this
+        # share they follow the last update of about every client at work.
+        return replace(responses, share=min(len(responses.accepted) / self.concurrency, 1))
 
     def judge(self, schedule: Schedule, responses: Responses) -> Outcome:
         if len(responses.accepted):
@@ -114,20 +112,3 @@ class AsynchronousScheduler(SynchronousScheduler):
         left = (f.detached() if f.round == old else f for _, _, f in sorted(at_work))
         report = replace(report_of(arrived, schedule.round), attachments=trained.attachments)
         return Responses([report], in_flight=InFlight(now, tuple(left)))
-
-
-def _with_buffer_change(report: Report, before: Buffers, share: float) -> Report:
-    """Stale changes would pile up, so the buffers move toward the arrivals' own values instead.
-
-    They move by `share`, and so follow the last update of about every client at work.
-    """
-    floats = torch.zeros(())
-    if report.own_floats is not None and report.weight:
-        weights = torch.from_numpy(report.sizes[report.accepted] / report.weight)
-        changes = torch.where(
-            report.own_floats == before.floats, 0, report.own_floats - before.floats
-        )
-        floats = min(share, 1) * (weights @ changes.double())
-    integers = report.buffers.integers
-    integers = integers.maximum(before.integers) if len(integers) else before.integers
-    return replace(report, buffers=Buffers(floats, integers), own_floats=None)

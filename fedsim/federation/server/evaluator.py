@@ -7,22 +7,20 @@ from functools import cached_property
 from statistics import fmean
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from fedsim.core.randomness import choose
+from fedsim.core.randomness import Integers, choose
 from fedsim.data.samples import ClientData, SampleStore
 from fedsim.federation.messages import Broadcast, Scores
+from fedsim.federation.plan import Plan
 from fedsim.federation.server.nodes import Nodes
 from fedsim.federation.server.state import ServerState
 from fedsim.federation.server.whole_set_metrics import WholeSetMetrics
-from fedsim.federation.settings import ServerSettings
-from fedsim.federation.strategy import Federation, Strategy
-from fedsim.federation.strategy_kinds import has_global_model
 from fedsim.training.backends.base import Backend
 from fedsim.training.layout import Buffers
 from fedsim.training.model import Model
-from fedsim.training.sharing import Sharing
 from fedsim.training.tasks import added
 
 _MOST_LOGGED_PARAMETERS = 3
@@ -33,13 +31,9 @@ PERSONAL_PREFIXES = {"test": "personal", "validation": "personal_validation", "t
 
 @dataclass(frozen=True)
 class Evaluator:
+    plan: Plan
     backend: Backend
     held_out: dict[str, SampleStore]
-    federation: Federation
-    strategy: Strategy
-    settings: ServerSettings
-    rounds: int
-    sharing: Sharing
     client_parts: tuple[str, ...] = ()
     """The splits that each client holds out."""
     pooled_parts: dict[str, ClientData] = field(default_factory=dict)
@@ -58,23 +52,21 @@ class Evaluator:
     def asks_clients(self) -> bool:
         """Whether the server's models are scored on all that the nodes hold, pooled."""
         has_nothing_else = not (self.held_out or self.client_parts)
-        return self.has_global_model and (self.settings.evaluate_clients or has_nothing_else)
-
-    @property
-    def has_global_model(self) -> bool:
-        return has_global_model(self.strategy, self.sharing)
+        return self.plan.has_global_model and (
+            self.plan.server.evaluate_clients or has_nothing_else
+        )
 
     @property
     def client_splits(self) -> tuple[str, ...]:
         """On which each client scores the model that serves it; see `PersonalEvaluator`."""
-        return self.client_parts or (() if self.has_global_model else ("train",))
+        return self.client_parts or (() if self.plan.has_global_model else ("train",))
 
     @property
     def reads_client_data(self) -> bool:
         return self.asks_clients or bool(self.client_splits)
 
     def whole_model(self, parameters: Tensor, buffers: Buffers) -> tuple[Tensor, Buffers]:
-        return self.sharing.whole_model(parameters.to(self.model.layout.dtype), buffers)
+        return self.plan.sharing.whole_model(parameters.to(self.model.layout.dtype), buffers)
 
     def metric_names(self) -> set[str]:
         """Those that an evaluation may give."""
@@ -85,37 +77,49 @@ class Evaluator:
         names |= {
             f"{s}_{n}_{of}" for s in personal for n in _METRICS for of in ("mean", "worst_tenth")
         }
-        names |= {f"own_{name}" for name in names if self.strategy.own_models}
-        is_drawn = len(self.federation.start) <= _MOST_LOGGED_PARAMETERS
+        names |= {f"own_{name}" for name in names if self.plan.requirements.evaluates_own_models}
+        is_drawn = len(self.plan.federation.start) <= _MOST_LOGGED_PARAMETERS
         return names | ({"position", "positions"} if is_drawn else set())
 
     def is_owed(self, state: ServerState, nodes: Nodes) -> bool:
         """Whether devices have yet to evaluate this model, which they do while they train on it."""
-        is_due = state.round > 0 and self.settings.evaluates(state.round, self.rounds)
-        return is_due and nodes.are_devices and self.asks_clients and self.strategy.shares_model
+        is_due = state.round > 0 and self.plan.server.evaluates(state.round, self.plan.rounds)
+        return (
+            is_due
+            and nodes.are_devices
+            and self.asks_clients
+            and self.plan.requirements.shares_model
+        )
 
-    def evaluate(self, state: ServerState, nodes: Nodes | None) -> dict[str, float]:
-        if not self.has_global_model:
+    def evaluate(
+        self, state: ServerState, sampled: list[tuple[Tensor, Buffers]], nodes: Nodes | None
+    ) -> dict[str, float]:
+        """`sampled` has the models of the `sampled_clients`."""
+        if not self.plan.has_global_model:
             return {}
-        if nodes is not None and nodes.are_devices and state.round < self.rounds:
+        if nodes is not None and nodes.are_devices and state.round < self.plan.rounds:
             nodes = None  # see `is_owed`
-        own = [self._measure(*model, nodes) for model in self._sampled_models(state)]
+        own = [self._measure(*model, nodes) for model in sampled]
         means = {name: fmean(scores[name] for scores in own) for name in own[0]} if own else {}
-        if own and not self.strategy.shares_model:
+        if own and not self.plan.requirements.shares_model:
             return means
         shared = self._measure(state.model, state.buffers, nodes)
         return shared | {f"own_{name}": value for name, value in means.items()}
 
     def has_finite_losses(self, metrics: dict[str, float]) -> bool:
         """A metric of the user's may be undefined, which is no divergence."""
-        return all(math.isfinite(metrics[name]) for name in metrics.keys() & self.metric_names())
+        names = metrics.keys() & self.metric_names() - {"position", "positions"}
+        return all(math.isfinite(metrics[name]) for name in names)
 
-    def positions(self, state: ServerState) -> dict[str, Any]:
+    def positions(
+        self, state: ServerState, sampled: list[tuple[Tensor, Buffers]]
+    ) -> dict[str, Any]:
         """The parameters themselves, where there are so few that they can be drawn."""
-        if len(state.model) > _MOST_LOGGED_PARAMETERS or not self.sharing.is_whole:
+        if len(state.model) > _MOST_LOGGED_PARAMETERS or not self.plan.sharing.is_whole:
             return {}
-        own = [parameters.tolist() for parameters, _ in self._sampled_models(state)]
-        return {"position": state.model.tolist()} | ({"positions": own} if own else {})
+        own = [parameters.tolist() for parameters, _ in sampled]
+        shared = {"position": state.model.tolist()} if self.plan.requirements.sends_buffers else {}
+        return shared | ({"positions": own} if own else {})
 
     def surface(self, points: Tensor) -> Tensor:
         """An analytic objective's mean over the clients, at each of `points`."""
@@ -126,16 +130,14 @@ class Evaluator:
         return values / int(counts.sum())
 
     @cached_property
-    def _sample(self) -> list[int]:
-        with_data = self.federation.sizes.nonzero()[:, 0]
-        count = min(self.settings.evaluate_models, len(with_data))
-        chosen = choose(count, len(with_data), self.federation.seed, "evaluated models")
-        return with_data[chosen].tolist()
-
-    def _sampled_models(self, state: ServerState) -> list[tuple[Tensor, Buffers]]:
-        if not self.strategy.own_models:
-            return []
-        return [state.own_model(client) for client in self._sample]
+    def sampled_clients(self) -> Integers:
+        """Those whose own models are evaluated on the server's samples."""
+        if not (self.plan.requirements.evaluates_own_models and self.plan.has_global_model):
+            return np.empty(0, np.int64)
+        with_data = self.plan.federation.sizes.nonzero()[:, 0]
+        count = min(self.plan.server.evaluate_models, len(with_data))
+        chosen = choose(count, len(with_data), self.plan.federation.seed, "evaluated models")
+        return with_data[chosen].numpy()
 
     def _measure(
         self, parameters: Tensor, buffers: Buffers, nodes: Nodes | None

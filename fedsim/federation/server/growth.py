@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from fedsim.core.errors import InputError
+from fedsim.federation.requirements import Requirements
 from fedsim.federation.server.state import ServerState
 from fedsim.federation.strategy import Strategy
 
@@ -14,21 +15,23 @@ class Growth:
     share_of_samples: float
     """The earlier clients' shares of all, once the new one is counted."""
 
-    def applied(self, state: ServerState, initial: ServerState, strategy: Strategy) -> ServerState:
+    def applied(
+        self, state: ServerState, initial: ServerState, requirements: Requirements
+    ) -> ServerState:
         """The new client is in its initial state, so a mean over all moves toward that."""
-        if strategy._state_is_mean_over() is None:
+        if requirements.state_is_mean_over is None:
             return state
-        by_samples = strategy._state_is_mean_over() == "samples"
+        by_samples = requirements.state_is_mean_over == "samples"
         share = self.share_of_samples if by_samples else self.share_of_clients
         means = {n: initial.strategy[n].lerp(mean, share) for n, mean in state.strategy.items()}
         return replace(state, strategy=means)
 
 
-def require_room_to_grow(strategy: Strategy, initial: ServerState, keeps_state: bool) -> None:
-    """`keeps_state` says whether the strategy's clients do."""
-    is_known = strategy._state_is_mean_over() and type(strategy).__module__.startswith("fedsim.")
-    if initial.rows or (keeps_state and initial.strategy and not is_known):
+def require_room_to_grow(strategy: Strategy, initial: ServerState) -> None:
+    is_mean = Requirements.of(strategy).state_is_mean_over is not None
+    if initial.rows or (strategy.client_state(initial.model) and initial.strategy and not is_mean):
         raise InputError(
             "--start-with: this strategy's state on the server depends on who its clients are, so "
-            "it cannot take in a late one. Leave the option out, or choose another strategy."
+            "it cannot take in a late one. Leave the option out, or if that state is a mean of the "
+            "clients', say so in server_state_is_mean_over."
         )

@@ -4,9 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from torch import Tensor
+
 from fedsim.core.errors import RunError
 from fedsim.core.randomness import Integers
-from fedsim.federation.messages import Assignment, Broadcast, ClientScores, Scores
+from fedsim.federation.messages import Assignment, Broadcast, ClientRows, Scores
 from fedsim.federation.node.client_states import Snapshot
 from fedsim.federation.rounds import Dropped, Responses
 
@@ -42,7 +44,7 @@ class Nodes(ABC):
     def ask(
         self, title: str, questions: dict[int, bytes], quorum: int, is_sound: AnswerCheck
     ) -> tuple[dict[int, bytes], Dropped]:
-        """A step of a stage's own protocol: each client's `Stage.answer`, and who gave none."""
+        """A step of a stage's protocol: each client's `ClientHalf.answer`, and who gave none."""
 
     def own_metrics(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """Further entries for the last round's row of the metrics, and for this round's."""
@@ -58,8 +60,14 @@ class Nodes(ABC):
     @abstractmethod
     def score_clients(
         self, broadcast: Broadcast, assignment: Assignment, is_new: bool
-    ) -> list[ClientScores]:
+    ) -> list[ClientRows]:
         """With `is_new`, on the state behind the last responses, which is not yet committed."""
+
+    @abstractmethod
+    def client_models(
+        self, broadcast: Broadcast, assignment: Assignment, is_new: bool
+    ) -> dict[str, Tensor]:
+        """See `ClientModels`. Real devices do not hand theirs out."""
 
     @abstractmethod
     def changes(self) -> Iterator[Snapshot]:

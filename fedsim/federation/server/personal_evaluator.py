@@ -10,13 +10,11 @@ from torch import Tensor
 from fedsim.core.directions import direction_of
 from fedsim.core.tensor_groups import flatten, group
 from fedsim.data.samples import ClientData
-from fedsim.federation.messages import OWN_MODEL, Assignment, Broadcast, ClientScores, joined_scores
-from fedsim.federation.rounds import Schedule
+from fedsim.federation.messages import ClientRows, joined_rows
+from fedsim.federation.server.client_models import ClientModels
 from fedsim.federation.server.evaluator import PERSONAL_PREFIXES, Evaluator
 from fedsim.federation.server.nodes import Nodes
-from fedsim.federation.server.state import OWN_MODELS, ServerState
-from fedsim.federation.server.strategy_calls import StrategyCalls
-from fedsim.federation.strategy_kinds import AsyncStrategy, PersonalStrategy
+from fedsim.federation.server.state import ServerState
 from fedsim.training.tasks import added
 
 LATEST_SCORES = "fedsim.personal"
@@ -26,15 +24,15 @@ LATEST_SCORES = "fedsim.personal"
 @dataclass(frozen=True)
 class PersonalEvaluator:
     evaluator: Evaluator
-    calls: StrategyCalls
+    models: ClientModels
 
     def evaluate(
         self, state: ServerState, nodes: Nodes, is_new: bool
     ) -> tuple[dict[str, float], ServerState]:
         """The metrics, and the state with the clients' scores. See `Nodes.score_clients`."""
         evaluator = self.evaluator
-        are_busy = nodes.are_devices and isinstance(evaluator.strategy, AsyncStrategy)
-        if not evaluator.client_splits or (are_busy and state.round < evaluator.rounds):
+        are_busy = nodes.are_devices and evaluator.plan.requirements.is_asynchronous
+        if not evaluator.client_splits or (are_busy and state.round < evaluator.plan.rounds):
             return {}, state
         if evaluator.pooled_parts:
             scores = {
@@ -43,7 +41,8 @@ class PersonalEvaluator:
             found = {"clients": torch.arange(len(next(iter(scores.values()))["count"]))}
             found |= flatten(**scores)
         else:
-            found = joined_scores(nodes.score_clients(*self._instruct(state), is_new))
+            clients = np.flatnonzero(evaluator.plan.federation.sizes.numpy())
+            found = joined_rows(nodes.score_clients(*self.models.instruct(state, clients), is_new))
         metrics: dict[str, float] = {}
         for split in evaluator.client_splits:
             totals = group(found, split)
@@ -61,22 +60,7 @@ class PersonalEvaluator:
                 state = replace(state, stages=state.stages | {f"{LATEST_SCORES}/{name}": latest})
         return metrics, state
 
-    def _instruct(self, state: ServerState) -> tuple[Broadcast, Assignment]:
-        federation, strategy = self.evaluator.federation, self.evaluator.strategy
-        sizes, local, round = federation.sizes.numpy(), federation.settings, max(state.round, 1)
-        clients, lr = np.flatnonzero(sizes), local.rate(round, max(self.evaluator.rounds, 1))
-        epochs = local.epochs_of(sizes[clients])
-        state = state.copy().committed() if state.changed_rows else state
-        if isinstance(strategy, PersonalStrategy):
-            everyone = np.ones(len(clients), np.bool_)
-            schedule = Schedule(replace(state, round=round - 1), lr, clients, epochs, everyone)
-            return self.calls.instruct(self.calls.view(schedule), schedule)
-        own = {OWN_MODEL: state.rows[OWN_MODELS][clients]} if strategy.own_models else {}
-        floats = None if state.own_floats is None else state.own_floats[clients]
-        broadcast = Broadcast(state.model.to(federation.layout.dtype), state.buffers, {})
-        return broadcast, Assignment(round, lr, clients, epochs, own, floats)
-
-    def _of_pooled(self, state: ServerState, part: ClientData) -> ClientScores:
+    def _of_pooled(self, state: ServerState, part: ClientData) -> ClientRows:
         """Pooled data has no clients to ask."""
         model, backend = (
             self.evaluator.whole_model(state.model, state.buffers),
@@ -96,7 +80,7 @@ def worst_tenth(metric: str, values: Tensor) -> float:
     return float(ordered[: math.ceil(len(values) / 10)].mean())
 
 
-def _headline(totals: ClientScores) -> tuple[str, Tensor]:
+def _headline(totals: ClientRows) -> tuple[str, Tensor]:
     """Each client's accuracy, or else its error or its loss."""
     if "accuracy" not in totals and "squared_error" in totals:
         return "rmse", (totals["squared_error"] / totals["count"]).sqrt()

@@ -21,12 +21,12 @@ _OF_DEVICES = ("participants", "device_metrics", "unevaluated")
 class RoundLog:
     def __init__(self, coordinator: Coordinator) -> None:
         self._scheduler = coordinator.scheduler
-        self._hides_cohort = coordinator.gate.hides_cohort
-        self._logs_clients = coordinator.evaluator.settings.log_clients
+        self._hides_cohort = coordinator.hides_cohort
+        self._logs_clients = coordinator.plan.server.log_clients
         self._reserved = {*_OCCASIONAL, *_OF_DEVICES, *coordinator.evaluator.metric_names()}
         self._reserved.update(coordinator.scheduler.occasional_metrics)
-        for stage in coordinator.stages:
-            self._reserved.update(stage.occasional_metrics)
+        for half in coordinator.halves:
+            self._reserved.update(half.occasional_metrics)
         self._renamed: set[str] = set()
 
     def row(self, result: RoundResult, seconds: float) -> dict[str, Any]:

@@ -6,20 +6,25 @@ import torch
 from torch import Tensor
 
 from fedsim.core.errors import InputError
-from fedsim.federation.messages import Assignment, Broadcast
+from fedsim.core.randomness import seeded
+from fedsim.federation.messages import Assignment, Broadcast, Report
+from fedsim.federation.plan import Plan
 from fedsim.federation.replies import Replies
-from fedsim.federation.rounds import Schedule
+from fedsim.federation.rounds import Outcome, RoundResult, Schedule
+from fedsim.federation.server.buffers import each_clients_floats, merged_buffers
 from fedsim.federation.server.state import OWN_MODELS, ServerState
-from fedsim.federation.stages.gate import Gate
 from fedsim.federation.strategy import Aggregate, Federation, Server, Strategy, Tensors
 from fedsim.federation.validation import named_tensors, require_kind, require_storable
+from fedsim.training.layout import Buffers
 
 
 class StrategyCalls:
-    def __init__(self, strategy: Strategy, federation: Federation, gate: Gate) -> None:
-        self._strategy = strategy
-        self._original = federation
-        self._gate = gate
+    """Under privacy a subclass narrows what the strategy is shown."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self._strategy = plan.strategy
+        self._original = plan.federation
         self._copy: Federation | None = None
 
     def check(self) -> dict[str, str]:
@@ -29,12 +34,13 @@ class StrategyCalls:
             raise TypeError("check must return a dictionary of lines for the summary, or {}")
         return notes
 
-    def initial_state(self) -> tuple[Tensors, Tensors]:
-        """What the strategy declares for the server: its state, and its rows."""
+    def initial_state(self, buffers: Buffers) -> ServerState:
         strategy, start = self._strategy, self._original.start
         population, own_start = len(self._original.sizes), start.to(self._original.layout.dtype)
-        state = named_tensors(strategy.server_state(self._federation()), "server_state")
-        rows = named_tensors(strategy.server_rows(self._federation()), "server_rows", population)
+        with seeded(self._original.seed, "server", 0):
+            state = named_tensors(strategy.server_state(self._federation()), "server_state")
+            rows = strategy.server_rows(self._federation())
+        rows = named_tensors(rows, "server_rows", population)
         named_tensors(strategy.client_state(own_start.clone()), "client_state")
         named_tensors(strategy.client_buffer_state(self._original.buffers), "client_buffer_state")
         if strategy.own_models and rows.get(OWN_MODELS, start).shape[1:] != start.shape:
@@ -43,12 +49,8 @@ class StrategyCalls:
                 f'"models", of shape [{population}, {len(start)}], and aggregate renews them in '
                 "Aggregate.rows. Add those, or remove own_models."
             )
-        if not strategy.shares_model and not strategy.own_models:
-            raise InputError(
-                "strategy.name: with shares_model = False the metrics are those of the clients' "
-                "own models, which needs own_models = True. Set that, or remove shares_model."
-            )
-        return state, rows
+        own_floats = buffers.floats.repeat(population, 1) if strategy.own_models else None
+        return ServerState(0, start, buffers, state, rows, own_floats)
 
     def view(self, schedule: Schedule) -> Server:
         return Server(
@@ -68,7 +70,7 @@ class StrategyCalls:
         def for_nodes(tensors: Tensors) -> Tensors:
             return {n: t.to(dtype) if t.is_floating_point() else t for n, t in tensors.items()}
 
-        addressed, extras = for_nodes(self._address(server)), for_nodes(self._broadcast(server))
+        addressed, extras = for_nodes(self._addressed(server)), for_nodes(self._broadcast(server))
         own_floats = None if start.own_floats is None else start.own_floats[cohort]
         assignment = Assignment(
             server.round, server.lr, cohort, schedule.epochs, addressed, own_floats, schedule.timing
@@ -77,51 +79,85 @@ class StrategyCalls:
             assignment = assignment.select(schedule.online.nonzero()[0])
         return Broadcast(start.model.to(dtype), start.buffers, extras), assignment
 
-    def _address(self, server: Server) -> Tensors:
+    def replies(self, reports: list[Report], round: int) -> Replies:
+        return Replies(reports, self._original.total_samples)
+
+    def aggregate(self, server: Server, result: RoundResult) -> RoundResult:
+        """With the state that the strategy makes of the responses."""
+        before, responses, layout = result.state, result.responses, self._original.layout
+        replies = self.replies(responses.reports, server.round)
+        aggregate = self._strategy.aggregate(self._shown_server(server), replies)
+        aggregate = _checked(aggregate, replies, before)
+        model = aggregate.model.detach()
+        if aggregate.buffers is None:
+            buffers = self._buffers(result, model)
+        else:
+            buffers = layout.buffers_from(aggregate.buffers.reshape(-1))
+        after = replace(
+            before,
+            model=model.double(),
+            buffers=buffers,
+            strategy=before.strategy | aggregate.keep,
+            changed=torch.from_numpy(responses.accepted),
+            changed_rows={n: v.detach().to(before.rows[n]) for n, v in aggregate.rows.items()},
+            changed_floats=None if before.own_floats is None else each_clients_floats(responses),
+        )
+        is_finite = model.to(layout.dtype).sum().isfinite()
+        outcome = Outcome.UPDATED if is_finite else Outcome.MODEL_NOT_FINITE
+        return replace(result, outcome=outcome, state=after, strategy_log=aggregate.log)
+
+    def _buffers(self, result: RoundResult, parameters: Tensor) -> Buffers:
+        """Those of the new model, which has these parameters."""
+        return merged_buffers(result.state.buffers, result.responses, self.plan.requirements)
+
+    def _shown_federation(self, federation: Federation) -> Federation:
+        return federation
+
+    def _shown_server(self, server: Server) -> Server:
+        """What `Strategy.broadcast` and `Strategy.aggregate` get."""
+        return server
+
+    def _addressed(self, server: Server) -> Tensors:
         if type(self._strategy).address is Strategy.address:
             return {}
-
-        def checked(shown: Server) -> Tensors:
-            clients = shown.clients.clone()
-            addressed = self._strategy.address(shown)
-            _require_unchanged(shown.clients, clients)
-            return named_tensors(addressed, "address", len(clients))
-
-        return self._gate.address(checked, server)
+        clients = server.clients.clone()
+        addressed = self._strategy.address(server)
+        _require_unchanged(server.clients, clients)
+        return named_tensors(addressed, "address", len(clients))
 
     def _broadcast(self, server: Server) -> Tensors:
         clients = server.clients.clone()
-        extras = self._strategy.broadcast(self._gate.server(server))
+        extras = self._strategy.broadcast(self._shown_server(server))
         _require_unchanged(server.clients, clients)
         return named_tensors(extras, "broadcast")
-
-    def aggregate(self, server: Server, replies: Replies, before: ServerState) -> Aggregate:
-        result = self._strategy.aggregate(self._gate.server(server), replies)
-        require_kind(result, Aggregate, "aggregate")
-        if result.model.shape != before.model.shape:
-            raise ValueError(
-                f"Aggregate.model has the shape {list(result.model.shape)}, and must have "
-                f"{list(before.model.shape)}"
-            )
-        keep = named_tensors(result.keep, "Aggregate.keep")
-        rows = named_tensors(result.rows, "Aggregate.rows")
-        for name, values in rows.items():
-            declared = before.rows.get(name)
-            if declared is None or values.shape != (len(replies), *declared.shape[1:]):
-                raise ValueError(
-                    f"Aggregate.rows['{name}'] has the shape {list(values.shape)}. It must have a "
-                    "row for each reply, like those that server_rows declares"
-                )
-            require_storable(values, declared, f"Aggregate.rows['{name}']")
-        log = {name: _number(name, value) for name, value in result.log.items()}
-        return Aggregate(result.model, keep, {**log}, rows, result.buffers)
 
     def _federation(self) -> Federation:
         """Copied anew only once the strategy has changed it, since `sizes` may be long."""
         if self._copy is None or self._copy.start._version or self._copy.sizes._version:
             start, sizes = self._original.start.clone(), self._original.sizes.clone()
-            self._copy = self._gate.federation(replace(self._original, start=start, sizes=sizes))
+            self._copy = self._shown_federation(replace(self._original, start=start, sizes=sizes))
         return self._copy
+
+
+def _checked(result: Aggregate, replies: Replies, before: ServerState) -> Aggregate:
+    require_kind(result, Aggregate, "aggregate")
+    if result.model.shape != before.model.shape:
+        raise ValueError(
+            f"Aggregate.model has the shape {list(result.model.shape)}, and must have "
+            f"{list(before.model.shape)}"
+        )
+    keep = named_tensors(result.keep, "Aggregate.keep")
+    rows = named_tensors(result.rows, "Aggregate.rows")
+    for name, values in rows.items():
+        declared = before.rows.get(name)
+        if declared is None or values.shape != (len(replies), *declared.shape[1:]):
+            raise ValueError(
+                f"Aggregate.rows['{name}'] has the shape {list(values.shape)}. It must have a "
+                "row for each reply, like those that server_rows declares"
+            )
+        require_storable(values, declared, f"Aggregate.rows['{name}']")
+    log = {name: _number(name, value) for name, value in result.log.items()}
+    return Aggregate(result.model, keep, {**log}, rows, result.buffers)
 
 
 def _require_unchanged(clients: Tensor, cohort: Tensor) -> None:

@@ -1,39 +1,36 @@
-"""The interface of a stage, and what passes through one."""
+"""A stage: something that happens to updates between local training and the strategy's server.
 
-from collections.abc import Callable
+A `Stage` is plain settings, from which the server and each node build their own half. Simulated
+nodes and real devices build theirs by the same call, so a stage runs on both. A client's update
+passes the client halves in the stages' order, and the server halves in the opposite order.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
 from torch import Tensor
 
+from fedsim.core.noise import NoiseSource
 from fedsim.core.randomness import Integers
+from fedsim.federation.cohort import Cohort, Descent
 from fedsim.federation.messages import Assignment, Broadcast, Report
-from fedsim.federation.rounds import Responses, RoundResult
+from fedsim.federation.plan import Plan
+from fedsim.federation.rounds import Responses, RoundResult, Schedule
+from fedsim.federation.schedulers.base import Scheduler
+from fedsim.federation.server.evaluator import Evaluator
 from fedsim.federation.server.nodes import Nodes
-from fedsim.training.local_training import LocalTraining, Procedure
-from fedsim.training.objective import Terms
+from fedsim.federation.server.strategy_calls import StrategyCalls
+from fedsim.federation.strategy import Update
+from fedsim.training.backends.private.mechanism import DPSGD
+from fedsim.training.layout import Layout
+from fedsim.training.local_training import LocalTraining
 
-Gather = Callable[[Broadcast, Assignment], Responses]
-
-
-@dataclass(frozen=True)
-class Descent:
-    """One call of `Cohort.descend` or `Cohort.train`."""
-
-    training: LocalTraining
-    start: Tensor
-    """`[clients, P]`."""
-    terms: Terms
-    tolerance: Tensor | None
-    procedure: Procedure
-
-    @property
-    def can_be_replayed(self) -> bool:
-        """Whether it is the scenario's own training of the whole model, whatever its terms."""
-        procedure, is_whole = self.procedure, self.training.trainer.sharing.is_whole
-        is_usual = procedure.part is None and procedure.buffers is None
-        return is_whole and is_usual and not procedure.runs_own_code
+StageTerms = dict[str, Any]
+"""What a server half tells its client halves before round 1: tensors, and values of JSON."""
+Exchange = Callable[[Broadcast, Assignment], Responses]
 
 
 @dataclass(frozen=True)
@@ -50,7 +47,7 @@ class Outgoing:
     log: dict[str, Tensor] = field(default_factory=dict)
     """The strategy's own numbers."""
     work: dict[str, Tensor] = field(default_factory=dict)
-    """The engine's: the counts of work, and the training loss."""
+    """The engine's numbers: the counts of work, and the training loss."""
     floats: Tensor | None = None
     """The float buffers after training."""
     integers: Tensor | None = None
@@ -61,50 +58,54 @@ class Outgoing:
 
 
 @dataclass(frozen=True)
-class TrialRound:
-    """What a few steps before round 1 showed of the strategy."""
+class Restrictions:
+    """What privacy asks of a node beside its training replies. The default asks nothing."""
 
-    model_sized: tuple[str, ...]
-    """Its messages that have the model's size and type."""
-    withheld_logs: list[str]
-    mixes_clients: bool
-    """Whether a client's message depends on those that train with it; tried only under privacy."""
+    dp_sgd: DPSGD | None = None
+    """The mechanism under which all local training must run."""
+    isolates_clients: bool = False
+    """Whether the strategy must train one client at a time."""
+    answers_polls: bool = True
+    gives_scores: bool = True
+    describes_training: bool = True
+    """A node's words on how it trains may quote an error, and so its data."""
 
 
-class Stage:
-    """Each hook is called on the stages in their order, and by default does nothing."""
+@dataclass(frozen=True)
+class Site:
+    """Where a client half runs."""
 
-    occasional_metrics: ClassVar[tuple[str, ...]] = ()
-    """The names that it writes in only some rounds, which a strategy's log must not take."""
-    needs_single_updates: ClassVar[bool] = False
-    """Whether `encode_report` or `receive` reads `Report.singles`."""
+    layout: Layout
+    """Of the shared part of the model."""
+    seed: int
+    population: int
+    noise: NoiseSource
+    evaluates: bool
+    """Whether the node is asked for metrics on its samples."""
+    device_folder: Path | None = None
+    """Where a real device keeps this run's files. A simulated node has none."""
+    may_record_samples: bool = True
 
     @property
-    def needs_true_updates(self) -> str:
-        """What of the scenario would be wrong if `receive` replaced an update, if anything."""
-        return ""
+    def is_real(self) -> bool:
+        """A real device must not believe the server's terms, which its owner has not seen."""
+        return self.device_folder is not None
 
-    def adapted(self, trial: TrialRound) -> "Stage":
-        """The stage to run with. It is sent to the nodes, so it must hold no open file."""
-        return self
 
-    def notes(self) -> dict[str, str]:
-        """Lines for the start-up summary."""
-        return {}
+class ClientHalf:
+    """By default each hook does nothing. Several threads may call them at once."""
 
-    # The client half.
-
-    def on_node(self) -> "Stage":
-        """The stage that one node runs, if it keeps anything of its own."""
-        return self
-
-    def answer(self, client: int, question: bytes) -> bytes:
-        """A client's answer to `Nodes.ask`. Only the last of the stages is asked."""
-        raise NotImplementedError
+    restrictions = Restrictions()
+    needs_single_updates = False
+    """Whether `encode_report` or the server half reads `Report.singles`."""
 
     def client_state(self, start: Tensor) -> dict[str, Tensor]:
-        """Stored with the strategy's own, under names that start with "fedsim."."""
+        """Stored with the strategy's own state, under names that start with "fedsim."."""
         return {}
+
+    def train(self, inner: Callable[[Cohort], Update], cohort: Cohort) -> Update:
+        """Run the strategy's `train` by calling `inner`."""
+        return inner(cohort)
 
     def after_descent(self, descent: Descent, result: Tensor) -> Tensor:
         """What the strategy gets in place of `result`, `[clients, P]`, which may be changed.
@@ -118,34 +119,89 @@ class Stage:
         return outgoing
 
     def encode_report(self, report: Report, broadcast: Broadcast) -> Report:
-        """What a node sends, once it has accumulated its chunks."""
+        """What a node sends, once it has added up its chunks."""
         return report
 
-    # The server half.
+    def answer(self, client: int, question: bytes) -> bytes | None:
+        """A client's answer to `Nodes.ask`, if this stage has a protocol."""
+        return None
+
+
+@dataclass(frozen=True)
+class TrialRound:
+    """What a few steps before round 1 showed of the strategy."""
+
+    model_sized: tuple[str, ...]
+    """Its messages that have the model's size and type."""
+    withheld_logs: list[str]
+    mixes_clients: bool
+    """Whether a client's message depends on those that train with it; tried only under privacy."""
+
+
+class ServerHalf:
+    """By default each hook does nothing."""
+
+    occasional_metrics: ClassVar[tuple[str, ...]] = ()
+    """The names that it writes in only some rounds, which a strategy's log must not take."""
+    hides_cohort = False
+    """Whether the metrics must leave out all that shows how many clients took part."""
+
+    # Before and after the rounds.
+
+    def terms(self, trial: TrialRound | None) -> StageTerms:
+        """Asked first for the trial round, and then again with what that showed."""
+        return {}
+
+    def notes(self) -> dict[str, str]:
+        """Lines for the start-up summary."""
+        return {}
 
     def open(self, folder: Path) -> None:
         """Take up its files in the run folder."""
 
-    def begin_round(self, round: int, clients: Integers) -> None:
-        """Before these clients are given their work, and again if the round is repeated."""
+    def summary(self) -> dict[str, Any]:
+        """Entries for summary.json."""
+        return {}
 
-    def gather(
-        self, inner: Gather, nodes: Nodes, broadcast: Broadcast, assignment: Assignment
+    # In a round.
+
+    def strategy_calls(self, usual: StrategyCalls) -> StrategyCalls:
+        """What calls the strategy on the server, and so decides what it sees."""
+        return usual
+
+    def exchange(
+        self,
+        inner: Exchange,
+        schedule: Schedule,
+        nodes: Nodes,
+        broadcast: Broadcast,
+        assignment: Assignment,
     ) -> Responses:
-        """Hand out the work by calling `inner`, with any exchanges of its own around that."""
+        """Hand out the work by calling `inner`, and return what counts as having arrived.
+
+        A round that is repeated calls this again.
+        """
         return inner(broadcast, assignment)
 
     def decode(self, report: Report, trial: Report, model: Tensor) -> Report:
-        """Undo `encode_report` on a device's report, which should then look like `trial`."""
+        """Undo `encode_report` on a real device's report, which should then look like `trial`."""
         return report
-
-    def receive(self, responses: Responses, model: Tensor) -> Responses:
-        """What the server takes to have arrived."""
-        return responses
 
     def end_round(self, result: RoundResult) -> RoundResult:
         return result
 
-    def summary(self) -> dict[str, Any]:
-        """Entries for summary.json."""
-        return {}
+
+class Stage(ABC):
+    """It is sent to simulated nodes, and a device builds it anew from the scenario's sections."""
+
+    @abstractmethod
+    def client_half(self, terms: StageTerms, site: Site) -> ClientHalf: ...
+
+    def server_half(self, plan: Plan, scheduler: Scheduler, evaluator: Evaluator) -> ServerHalf:
+        """Raise `InputError` if the stage cannot run under this plan."""
+        return ServerHalf()
+
+
+def restrictions_of(halves: Sequence[ClientHalf]) -> Restrictions:
+    asked = (half.restrictions for half in halves if half.restrictions != Restrictions())
+    return next(asked, Restrictions())

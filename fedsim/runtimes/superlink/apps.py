@@ -6,6 +6,7 @@ A device runs only apps whose digest its owner has listed.
 import hashlib
 import math
 import re
+import tomllib
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,15 +15,19 @@ from typing import Any
 import tomli_w
 
 from fedsim.core.errors import InputError
+from fedsim.core.options import dotted
 from fedsim.data.spec import DataSpec
 from fedsim.federation.node.setup import NodeSetup
-from fedsim.federation.stages.privacy.mechanism import Mechanism
 from fedsim.runtimes.superlink.portable import Files, portable
 
 SECTIONS, SPEC = "app.toml", "data-spec.json"
 
 _NAME = re.compile(r"(\w+/)*\w[\w .-]*\.py|app\.toml|data-spec\.json")
 _MOST_BYTES = 16 * 2**20
+# Of these, privacy is in the app in a form of its own, and the others need no consent.
+_BUILT_IN_STAGES = "adversary", "privacy", "compression", "record", "secure"
+# The device puts its own path there, and an owner should see what protects the data.
+_ALWAYS_STATED = {"data.path", "privacy.clip_norm", "privacy.noise_at", "privacy.buffers"}
 
 
 @dataclass(frozen=True)
@@ -30,11 +35,10 @@ class Blueprint:
     """What another process needs, beside a `NodeSetup`'s tensors, to build that node from files."""
 
     document: dict[str, Any]
+    keys_at_default: set[str]
     spec: DataSpec
-    evaluates: bool
-    """Whether nodes are asked for metrics on their samples."""
     holds_out: bool
-    """Whether they keep test samples, because the server has none."""
+    """Whether the nodes keep test samples, because the server has none."""
 
 
 @dataclass(frozen=True)
@@ -48,29 +52,52 @@ class App:
             raise InputError("An app holds at most 16 MB. Install large code as a package.")
 
     @classmethod
-    def of(cls, blueprint: Blueprint, setup: NodeSetup) -> "App":
+    def of(cls, blueprint: Blueprint, setup: NodeSetup, approved: "App | None" = None) -> "App":
+        """Defaults are left out, so that a new option changes no digest.
+
+        If the app that devices have `approved` says the same in more words, that one is returned.
+        """
         document = blueprint.document
         if blueprint.spec.kind == "objective" or "risk_client" in document.get("privacy", {}):
             raise InputError(
                 'Analytic objectives and the risk estimate run only on "local" and "ray". Set '
                 "runtime.kind to one of those."
             )
-        sections = {name: document[name] for name in ("data", "selection", "model", "strategy")}
+        plugins = [name for name in setup.stages if name not in _BUILT_IN_STAGES]
+        names = "data", "selection", "model", "strategy", *plugins
+        sections = {name: document[name] for name in names}
         if str(sections["data"]["name"]).startswith("python:"):
             augment = sections.pop("data").get("augment")  # the samples come as a share
             sections |= {"data": {"augment": augment}} if augment else {}
-        for stage in setup.stages:
-            if isinstance(stage, Mechanism):
-                sections["privacy"] = _privacy(document["privacy"], stage)
+        if "privacy" in document:
+            noise = setup.terms["privacy"]["noise_multiplier"]
+            sections["privacy"] = _privacy(document["privacy"], noise)
         sections, files = portable(sections, code_only=True)
-        sections["device"] = {"evaluates": blueprint.evaluates, "holds_out": blueprint.holds_out}
+        sections["device"] = {"evaluates": setup.evaluates, "holds_out": blueprint.holds_out}
         shares = (f"{split}_fraction" for split in ("test", "validation"))
         if parts := {
             key: document["partition"][key] for key in shares if document["partition"][key]
         }:
             sections["partition"] = parts
-        spec = blueprint.spec.model_dump_json(indent=1)
-        return cls(files | {SECTIONS: tomli_w.dumps(sections).encode(), SPEC: spec.encode()})
+        optional = blueprint.keys_at_default - _ALWAYS_STATED
+        brief = {
+            name: {key: value for key, value in table.items() if f"{name}.{key}" not in optional}
+            for name, table in sections.items()
+        }
+        spec = blueprint.spec.model_dump_json(indent=1, exclude_defaults=True)
+        app = cls(files | {SECTIONS: tomli_w.dumps(brief).encode(), SPEC: spec.encode()})
+        return approved if approved and approved._spells_out(app, sections) else app
+
+    def _spells_out(self, brief: "App", full: dict[str, Any]) -> bool:
+        """Whether it is `brief` but for stating some of the defaults, which `full` has."""
+        if any(
+            self.files.get(n) != brief.files.get(n)
+            for n in {*self.files, *brief.files} - {SECTIONS, SPEC}
+        ):
+            return False
+        own, stated = (dotted(tomllib.loads(app.files[SECTIONS].decode())) for app in (self, brief))
+        specs = [DataSpec.model_validate_json(app.files[SPEC]) for app in (self, brief)]
+        return specs[0] == specs[1] and stated.items() <= own.items() <= dotted(full).items()
 
     @classmethod
     def read(cls, folder: Path) -> "App":
@@ -83,11 +110,10 @@ class App:
         return hashlib.sha256("".join(lines).encode()).hexdigest()
 
 
-def _privacy(section: dict[str, Any], mechanism: Mechanism) -> dict[str, Any]:
+def _privacy(section: dict[str, Any], noise: float) -> dict[str, Any]:
     """With the noise itself in place of a target, rounded up so that all machines agree on it."""
-    noise = mechanism.noise_multiplier if mechanism.on_client else 0.0
+    noise = noise if section["noise_at"] == "client" else 0.0
     if "epsilon" in section:
         noise = math.ceil(noise * 1e9) / 1e9
-    kept = {key: section[key] for key in ("clip_norm", "noise_at", "buffers")}
-    kept |= {"unit": "sample"} if mechanism.for_samples else {}  # released digests have no unit
+    kept = {key: section[key] for key in ("clip_norm", "noise_at", "buffers", "unit")}
     return kept | {"noise_multiplier": noise}

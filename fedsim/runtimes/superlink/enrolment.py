@@ -18,9 +18,8 @@ from fedsim.core.randomness import Integers
 from fedsim.core.tensor_groups import flatten, group
 from fedsim.federation.messages import from_record, to_record
 from fedsim.federation.node.setup import NodeSetup
-from fedsim.federation.stages.compression.compressor import Compressor
-from fedsim.federation.stages.privacy.mechanism import Mechanism
-from fedsim.federation.stages.recording.recorder import Recorder
+from fedsim.federation.stages.base import StageTerms
+from fedsim.federation.stages.recording.settings import RecordSettings
 from fedsim.runtimes.superlink.apps import App, Blueprint
 from fedsim.training.layout import Buffers
 from fedsim.training.settings import ClientSettings
@@ -41,23 +40,21 @@ def frozen_checksum(module: nn.Module) -> int:
     return value
 
 
-class Terms(BaseModel):
+class RunTerms(BaseModel):
     """What the server may choose without the owner's consent."""
 
     run: str = Field(pattern=r"^[0-9a-f]{32}$")
     seed: int = Field(ge=0, lt=2**63)
     client: ClientSettings
-    recorded: dict[int, set[int]]
-    truth: bool
-    codec: dict[str, Any] | None
-    fed_back: tuple[str, ...]
+    compression: dict[str, Any] | None
+    record: RecordSettings | None
+    secure_aggregation: bool
+    stages: dict[str, StageTerms]
+    """Without their tensors."""
     frozen: int
     population: NonNegativeInt
     simulated: dict[str, Any]
     """Sections that only a simulated device follows."""
-    secure_aggregation: bool = False
-    format: int = 1
-    """That of the run's folder. A server of format 1 does not say."""
     simulated_noise: SeededNoise | SecretNoise = FRESH_NOISE
     """Only a simulated device draws from it."""
 
@@ -65,40 +62,51 @@ class Terms(BaseModel):
 @dataclass(frozen=True)
 class Enrolment:
     app: App
-    terms: Terms
+    terms: RunTerms
     start: Tensor
     buffers: Buffers
-    noise_scales: Tensor
+    stage_tensors: dict[str, Tensor]
+    """As "STAGE/NAME"."""
     clients: Integers
 
+    @property
+    def stage_terms(self) -> dict[str, StageTerms]:
+        stated = self.terms.stages.items()
+        return {name: terms | group(self.stage_tensors, name) for name, terms in stated}
+
     @classmethod
-    def of(cls, blueprint: Blueprint, setup: NodeSetup, run: str) -> "Enrolment":
-        recorder = next((s for s in setup.stages if isinstance(s, Recorder)), Recorder({}, False))
-        compressor = next((s for s in setup.stages if isinstance(s, Compressor)), None)
-        mechanism = next((s for s in setup.stages if isinstance(s, Mechanism)), None)
-        scales = mechanism.scales if mechanism else torch.ones(1)
+    def of(
+        cls, blueprint: Blueprint, setup: NodeSetup, run: str, approved: App | None = None
+    ) -> "Enrolment":
+        plain: dict[str, StageTerms] = {name: {} for name in setup.terms}
+        tensors: dict[str, Tensor] = {}
+        for name, own in setup.terms.items():
+            for key, value in own.items():
+                if isinstance(value, Tensor):
+                    tensors[f"{name}/{key}"] = value
+                else:
+                    plain[name][key] = value
         runtime = {
             key: blueprint.document["runtime"][key]
             for key in ("device", "backend", "state_megabytes")
         }
         simulated = {"adversary": blueprint.document["adversary"], "runtime": runtime}
-        terms = Terms(
+        terms = RunTerms(
             run=run,
             seed=setup.seed,
             client=setup.settings,
-            recorded=recorder.plan,
-            truth=recorder.truth,
-            codec=blueprint.document["compression"] if compressor else None,
-            fed_back=compressor.fed_back if compressor else (),
+            compression=blueprint.document.get("compression"),
+            record=blueprint.document.get("record"),
+            stages=plain,
             frozen=frozen_checksum(setup.model.module),
             population=len(setup.data.clients),
             simulated=simulated,
             secure_aggregation=blueprint.document["server"]["secure_aggregation"],
-            format=setup.format,
-            simulated_noise=mechanism.source if mechanism else FRESH_NOISE,
+            simulated_noise=setup.noise,
         )
         start, buffers = setup.model.read()
-        return cls(App.of(blueprint, setup), terms, start, buffers, scales, np.empty(0, np.int64))
+        app = App.of(blueprint, setup, approved)
+        return cls(app, terms, start, buffers, tensors, np.empty(0, np.int64))
 
     def reading_the_data(self, document: dict[str, Any]) -> "Enrolment":
         """For simulated devices on this machine, whose samples no share file can hold."""
@@ -116,8 +124,10 @@ class Enrolment:
 
     def attach(self, content: RecordDict) -> RecordDict:
         files = {name: _as_tensor(text) for name, text in self.app.files.items()}
-        values: dict[str, Any] = flatten(file=files, buffer=self.buffers._asdict())
-        values |= {"start": self.start, "scales": self.noise_scales, "clients": self.clients}
+        values: dict[str, Any] = flatten(
+            file=files, stage=self.stage_tensors, buffer=self.buffers._asdict()
+        )
+        values |= {"start": self.start, "clients": self.clients}
         values["terms"] = _as_tensor(self.terms.model_dump_json().encode())
         content[RECORD] = to_record(values)
         content["versions"] = ConfigRecord({"server": versions()})
@@ -128,10 +138,10 @@ class Enrolment:
         values = from_record(content, RECORD)
         return cls(
             App({name: text.numpy().tobytes() for name, text in group(values, "file").items()}),
-            Terms.model_validate_json(values["terms"].numpy().tobytes()),
+            RunTerms.model_validate_json(values["terms"].numpy().tobytes()),
             values["start"],
             Buffers(**group(values, "buffer")),
-            values["scales"],
+            group(values, "stage"),
             values["clients"].numpy(),
         )
 

@@ -102,8 +102,8 @@ def perturbed(weights: Tensor) -> Tensor:
 
 
 @torch.enable_grad()
-def find_traits(original: ModuleWithLoss, examples: SampleStore, may_hash: bool = True) -> Traits:
-    """Probe with a batch of an even size, at least four. `may_hash` allows `has_hashed_dropout`."""
+def find_traits(original: ModuleWithLoss, examples: SampleStore) -> Traits:
+    """Probe with a batch of an even size, at least four."""
     probe, size, half = original.copy(), len(examples), len(examples) // 2
     batch, halves = examples.whole(), (examples[:half].whole(), examples[half:].whole())
     trainable = {name_of(n): p for n, p in probe.named_parameters() if p.requires_grad}
@@ -155,7 +155,7 @@ def find_traits(original: ModuleWithLoss, examples: SampleStore, may_hash: bool 
         side_effect=side_effect,
         may_branch=not names.isdisjoint(_VALUE_READERS),
         draws_random_numbers=draws,
-        has_hashed_dropout=may_hash and is_dropout and is_seen_whole,
+        has_hashed_dropout=is_dropout and is_seen_whole,
         mixes_examples=normalises or bool(changes) or not independent,
         reads_batch_size=bool(names & _SIZE_READERS) and is_users,
         same_in_both_modes=same_passes and not (changes or draws),

@@ -12,15 +12,25 @@ from fedsim.core.options import Options
 from fedsim.core.randomness import Integers, choose
 from fedsim.data.samples import SampleStore
 from fedsim.data.spec import DataSpec
-from fedsim.federation.stages.base import Descent, Stage
+from fedsim.federation.cohort import Descent
+from fedsim.federation.plan import Plan
+from fedsim.federation.schedulers.base import Scheduler
+from fedsim.federation.server.evaluator import Evaluator
+from fedsim.federation.stages.base import ClientHalf, ServerHalf, Site, Stage, StageTerms
 from fedsim.training.local_training import LocalTraining
 
 
-class Adversary(Options):
+class Adversary(Options, Stage):
     """Every client is honest."""
 
     def controlled(self, population: int, seed: int) -> "ByzantineClients":
         return ByzantineClients(self, np.empty(0, np.int64))
+
+    def server_half(self, plan: Plan, scheduler: Scheduler, evaluator: Evaluator) -> ServerHalf:
+        return self.controlled(len(plan.federation.sizes), plan.federation.seed)
+
+    def client_half(self, terms: StageTerms, site: Site) -> ClientHalf:
+        return self.controlled(site.population, site.seed)
 
     def targets(self, honest: Tensor, spec: DataSpec) -> Tensor:
         return honest
@@ -83,26 +93,16 @@ class Noise(Byzantine):
 
 
 @dataclass(frozen=True)
-class ByzantineClients(Stage):
+class ByzantineClients(ClientHalf, ServerHalf):
     """An adversary, and the clients that it controls in this run."""
 
     adversary: Adversary
     clients: Integers
 
-    @property
-    def stages(self) -> list[Stage]:
-        return [self] if len(self.clients) else []
-
     def notes(self) -> dict[str, str]:
         if not len(self.clients):
             return {}
         return {"Byzantine": f"client {abridge(self.clients, limit=10)}"}
-
-    def check(self, updates: int, later: list[Stage]) -> None:
-        """Raise `InputError` if the attack cannot go with these other stages.
-
-        A round has so many `updates`.
-        """
 
     def poison(self, samples: SampleStore, owners: Integers, spec: DataSpec) -> SampleStore:
         if not len(self.clients):

@@ -14,10 +14,11 @@ from torch import Tensor
 
 from fedsim.core.errors import InputError
 from fedsim.core.randomness import Integers
-from fedsim.federation.messages import Report
-from fedsim.federation.rounds import Responses
+from fedsim.federation.messages import Assignment, Broadcast, Report
+from fedsim.federation.rounds import Responses, Schedule
+from fedsim.federation.server.nodes import Nodes
 from fedsim.federation.stages.adversary.byzantine import Byzantine, ByzantineClients
-from fedsim.federation.stages.base import Stage
+from fedsim.federation.stages.base import Exchange
 
 _USUAL_SHIFT = 1.5
 
@@ -82,19 +83,15 @@ class Colluders(ByzantineClients):
 
     needs_single_updates = True
 
-    def check(self, updates: int, later: list[Stage]) -> None:
-        if updates == 1:
-            raise InputError(
-                "adversary.kind: these clients need the honest updates of their round, and a round "
-                'has one update. Give it more, or use "sign-flip".'
-            )
-        if sections := [stage.needs_true_updates for stage in later if stage.needs_true_updates]:
-            raise InputError(
-                f"adversary.kind: these clients replace their updates after they are sent, which "
-                f'{sections[0]} does not allow for. Remove that, or use "sign-flip".'
-            )
-
-    def receive(self, responses: Responses, model: Tensor) -> Responses:
+    def exchange(
+        self,
+        inner: Exchange,
+        schedule: Schedule,
+        nodes: Nodes,
+        broadcast: Broadcast,
+        assignment: Assignment,
+    ) -> Responses:
+        responses, model = inner(broadcast, assignment), schedule.start.model
         reports = [report for report in responses.reports if report.accepted.any()]
         hostile = [np.isin(report.clients[report.accepted], self.clients) for report in reports]
         count = sum(int(own.sum()) for own in hostile)

@@ -8,10 +8,23 @@ import torch
 from torch import Tensor
 
 from fedsim.core.tensor_groups import flatten, group
-from fedsim.federation.messages import Broadcast, Report
-from fedsim.federation.stages.base import Outgoing, Stage, TrialRound
+from fedsim.federation.messages import Assignment, Broadcast, Report
+from fedsim.federation.plan import Plan
+from fedsim.federation.rounds import Responses, Schedule
+from fedsim.federation.schedulers.base import Scheduler
+from fedsim.federation.server.evaluator import Evaluator
+from fedsim.federation.server.nodes import Nodes
+from fedsim.federation.stages.base import (
+    ClientHalf,
+    Exchange,
+    Outgoing,
+    ServerHalf,
+    Site,
+    Stage,
+    StageTerms,
+    TrialRound,
+)
 from fedsim.federation.stages.compression.codecs import Codec
-from fedsim.federation.stages.context import StageContext
 from fedsim.training.local_training import LocalTraining
 
 logger = logging.getLogger(__name__)
@@ -19,40 +32,31 @@ logger = logging.getLogger(__name__)
 _RESIDUAL, _CODE = "fedsim.residual.", "code"
 
 
-def compression_stages(codec: Codec, context: StageContext) -> list[Stage]:
-    strategy, federation = context.evaluator.strategy, context.evaluator.federation
-    if not strategy._communicates():
-        logger.warning("[compression] has no effect: under this strategy nothing is sent.")
-        return []
-    if codec.error_feedback is None:
-        # Without feedback, a server's sums of its clients' state would keep every error.
-        start = federation.start.clone()
-        is_needed = strategy.client_state(start) and strategy.server_state(federation)
-        codec = codec.model_copy(update={"error_feedback": bool(is_needed)})
-    return [Compressor(codec)]
-
-
 @dataclass(frozen=True)
-class Compressor(Stage):
+class Compression(Stage):
     """Acts on each message of the model's size; on one called "model", less the model sent."""
 
     codec: Codec
-    fed_back: tuple[str, ...] = ()
+
+    def server_half(self, plan: Plan, scheduler: Scheduler, evaluator: Evaluator) -> ServerHalf:
+        feedback = self.codec.error_feedback
+        if feedback is None:
+            # Without feedback, a server's sums of its clients' state would keep every error.
+            strategy, start = plan.strategy, plan.federation.start.clone()
+            feedback = bool(strategy.client_state(start) and strategy.server_state(plan.federation))
+        return _Decoder(self.codec, feedback)
+
+    def client_half(self, terms: StageTerms, site: Site) -> ClientHalf:
+        return _Encoder(self.codec, tuple(terms["fed_back"]), on_wire=site.is_real)
+
+
+@dataclass(frozen=True)
+class _Encoder(ClientHalf):
+    codec: Codec
+    fed_back: tuple[str, ...]
     """The messages for which each client keeps a residual."""
-    on_wire: bool = False
+    on_wire: bool
     """A device sends the code itself. A simulated node decodes it, to add its clients up."""
-
-    def adapted(self, trial: TrialRound) -> Stage:
-        if not trial.model_sized:
-            logger.warning(
-                "[compression] has no effect: the strategy sends nothing of the model's size and "
-                "type."
-            )
-        return replace(self, fed_back=trial.model_sized if self.codec.error_feedback else ())
-
-    def notes(self) -> dict[str, str]:
-        feedback = ", with error feedback" if self.codec.error_feedback else ""
-        return {"compression": f"of each update, by {self.codec.describe()}{feedback}"}
 
     def client_state(self, start: Tensor) -> dict[str, Tensor]:
         return {_RESIDUAL + name: torch.zeros_like(start) for name in self.fed_back}
@@ -86,6 +90,40 @@ class Compressor(Stage):
             for tensors in (report.means, report.singles)
         )
         return replace(report, means=means, singles=singles)
+
+
+@dataclass
+class _Decoder(ServerHalf):
+    codec: Codec
+    has_feedback: bool
+    _codes_against_model: bool = False
+
+    def terms(self, trial: TrialRound | None) -> StageTerms:
+        coded = () if trial is None else trial.model_sized
+        if trial is not None and not coded:
+            logger.warning(
+                "[compression] has no effect: the strategy sends nothing of the model's size and "
+                "type."
+            )
+        self._codes_against_model = "model" in coded
+        return {"fed_back": list(coded) if self.has_feedback else []}
+
+    def notes(self) -> dict[str, str]:
+        feedback = ", with error feedback" if self.has_feedback else ""
+        return {"compression": f"of each update, by {self.codec.describe()}{feedback}"}
+
+    def exchange(
+        self,
+        inner: Exchange,
+        schedule: Schedule,
+        nodes: Nodes,
+        broadcast: Broadcast,
+        assignment: Assignment,
+    ) -> Responses:
+        if self._codes_against_model:  # which the strategy itself may not need
+            model = schedule.start.model.to(broadcast.parameters.dtype)
+            broadcast = replace(broadcast, parameters=model)
+        return inner(broadcast, assignment)
 
     def decode(self, report: Report, trial: Report, model: Tensor) -> Report:
         means, singles = dict(report.means), dict(report.singles)

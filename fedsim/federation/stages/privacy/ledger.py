@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import replace
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -15,31 +15,31 @@ from fedsim.core.randomness import Integers
 from fedsim.core.storage.atomic import write_atomically
 from fedsim.core.storage.line_logs import append_entry, whole_lines
 from fedsim.data.tables.writer import to_csv
-from fedsim.federation.rounds import RoundResult
-from fedsim.federation.stages.base import Stage
 from fedsim.federation.stages.privacy.accounting import Exposure
-from fedsim.federation.stages.privacy.plan import Privacy, exposure_of
+from fedsim.federation.stages.privacy.plan import PrivacyPlan, exposure_of
 
 
 class BudgetSpentError(RunError):
     """Another round would pass `privacy.epsilon`."""
 
 
-class Ledger(Stage):
+def charged_noise(path: Path) -> float | None:
+    """The noise multiplier of a ledger's first round, if that can be read."""
+    with suppress(OSError, ValueError, LookupError, TypeError), path.open("rb") as file:
+        return float(json.loads(file.readline())["noise_multiplier"])
+    return None
+
+
+class Ledger:
     """A round that is replayed with the same noise tells nothing new, and is charged once.
 
     With other noise, as on devices, every attempt is charged, whether or not its result is used.
     """
 
-    occasional_metrics = ("epsilon", "secret_noise")
-
-    def __init__(self, privacy: Privacy) -> None:
+    def __init__(self, privacy: PrivacyPlan) -> None:
         self._privacy = privacy
         source = privacy.mechanism.source
         self._fingerprint = source.fingerprint if isinstance(source, SecretNoise) else None
-
-    def notes(self) -> dict[str, str]:
-        return self._privacy.notes()
 
     def open(self, folder: Path) -> None:
         self._path = path = folder / "ledger.jsonl"
@@ -50,7 +50,8 @@ class Ledger(Stage):
             for line in lines:
                 self._count(self._read(line))
 
-    def begin_round(self, round: int, clients: Integers) -> None:
+    def charge(self, round: int, clients: Integers) -> None:
+        """Before these clients are given their work."""
         mechanism = self._privacy.mechanism
         if round in self._replayable:
             return
@@ -69,11 +70,9 @@ class Ledger(Stage):
         append_entry(self._path, entry)
         self._count(entry)
 
-    def end_round(self, result: RoundResult) -> RoundResult:
-        if not result.schedule.evaluates:
-            return result
-        spent = self._spent(self._exposures[result.schedule.round])
-        return replace(result, metrics=result.metrics | spent)
+    def spent(self, round: int) -> dict[str, Any]:
+        """The metrics of the model after this round."""
+        return self._spent(self._exposures[round])
 
     def summary(self) -> dict[str, Any]:
         """What was spent on every round that was ever begun."""

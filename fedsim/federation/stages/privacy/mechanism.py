@@ -10,7 +10,7 @@ from fedsim.core.errors import InputError, suggest
 from fedsim.core.noise import NoiseSource
 from fedsim.core.randomness import hashed
 from fedsim.core.storage.tensor_files import load_tensors
-from fedsim.federation.stages.base import Descent, Stage
+from fedsim.federation.cohort import Descent
 from fedsim.federation.stages.privacy.settings import PrivacySettings
 from fedsim.training.layout import Packing
 
@@ -18,7 +18,7 @@ NOISE_PURPOSE = "privacy"
 
 
 @dataclass(frozen=True)
-class Mechanism(Stage):
+class Mechanism:
     """Whiten by `scales`, clip, add isotropic noise, and unwhiten: the usual accounting holds."""
 
     clip_norm: float
@@ -54,14 +54,15 @@ class Mechanism(Stage):
             self.source.add_to(total[None], self.deviations, labels, wide=False)
         return total
 
-    def after_descent(self, descent: Descent, result: Tensor) -> Tensor:
+    def applied(self, descent: Descent, result: Tensor) -> Tensor:
+        """The trained models, with their steps clipped and, on the client, noised."""
         if self.for_samples:
             return result
         steps = self.clip(result - descent.start)
         if self.on_client and self.noise_multiplier:
             training, trainer = descent.training, descent.training.trainer
             labels = hashed(trainer.seed, NOISE_PURPOSE, training.round, training.clients)
-            self.source.add_to(steps, self.deviations, labels, trainer.wide_seeds)
+            self.source.add_to(steps, self.deviations, labels)
         return steps.add_(descent.start)
 
 

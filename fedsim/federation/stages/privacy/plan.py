@@ -7,24 +7,24 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedsim.core.errors import InputError
 from fedsim.core.noise import SeededNoise
 from fedsim.core.randomness import Integers
 from fedsim.data.spec import DataSpec, Scaling
-from fedsim.federation.settings import ServerSettings
-from fedsim.federation.stages.context import StageContext
+from fedsim.federation.plan import Plan
+from fedsim.federation.server.evaluator import Evaluator
 from fedsim.federation.stages.privacy import accounting
 from fedsim.federation.stages.privacy.accounting import Exposure
 from fedsim.federation.stages.privacy.disclosures import Disclosure, from_clients, from_recording
-from fedsim.federation.stages.privacy.gate import PrivacyGate
 from fedsim.federation.stages.privacy.mechanism import Mechanism, noise_scales
 from fedsim.federation.stages.privacy.public_buffers import PublicBuffers
 from fedsim.federation.stages.privacy.settings import PrivacySettings
 from fedsim.federation.stages.recording.settings import RecordSettings
-from fedsim.federation.strategy import Federation, Strategy
-from fedsim.federation.strategy_kinds import AsyncStrategy, SelectingStrategy
+from fedsim.federation.stages.secure.fixed_point import NARROW
+from fedsim.federation.stages.secure.stage import refusal
 
 logger = logging.getLogger(__name__)
+
+_NOISE_DEVIATIONS = 10
 
 
 def _sensitivity(settings: PrivacySettings) -> int:
@@ -32,14 +32,14 @@ def _sensitivity(settings: PrivacySettings) -> int:
     return 2 if (settings.unit, settings.noise_at) == ("client", "client") else 1
 
 
-def is_amplified(settings: PrivacySettings, server: ServerSettings, has_devices: bool) -> bool:
+def is_amplified(settings: PrivacySettings, plan: Plan) -> bool:
     """Whether the cohorts are Poisson samples that can be kept secret.
 
     Devices' times and absences tell who took part, and whether a secure sum is revealed depends on
     the cohort's size.
     """
-    is_public = has_devices or server.secure_aggregation
-    return settings.noise_at == "server" and server.sampling == "poisson" and not is_public
+    is_public = plan.on_devices or "devices" in plan.sections or plan.server.secure_aggregation
+    return settings.noise_at == "server" and plan.server.sampling == "poisson" and not is_public
 
 
 def exposure_of(rates: NDArray[np.float64], steps: Integers) -> Exposure:
@@ -50,9 +50,14 @@ def exposure_of(rates: NDArray[np.float64], steps: Integers) -> Exposure:
 
 
 @dataclass(frozen=True)
-class Privacy:
+class PrivacyPlan:
     settings: PrivacySettings
-    gate: PrivacyGate
+    mechanism: Mechanism
+    disclosed: set[Disclosure]
+    """All that epsilon does not cover."""
+    secret_cohort: bool
+    """Whether amplification is claimed, so that the model must not show who took part."""
+    public_buffers: PublicBuffers | None
     rates: NDArray[np.float64]
     """For each client, the sampling rate for which amplification is claimed; 1 for none."""
     steps_per_round: Integers
@@ -61,25 +66,10 @@ class Privacy:
     planned: Exposure
 
     @classmethod
-    def plan(cls, settings: PrivacySettings, context: StageContext) -> "Privacy":
-        evaluator = context.evaluator
-        federation, server, rounds = evaluator.federation, evaluator.settings, evaluator.rounds
+    def of(cls, settings: PrivacySettings, plan: Plan, evaluator: Evaluator) -> "PrivacyPlan":
+        federation, server, rounds = plan.federation, plan.server, plan.rounds
         on_client, population = settings.noise_at == "client", len(federation.sizes)
-        has_devices = context.on_devices or "devices" in context.sections
-        amplified = is_amplified(settings, server, has_devices)
-        if not on_client and server.quorum > 1:
-            raise InputError(
-                "server.quorum: with noise at the server every round must count, however few took "
-                "part. Leave server.quorum out."
-            )
-        if not on_client and "compression" in context.sections:
-            raise InputError(
-                "compression: it would undo the bound on each update that noise at the server "
-                'relies on. Set privacy.noise_at = "client", or remove [compression].'
-            )
-        _refuse_if_unsound(
-            evaluator.strategy, federation, on_client, amplified and server.log_clients
-        )
+        amplified = is_amplified(settings, plan)
         sizes = federation.sizes.numpy()
         rates = np.full(population, federation.cohort_size / population if amplified else 1.0)
         each, counts = np.ones(population, np.int64), np.full(population, rounds)
@@ -87,26 +77,30 @@ class Privacy:
             rates = federation.settings.batch_sizes(sizes) / np.maximum(sizes, 1)
             each = federation.settings.steps_of(sizes) * (sizes > 0)
         # Where the cohorts are not known beforehand, a client may be in every one.
-        if on_client and not isinstance(evaluator.strategy, AsyncStrategy | SelectingStrategy):
+        if on_client and plan.requirements.samples_cohorts:
             counts[:] = 0
             for round in range(1, rounds + 1):
                 counts[server.cohort(federation.seed, round, population)] += 1
         planned, noise = exposure_of(rates, each * counts), settings.noise_multiplier
+        noise = plan.settled_noise if noise is None else noise
         if noise is None:
             assert settings.epsilon is not None
             noise = _sensitivity(settings) * accounting.least_noise_for_all(
                 settings.epsilon, planned, settings.delta, settings.accountant
             )
         scales = noise_scales(settings, federation.layout.parameters)
-        mechanism = Mechanism.of(settings, noise, scales, context.noise)
+        mechanism = Mechanism.of(settings, noise, scales, plan.noise)
+        if on_client and server.secure_aggregation:
+            _require_noise_in_range(mechanism)
         if settings.buffers == "send" and not federation.layout.buffer_names:
             logger.warning("privacy.buffers has no effect: the model has no buffers that change.")
         secret_cohort = amplified and bool(rates[0] < 1)
         withheld = {Disclosure.WORK} if secret_cohort else set()
-        disclosed = _disclosures(settings, context) - withheld
+        disclosed = _disclosures(settings, plan, evaluator) - withheld
         buffers = PublicBuffers.of(evaluator) if settings.buffers == "withhold" else None
-        gate = PrivacyGate(mechanism, disclosed, secret_cohort, public_buffers=buffers)
-        return cls(settings, gate, rates, each, sizes, planned)
+        return cls(
+            settings, mechanism, disclosed, secret_cohort, buffers, rates, each, sizes, planned
+        )
 
     @property
     def is_seeded(self) -> bool:
@@ -117,12 +111,8 @@ class Privacy:
         return float(self.rates.max())
 
     @property
-    def mechanism(self) -> Mechanism:
-        return self.gate.mechanism
-
-    @property
     def uncovered(self) -> list[str]:
-        return [disclosure.value for disclosure in Disclosure if disclosure in self.gate.disclosed]
+        return [disclosure.value for disclosure in Disclosure if disclosure in self.disclosed]
 
     def is_planned(self, exposure: Exposure) -> bool:
         return all(steps <= self.planned[rate] for rate, steps in exposure.items())
@@ -133,7 +123,7 @@ class Privacy:
         noise = self.mechanism.noise_multiplier / _sensitivity(settings)
         spent = accounting.greatest_epsilon(exposure, noise, settings.delta, settings.accountant)
         if settings.epsilon is not None and self.is_planned(exposure):
-            return min(spent, settings.epsilon)  # the noise was set to that on a finer grid
+            return min(spent, settings.epsilon)  # for which the noise was set
         return spent
 
     def terms(self) -> dict[str, Any]:
@@ -170,20 +160,19 @@ class Privacy:
             "the training loss": True,
             "the outcome of any stopping test": not mechanism.for_samples,
             "the strategy's logs": not mechanism.on_client,
-            "the cohorts' sizes, work and time": self.gate.secret_cohort,
-            "the clients' buffers, which the server computes anew": self.gate.public_buffers,
+            "the cohorts' sizes, work and time": self.secret_cohort,
+            "the clients' buffers, which the server computes anew": self.public_buffers,
         }
         return notes | {"withheld": "; ".join(what for what, holds in withheld.items() if holds)}
 
 
-def _disclosures(settings: PrivacySettings, context: StageContext) -> set[Disclosure]:
-    evaluator = context.evaluator
-    disclosed = from_clients(settings, evaluator.federation.layout, evaluator.reads_client_data)
-    if not context.is_spec_public:
-        disclosed |= _in_specification(context.spec)
-    if evaluator.sharing.keeps and not context.on_devices and settings.unit == "client":
+def _disclosures(settings: PrivacySettings, plan: Plan, evaluator: Evaluator) -> set[Disclosure]:
+    disclosed = from_clients(settings, plan.federation.layout, evaluator.reads_client_data)
+    if not plan.is_spec_public:
+        disclosed |= _in_specification(plan.spec)
+    if plan.sharing.keeps and not plan.on_devices and settings.unit == "client":
         disclosed.add(Disclosure.KEPT_PARTS)
-    if isinstance(record := context.sections.get("record"), RecordSettings):
+    if isinstance(record := plan.sections.get("record"), RecordSettings):
         disclosed |= from_recording(settings, record.truth)
     return disclosed
 
@@ -197,33 +186,9 @@ def _in_specification(spec: DataSpec) -> set[Disclosure]:
     return {disclosure for disclosure, holds in applies.items() if holds}
 
 
-def _refuse_if_unsound(
-    strategy: Strategy, federation: Federation, on_client: bool, tells_cohorts: bool
-) -> None:
-    if strategy.pools_data:
-        raise InputError(
-            "privacy: pooled data has no clients to protect. Remove [privacy], or choose another "
-            "strategy."
-        )
-    if isinstance(strategy, SelectingStrategy):
-        if type(strategy).poll is not SelectingStrategy.poll:
-            raise InputError(
-                "privacy: the strategy polls its clients, and no noise covers their answers or the "
-                "choice that follows from them. Remove [privacy], or choose another strategy."
-            )
-        if not on_client:
-            raise InputError(
-                "privacy.noise_at: noise on the sum does not cover a cohort that the strategy "
-                'chooses. Set privacy.noise_at = "client".'
-            )
-    if not on_client and (strategy.single_updates or strategy.client_state(federation.start)):
-        raise InputError(
-            "privacy.noise_at: noise on the sum does not cover a strategy that reads single "
-            "updates, and would part the server's sums from its clients' state. Set "
-            'privacy.noise_at = "client".'
-        )
-    if tells_cohorts:
-        raise InputError(
-            "server.log_clients: amplification by sampling needs secret cohorts. Turn this off, "
-            'or set server.sampling = "uniform".'
+def _require_noise_in_range(mechanism: Mechanism) -> None:
+    if _NOISE_DEVIATIONS * float(mechanism.deviations.max()) > NARROW.largest:
+        raise refusal(
+            f"the clients' noise could overflow its range of {NARROW.largest:,.0f}",
+            "Lower privacy.clip_norm or the noise",
         )

@@ -5,7 +5,6 @@ from samples that no client holds, so they cost no privacy.
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -24,7 +23,7 @@ _BATCHES, _MOST_BATCH_SIZE = 32, 32
 def changing_buffers(evaluator: Evaluator) -> list[str]:
     """Those of the shared model that training changes."""
     changed = evaluator.model.traits.changed_tensors
-    return [name for name in evaluator.federation.layout.buffer_names if name in changed]
+    return [name for name in evaluator.plan.federation.layout.buffer_names if name in changed]
 
 
 @dataclass(frozen=True)
@@ -44,14 +43,10 @@ class PublicBuffers:
         evaluator, samples = self.evaluator, self.samples
         model = evaluator.model.at(*evaluator.whole_model(parameters, before))
         size = min(_MOST_BATCH_SIZE, len(samples), model.evaluation_size)
-        draws = hashed(evaluator.federation.seed, "buffers", round, np.arange(_BATCHES * size))
+        draws = hashed(evaluator.plan.federation.seed, "buffers", round, np.arange(_BATCHES * size))
         rows = (draws % np.uint64(len(samples))).astype(np.int64).reshape(_BATCHES, size)
         model.set_mode(True, size)
         for batch in samples.batches(map(Request, rows)):
             model.with_loss(*batch.map(lambda values: values.to(model.device)))
-        _, buffers = evaluator.federation.layout.read(model.with_loss)
+        _, buffers = evaluator.plan.federation.layout.read(model.with_loss)
         return Buffers(*(values.cpu() for values in buffers))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """The nodes have no use for the server's model and samples, and get None."""
-        return type(None), ()

@@ -1,6 +1,5 @@
 """The strategy interface under privacy: it hands out nothing that would make epsilon untrue."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,10 +10,9 @@ from fedsim.core.errors import InputError
 from fedsim.federation.cohort import Cohort
 from fedsim.federation.messages import Report
 from fedsim.federation.replies import Replies
-from fedsim.federation.stages.base import Stage
 from fedsim.federation.stages.privacy.mechanism import NOISE_PURPOSE, Mechanism
 from fedsim.federation.strategy import Federation, Server, Tensors
-from fedsim.training.local_training import LocalTraining, Procedure
+from fedsim.training.local_training import Procedure
 from fedsim.training.objective import Terms
 
 STEP = "delta"
@@ -33,6 +31,9 @@ def _apart_from_the_noise(purpose: str) -> str:
 
 
 class PrivateCohort(Cohort):
+    def __init__(self, cohort: Cohort, state: Tensors, received: Tensors) -> None:
+        super().__init__(cohort._training, state, received, cohort._after_descent)
+
     def normal(self, purpose: str) -> Tensor:
         return super().normal(_apart_from_the_noise(purpose))
 
@@ -45,14 +46,13 @@ class NoisedCohort(PrivateCohort):
 
     def __init__(
         self,
-        training: LocalTraining,
+        cohort: Cohort,
         state: Tensors,
         received: Tensors,
-        stages: Sequence[Stage],
         result: Tensor | None = None,
     ) -> None:
         """With `result`, a replay: `descend` returns that, and touches no data."""
-        super().__init__(training, state, received, stages)
+        super().__init__(cohort, state, received)
         self._result = result
         self._has_descended = self._has_stopping_test = False
         self.to_replay: Tensor | None = None

@@ -8,45 +8,84 @@ import torch
 from torch import Tensor
 
 from fedsim.core.errors import InputError
+from fedsim.core.storage.tensor_files import save_tensors
 from fedsim.core.tensor_groups import flatten
+from fedsim.federation.cohort import Descent
 from fedsim.federation.messages import TRUTH, UPDATE
+from fedsim.federation.plan import Plan
 from fedsim.federation.rounds import RoundResult
-from fedsim.federation.stages.base import Descent, Outgoing, Stage
-from fedsim.federation.stages.context import StageContext
-from fedsim.federation.stages.recording.reference import reference_stages
+from fedsim.federation.schedulers.base import Scheduler
+from fedsim.federation.server.evaluator import Evaluator
+from fedsim.federation.stages.base import (
+    ClientHalf,
+    Outgoing,
+    ServerHalf,
+    Site,
+    Stage,
+    StageTerms,
+    TrialRound,
+)
+from fedsim.federation.stages.recording.reference import reference_samples
 from fedsim.federation.stages.recording.settings import RecordSettings
-from fedsim.federation.stages.recording.store import save_records
+from fedsim.federation.stages.recording.store import reference_path, save_records
 from fedsim.training.local_training import LocalTraining
 
 
-def recording_stages(settings: RecordSettings, context: StageContext) -> list[Stage]:
-    evaluator = context.evaluator
-    if settings.truth and context.spec.kind == "structured":
-        raise InputError(
-            "record.truth: only samples whose input is one tensor of one shape can be kept. Set "
-            "it to false."
-        )
-    plan = settings.plan(evaluator.federation, context.scheduler.participants, evaluator.rounds)
-    clients = set().union(*plan.values())
-    reference = reference_stages(context, clients) if settings.truth else []
-    return [*reference, Recorder(plan, settings.truth)]
+@dataclass(frozen=True)
+class Recording(Stage):
+    """It comes late, so it sees the model after tampering, noise and compression."""
+
+    settings: RecordSettings
+
+    def server_half(self, plan: Plan, scheduler: Scheduler, evaluator: Evaluator) -> ServerHalf:
+        if self.settings.truth and plan.spec.kind == "structured":
+            raise InputError(
+                "record.truth: only samples whose input is one tensor of one shape can be kept. "
+                "Set it to false."
+            )
+        chosen = self.settings.plan(plan.federation, scheduler.participants, plan.rounds)
+        clients, truth = set().union(*chosen.values()), self.settings.truth
+        reference = reference_samples(plan, evaluator.held_out, clients) if truth else {}
+        return _Archive(chosen, truth, reference)
+
+    def client_half(self, terms: StageTerms, site: Site) -> ClientHalf:
+        return _Recorder(recorded_clients(terms), self.settings.truth and site.may_record_samples)
+
+
+def recorded_clients(terms: StageTerms) -> dict[int, set[int]]:
+    """By round."""
+    return {int(round): set(clients) for round, clients in terms.get("clients", {}).items()}
 
 
 @dataclass
-class Recorder(Stage):
-    """It is the last stage, so it sees the model after tampering, noise and compression."""
-
-    plan: dict[int, set[int]]
+class _Archive(ServerHalf):
+    chosen: dict[int, set[int]]
     truth: bool
+    reference: dict[str, Tensor]
 
-    @property
-    def needs_true_updates(self) -> str:
-        return "[record]"
+    def terms(self, trial: TrialRound | None) -> StageTerms:
+        return {"clients": {str(round): sorted(own) for round, own in self.chosen.items()}}
 
     def notes(self) -> dict[str, str]:
-        count, first = sum(map(len, self.plan.values())), min(self.plan)
+        count, first = sum(map(len, self.chosen.values())), min(self.chosen)
         truth = ", with the clients' samples" if self.truth else ""
         return {"recording": f"{count:,} update{'s' * (count > 1)} from round {first} on{truth}"}
+
+    def open(self, folder: Path) -> None:
+        self._folder = folder
+        if self.reference and not (path := reference_path(folder)).exists():
+            path.parent.mkdir(exist_ok=True)
+            save_tensors(path, self.reference)
+
+    def end_round(self, result: RoundResult) -> RoundResult:
+        save_records(self._folder, result.schedule.round, result.responses.attachments)
+        return result
+
+
+@dataclass(frozen=True)
+class _Recorder(ClientHalf):
+    chosen: dict[int, set[int]]
+    truth: bool
 
     def after_descent(self, descent: Descent, result: Tensor) -> Tensor:
         training = descent.training
@@ -56,7 +95,7 @@ class Recorder(Stage):
                 "penalty, loss, rule or loop of its own, sends no update that an attack could "
                 "replay. Remove [record], or use only a pull and a linear term."
             )
-        chosen = self.plan.get(training.round, set())
+        chosen = self.chosen.get(training.round, set())
         for row, client in enumerate(training.clients.tolist()):
             if client in chosen:
                 parts = {f"{UPDATE}/{client}": self._update(descent, result, row)}
@@ -85,13 +124,6 @@ class Recorder(Stage):
                     origin = 0 if coded == "model" else kept[f"{record}/start"]
                     kept[f"{record}/end"] = origin + outgoing.send[coded][row]
         return outgoing
-
-    def open(self, folder: Path) -> None:
-        self._folder = folder
-
-    def end_round(self, result: RoundResult) -> RoundResult:
-        save_records(self._folder, result.schedule.round, result.responses.attachments)
-        return result
 
     def _update(self, descent: Descent, result: Tensor, row: int) -> dict[str, Tensor]:
         training, rows = descent.training, np.array([row])

@@ -11,10 +11,10 @@ import torch
 from fedsim.core.errors import RunError, abridge
 from fedsim.core.randomness import Integers
 from fedsim.federation.messages import Assignment, Broadcast
-from fedsim.federation.rounds import Dropped, Responses
+from fedsim.federation.rounds import Dropped, Outcome, Responses, RoundResult, Schedule
 from fedsim.federation.server.device_nodes import DeviceNodes
 from fedsim.federation.server.nodes import AnswerCheck, Nodes, QuorumError
-from fedsim.federation.stages.base import Gather
+from fedsim.federation.stages.base import Exchange, ServerHalf
 from fedsim.federation.stages.secure import payload, protocol
 from fedsim.federation.stages.secure.aggregator import Aggregator
 from fedsim.federation.stages.secure.fixed_point import NARROW
@@ -26,7 +26,9 @@ logger = logging.getLogger(__name__)
 _RANGE = f"the range of secure aggregation, ±{NARROW.largest:,.0f}"
 
 
-class ServerHalf:
+class SecureServer(ServerHalf):
+    occasional_metrics = ("out_of_range",)
+
     def __init__(self, sizes: Integers, quorum: int, cohort_size: int | None) -> None:
         """`cohort_size` is given if every round has so many clients with data."""
         self._sizes, self._quorum, self._cohort_size = sizes, quorum, cohort_size
@@ -34,7 +36,10 @@ class ServerHalf:
         self.out_of_range: list[int] = []
         """The clients that the last round left out for that."""
 
-    def promise(self) -> str:
+    def notes(self) -> dict[str, str]:
+        return {"aggregation": f"secure: {self._promise()}"}
+
+    def _promise(self) -> str:
         if self._cohort_size is None:
             return "the server gets only a sum over a majority of each round's cohort, at least 2"
         threshold = protocol.threshold_of(self._cohort_size)
@@ -50,12 +55,20 @@ class ServerHalf:
     def open(self, folder: Path) -> None:
         self._journal = Journal(folder)
 
-    def begin_round(self, cohort: Integers) -> None:
-        self._cohort = cohort[self._sizes[cohort] > 0].tolist()
+    def end_round(self, result: RoundResult) -> RoundResult:
+        if not self.out_of_range:
+            return result
+        return replace(result, metrics=result.metrics | {"out_of_range": self.out_of_range})
 
-    def gather(
-        self, inner: Gather, nodes: Nodes, broadcast: Broadcast, assignment: Assignment
+    def exchange(
+        self,
+        inner: Exchange,
+        schedule: Schedule,
+        nodes: Nodes,
+        broadcast: Broadcast,
+        assignment: Assignment,
     ) -> Responses:
+        self._cohort = schedule.cohort[self._sizes[schedule.cohort] > 0].tolist()
         round, journal = assignment.round, self._journal
         devices = nodes if isinstance(nodes, DeviceNodes) else None
         if devices is not None and (kept := journal.kept(round)) is not None:
@@ -78,7 +91,7 @@ class ServerHalf:
 
     def _masked(
         self,
-        inner: Gather,
+        inner: Exchange,
         nodes: Nodes,
         broadcast: Broadcast,
         assignment: Assignment,
@@ -156,7 +169,8 @@ class ServerHalf:
         logger.warning("Round %d has too few clients left for a secure sum.", masked.round)
         zeros = form.split(form.ring.decode(form.ring.zeros()))
         reports = [payload.with_means(report, zeros) for report in responses.reports]
-        return replace(responses, reports=reports, is_withheld=bool(len(responses.accepted)))
+        verdict = Outcome.VOID if len(responses.accepted) else None
+        return replace(responses, reports=reports, verdict=verdict)
 
 
 def _ask(

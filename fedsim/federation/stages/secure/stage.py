@@ -1,48 +1,54 @@
 """The last of the stages: it masks what clients send, and the server gets only their sum."""
 
-from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import ClassVar
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fedsim.core.randomness import Integers
-from fedsim.federation.messages import Assignment, Broadcast, Report
-from fedsim.federation.rounds import Responses, RoundResult
-from fedsim.federation.server.nodes import Nodes
-from fedsim.federation.stages.base import Gather, Outgoing, Stage
+from fedsim.core.errors import InputError, abridge
+from fedsim.federation.messages import Broadcast, Report
+from fedsim.federation.plan import Plan
+from fedsim.federation.schedulers.base import Scheduler
+from fedsim.federation.server.evaluator import Evaluator
+from fedsim.federation.stages.base import ClientHalf, Outgoing, ServerHalf, Site, Stage, StageTerms
 from fedsim.federation.stages.secure import payload, protocol
 from fedsim.federation.stages.secure.participant import Participants
 from fedsim.federation.stages.secure.payload import Payload
-from fedsim.federation.stages.secure.server_half import ServerHalf
+from fedsim.federation.stages.secure.server_half import SecureServer
+from fedsim.training.layout import Layout
 from fedsim.training.local_training import LocalTraining
+
+_POISSON_MARGIN = 0.8  # of the most clients, which leaves five deviations
 
 
 @dataclass(frozen=True)
 class SecureAggregation(Stage):
-    server: ServerHalf | None = None
-    """A device has none."""
-    device_folder: Path | None = None
-    """Where a device keeps what it needs to finish a round after a restart."""
-    _participants: Participants = field(default_factory=Participants)
+    def server_half(self, plan: Plan, scheduler: Scheduler, evaluator: Evaluator) -> ServerHalf:
+        federation, server = plan.federation, plan.server
+        _require_summable(federation.layout)
+        is_poisson = server.sampling == "poisson"
+        most = round(protocol.MOST_CLIENTS * (_POISSON_MARGIN if is_poisson else 1))
+        if not 2 <= federation.cohort_size <= most:
+            raise refusal(
+                f"it takes from 2 to {most} clients a round", "Set server.clients_per_round"
+            )
+        sizes = federation.sizes.numpy()
+        varies = is_poisson and server.clients_per_round is not None
+        varies = varies or bool(server.cohorts) or not sizes.all()
+        return SecureServer(sizes, server.quorum, None if varies else federation.cohort_size)
 
-    needs_single_updates: ClassVar[bool] = True
-    occasional_metrics: ClassVar[tuple[str, ...]] = ("out_of_range",)
+    def client_half(self, terms: StageTerms, site: Site) -> ClientHalf:
+        _require_summable(site.layout)
+        return _Masking(Participants(site.device_folder))
 
-    @property
-    def needs_true_updates(self) -> str:
-        return "server.secure_aggregation"
 
-    def notes(self) -> dict[str, str]:
-        return {"aggregation": f"secure: {self._server.promise()}"}
+@dataclass(frozen=True)
+class _Masking(ClientHalf):
+    participants: Participants
 
-    # The client half.
-
-    def on_node(self) -> Stage:
-        return SecureAggregation(_participants=Participants(self.device_folder))
+    needs_single_updates = True
 
     def answer(self, client: int, question: bytes) -> bytes:
-        return self._participants.answer(client, question)
+        return self.participants.answer(client, question)
 
     def encode(self, training: LocalTraining, outgoing: Outgoing) -> Outgoing:
         return payload.gathered(outgoing, training.initial_buffers(np.zeros(1, np.int64)).floats)
@@ -58,30 +64,19 @@ class SecureAggregation(Stage):
             for row, client in enumerate(clients.tolist()):
                 values = form.join({name: rows[row] for name, rows in report.singles.items()})
                 weight = int(weights[row])
-                masked = self._participants.mask(client, session, ring, values, weight, peers)
+                masked = self.participants.mask(client, session, ring, values, weight, peers)
                 ring.add(total, masked)
-            self._participants.forget_all_but(peers)
+            self.participants.forget_all_but(peers)
         return replace(report, means=form.split_masked(total), singles={})
 
-    # The server half.
 
-    @property
-    def _server(self) -> ServerHalf:
-        assert self.server is not None
-        return self.server
+def _require_summable(layout: Layout) -> None:
+    if others := [n for n in layout.integers.names if not n.endswith("num_batches_tracked")]:
+        raise refusal(
+            f"the integer buffer {abridge(others)} is merged by its maximum, which no sum gives",
+            "Make it a float, or register it with persistent=False",
+        )
 
-    def open(self, folder: Path) -> None:
-        self._server.open(folder)
 
-    def begin_round(self, round: int, clients: Integers) -> None:
-        self._server.begin_round(clients)
-
-    def gather(
-        self, inner: Gather, nodes: Nodes, broadcast: Broadcast, assignment: Assignment
-    ) -> Responses:
-        return self._server.gather(inner, nodes, broadcast, assignment)
-
-    def end_round(self, result: RoundResult) -> RoundResult:
-        if not (clients := self._server.out_of_range):
-            return result
-        return replace(result, metrics=result.metrics | {"out_of_range": clients})
+def refusal(cause: str, remedy: str) -> InputError:
+    return InputError(f"server.secure_aggregation: {cause}. {remedy}, or turn this off.")

@@ -188,7 +188,7 @@ class Client:
         with torch.enable_grad(), GLOBAL_GENERATORS_LOCK if may_draw else nullcontext():
             if may_draw:
                 seed = int(hashed(0, "module", batch.seed)[0])
-                seed_global_generators(seed, model.device, self._run.wide_seeds)
+                seed_global_generators(seed, model.device)
             with precision, model.dropout(MaskKeys(np.array([batch.seed]))), model.recurrence():
                 loss = self._forward(batch)
             loss = loss if share == 1 else share * loss
