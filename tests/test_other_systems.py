@@ -76,5 +76,5 @@ def test_an_accelerator_that_trains_wrongly_is_refused(accelerator, run, monkeyp
             return super().forward(inputs) * (1 + (self.training and inputs.device.type != "cpu"))
 
     monkeypatch.setattr(Runtime, "device_here", lambda _: accelerator)
-    with pytest.raises(fedsim.InputError, match="differs from the CPU in the training step"):
+    with pytest.raises(fedsim.InputError, match="differs from plain PyTorch in the training step"):
         run({"partition.clients": 2}, model=Careless(5, 3), data=blobs(40))

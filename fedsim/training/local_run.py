@@ -44,6 +44,8 @@ class LocalProblem:
     """With a leading client axis. Training updates them in place."""
     terms: Terms = field(default_factory=Terms)
     tolerance: Tensor | None = None
+    estimates: bool = False
+    """Whether the stopping test goes by how far an epoch has moved, and so takes no pass."""
     trained: frozenset[str] | None = None
     """The parameters to train, if not all. The optimiser does not touch the others."""
     loss: BatchLoss | None = None
@@ -67,8 +69,6 @@ class LocalRun:
     batch_seeds: NDArray[np.uint64]
     full_pass_seeds: NDArray[np.uint64]
     work: Work
-    first_epoch: int = 0
-    """For a run that continues another, whose batches it then gets."""
 
     def steps_in(self, epoch: int) -> Integers:
         """Zero or less for a client that has finished."""
@@ -95,7 +95,7 @@ class LocalRun:
         return self.clients[rows], self.steps_in(epoch)[rows], self.width, seeds, True
 
     def epoch_seeds(self, rows: Integers | int, epoch: int) -> NDArray[np.uint64]:
-        return hashed(self.first_epoch + epoch, "epoch", self.batch_seeds[rows])
+        return hashed(epoch, "epoch", self.batch_seeds[rows])
 
     def _full_pass(self, rows: Integers, width: int) -> _Pass:
         count = -(-self.sizes[rows] // width)

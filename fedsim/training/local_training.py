@@ -12,7 +12,6 @@ from torch import Tensor
 from fedsim.core.randomness import Integers, hashed, seed_generator
 from fedsim.data.samples import ClientData
 from fedsim.training.batch_loss import BatchLoss, LocalBatch
-from fedsim.training.estimated_stopping import descend_until_estimate
 from fedsim.training.gradient_rule import Rule
 from fedsim.training.layout import Buffers
 from fedsim.training.local_run import LocalProblem, LocalRun, Work
@@ -127,6 +126,7 @@ class LocalTraining:
             problem,
             terms=terms,
             tolerance=tolerance,
+            estimates=procedure.estimates,
             trained=trained,
             loss=loss,
             rule=procedure.rule,
@@ -146,6 +146,7 @@ class LocalTraining:
     def gradient(self, at: Tensor) -> Tensor:
         """Each client's gradient on all its data; see `Cohort.gradient`."""
         problem = self._problem(at, None, self._trained_buffers)
+        self.plan.count_full_pass(np.arange(len(self.clients)))
         return self._sharing.shared_parameters(self.trainer.backend.gradient(self.plan, problem))
 
     def scores(self, at: Tensor, buffers: Tensor | None, data: ClientData) -> dict[str, Tensor]:
@@ -172,8 +173,7 @@ class LocalTraining:
             return partial(run_own_loop, procedure.loop, self.trainer)
         if procedure.loss is not None:
             return self.trainer.on_own_loss.descend
-        descend = self.trainer.backend.descend
-        return partial(descend_until_estimate, descend) if procedure.estimates else descend
+        return self.trainer.backend.descend
 
     def run_of(self, epochs: NDArray[np.float64] | None) -> LocalRun:
         run = replace(self.plan, batch_seeds=self._batch_seeds()) if self.descents else self.plan

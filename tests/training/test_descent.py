@@ -14,7 +14,7 @@ from torch.nn.utils import clip_grad_norm_, parameters_to_vector
 from fedsim import Cohort, Pull
 from fedsim.data.samples import ClientData, Samples
 from fedsim.training.backends import base
-from fedsim.training.backends.choice import choose_backend
+from fedsim.training.backends.choice import Chooser
 from fedsim.training.layout import Layout
 from fedsim.training.local_training import LocalTraining
 from fedsim.training.model import Model
@@ -93,7 +93,7 @@ class Setting:
 
     def training(self, backend, clients, epochs):
         if (key := (self.case, backend)) not in CHOICES:
-            CHOICES[key] = choose_backend(backend, self.model, self.examples, self.options)
+            CHOICES[key] = Chooser(self.model, self.examples, self.options).choose(backend)
         built = CHOICES[key].build(self.model.copy_to(CPU), self.options)
         assert type(built).__name__.lower() == f"{backend}backend"
         trainer = Trainer(built, self.data, 0)

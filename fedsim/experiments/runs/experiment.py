@@ -44,8 +44,7 @@ from fedsim.federation.trial_round import run_trial_round
 from fedsim.models.assembly import Assembled, assemble
 from fedsim.models.stored_weights import StoredWeights
 from fedsim.runtimes.superlink.apps import Blueprint
-from fedsim.training.backends.choice import choose_backend, evaluation_backend
-from fedsim.training.backends.private.choice import choose_private_backend
+from fedsim.training.backends.choice import Chooser
 from fedsim.training.backends.private.mechanism import DPSGD
 
 logger = logging.getLogger(__name__)
@@ -168,11 +167,9 @@ def _prepare_model(scenario: Scenario, data: Dataset, beginning: Beginning | Non
     assembled = assemble(scenario.model, scenario.loss, data, scenario.seed, start)
     assembled.model.evaluation_batch_size = scenario.client.evaluation_batch_size
     if (wanted := scenario.runtime.backend) != "auto":  # refused now, before any worker starts
-        given = wanted, assembled.model, assembled.examples, scenario.client
-        if scenario.privacy is not None and scenario.privacy.unit == "sample":
-            choose_private_backend(*given, DPSGD(1, 0))
-        else:
-            choose_backend(*given)
+        by_sample = scenario.privacy is not None and scenario.privacy.unit == "sample"
+        dp_sgd = DPSGD(1, 0) if by_sample else None
+        Chooser(assembled.model, assembled.examples, scenario.client, dp_sgd).choose(wanted)
     return assembled
 
 
@@ -236,7 +233,7 @@ def _evaluator(scenario: Scenario, plan: Plan, assembled: Assembled, data: Datas
     }
     return Evaluator(
         plan=plan,
-        backend=evaluation_backend(scenario.runtime.backend, *given, device),
+        backend=Chooser(*given).for_evaluation(scenario.runtime.backend, device),
         held_out=held_out,
         client_parts=tuple(scenario.partition.fractions),
         pooled_parts=data.prepared_parts(dtype) if plan.requirements.pools_data else {},

@@ -24,7 +24,7 @@ from fedsim.federation.messages import (
 )
 from fedsim.federation.node import traffic
 from fedsim.federation.node.accumulator import UpdateAccumulator, rows_where
-from fedsim.federation.node.backend_choice import backend_for, for_trials_on
+from fedsim.federation.node.backend_choice import backend_for, chooser_on
 from fedsim.federation.node.chunk import Chunk
 from fedsim.federation.node.client_states import ClientStates
 from fedsim.federation.node.setup import NodeSetup
@@ -35,7 +35,6 @@ from fedsim.federation.stages.base import Outgoing, restrictions_of
 from fedsim.federation.strategy import Update
 from fedsim.federation.strategy_kinds import SelectingStrategy
 from fedsim.federation.validation import checked_update, named_tensors
-from fedsim.training.backends.choice import obstacle_to_own_loss
 from fedsim.training.chunk_threads import ChunkThreads
 from fedsim.training.process import deterministic_kernels
 from fedsim.training.trainer import Trainer
@@ -50,7 +49,7 @@ class Node:
         device = device if device.type == "cuda" else torch.device("cpu")
         data = setup.data.to(device)
         data.samples.start_loading()
-        obstacle = cache(lambda: obstacle_to_own_loss(choice, *for_trials_on(device, setup)))
+        obstacle = cache(lambda: chooser_on(device, setup).obstacle_to_own_loss(choice))
 
         def new_trainer() -> Trainer:
             backend = choice.build(setup.model.copy_to(device), setup.settings)

@@ -37,7 +37,7 @@ class Backend(ABC):
 
     @abstractmethod
     def descend(self, run: LocalRun, problem: LocalProblem) -> Tensor:
-        """The parameters after local training, `[clients, P]`. It is counted in `run.work`."""
+        """The parameters after local training, `[clients, P]`: hand an executor to `drive`."""
 
     @abstractmethod
     def gradient(self, run: LocalRun, problem: LocalProblem) -> Tensor:

@@ -1,37 +1,32 @@
 """Choosing a back end. A fast one must accept the module's structure, and then match the loop."""
 
-import warnings
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
-import numpy as np
 import torch
-from torch import Tensor
 
 from fedsim.core.errors import InputError, abridge
-from fedsim.core.randomness import seeded
 from fedsim.core.systems import is_windows
-from fedsim.data.samples import ClientData, Samples, SampleStore
+from fedsim.data.samples import Samples, SampleStore
 from fedsim.training.backends.base import Backend
 from fedsim.training.backends.chains import chain_of
 from fedsim.training.backends.compiled.backend import CompiledBackend, can_compile
 from fedsim.training.backends.compiled.llvm.target import Target
 from fedsim.training.backends.fused.backend import FusedBackend, batched_layers
-from fedsim.training.backends.loop.backend import LoopBackend, StrictLoop
+from fedsim.training.backends.loop.backend import LoopBackend, StrictLoop, with_channels_last
 from fedsim.training.backends.loop.offloaded import OffloadedBackend
-from fedsim.training.backends.verification import BackendFactory, disagreement
+from fedsim.training.backends.private.loop import PrivateLoop
+from fedsim.training.backends.private.mechanism import DPSGD
+from fedsim.training.backends.private.stacked import PrivateFused, PrivateVmap
+from fedsim.training.backends.trial import BackendFactory, Trial
 from fedsim.training.backends.vmap.backend import VmapBackend
 from fedsim.training.backends.vmap.exact_operations import EXACT_UNDER_VMAP
-from fedsim.training.comparison import failure, first_difference, named, named_buffers
-from fedsim.training.local_training import LocalTraining
 from fedsim.training.model import Model
 from fedsim.training.module_with_loss import ModuleWithLoss
-from fedsim.training.objective import Terms
 from fedsim.training.position_tasks import PositionClassification, PositionRegression
 from fedsim.training.settings import ClientSettings
-from fedsim.training.trainer import Trainer
 
 BackendName = Literal["compiled", "fused", "vmap", "loop"]
 
@@ -39,7 +34,9 @@ BackendName = Literal["compiled", "fused", "vmap", "loop"]
 # the grouped ones that vmap turns them into are slower.
 _HEAVY_CONVOLUTIONS = 2_000_000
 # Under vmap a module may act on its batch's size, so the trial takes the real one if it is cheap.
-_TRIAL_WIDTHS, _TRIAL_BYTES = (4, 64), 2**20
+_NARROWEST_TRIAL, _WIDEST_TRIAL, _TRIAL_BYTES = 4, 64, 2**20
+# Unclipped, and then with every sample clipped.
+_PRIVATE_TRIALS = DPSGD(1e30, 0), DPSGD(1e-3, 0)
 # Where two devices round an input of a ReLU to different signs, a gradient changes by up to 1%.
 _SLACK_BETWEEN_DEVICES = 50
 _ATTENTION = {"scaled_dot_product_attention", "multi_head_attention_forward"}
@@ -48,7 +45,7 @@ _COMPILED_TAKES = (
     "it takes only a chain of dense layers, 2-d convolutions, pooling, the usual activations and "
     "dropout, with a built-in loss"
 )
-FUSED_TAKES = (
+_FUSED_TAKES = (
     "it takes only a chain of trainable dense layers, convolutions, max-pooling, ReLU, Tanh, "
     "Sigmoid and dropout, with a built-in loss"
 )
@@ -62,211 +59,162 @@ class BackendChoice:
     """The back end takes the model for its own."""
 
 
-_TRIED: WeakKeyDictionary[ModuleWithLoss, BackendChoice | str] = WeakKeyDictionary()
+Attempt = BackendChoice | str
+"""The choice, or what is in its way."""
+
+_COMPILED: WeakKeyDictionary[ModuleWithLoss, Attempt] = WeakKeyDictionary()
 
 
-def choose_backend(
-    wanted: BackendName | Literal["auto"],
-    model: Model,
-    examples: SampleStore,
-    settings: ClientSettings,
-) -> BackendChoice:
+@dataclass(frozen=True)
+class Chooser:
     """`model` and `examples` lie on the device that will train, so the trials run there."""
-    on_gpu = model.device.type == "cuda"
-    if wanted == "loop":
-        return _loop("one client at a time, as asked", model, examples)
-    if obstacle := obstacle_to_batching(model, examples, settings):
-        return _only_loop(wanted, obstacle, model, examples)
-    assert isinstance(examples, Samples)
-    if wanted in ("auto", "compiled"):
-        found = "it runs on a CPU, not on a GPU" if on_gpu else _compiled(model, examples)
-        if isinstance(found, BackendChoice):
-            return found
-        obstacle = found
-    if wanted == "auto" and not on_gpu and model.traits.convolution_work > _HEAVY_CONVOLUTIONS:
-        return _loop(_TOO_HEAVY, model, examples)
-    if wanted in ("auto", "fused"):
-        obstacle = FUSED_TAKES
-        if (chain := chain_of(model, examples.inputs)) and (layers := batched_layers(chain, model)):
-            fused = partial(FusedBackend, chain=layers)
-            if (obstacle := disagreement(fused, model, examples, _TRIAL_WIDTHS[0])) is None:
-                return BackendChoice("fused", "layers as batched products across clients", fused)
-    if wanted in ("auto", "vmap") and not (
-        obstacle := _obstacle_to_vmap(model, examples, settings)
-    ):
-        return BackendChoice("vmap", "batched across clients", VmapBackend)
-    return _only_loop(wanted, obstacle, model, examples)
 
+    model: Model
+    examples: SampleStore
+    settings: ClientSettings
+    dp_sgd: DPSGD | None = None
 
-def choose_offloaded_backend(
-    model: Model, examples: SampleStore, accelerator: torch.device
-) -> BackendChoice:
-    """The accelerator must give the CPU's gradient, step and buffers, or the run is refused."""
-    build = partial(OffloadedBackend, accelerator=accelerator)
-    choice, found = BackendChoice("loop", "one client at a time", build), dict[str, Tensor]()
-    repeats = model.traits.has_hashed_dropout or not model.traits.draws_random_numbers
-    reason = failure(lambda: found.update(_step_and_gradient(choice, model, examples, repeats)))
-    wanted = _step_and_gradient(BackendChoice("loop", ""), model, examples, repeats)
-    if reason is None and (name := first_difference(found, wanted, _SLACK_BETWEEN_DEVICES)):
-        reason = f"it differs from the CPU in {name}"
-    if reason is not None:
-        raise InputError(
-            f'runtime.device: the model or its loss fails on "{accelerator.type}" ({reason}). '
-            'Set runtime.device = "cpu".'
-        )
-    return choice
+    def choose(self, name: BackendName | Literal["auto"]) -> BackendChoice:
+        if name == "loop":
+            return self._loop("one client at a time, as asked")
+        if name != "auto":
+            if isinstance(attempt := self._attempt(name), str):
+                raise InputError(f'runtime.backend: "{name}" cannot serve: {attempt}. Use "auto".')
+            return attempt
+        attempt = self._attempt("compiled")
+        if isinstance(attempt, str) and self._is_too_heavy and not self._obstacle_to_batching():
+            return self._loop(_TOO_HEAVY)
+        for slower in ("fused", "vmap"):
+            attempt = self._attempt(slower) if isinstance(attempt, str) else attempt
+        return self._loop(f"not vmap: {attempt}") if isinstance(attempt, str) else attempt
 
+    def offloaded(self, accelerator: torch.device) -> BackendChoice:
+        """The accelerator must give the CPU's gradient, step and buffers, or the run is refused."""
+        build, traits = partial(OffloadedBackend, accelerator=accelerator), self.model.traits
+        repeats = traits.has_hashed_dropout or not traits.draws_random_numbers
+        trial = replace(Trial.of_one_batch(self.model, self.examples), compares_training=repeats)
+        if reason := trial.disagreement(build, _SLACK_BETWEEN_DEVICES):
+            raise InputError(
+                f'runtime.device: the model cannot train on "{accelerator.type}": {reason}. '
+                'Set runtime.device = "cpu".'
+            )
+        return BackendChoice("loop", "one client at a time", build)
 
-def evaluation_backend(
-    wanted: BackendName | Literal["auto"],
-    model: Model,
-    examples: SampleStore,
-    settings: ClientSettings,
-    device: torch.device,
-) -> Backend:
-    """For `predictions` alone, on a copy of `model`. Only compiled kernels make those faster."""
-    build: BackendFactory = LoopBackend
-    may_compile = wanted in ("auto", "compiled") and device.type == "cpu"
-    if may_compile and not obstacle_to_batching(model, examples, settings):
-        assert isinstance(examples, Samples)
-        found = _compiled(model, examples)
-        build = found.build if isinstance(found, BackendChoice) else build
-    return build(model.copy_to(device), settings)
+    def require_gpu_support(self) -> None:
+        settings = ClientSettings(batch_size="full", autocast=self.settings.autocast)
+        trial = replace(Trial.of_one_batch(self.model, self.examples), settings=settings)
+        if reason := trial.failure_of(LoopBackend):
+            raise InputError(
+                f"runtime.device: the model or its loss fails on the GPU ({reason}). Create its "
+                'tensors on the device of its inputs, or set runtime.device = "cpu".'
+            )
 
+    def for_evaluation(self, name: BackendName | Literal["auto"], device: torch.device) -> Backend:
+        """For `predictions` alone, on a copy of the model. Only kernels make those faster."""
+        may_compile = name in ("auto", "compiled") and device.type == "cpu"
+        attempt = self._attempt("compiled") if may_compile else None
+        build = attempt.build if isinstance(attempt, BackendChoice) else LoopBackend
+        return build(self.model.copy_to(device), self.settings)
 
-def obstacle_to_own_loss(
-    choice: BackendChoice,
-    model: Model,
-    examples: SampleStore,
-    settings: ClientSettings,
-) -> str | None:
-    """Why a strategy's own loss cannot be trained under vmap, where a batched `choice` serves."""
-    if choice.name == "vmap":
-        return None
-    if model.device.type == "cpu" and model.traits.convolution_work > _HEAVY_CONVOLUTIONS:
-        return _TOO_HEAVY
-    assert isinstance(examples, Samples)
-    return _obstacle_to_vmap(model, examples, settings)
+    def obstacle_to_own_loss(self, choice: BackendChoice) -> str | None:
+        """Why a strategy's own loss cannot train under vmap, where a batched `choice` serves."""
+        if choice.name == "vmap":
+            return None
+        attempt = _TOO_HEAVY if self._is_too_heavy else self._attempt("vmap")
+        return attempt if isinstance(attempt, str) else None
 
+    @property
+    def _is_too_heavy(self) -> bool:
+        is_heavy = self.model.traits.convolution_work > _HEAVY_CONVOLUTIONS
+        return is_heavy and self.model.device.type == "cpu" and self.dp_sgd is None
 
-def obstacle_to_batching(
-    model: Model, examples: SampleStore, settings: ClientSettings
-) -> str | None:
-    if not isinstance(examples, Samples):
-        return "the inputs are not one tensor of one shape"
-    if isinstance(model.task, PositionClassification | PositionRegression):
-        return "a sample has a target for each position"
-    return "autocast would round differently" if settings.autocast else None
+    def _attempt(self, name: str) -> Attempt:
+        if obstacle := self._obstacle_to_batching():
+            return obstacle
+        assert isinstance(self.examples, Samples)
+        attempts = {"compiled": self._compiled, "fused": self._fused, "vmap": self._vmap}
+        return attempts[name](self.examples)
 
+    def _obstacle_to_batching(self) -> str | None:
+        if not isinstance(self.examples, Samples):
+            return "the inputs are not one tensor of one shape"
+        if isinstance(self.model.task, PositionClassification | PositionRegression):
+            return "a sample has a target for each position"
+        return "autocast would round differently" if self.settings.autocast else None
 
-def _compiled(model: Model, examples: Samples) -> BackendChoice | str:
-    """The choice, or what is in its way. A server and a node in one process share the trial."""
-    if is_windows():
-        return "its kernels are not made for Windows"
-    if model.with_loss not in _TRIED:
-        found: BackendChoice | str = _COMPILED_TAKES
-        if (chain := chain_of(model, examples.inputs)) and can_compile(chain, model):
-            target = Target.of_host()
-            build = tried = partial(CompiledBackend, chain=chain, target=target)
-            if model.layout.dtype != torch.float64:
-                # Only the trial needs float64 kernels, and narrow tiles compile in half the time.
-                tried = partial(build, target=replace(target, registers=8))
-            obstacle = disagreement(tried, model, examples, _TRIAL_WIDTHS[0])
-            found = obstacle or BackendChoice("compiled", "kernels for this processor", build)
-        _TRIED[model.with_loss] = found
-    return _TRIED[model.with_loss]
+    def _compiled(self, examples: Samples) -> Attempt:
+        if self.dp_sgd is not None:
+            return "its kernels do not clip each sample's gradient"
+        if self.model.device.type != "cpu":
+            return "it runs on a CPU, not on a GPU"
+        if is_windows():
+            return "its kernels are not made for Windows"
+        if self.model.with_loss not in _COMPILED:  # a server and a node in one process share it
+            _COMPILED[self.model.with_loss] = self._tried_kernels(examples)
+        return _COMPILED[self.model.with_loss]
 
+    def _tried_kernels(self, examples: Samples) -> Attempt:
+        chain = chain_of(self.model, examples.inputs)
+        if not (chain and can_compile(chain, self.model)):
+            return _COMPILED_TAKES
+        target = Target.of_host()
+        build = tried = partial(CompiledBackend, chain=chain, target=target)
+        if self.model.layout.dtype != torch.float64:
+            # Only the trial needs float64 kernels, and narrow tiles compile in half the time.
+            tried = partial(build, target=replace(target, registers=8))
+        obstacle = Trial.of_two_clients(self.model, examples, _NARROWEST_TRIAL).disagreement(tried)
+        return obstacle or BackendChoice("compiled", "kernels for this processor", build)
 
-def _only_loop(
-    wanted: str, obstacle: str | None, model: Model, examples: SampleStore
-) -> BackendChoice:
-    if wanted != "auto":
-        raise InputError(f'runtime.backend: "{wanted}" cannot serve: {obstacle}. Use "auto".')
-    return _loop(f"not vmap: {obstacle}", model, examples)
-
-
-def require_gpu_support(model: Model, examples: SampleStore, settings: ClientSettings) -> None:
-    plain, autocast = BackendChoice("loop", ""), settings.autocast
-    if reason := failure(lambda: _step_and_gradient(plain, model, examples, autocast=autocast)):
-        raise InputError(
-            f"runtime.device: the model or its loss fails on the GPU ({reason}). Create its "
-            'tensors on the device of its inputs, or set runtime.device = "cpu".'
+    def _fused(self, examples: Samples) -> Attempt:
+        chain = chain_of(self.model, examples.inputs)
+        if not (chain and (layers := batched_layers(chain, self.model))):
+            return _FUSED_TAKES
+        if self.dp_sgd is not None:
+            return self._private("fused", partial(PrivateFused, chain=layers), examples)
+        build = partial(FusedBackend, chain=layers)
+        obstacle = Trial.of_two_clients(self.model, examples, _NARROWEST_TRIAL).disagreement(build)
+        return obstacle or BackendChoice(
+            "fused", "layers as batched products across clients", build
         )
 
+    def _vmap(self, examples: Samples) -> Attempt:
+        traits, batch = self.model.traits, self.settings.batch_size
+        if traits.draws_random_numbers and not traits.has_hashed_dropout:
+            return "the module draws random numbers, and each client needs its own seed"
+        if traits.side_effect:
+            return f"the module {traits.side_effect}"
+        if unknown := sorted(traits.operations - EXACT_UNDER_VMAP):
+            return f"it is not known to be exact for {abridge(unknown, 3)}"
+        if self.dp_sgd is not None:
+            return self._private("vmap", partial(PrivateVmap), examples)
+        if traits.unreached and self.settings.weight_decay:
+            return f"weight decay must pass over '{traits.unreached[0]}', which gets no gradient"
+        affordable = min(_WIDEST_TRIAL, _TRIAL_BYTES // traits.bytes_per_example)
+        width = max(_NARROWEST_TRIAL, affordable if batch == "full" else min(batch, affordable))
+        obstacle = Trial.of_two_clients(self.model, examples, width).disagreement(VmapBackend)
+        return obstacle or BackendChoice("vmap", "batched across clients", VmapBackend)
 
-def unfit_for_vmap(model: Model) -> str | None:
-    traits = model.traits
-    if traits.draws_random_numbers and not traits.has_hashed_dropout:
-        return "the module draws random numbers, and each client needs its own seed"
-    if traits.side_effect:
-        return f"the module {traits.side_effect}"
-    if unknown := sorted(traits.operations - EXACT_UNDER_VMAP):
-        return f"it is not known to be exact for {abridge(unknown, 3)}"
-    return None
+    def _private(self, name: BackendName, build: "partial[Any]", examples: Samples) -> Attempt:
+        for mechanism in _PRIVATE_TRIALS:
+            loop, lr = partial(PrivateLoop, mechanism=mechanism), 0.01 / min(1, mechanism.clip_norm)
+            trial = Trial.of_two_clients(self.model, examples, 2, loop, lr)
+            if obstacle := trial.disagreement(partial(build, mechanism=mechanism)):
+                return obstacle
+        reason = "DP-SGD, across clients and samples"
+        return BackendChoice(name, reason, partial(build, mechanism=self.dp_sgd))
 
+    def _loop(self, why: str) -> BackendChoice:
+        if self.dp_sgd is not None:
+            build = partial(PrivateLoop, mechanism=self.dp_sgd)
+            return BackendChoice("loop", f"DP-SGD, sample by sample; {why}", build)
+        return BackendChoice("loop", why, self._best_loop())
 
-def _obstacle_to_vmap(model: Model, examples: Samples, settings: ClientSettings) -> str | None:
-    traits = model.traits
-    if obstacle := unfit_for_vmap(model):
-        return obstacle
-    if traits.unreached and settings.weight_decay:
-        return f"weight decay must pass over '{traits.unreached[0]}', which gets no gradient"
-    narrowest, widest = _TRIAL_WIDTHS
-    batch = widest if settings.batch_size == "full" else min(widest, settings.batch_size)
-    width = max(narrowest, min(batch, _TRIAL_BYTES // traits.bytes_per_example))
-    with warnings.catch_warnings():
-        # vmap warns when it has to loop over an operator, which is slower than our loop.
-        warnings.filterwarnings("error", message="There is a performance drop")
-        return disagreement(VmapBackend, model, examples, width)
-
-
-def _loop(reason: str, model: Model, examples: SampleStore) -> BackendChoice:
-    """Large convolutions are faster with the channels last, which `view` cannot bear, for one."""
-    plain, faster = BackendChoice("loop", reason), BackendChoice("loop", reason, _channels_last)
-    if model.device.type == "cuda":
-        strict = BackendChoice("loop", reason, StrictLoop)
-        attends = not _ATTENTION.isdisjoint(model.traits.operations)
-        works = attends and not failure(lambda: _step_and_gradient(strict, model, examples))
-        return strict if works else plain
-    if model.traits.convolution_work <= _HEAVY_CONVOLUTIONS:
-        return plain
-    results: list[dict[str, Tensor]] = []
-    if failure(lambda: results.append(_step_and_gradient(faster, model, examples[:2]))):
-        return plain
-    wanted = _step_and_gradient(plain, model, examples[:2])
-    return plain if first_difference(results[0], wanted) else faster
-
-
-def _channels_last(model: Model, settings: ClientSettings) -> Backend:
-    for parameter in model.module.parameters():
-        if parameter.requires_grad and parameter.dim() == 4:
-            # A convolution's output takes its filters' layout, and so does all that follows.
-            laid_out = torch.empty_like(parameter, memory_format=torch.channels_last)
-            parameter.data = laid_out.copy_(parameter.detach())
-    return LoopBackend(model, settings)
-
-
-def _step_and_gradient(
-    choice: BackendChoice,
-    model: Model,
-    examples: SampleStore,
-    with_step: bool = False,
-    autocast: Literal["bfloat16"] | None = None,
-) -> dict[str, Tensor]:
-    """Try a step. The gradient is in evaluation mode, and so does not depend on random masks."""
-    settings = ClientSettings(batch_size="full", autocast=autocast)
-    backend = choice.build(model.copy_to(model.device), settings)
-    data = ClientData.from_owners(examples, np.zeros(len(examples), np.int64), 1)
-    start, buffers = model.read()
-    training = LocalTraining(Trainer(backend, data, 0), data.clients, np.ones(1), buffers, 1, 0)
-    with seeded(0, "probe", device=model.device):
-        gradient = training.gradient(start)
-        if with_step:  # it moves the weights by a tenth of their norm, far above their rounding
-            lr = 0.1 * float(start.norm()) / (float(gradient.norm()) or 1)
-            training.plan = replace(training.plan, lr=lr)
-        step = training.descend(start, Terms(), None) - start
-    results = named("gradient", model.layout, gradient)
-    if with_step:
-        results |= named("training step", model.layout, step)
-        results |= named_buffers(model.layout, training.buffers)
-    return results
+    def _best_loop(self) -> BackendFactory:
+        model = self.model
+        if model.device.type == "cuda" and not _ATTENTION.isdisjoint(model.traits.operations):
+            fails = Trial.of_one_batch(model, self.examples).failure_of(StrictLoop)
+            return LoopBackend if fails else StrictLoop
+        if self._is_too_heavy:
+            trial = replace(Trial.of_one_batch(model, self.examples[:2]), compares_training=False)
+            return LoopBackend if trial.disagreement(with_channels_last) else with_channels_last
+        return LoopBackend

@@ -12,11 +12,12 @@ from torch import Tensor, nn
 from fedsim.data.samples import ClientData, Request, Samples, SampleStore
 from fedsim.training.backends.base import Backend
 from fedsim.training.backends.chains import Link
+from fedsim.training.backends.compiled.executor import CompiledExecutor
 from fedsim.training.backends.compiled.layers import takes
 from fedsim.training.backends.compiled.llvm.target import Target
-from fedsim.training.backends.compiled.local_run import CompiledRun
 from fedsim.training.backends.compiled.machine import Machine
 from fedsim.training.backends.compiled.summed import Summed, Trained
+from fedsim.training.descent import drive
 from fedsim.training.layout import Buffers
 from fedsim.training.local_run import LocalProblem, LocalRun
 from fedsim.training.model import Model
@@ -72,14 +73,16 @@ class CompiledBackend(Backend):
         is_bare &= problem.rule is None and bool(run.steps.all())
         if is_one_job and is_bare and len(run.clients) >= _CLIENTS_IN_A_SUM[0] * _SUMS:
             return self._summed(run, problem)
-        own = CompiledRun(self._machine_for(problem.trained), self.settings, run, problem)
-        return own.descend(problem.tolerance, self.stopping_test_gives_step(run))
+        executor = CompiledExecutor(self._machine_for(problem.trained), self.settings, run, problem)
+        rows = np.arange(len(run.clients))
+        drive(executor, run, problem, rows, self.stopping_test_gives_step(run))
+        return executor.weights()
 
     def _summed(self, run: LocalRun, problem: LocalProblem) -> Tensor:
         """Whether the rows are kept changes no result: training again gives the same bits."""
         start = problem.start.detach().clone()  # the strategy may change its own meanwhile
         machine = self._machine_for(problem.trained)
-        own = CompiledRun(machine, self.settings, run, replace(problem, start=start))
+        own = CompiledExecutor(machine, self.settings, run, replace(problem, start=start))
         groups = max(_SUMS, len(run.clients) // _CLIENTS_IN_A_SUM[1])
         change, losses, kept = own.sum_of_changes(groups, self._rows_are_read)
         run.count_steps(np.arange(len(run.clients)), run.steps)
@@ -97,7 +100,7 @@ class CompiledBackend(Backend):
         return Summed.of(Trained(start, run.sizes, change, parameters))
 
     def gradient(self, run: LocalRun, problem: LocalProblem) -> Tensor:
-        return CompiledRun(self._machine, self.settings, run, problem).gradient()
+        return CompiledExecutor(self._machine, self.settings, run, problem).gradient()
 
     def predictions(
         self, parameters: Tensor, buffers: Buffers, samples: SampleStore

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
-from itertools import compress, count
+from itertools import compress
 
 import numpy as np
 import torch
@@ -11,27 +11,30 @@ from torch import Tensor
 from torch.nn.utils import clip_grad_norm_
 
 from fedsim.core.errors import InputError
-from fedsim.core.randomness import GLOBAL_GENERATORS_LOCK, hashed, seed_global_generators
+from fedsim.core.randomness import GLOBAL_GENERATORS_LOCK, Integers, hashed, seed_global_generators
 from fedsim.training.backends.base import Backend
 from fedsim.training.backends.loop.optimizer import Optimizer
 from fedsim.training.batch_loss import Runner
 from fedsim.training.batches import ClientBatch
+from fedsim.training.descent import Executor, Norms, drive
 from fedsim.training.dropout import MaskKeys
 from fedsim.training.gradient_rule import Rule, apply_rule
 from fedsim.training.local_run import LocalProblem, LocalRun
 from fedsim.training.model import Model
 from fedsim.training.probing.attributes import changed
 from fedsim.training.process import deterministic_kernels
+from fedsim.training.settings import ClientSettings
 
 
 class LoopBackend(Backend):
     def descend(self, run: LocalRun, problem: LocalProblem) -> Tensor:
         layout = self.model.layout
         result = problem.start.new_empty((len(run.clients), layout.parameters.size))
+        test_gives_step = self.stopping_test_gives_step(run)
         for row in range(len(run.clients)):
             client = self.client(run, problem, row)
             with self._constants_watched(client.model), client.model.training_only(problem.trained):
-                client.descend(None if problem.tolerance is None else problem.tolerance[row])
+                drive(client, run, problem, np.array([row]), test_gives_step)
             result[row] = layout.parameters.join(client.weights).detach().to(result.device)
             for buffer, name in zip(problem.buffers, layout.buffer_names, strict=True):
                 value = client.model.with_loss.tensor(name).detach()
@@ -72,7 +75,17 @@ class StrictLoop(LoopBackend):
         return deterministic_kernels(self.model.device, "error")
 
 
-class Client:
+def with_channels_last(model: Model, settings: ClientSettings) -> LoopBackend:
+    """Large convolutions are faster so on a CPU, but a module that calls `view` cannot bear it."""
+    for parameter in model.module.parameters():
+        if parameter.requires_grad and parameter.dim() == 4:
+            # A convolution's output takes its filters' layout, and so does all that follows.
+            laid_out = torch.empty_like(parameter, memory_format=torch.channels_last)
+            parameter.data = laid_out.copy_(parameter.detach())
+    return LoopBackend(model, settings)
+
+
+class Client(Executor):
     """One client's module, loaded with its weights and buffers."""
 
     def __init__(
@@ -94,35 +107,30 @@ class Client:
     def weights(self) -> list[Tensor]:
         return [self.model.with_loss.tensor(name) for name in self._packing.names]
 
-    def descend(self, tolerance: Tensor | None) -> None:
-        run, rows, threshold = self._run, self._rows, None
-        optimizer = Optimizer(self._parameters, self._settings, run.lr)
-        loss_sum = run.work.loss_sum[rows[0]]
-        for epoch in count():
-            if (steps := run.steps_in(epoch)[rows]) <= 0:
-                return
-            if tolerance is not None:
-                loss, gradient = self.full_gradient()
-                threshold = tolerance * gradient.norm() if threshold is None else threshold
-                if gradient.norm() <= threshold:
-                    return
-            run.count_steps(rows, steps)
-            if tolerance is not None and self._backend.stopping_test_gives_step(run)[rows]:
-                run.count_full_pass(rows, -1)
-                loss_sum += loss
-                self._step(optimizer)
-                continue
-            for batch in run.batches(rows[0], epoch, steps[0]):
-                self._zero_grad()
-                loss_sum += self._follow(self._rule, batch) if self._rule else self._backward(batch)
-                self._add_terms()
-                self._step(optimizer)
+    def epoch(self, rows: Integers, epoch: int) -> None:
+        run, (row,) = self._run, rows
+        loss_sum = run.work.loss_sum[row]
+        for batch in run.batches(row, epoch, run.steps_in(epoch)[row]):
+            self._zero_grad()
+            loss_sum += self._follow(self._rule, batch) if self._rule else self._backward(batch)
+            self._add_terms()
+            self._step()
+
+    def gradient_norms(self, rows: Integers, keeps: bool) -> Norms:
+        self._tested_loss, gradient = self.full_gradient()
+        return np.array([float(gradient.norm())])
+
+    def step_along_gradient(self, rows: Integers) -> None:
+        self._run.work.loss_sum[rows[0]] += self._tested_loss
+        self._step()
+
+    def parameters(self, rows: Integers) -> Tensor:
+        return self._packing.join(self.weights).detach()[None]
 
     def full_gradient(self) -> tuple[Tensor, Tensor]:
         """The loss and the objective's gradient on all the data, which is also left in `grad`."""
         (row,), sizes = self._rows, self._run.sizes[self._rows]
         width, _ = self._backend.full_pass_shape(sizes)
-        self._run.count_full_pass(self._rows)
         self._zero_grad()
         losses, scored = [], 0
         for batch in self._run.slices_of(row, width):
@@ -228,7 +236,11 @@ class Client:
                 extra = extra.to(parameter.device)
                 parameter.grad = extra if parameter.grad is None else parameter.grad + extra
 
-    def _step(self, optimizer: Optimizer) -> None:
+    @cached_property
+    def _optimizer(self) -> Optimizer:
+        return Optimizer(self._parameters, self._settings, self._run.lr)
+
+    def _step(self) -> None:
         if self._settings.clip_norm is not None:
             clip_grad_norm_(self._parameters, self._settings.clip_norm)
-        optimizer.step()
+        self._optimizer.step()

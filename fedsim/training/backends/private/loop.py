@@ -1,14 +1,14 @@
 """DP-SGD in plain PyTorch, one sample after another. It defines the right answer."""
 
 from collections.abc import Iterator
-from itertools import count
+from itertools import compress
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fedsim.core.randomness import Integers
 from fedsim.training.backends.loop.backend import Client, LoopBackend
-from fedsim.training.backends.loop.optimizer import Optimizer
 from fedsim.training.backends.private.class_weights import kept_class_weights
 from fedsim.training.backends.private.mechanism import DPSGD, PoissonBatch, require_covered
 from fedsim.training.batches import ClientBatch
@@ -30,25 +30,19 @@ class PrivateLoop(LoopBackend):
 class _PrivateClient(Client):
     _backend: PrivateLoop
 
-    def descend(self, tolerance: Tensor | None) -> None:
-        run, rows, mechanism = self._run, self._rows, self._backend.mechanism
-        optimizer = Optimizer(self._parameters, self._settings, run.lr)
+    def epoch(self, rows: Integers, epoch: int) -> None:
+        run, mechanism = self._run, self._backend.mechanism
         sizes = self._settings.batch_sizes(run.sizes[rows])
-        for epoch in count():
-            if (steps := run.steps_in(epoch)[rows]) <= 0:
-                return
-            run.count_steps(rows, steps)
-            for batch in mechanism.batches(run, rows, epoch, sizes):
-                gradient = mechanism.noised_mean(self._clipped(batch), batch)[0]
-                if self.model.task.sums_loss:
-                    gradient *= int(batch.expected[0])
-                parts = self._packing.split(gradient)
-                for parameter, part, is_trained in zip(
-                    self._parameters, parts, self._is_trained, strict=True
-                ):
-                    parameter.grad = part if is_trained else None
-                self._add_terms()
-                self._step(optimizer)
+        for batch in mechanism.batches(run, rows, epoch, sizes):
+            gradient = mechanism.noised_mean(self._clipped(batch), batch)[0]
+            if self.model.task.sums_loss:
+                gradient *= int(batch.expected[0])
+            parts = zip(self._parameters, self._packing.split(gradient), strict=True)
+            self._zero_grad()
+            for parameter, part in compress(parts, self._is_trained):
+                parameter.grad = part
+            self._add_terms()
+            self._step()
 
     def _clipped(self, batch: PoissonBatch) -> Tensor:
         """A gradient that is not finite counts as zero: a failed update would tell on it."""

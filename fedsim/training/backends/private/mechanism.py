@@ -89,5 +89,6 @@ class DPSGD:
 
 
 def require_covered(problem: LocalProblem) -> None:
-    if not (problem.tolerance is None and problem.loss is None and problem.rule is None):
+    reads_data = problem.tolerance is not None and not problem.estimates
+    if reads_data or not (problem.loss is None and problem.rule is None):
         raise ValueError("DP-SGD covers no stopping test, and no loss or rule of a strategy's own")

@@ -85,7 +85,10 @@ class Replay:
                 self._steps.clear()
             self._memory[place] = values.new_empty(values.numel())
         held = self._memory[place][: values.numel()].view(values.shape)
-        return held if held.data_ptr() == values.data_ptr() else held.copy_(values)
+        if held.data_ptr() == values.data_ptr():
+            return held
+        # When the first clients have left, the others lie further on in the same memory.
+        return held.copy_(values.clone() if values.storage_offset() else values)
 
     def _captured(self, step: Callable[[], None]) -> torch.cuda.CUDAGraph | None:
         """None if the step cannot be captured. Either way nothing has run."""

@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -30,11 +31,18 @@ class Stack:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, index: slice | Integers) -> "Stack":
-        """Some of the clients: views for a slice, copies otherwise."""
-        rows = index if isinstance(index, slice) else uploaded(index, self.lr.device)
-        chosen = self.mapped(lambda _, values: values[rows] if values.dim() else values)
-        return replace(chosen, rows=self.rows[index])
+    def of(self, rows: Integers) -> "Stack":
+        """These of its clients: views if they lie side by side, and copies otherwise."""
+        if np.array_equal(rows, self.rows):
+            return self
+        return self._at(places_of(rows, self.rows, self.lr.device), rows)
+
+    def first(self, count: int) -> "Stack":
+        return self if count == len(self) else self._at(slice(count), self.rows[:count])
+
+    def _at(self, places: slice | Tensor, rows: Integers) -> "Stack":
+        chosen = self.mapped(lambda _, values: values[places] if values.dim() else values)
+        return replace(chosen, rows=rows)
 
     def mapped(self, change: Callable[[Hashable, Tensor], Tensor]) -> "Stack":
         """With each tensor changed. The function also gets a key that tells them apart."""
@@ -58,9 +66,6 @@ class Stack:
         """Which of the objective's terms it has."""
         return self.curvature is None, not self.offset
 
-    def first(self, count: int) -> "Stack":
-        return self if count == len(self) else self[:count]
-
     def part(self, chosen: Sequence[bool]) -> "Stack":
         """With only these of the weights, and not copied."""
         weights, offset = (list(compress(own, chosen)) for own in (self.weights, self.offset))
@@ -77,6 +82,15 @@ class Stack:
         if self.offset:
             totals = [total + offset for total, offset in zip(totals, self.offset, strict=True)]
         return totals
+
+
+def places_of(rows: Integers, among: Integers, device: torch.device) -> slice | Tensor:
+    """An index that picks `rows` from tensors whose rows are `among`."""
+    order = np.argsort(among)
+    places = order[np.searchsorted(among, rows, sorter=order)]
+    if (np.diff(places) == 1).all():
+        return slice(places[0], places[-1] + 1) if len(places) else slice(0)
+    return uploaded(places, device)
 
 
 def per_client(values: Tensor, like: Tensor) -> Tensor:

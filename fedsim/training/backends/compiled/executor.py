@@ -2,7 +2,6 @@
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from fedsim.core.randomness import Integers
@@ -10,6 +9,7 @@ from fedsim.training.backends.compiled.machine import Machine, addresses
 from fedsim.training.backends.compiled.network import Routine
 from fedsim.training.backends.compiled.program import JOB, Memory
 from fedsim.training.batches import Selection
+from fedsim.training.descent import Executor, Norms
 from fedsim.training.gradient_rule import Rule, apply_rule
 from fedsim.training.local_run import LocalProblem, LocalRun
 from fedsim.training.settings import ClientSettings
@@ -19,7 +19,7 @@ from fedsim.training.settings import ClientSettings
 _GROUP_BYTES = 4 * 2**20
 
 
-class CompiledRun:
+class CompiledExecutor(Executor):
     """Between jobs, a client's weights wait in `result` and its optimiser's state in `moments`."""
 
     def __init__(
@@ -41,29 +41,41 @@ class CompiledRun:
         """What the latest jobs have addresses of, which must outlive them."""
         self._moments = self._starts.new_empty(len(run.clients), machine.moments)
 
-    def descend(self, tolerance: Tensor | None, test_gives_step: NDArray[np.bool_]) -> Tensor:
-        run, threshold = self._run, None
-        rows = np.argsort(-run.sizes, kind="stable")
-        for epoch in range(int(run.steps.max())):
-            steps = run.steps_in(epoch)
-            rows = training = rows[steps[rows] > 0]
-            if tolerance is not None and len(rows):
-                jobs, gradients = self._differentiate(rows, bool(test_gives_step[rows].any()))
-                if threshold is None:
-                    threshold = np.empty(len(run.clients))
-                    threshold[rows] = tolerance.numpy(force=True)[rows] * jobs["norm"]
-                goes_on = ~(jobs["norm"] <= threshold[rows])
-                if (reuses := goes_on & test_gives_step[rows]).any():
-                    self._step_along(addresses(gradients, rows[reuses]), rows[reuses])
-                    run.work.loss_sum.numpy()[rows[reuses]] += jobs["loss"][reuses]
-                    run.count_full_pass(rows[reuses], -1)
-                rows, training = rows[goes_on], rows[goes_on & ~reuses]
-            if not len(rows):
-                break
-            run.count_steps(rows, steps[rows])
-            if len(training):
-                self._train(training[np.argsort(-steps[training], kind="stable")], epoch)
-        return self._weights()
+    def epoch(self, rows: Integers, epoch: int) -> None:
+        run = self._run
+        if self._rule is not None:
+            most = max(torch.get_num_threads(), _GROUP_BYTES // self._starts[0].nbytes)
+            for group in np.split(rows, range(most, len(rows), most)):
+                if epoch == 0:
+                    self._result[_as_slice(group)] = self._starts[_as_slice(group)]
+                for selection in run.selections(group, epoch, 1):
+                    self._follow(self._rule, group[: len(selection.counts)], selection)
+            return
+        # A strategy's own function is differentiated by PyTorch, between the steps.
+        span = 1 if self._penalty else int(run.steps_per_epoch.max())
+        for selection in run.selections(rows, epoch, span):
+            active = rows[: len(selection.counts)]
+            jobs = self._jobs(active, selection)
+            self._take_steps(Routine.TRAIN, jobs, active, -(-selection.counts // run.width))
+            run.work.loss_sum.numpy()[active] += jobs["loss"]
+
+    def gradient_norms(self, rows: Integers, keeps: bool) -> Norms:
+        self._tested, self._gradients = self._differentiate(rows, keeps)
+        norms: Norms = self._tested["norm"][rows]
+        return norms
+
+    def step_along_gradient(self, rows: Integers) -> None:
+        self._step_along(addresses(self._gradients, rows), rows)
+        self._run.work.loss_sum.numpy()[rows] += self._tested["loss"][rows]
+
+    def parameters(self, rows: Integers) -> Tensor:
+        return self.weights()[rows]
+
+    def weights(self) -> Tensor:
+        """Those of all the clients, `[clients, P]`, and not a copy."""
+        if len(unmoved := np.flatnonzero(self._taken == 0)):
+            self._result[unmoved] = self._starts[unmoved]
+        return self._result
 
     def sum_of_changes(self, groups: int, keeps: bool) -> tuple[Tensor, Tensor, Tensor | None]:
         """One uncounted epoch on resident samples, which may be repeated.
@@ -83,27 +95,9 @@ class CompiledRun:
         return sums.sum(dim=0), torch.from_numpy(jobs["loss"][np.argsort(rows)]), results
 
     def gradient(self) -> Tensor:
-        _, gradients = self._differentiate(np.argsort(-self._run.sizes, kind="stable"), True)
+        _, gradients = self._differentiate(np.arange(len(self._starts)), True)
         decay = self._settings.l2_penalty
         return gradients.add_(self._starts, alpha=decay) if decay else gradients
-
-    def _train(self, rows: Integers, epoch: int) -> None:
-        run = self._run
-        if self._rule is not None:
-            most = max(torch.get_num_threads(), _GROUP_BYTES // self._starts[0].nbytes)
-            for group in np.split(rows, range(most, len(rows), most)):
-                if epoch == 0:
-                    self._result[_as_slice(group)] = self._starts[_as_slice(group)]
-                for selection in run.selections(group, epoch, 1):
-                    self._follow(self._rule, group[: len(selection.counts)], selection)
-            return
-        # A strategy's own function is differentiated by PyTorch, between the steps.
-        span = 1 if self._penalty else int(run.steps_per_epoch.max())
-        for selection in run.selections(rows, epoch, span):
-            own = rows[: len(selection.counts)]
-            jobs = self._jobs(own, selection)
-            self._take_steps(Routine.TRAIN, jobs, own, -(-selection.counts // run.width))
-            run.work.loss_sum.numpy()[own] += jobs["loss"]
 
     def _follow(self, rule: Rule, rows: Integers, selection: Selection) -> None:
         """One step, along what the rule makes of the batches' gradients."""
@@ -148,23 +142,20 @@ class CompiledRun:
         self._taken[rows] += steps
 
     def _differentiate(self, rows: Integers, keeps: bool) -> tuple[Memory, Tensor]:
-        """Each client's last job, with its loss and norm, and if it `keeps` them the gradients.
-
-        The largest client must come first.
-        """
+        """By row, the last job with its loss and norm, and if it `keeps` them the gradients."""
         run, gradients = self._run, self._new_rows()
-        run.count_full_pass(rows)
-        last, done = np.zeros(len(rows), JOB), 0
+        rows = rows[np.argsort(-run.sizes[rows], kind="stable")]
+        last, done = np.zeros(len(gradients), JOB), 0
         for selection in run.full_selections(rows, self._machine.slice):
             own = rows[: len(selection.counts)]
             jobs = self._jobs(own, selection)
             kept, sizes = addresses(gradients, own), run.sizes[own]
             jobs["training"], jobs["width"], jobs["remaining"] = 0, sizes, sizes
-            jobs["slice"], jobs["loss"] = self._machine.slice, last["loss"][: len(own)]
+            jobs["slice"], jobs["loss"] = self._machine.slice, last["loss"][own]
             jobs["gradient_in"], jobs["accumulates"] = kept * (done > 0), done > 0
             jobs["gradient_out"] = kept * (keeps | (done + selection.counts < sizes))
             self._machine.run(Routine.DIFFERENTIATE, jobs)
-            last[: len(own)], done = jobs, done + selection.counts[0]
+            last[own], done = jobs, done + selection.counts[0]
         return last, gradients
 
     def _jobs(self, rows: Integers, selection: Selection | None = None) -> Memory:
@@ -179,7 +170,7 @@ class CompiledRun:
         jobs["minus_lr"], jobs["width"] = -self._run.lr, self._run.width
         if self._penalty is not None:
             with torch.enable_grad():
-                leaf = self._weights().clone().requires_grad_()
+                leaf = self.weights().clone().requires_grad_()
                 (extra,) = torch.autograd.grad(self._penalty(leaf).sum(), leaf)
             offset = (extra if offset is None else extra + offset).contiguous()
         if offset is not None:
@@ -197,11 +188,6 @@ class CompiledRun:
 
     def _new_rows(self) -> Tensor:
         return self._starts.new_empty(self._starts.shape)
-
-    def _weights(self) -> Tensor:
-        if len(unmoved := np.flatnonzero(self._taken == 0)):
-            self._result[unmoved] = self._starts[unmoved]
-        return self._result
 
 
 def _as_slice(rows: Integers) -> slice | Integers:
