@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .layers import Layer
+from .layers import AttackedLayer
 
 _INITIAL_TRIALS = 12 / 50
 
@@ -25,7 +25,7 @@ class Weighting:
     p_mean: float = 0
     p_var: float = 0
 
-    def ramp(self, layers: list[Layer]) -> Tensor:
+    def ramp(self, layers: list[AttackedLayer]) -> Tensor:
         """Weights that rise with depth from 1 to q in each layer type. A lone layer gets q."""
         kinds = [_kind(layer.module) for layer in layers]
         weights = torch.ones(len(layers))

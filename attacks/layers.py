@@ -17,7 +17,7 @@ Hook = Callable[[nn.Module, Tensor], None]
 
 
 @dataclass(frozen=True)
-class Layer:
+class AttackedLayer:
     module: nn.Module
     parts: dict[str, int]
     """The place of each of its parameters, by its own name, among the trainable ones."""
@@ -54,13 +54,13 @@ def window(module: nn.Conv2d) -> tuple[Any, Any, Any, Any]:
     return module.kernel_size, module.dilation, padding, module.stride
 
 
-def layers_of(view: Observation) -> list[Layer]:
+def layers_of(view: Observation) -> list[AttackedLayer]:
     """The modules that own trainable parameters, in the order in which they were defined."""
-    layers: dict[str, Layer] = {}
+    layers: dict[str, AttackedLayer] = {}
     for place, name in enumerate(view.model.layout.parameters.names):
         owner, _, own_name = path_of(name).rpartition(".")
         module = view.model.with_loss.get_submodule(owner)
-        layers.setdefault(owner, Layer(module, {})).parts[own_name] = place
+        layers.setdefault(owner, AttackedLayer(module, {})).parts[own_name] = place
     return list(layers.values())
 
 

@@ -18,7 +18,7 @@ from .distances import relative_squared
 from .norm_statistics import NormStatistics
 from .observation import Observation
 from .search import Guess, Search, until_converged, warm_cosine
-from .simulation import Replay, gradient_at, weights_along
+from .simulation import ReplayedTraining, gradient_at, weights_along
 from .soft_gates import SoftGates
 from .whitening import WhitenedCosine, input_directions
 
@@ -127,7 +127,7 @@ def _finish_by_replay(search: Search, best: Guess, budget: int) -> Guess:
     """Where the client had one batch, replay it exactly; keep that if it is far closer."""
     if not (iterations := _replay_iterations(search.view, budget)):
         return best
-    replay = Replay(search.view)
+    replay = ReplayedTraining(search.view)
 
     def residual(inputs: Tensor, targets: Tensor, _: float = 0) -> Tensor:
         return relative_squared(replay(inputs, targets), replay.target)

@@ -35,7 +35,7 @@ def gradient_at(
     return _gradients(torch.stack(losses).mean(), weights)
 
 
-class Replay:
+class ReplayedTraining:
     """Local SGD, replayed on the guess.
 
     With one epoch or one batch, every step is replayed. Otherwise reshuffling hides the later

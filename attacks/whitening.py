@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from .distances import cosine
-from .layers import Layer, forward_with_hook, layers_of
+from .layers import AttackedLayer, forward_with_hook, layers_of
 from .observation import Observation
 
 _SYNTHETIC_SAMPLES = 256
@@ -74,7 +74,7 @@ class WhitenedCosine:
         distances = [cosine(self._whiten(layer, gradients), target) for layer, target in pairs]
         return self._weights @ torch.stack(distances).clamp(min=1e-9).sqrt()
 
-    def _whiten(self, layer: Layer, gradients: list[Tensor]) -> list[Tensor]:
+    def _whiten(self, layer: AttackedLayer, gradients: list[Tensor]) -> list[Tensor]:
         if layer.module not in self._shrink:
             return [gradients[place] for place in layer.parts.values()]
         matrix = layer.matrix(gradients)
@@ -83,11 +83,11 @@ class WhitenedCosine:
 
 
 def _major(
-    layers: list[Layer],
+    layers: list[AttackedLayer],
     directions: dict[nn.Module, Directions],
     observed: list[Tensor],
     view: Observation,
-) -> list[Layer]:
+) -> list[AttackedLayer]:
     """The layers with as many equations as there are unknowns; the output layer only if alone."""
     layers = [layer for layer in layers if layer.module in directions] or layers
     sizes = [sum(observed[place].numel() for place in layer.parts.values()) for layer in layers]
@@ -109,7 +109,7 @@ class Whitener:
         return torch.sub(rows, rows @ self._shrinking @ self._vectors)
 
 
-def _some_patches(layer: Layer, inputs: Tensor, generator: torch.Generator) -> Tensor:
+def _some_patches(layer: AttackedLayer, inputs: Tensor, generator: torch.Generator) -> Tensor:
     if isinstance(layer.module, nn.Conv2d):
         inputs = inputs[: max(8, 4 * _MAX_PATCHES // inputs[0, 0].numel())]
     rows = layer.patches(inputs).flatten(0, 1)

@@ -71,7 +71,7 @@ class PreconditionedLangevin(OwnModels):
                 divergence = torch.einsum("cijj->ci", _jacobian(inverse_hessian, x))
                 drift = cohort.lr * self.noise**2 / 2 * divergence
         else:
-            k = positive_definite(self.preconditioner, len(z), "strategy.preconditioner").to(x)
+            k = positive_definite(self.preconditioner, x.shape[1], "strategy.preconditioner").to(x)
         noise = self.noise * math.sqrt(cohort.lr) * times(power(k, 0.5), cohort.normal("noise"))
         return Update(send={"step": times(k, cohort.descend(x) - x) + drift + noise})
 

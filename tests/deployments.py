@@ -75,7 +75,7 @@ def rounds_of(folder):
 
 
 class Deployment:
-    def __init__(self, root, network=NETWORK):
+    def __init__(self, root, network=NETWORK, scenario=SCENARIO, command=invoke):
         self.root, self.server, self.port = root, root / "out/server", free_port()
         self.processes, self.routes = {}, {}
         inputs, labels = blobs(50)
@@ -84,9 +84,10 @@ class Deployment:
         lines = [",".join([*row, site]) for site in NAMES for row in sites[site]]
         (root / "all.csv").write_text("\n".join(["v,w,x,y,z,kind,site", *lines]))
         (root / "network.py").write_text(network)
-        (root / "study.toml").write_text(SCENARIO)
+        (root / "study.toml").write_text(scenario)
         where = [f"--server=localhost:{self.port}", "--devices=south,north", f"--out={root}/out"]
-        assert invoke("deploy", "init", root / "study.toml", *where).exit_code == 0
+        made = command("deploy", "init", root / "study.toml", *where)
+        assert self.server.exists(), made.stderr
         # One device keeps its table as a German spreadsheet would, with the columns reversed.
         north = "\n".join(map(",".join, [[*"vwxyz", "kind"], *sites["north"]]))
         south = "\r\n".join(";".join(row[::-1]) for row in [[*"VWXYZ", "Kind"], *sites["south"]])

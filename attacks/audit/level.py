@@ -1,6 +1,5 @@
 """All that an audit measures of one run."""
 
-import logging
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from statistics import fmean
 from typing import Any
 
 from fedsim.core.errors import InputError
+from fedsim.core.progress import announce
 from fedsim.core.storage.documents import read_document
 from fedsim.core.storage.folders import unused_path
 from fedsim.experiments.run_folder import RunFolder
@@ -18,8 +18,6 @@ from fedsim.federation.stages.recording.store import recorded
 from ..api import UninformativeError, attack
 from ..canaries.experiment import empirical_epsilon
 from ..membership.api import infer_membership
-
-logger = logging.getLogger(__name__)
 
 Result = dict[str, Any]
 
@@ -116,7 +114,7 @@ def measure(
     for round, client in recorded(run.path):
         stem = run.attacks / f"round-{round}-client-{client}-{method}"
         if (result := _earlier(stem, options)) is None:
-            logger.warning("Attacking round %d, client %d at noise %g.", round, client, noise)
+            announce(f"Attacking round {round}, client {client} at noise {noise:g}.")
             which: Result = {"round": round, "client": client, "out": unused_path(stem)}
             which["device"] = device
             try:
@@ -126,7 +124,7 @@ def measure(
                 continue
         attacks.append(result)
     if (membership := _earlier(run.attacks / "membership", {})) is None:
-        logger.warning("Testing membership and canaries at noise %g.", noise)
+        announce(f"Testing membership and canaries at noise {noise:g}.")
         try:
             membership = infer_membership(run.path, quiet=True, device=device)
         except InputError as error:

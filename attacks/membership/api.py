@@ -1,6 +1,5 @@
 """`fedsim.attacks.infer_membership`: from a run's recorded updates to a folder of results."""
 
-import logging
 import math
 import os
 from pathlib import Path
@@ -11,6 +10,7 @@ from torch import nn
 
 from fedsim.core.accelerators import chosen_device
 from fedsim.core.errors import InputError
+from fedsim.core.progress import announce
 from fedsim.core.randomness import seeded
 from fedsim.core.storage.documents import write_json
 from fedsim.core.storage.folders import require_empty, unused_path
@@ -31,10 +31,8 @@ from . import findings
 from .model_scores import negative_losses
 from .picture import draw_roc
 from .roc import Ranks
-from .trial import Trial
+from .trial import MembershipTrial
 from .update_scores import score_candidates
-
-logger = logging.getLogger(__name__)
 
 _NOT_TESTED = (
     "Not tested: other updates, a server that tampers with the model, and attacks that train "
@@ -90,7 +88,7 @@ def infer_membership(
                 skipped.append(f"{case.source.capitalize()} is zero or not finite.")
                 continue
             if not quiet:
-                logger.warning("Testing %s.", case.source)
+                announce(f"Testing {case.source}.")
             tested.append(_test_update(last := case, reference, seed, place))
         if not tested:
             raise InputError(f"{skipped[0]} Test another.")
@@ -133,7 +131,7 @@ def _test_update(
 ) -> tuple[Ranks, dict[str, Any]]:
     assert case.truth is not None
     has_classes, name = bool(case.view.space.spec.classes), ""
-    trial = Trial.of(case.truth, reference, has_classes, case.origin.get("client"))
+    trial = MembershipTrial.of(case.truth, reference, has_classes, case.origin.get("client"))
 
     def score(candidates: Samples) -> torch.Tensor:
         nonlocal name
@@ -159,7 +157,7 @@ def _test_final_model(
     for client, round in {client: round for round, client in updates}.items():
         members = run.truth(round, client)
         assert members is not None
-        trial = Trial.of(members, reference, bool(space.spec.classes), client)
+        trial = MembershipTrial.of(members, reference, bool(space.spec.classes), client)
         each.append(trial.ranks(score, torch.Generator().manual_seed(seed)))
     return Ranks.pooled(each)
 
@@ -196,7 +194,7 @@ def _canaries(run: RecordedRun, sentences: list[str], seed: int, quiet: bool) ->
     if "privacy" not in summary:
         return {}
     if not quiet:
-        logger.warning("Passing canaries through the run's privacy mechanism.")
+        announce("Passing canaries through the run's privacy mechanism.")
     proven = math.inf if summary["epsilon"] is None else summary["epsilon"]
     if (empirical := empirical_epsilon(run.folder, seed)) is None:
         sentences.append("There were no canaries: the run's sampling rate is too small for them.")

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fedsim.data.samples import Samples
 
-from ..layers import Layer, input_hooks, layers_of
+from ..layers import AttackedLayer, input_hooks, layers_of
 from ..observation import Observation
 from ..simulation import weights_along
 
@@ -83,7 +83,9 @@ def one_by_one(view: Observation) -> SampleGradients:
     return SampleGradients([view.mean_gradient[None]], each)
 
 
-def _factors(view: Observation, layers: list[Layer], samples: Samples) -> Iterator[list[Factors]]:
+def _factors(
+    view: Observation, layers: list[AttackedLayer], samples: Samples
+) -> Iterator[list[Factors]]:
     weights = weights_along(view, view.middle)
     inputs: dict[nn.Module, Tensor] = {}
     outputs: dict[nn.Module, Tensor] = {}

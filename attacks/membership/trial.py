@@ -17,7 +17,7 @@ _ENOUGH_OWN = 200
 
 
 @dataclass(frozen=True)
-class Trial:
+class MembershipTrial:
     members: Samples
     non_members: Samples
     public: Samples
@@ -28,7 +28,7 @@ class Trial:
     @classmethod
     def of(
         cls, members: Samples, reference: Reference, has_classes: bool, client: int | None
-    ) -> "Trial":
+    ) -> "MembershipTrial":
         """The client's own held-out samples are the fairest non-members, if there are enough."""
         usable = ~_are_among(reference.samples.inputs, members.inputs)
         if client is not None and (usable & (reference.owners == client)).sum() >= _ENOUGH_OWN:

@@ -12,10 +12,10 @@ from fedsim.core.errors import InputError
 from ..assignment import nearest
 from ..distances import inner, relative_squared
 from ..layer_weights import Weighting, tune
-from ..layers import Layer, layers_of
+from ..layers import AttackedLayer, layers_of
 from ..observation import Observation
 from ..search import Guess, Search
-from ..simulation import Replay
+from ..simulation import ReplayedTraining
 from .method import Method
 
 
@@ -77,7 +77,7 @@ class AWA(Method):
         self, search: Search, start: Guess, weighting: Weighting, iterations: int, keep: bool
     ) -> Guess:
         view, layers = search.view, layers_of(search.view)
-        replay, ramp = Replay(view), weighting.ramp(layers).to(view.start)
+        replay, ramp = ReplayedTraining(view), weighting.ramp(layers).to(view.start)
         target = _by_layer(layers, replay.target)
         scale = sum(q * t @ t for q, t in zip(ramp, target, strict=True)) + 1e-30
 
@@ -92,7 +92,7 @@ class AWA(Method):
 
     def cost(self, search: Search, start: Guess, iterations: int) -> Callable[[Weighting], float]:
         """What the tuning minimises, after an attack of so many iterations."""
-        view, replay = search.view, Replay(search.view)
+        view, replay = search.view, ReplayedTraining(search.view)
 
         def distance(weighting: Weighting) -> float:
             found = self.attack(search, start, weighting, iterations, keep=False)
@@ -116,5 +116,5 @@ def _log(distance: Tensor) -> float:
     return math.log(distance.item() + 1e-30)
 
 
-def _by_layer(layers: list[Layer], tensors: list[Tensor]) -> list[Tensor]:
+def _by_layer(layers: list[AttackedLayer], tensors: list[Tensor]) -> list[Tensor]:
     return [torch.cat([tensors[p].flatten() for p in layer.parts.values()]) for layer in layers]

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from ..layers import Layer, forward_with_hook, layers_of
+from ..layers import AttackedLayer, forward_with_hook, layers_of
 from ..observation import Observation
 
 _NEGLIGIBLE = 1e-4
@@ -22,7 +22,7 @@ _MOST_INPUTS = 512
 
 @dataclass(frozen=True)
 class RowSpace:
-    layer: Layer
+    layer: AttackedLayer
     shape: torch.Size
     """That of the layer's input, for one sample."""
     sees_inputs: bool
@@ -79,7 +79,7 @@ def _subtracts_batch_mean(module: nn.Module) -> bool:
 
 
 def _row_space(
-    view: Observation, layer: Layer, given: Tensor, sees_inputs: bool, centred: bool
+    view: Observation, layer: AttackedLayer, given: Tensor, sees_inputs: bool, centred: bool
 ) -> RowSpace | None:
     matrix = layer.matrix(view.split(view.mean_gradient)).double()
     lengths = matrix.norm(dim=1)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from ..layers import Layer, layers_of
+from ..layers import AttackedLayer, layers_of
 from ..search import Search
 from ..soft_gates import SoftGates
 from ..whitening import Whitener
@@ -104,7 +104,7 @@ def match_within(
 
 
 def _forward(
-    search: Search, layers: list[Layer], inputs: Tensor, gate_width: float
+    search: Search, layers: list[AttackedLayer], inputs: Tensor, gate_width: float
 ) -> tuple[Tensor, dict[nn.Module, tuple[Tensor, Tensor]]]:
     """The scores, and the input and output of each layer that takes one vector a sample."""
     space, model = search.view.space, search.view.model

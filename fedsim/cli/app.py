@@ -74,6 +74,7 @@ def _options(
 ) -> None:
     logger = logging.getLogger("fedsim")
     logger.handlers, logger.propagate = [_StandardError()], False
+    logger.setLevel(logging.INFO)
 
 
 @app.command()

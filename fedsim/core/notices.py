@@ -18,7 +18,7 @@ def collected_notices() -> Iterator[list[str]]:
 
     logger = logging.getLogger("fedsim")
     before = logger.handlers, logger.propagate
-    logger.handlers, logger.propagate = [Collector()], False
+    logger.handlers, logger.propagate = [Collector(logging.WARNING)], False
     try:
         yield notices
     finally:

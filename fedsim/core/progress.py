@@ -1,6 +1,7 @@
 """A live progress bar, for a terminal or a notebook."""
 
 import html
+import sys
 import time
 from abc import ABC, abstractmethod
 from importlib import import_module
@@ -74,3 +75,8 @@ class _NotebookBar(Bar):
     def close(self) -> None:
         if self._content:
             self._handle.update(self._content, raw=True)
+
+
+def announce(text: str) -> None:
+    """A line of progress that the caller has asked for, however logging is set up."""
+    print(text, file=sys.stderr)

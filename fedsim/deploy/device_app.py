@@ -97,7 +97,7 @@ class Device:
 
     def _mention_round(self, content: RecordDict) -> None:
         config: Any = content["config"]
-        logger.warning("Answered round %s.", config["round"])
+        logger.info("Answered round %s.", config["round"])
         if not config["poll"] and (what := self._recorded.get(config["round"])):
             logger.warning("The server records %s in round %s.", what, config["round"])
 
@@ -133,7 +133,7 @@ class Device:
         what = "this device's update" + " and its samples" * with_samples
         chosen = recorded_clients(setup.terms.get("record", {}))
         self._recorded = {round: what for round, own in chosen.items() if client in own}
-        logger.warning(
+        logger.info(
             "Enrolled in the run %s as client %d.", enrolment.terms.run, enrolment.clients[0]
         )
 

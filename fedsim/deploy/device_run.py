@@ -22,7 +22,7 @@ from fedsim.experiments.runs.manifest import create_run
 from fedsim.experiments.runs.request import Request
 from fedsim.experiments.runs.signals import Signals
 from fedsim.experiments.runs.stored_run import open_run
-from fedsim.experiments.runs.supervision import Connection, serve_run
+from fedsim.experiments.runs.supervision import StartedNodes, serve_run
 from fedsim.experiments.scenario.draft import Draft
 from fedsim.experiments.scenario.scenario import check_scenario
 from fedsim.runtimes.superlink.apps import App
@@ -96,7 +96,7 @@ class DeviceRun:
                     self._take_in_late_device(roster, messenger, row["round"])
 
             nodes = Devices(messenger, experiment.setup, experiment.coordinator)
-            connection = Connection(
+            connection = StartedNodes(
                 nodes, f"devices: {abridge(roster.names)}", "fedsim deploy resume"
             )
             request = Request(quiet=True, callback=after_round)
@@ -121,7 +121,7 @@ class DeviceRun:
                 size = enrol_late(name, messenger, self._scenario.server.deadline)
                 if isinstance(size, int):
                     self._write(roster.with_late(name, size, round))
-                    logger.warning("%s takes part from round %d on.", name, round + 1)
+                    logger.info("%s takes part from round %d on.", name, round + 1)
                     raise _NewRoster
                 logger.warning("The run goes on without %s (%s).", name, size)
                 self._refused_at[name] = time.monotonic()

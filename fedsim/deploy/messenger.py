@@ -46,7 +46,7 @@ class Exchange(Protocol):
         """Whether the exchange can do without devices that are offline or busy."""
 
 
-class Site(Protocol):
+class ServerSide(Protocol):
     """What a messenger needs of the server."""
 
     def presence(self) -> dict[str, Presence]:
@@ -77,7 +77,7 @@ class DeviceMessenger:
         self,
         grid: Grid,
         names: list[str],
-        site: Site,
+        site: ServerSide,
         enrol: Callable[[int, RecordDict], RecordDict],
     ) -> None:
         self._mailbox, self.names, self._site, self._enrol = Mailbox(grid), names, site, enrol

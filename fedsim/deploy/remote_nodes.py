@@ -23,6 +23,8 @@ from fedsim.deploy.round_exchange import (
     ScoresExchange,
 )
 from fedsim.federation import messages
+from fedsim.federation.arrivals import Arrivals
+from fedsim.federation.in_flight import InFlight
 from fedsim.federation.messages import Assignment, Broadcast, ClientRows, Report, Scores
 from fedsim.federation.node.client_states import Snapshot
 from fedsim.federation.node.node import Node
@@ -88,41 +90,15 @@ class Devices(DeviceNodes):
         if self._scores:
             self._log.scored(self._scores, is_of_last_round=True)
 
-    def busy(self) -> Integers:
+    def busy(self, in_flight: InFlight) -> Integers:
         return np.array(sorted(self._at_work.rounds), np.int64)
 
-    def train_asynchronously(
-        self,
-        broadcast: Broadcast,
-        assignment: Assignment,
-        queue: Integers,
-        places: int,
-        wanted: int,
-    ) -> Responses:
-        check = self._checker(broadcast, assignment) if len(queue) else None
-        round, at_work = self._round(broadcast, assignment, check, False), self._at_work
-        waiting, reports, dropped = queue.tolist(), list[Report](), dict[int, Drop]()
-        self._offered, title = {}, f"Round {assignment.round}"
-        while len(self._offered) < wanted:
-            while waiting and len(at_work.rounds) < places:
-                at_work.rounds[waiting.pop(0)] = round
-            if at_work.arrived:
-                report, token = at_work.take(assignment.round)
-                reports.append(report)
-                self._offered |= {int(report.clients[0]): token} if report.weight else {}
-            elif at_work.rounds:
-                at_work.is_content = bool(self._offered or waiting)
-                for client, why in self._exchange(
-                    at_work, self.busy().tolist(), title, True
-                ).items():
-                    dropped[client] = why
-                    del at_work.rounds[client]
-            else:
-                break
-        if not self._offered:
-            self._require_quorum(title, 1, dropped)
-        self._log.trained(self._offered)
-        return Responses(sorted(reports, key=lambda report: report.clients[0]), _by_reason(dropped))
+    def arrivals(
+        self, in_flight: InFlight, broadcast: Broadcast, assignment: Assignment, deadline: float
+    ) -> Arrivals:
+        check = self._checker(broadcast, assignment) if len(assignment.clients) else None
+        round = self._round(broadcast, assignment, check, False)
+        return _DeviceArrivals(self, round, assignment.round)
 
     def ask(
         self, title: str, questions: dict[int, bytes], quorum: int, is_sound: AnswerCheck
@@ -243,6 +219,43 @@ class Devices(DeviceNodes):
             )
 
         return check
+
+
+class _DeviceArrivals(Arrivals):
+    def __init__(self, devices: Devices, exchange: RoundExchange, round: int) -> None:
+        self._devices, self._exchange, self._round = devices, exchange, round
+        self._at_work, self._title = devices._at_work, f"Round {round}"
+        self._reports: list[Report] = []
+        self._offered: dict[int, int] = {}
+        self._dropped: dict[int, Drop] = {}
+
+    def __len__(self) -> int:
+        return len(self._at_work.rounds)
+
+    def submit(self, client: int) -> None:
+        self._at_work.rounds[client] = self._exchange
+
+    def next_arrival(self, has_alternative: bool) -> bool:
+        at_work = self._at_work
+        if at_work.arrived:
+            report, token = at_work.take(self._round)
+            self._reports.append(report)
+            if report.weight:
+                self._offered[int(report.clients[0])] = token
+            return bool(report.weight)
+        at_work.is_content = has_alternative
+        dropped = self._devices._exchange(at_work, sorted(at_work.rounds), self._title, True)
+        for client in dropped:
+            del at_work.rounds[client]
+        self._dropped |= dropped
+        return False
+
+    def responses(self) -> Responses:
+        if not self._offered:
+            self._devices._require_quorum(self._title, 1, self._dropped)
+        self._devices.take_up(Receipts(self._offered, {}))
+        reports = sorted(self._reports, key=lambda report: report.clients[0])
+        return Responses(reports, _by_reason(self._dropped))
 
 
 def _by_reason(dropped: dict[int, Drop]) -> Dropped:

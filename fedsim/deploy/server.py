@@ -40,7 +40,7 @@ def serve(bundle: ServerBundle, listen_on: str | None) -> None:
         link = stack.enter_context(superlink(of_link))
         proxy = Proxy(listen, link.port, bundle, of_proxy)
         registry = stack.enter_context(Registry(bundle, link, proxy).opened())
-        logger.warning("Listening on %s, for devices only.", listen)
+        logger.info("Listening on %s, for devices only.", listen)
         while True:
             registry.watch()
             if queued := [run for run in bundle.submissions() if run.queued.exists()]:

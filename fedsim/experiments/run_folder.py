@@ -2,8 +2,9 @@
 
 import json
 import math
+import mmap
 import os
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -49,6 +50,7 @@ class RunFolder:
     scenario = _File("scenario.toml")
     start = _File("start.safetensors")
     metrics = _File("metrics.jsonl")
+    amended_row = _File("metrics-amended.json")
     checkpoint = _File("checkpoint.safetensors")
     previous_checkpoint = _File("checkpoint-previous.safetensors")
     states = _File("states")
@@ -168,7 +170,7 @@ class RunFolder:
 
     def append_metrics(self, row: dict[str, Any]) -> None:
         with self.metrics.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(json_safe(row)) + "\n")
+            file.write(_line(row))
 
     def sync_metrics(self) -> None:
         """Call before a checkpoint, so that after a power cut no row up to it is missing."""
@@ -183,25 +185,44 @@ class RunFolder:
                 rows.append(json.loads(line))
             except (ValueError, RecursionError):
                 break
+        with suppress(FileNotFoundError):
+            amended = json.loads(self.amended_row.read_bytes())
+            return [row for row in rows if row["round"] < amended["round"]] + [amended]
         return rows
 
     def rewind_metrics(self, round: int) -> None:
         """Forget the rounds after `round`, which are about to be run again."""
-        self._write_metrics([row for row in self.read_metrics() if 0 < row["round"] <= round])
+        rows = (row for row in self.read_metrics() if 0 < row["round"] <= round)
+        write_atomically(self.metrics, "".join(map(_line, rows)))
+        self.amended_row.unlink(missing_ok=True)
 
     def amend_metrics(self, values: dict[str, Any]) -> None:
-        """Add to the last row, and to the tables within it."""
+        """Add to the last row, and to the tables within it.
+
+        The row is overwritten in place. Meanwhile a copy lies beside it, in case the power fails.
+        """
 
         def merged(old: Any, new: Any) -> Any:
             if not (isinstance(old, dict) and isinstance(new, dict)):
                 return new
             return old | {name: merged(old.get(name), value) for name, value in new.items()}
 
-        rows = self.read_metrics()
-        self._write_metrics([*rows[:-1], *(merged(row, values) for row in rows[-1:])])
+        if not (self.metrics.exists() and self.metrics.stat().st_size):
+            return
+        with self.metrics.open("r+b") as file:
+            with mmap.mmap(file.fileno(), 0) as content:
+                start = content.rfind(b"\n", 0, len(content) - 1) + 1
+                line = _line(merged(json.loads(content[start:]), values))
+            write_atomically(self.amended_row, line)
+            file.seek(start)
+            file.write(line.encode())
+            file.truncate()
+            os.fsync(file.fileno())
+        self.amended_row.unlink()
 
-    def _write_metrics(self, rows: list[dict[str, Any]]) -> None:
-        write_atomically(self.metrics, "".join(json.dumps(json_safe(row)) + "\n" for row in rows))
+
+def _line(row: dict[str, Any]) -> str:
+    return json.dumps(json_safe(row)) + "\n"
 
 
 def is_number(value: object) -> bool:

@@ -22,7 +22,7 @@ class Flight:
     accepted: bool
     late: bool
     round: int
-    """That in which it downloaded the model."""
+    """The round in which the client downloaded the model."""
     work: dict[str, float]
     logs: dict[str, float]
     tensors: dict[str, Tensor]
@@ -90,6 +90,11 @@ class InFlight:
     @property
     def clients(self) -> Integers:
         return np.array([flight.client for flight in self.flights], np.int64)
+
+    def detaching(self, round: int) -> "InFlight":
+        """With memory of their own for the flights of this round."""
+        flights = (f.detached() if f.round == round else f for f in self.flights)
+        return replace(self, flights=tuple(flights))
 
     def to_tensors(self) -> dict[str, Tensor]:
         if not self.flights:

@@ -34,6 +34,7 @@ ENGINE_PREFIX = "fedsim."
 # In an evaluation, the model that the server holds for a client.
 OWN_MODEL = "fedsim.model"
 
+CLIENT_SECONDS = "client_seconds"
 COUNTS_OF_WORK = ("local_epochs", "local_steps", "gradient_evaluations", "criterion_evaluations")
 SUMMED = (*COUNTS_OF_WORK, "bytes_down", "bytes_up")
 # Kinds of attachment: a recorded update, and the samples behind it.

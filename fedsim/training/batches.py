@@ -53,7 +53,7 @@ class Batch:
         return bool(self.counts.min() < self.inputs.shape[1])
 
 
-class Selection(NamedTuple):
+class StepSamples(NamedTuple):
     """The samples of some steps in a row, for the first so many clients of a pass."""
 
     inputs: Tensor
@@ -151,7 +151,7 @@ class Batcher:
         seeds: Seeds,
         training: bool,
         span: int,
-    ) -> Iterator[Selection]:
+    ) -> Iterator[StepSamples]:
         """The same pass, up to `span` steps at a time. Samples that are ready are not copied."""
         store = self.data.samples
         if not isinstance(store, Samples) or (training and not self.is_resident):
@@ -160,7 +160,7 @@ class Batcher:
             return
         rows, _, sizes = self._order(clients, width, seeds, training)
         for step, part, counts in _windows(sizes, steps, width, span):
-            yield Selection(*store.tensors, rows[part], counts, seeds[part[0]] + np.uint64(step))
+            yield StepSamples(*store.tensors, rows[part], counts, seeds[part[0]] + np.uint64(step))
 
     def _copied(
         self,
@@ -170,7 +170,7 @@ class Batcher:
         seeds: Seeds,
         training: bool,
         span: int,
-    ) -> Iterator[Selection]:
+    ) -> Iterator[StepSamples]:
         rows, sample_seeds, sizes = self._order(clients, width, seeds, training)
         windows = list(_windows(sizes, steps, width, span))
         parts = [part for _, part, _ in windows]
@@ -184,7 +184,7 @@ class Batcher:
                     active = np.s_[: np.count_nonzero(real)]
                     step_seeds = own_seeds[active] + np.uint64(taken)
                     self._augmentation.of_stack(batch[active], step_seeds, real[active])
-            yield Selection(inputs, targets, places, counts, own_seeds)
+            yield StepSamples(inputs, targets, places, counts, own_seeds)
 
     def _order(
         self, clients: Integers, width: int, seeds: Seeds, training: bool

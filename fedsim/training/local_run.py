@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fedsim.core.randomness import Integers, hashed
 from fedsim.training.batch_loss import BatchLoss
-from fedsim.training.batches import Batch, Batcher, ClientBatch, Selection
+from fedsim.training.batches import Batch, Batcher, ClientBatch, StepSamples
 from fedsim.training.gradient_rule import Rule
 from fedsim.training.objective import Terms
 
@@ -82,11 +82,11 @@ class LocalRun:
         """All the samples in their order, for evaluation mode. The largest must come first."""
         return self.batcher.one_pass(*self._full_pass(rows, width))
 
-    def selections(self, rows: Integers, epoch: int, span: int) -> Iterator[Selection]:
+    def selections(self, rows: Integers, epoch: int, span: int) -> Iterator[StepSamples]:
         """`stacked_batches`, up to `span` steps at a time."""
         return self.batcher.selections(*self._epoch(rows, epoch), span)
 
-    def full_selections(self, rows: Integers, width: int) -> Iterator[Selection]:
+    def full_selections(self, rows: Integers, width: int) -> Iterator[StepSamples]:
         """`slices`, as many at a time as are at hand."""
         return self.batcher.selections(*self._full_pass(rows, width), int(self.sizes.max()))
 

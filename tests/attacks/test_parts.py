@@ -8,9 +8,9 @@ from fedsim.attacks.cases import recorded_case
 from fedsim.attacks.distances import cosine, relative_squared
 from fedsim.attacks.labels import infer_labels
 from fedsim.attacks.layer_weights import Weighting
-from fedsim.attacks.layers import Layer
+from fedsim.attacks.layers import AttackedLayer
 from fedsim.attacks.scoring import label_accuracy, score_inputs
-from fedsim.attacks.simulation import Replay, gradient_at, weights_along
+from fedsim.attacks.simulation import ReplayedTraining, gradient_at, weights_along
 from fedsim.attacks.soft_gates import SoftGates
 from torch import nn
 
@@ -46,14 +46,14 @@ def case(run):
 def test_the_true_batch_replays_the_recorded_update_and_leaves_the_buffers(keys, case):
     found = case(keys, network(nn.BatchNorm2d(4)), round=3)
     buffers = copy.deepcopy([*found.view.buffers, *found.view.model.module.buffers()])
-    replay = Replay(found.view)
+    replay = ReplayedTraining(found.view)
     assert relative_squared(replay(*found.truth.tensors), replay.target) < 1e-20
     torch.testing.assert_close([*found.view.buffers, *found.view.model.module.buffers()], buffers)
 
 
 def test_with_several_batches_the_replay_is_exact_in_one_order_only(case):
     found = case({"client.batch_size": 1}, samples=3)
-    replay = Replay(found.view)
+    replay = ReplayedTraining(found.view)
     distances = sorted(
         relative_squared(replay(*found.truth[np.array(order)].tensors), replay.target).item()
         for order in itertools.permutations(range(3))
@@ -63,7 +63,7 @@ def test_with_several_batches_the_replay_is_exact_in_one_order_only(case):
 
 def test_several_epochs_of_several_batches_are_matched_to_one_epochs_share(case):
     found = case({"client.batch_size": 2, "client.epochs": 3, "client.lr": 1e-5})
-    replay = Replay(found.view)
+    replay = ReplayedTraining(found.view)
     torch.testing.assert_close(replay.target, found.view.split(found.view.update / 3))
     assert relative_squared(replay(*found.truth.tensors), replay.target) < 1e-4
 
@@ -116,7 +116,7 @@ def test_awas_weights_rise_with_depth_and_enhance_the_worst_layers():
         nn.Linear(1, 1),
     ]
     weighting = Weighting(q_cv=5, q_bn=7, q_fc=9, q_en=100, p_mean=0.4, p_var=0.4)
-    ramp = weighting.ramp([Layer(module, {}) for module in modules])
+    ramp = weighting.ramp([AttackedLayer(module, {}) for module in modules])
     assert ramp.tolist() == [1, 7, 3, 5, 9]
     target = [torch.tensor([1.0, 3.0])] * 4 + [torch.tensor([-1.0, 1.0])]
     wrong_in_both, wrong_mean, wrong_variance = [4.0, 9.0], [6.0, 8.0], [-1.0, 5.0]

@@ -1,7 +1,6 @@
 import random
 
 import numpy as np
-import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -56,14 +55,13 @@ def test_a_wide_seed_fills_the_mersenne_twister_with_splitmix64():
         words.append((bits ^ bits >> 31) >> 32)
     twister = random.Random()
     twister.setstate((3, (*words, 624), None))
-    drawn = torch.rand(700, generator=seed_generator(torch.Generator(), 2**63 + 5, wide=True))
+    drawn = torch.rand(700, generator=seed_generator(torch.Generator(), 2**63 + 5))
     assert drawn.tolist() == [twister.getrandbits(32) % 2**24 / 2**24 for _ in range(700)]
 
 
-@pytest.mark.parametrize("wide", [True, False])
-def test_wide_seeds_that_share_32_bits_give_other_draws(wide):
+def test_seeds_that_share_32_bits_give_other_draws():
     def draws(seed):
-        seed_global_generators(seed, torch.device("cpu"), wide)
+        seed_global_generators(seed, torch.device("cpu"))
         return np.array([torch.rand(1).item(), np.random.rand()])
 
-    assert (draws(7) != draws(7 + 2**32)).tolist() == [wide, wide]
+    assert (draws(7) != draws(7 + 2**32)).tolist() == [True, True]

@@ -82,14 +82,14 @@ def test_words_keep_their_marks(words):
     assert words_of("❤\ufe0f " + ", ".join(words) + "\ufe0f!") == words
 
 
-def test_format_1_goes_on_with_the_pieces_of_words():
+def test_a_stored_vocabulary_of_pieces_of_words_goes_on_finding_them():
     Path("texts.csv").write_text("text,label\nपानी,a\nदूध,b\n", encoding="utf-8")
     source = TextTable(path="texts.csv", test_fraction=0, length=2, stop_words="none")
-    assert load_dataset(source, Wanted()).spec.vocabulary == ("", "दूध", "पानी")
-    resumed = load_dataset(source, Wanted(format=1))
-    assert resumed.spec.vocabulary == ("", "द", "ध", "न", "प")
-    on_a_device = load_dataset(source, Wanted(spec=resumed.spec))
-    assert resumed.train.inputs.tolist() == on_a_device.train.inputs.tolist() == [[4, 3], [1, 2]]
+    spec = load_dataset(source, Wanted()).spec
+    assert spec.vocabulary == ("", "दूध", "पानी")
+    of_format_1 = spec.model_copy(update={"vocabulary": ("", "द", "ध", "न", "प")})
+    for wanted in (Wanted(spec=of_format_1), Wanted(begun_with=of_format_1)):
+        assert load_dataset(source, wanted).train.inputs.tolist() == [[4, 3], [1, 2]]
 
 
 @pytest.mark.parametrize("line", ['"{}","{}"', "{},{}", '"{}", "{}"', "{}, {}"])

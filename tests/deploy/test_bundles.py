@@ -19,6 +19,7 @@ from fedsim.data.source import Wanted
 from fedsim.data.sources.folder import ImageFolder
 from fedsim.data.sources.table import CsvTable
 from fedsim.data.sources.text import TextTable
+from fedsim.data.spec import DataSpec
 from fedsim.deploy.addresses import Address
 from fedsim.deploy.device_app import Device
 from fedsim.federation.flower.internals import begin_run
@@ -55,7 +56,7 @@ def test_a_server_can_be_set_up_from_a_specification_alone(run):
     Path("t.csv").unlink()
     assert init("--set=data.name=table", "--set=data.path=t.csv", f"--spec={folder}").exit_code == 0
     stored = json.loads(Path("deployment/server/app/data-spec.json").read_text())
-    assert stored == json.loads((folder / "run.json").read_text())["data"]
+    assert DataSpec(**stored) == DataSpec(**json.loads((folder / "run.json").read_text())["data"])
     assert list(Path("deployment").rglob("*.safetensors")) == []
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from flwr.app import Message
+from flwr.app import Message, RecordDict
 from support import invoke
 
 from fedsim import RunError
@@ -17,6 +17,7 @@ from fedsim.deploy.remote_nodes import Devices
 from fedsim.deploy.server_bundle import ServerBundle
 from fedsim.experiments.runs.request import Request, drafted
 from fedsim.experiments.scenario.scenario import check_scenario
+from fedsim.federation import messages
 from fedsim.federation.flower.internals import begin_run
 from fedsim.federation.rounds import DropReason, Outcome
 from fedsim.federation.server.nodes import QuorumError
@@ -69,13 +70,13 @@ class Federation:
         sizes = np.full(len(NAMES), 20)
         remote = replace(device_experiment.remote_of(bundle, len(NAMES)), sizes=sizes)
         self.experiment = planned = device_experiment.plan(scenario, remote)
-        for stage in planned.coordinator.stages:
-            stage.open(Path.cwd())
+        for half in planned.coordinator.halves:
+            half.open(Path.cwd())
         self.enrolment, self.enrolled = (
             Enrolment.of(planned.blueprint, planned.setup, "a" * 32),
             set(),
         )
-        self.nodes = Devices(self, planned.setup, sizes, scenario.server)
+        self.nodes = Devices(self, planned.setup, planned.coordinator)
 
     def revoked(self):
         return self.gone
@@ -118,6 +119,15 @@ def sums(monkeypatch):
     asked, honest = [], Aggregator.unmask
     monkeypatch.setattr(Aggregator, "unmask", lambda *a: asked.append(a[-1]) or honest(*a))
     return asked
+
+
+def test_a_device_does_not_hand_out_its_model():
+    federation = Federation()
+    federation.run_round()
+    asked = Message(RecordDict(), 1, messages.CLIENT_MODELS)
+    reply = federation.devices[0].handle(asked)
+    assert reply.has_error()
+    assert "model" in reply.error.reason
 
 
 def test_a_round_cut_short_in_unmasking_is_finished_by_any_majority(sums, run):

@@ -1,4 +1,4 @@
-"""A name that a release offered stays. `python THIS_FILE` prints the present ones."""
+"""A name that the manual shows stays. `python THIS_FILE` prints the present ones."""
 
 import dataclasses
 import inspect
@@ -56,9 +56,7 @@ def commands(name, command):
 
 
 def keys(prefix, cls):
-    for option, field in cls.model_fields.items():
-        default = "required" if field.is_required() else repr(field.default)
-        yield f"{prefix}{option} = {default}"
+    return (f"{prefix}{option}" for option in cls.model_fields)
 
 
 def surface():

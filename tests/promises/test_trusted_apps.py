@@ -1,13 +1,28 @@
 """A device goes on trusting the app whose digest a release listed in its bundle."""
 
+import shutil
 from pathlib import Path
 
+import pytest
 from support import invoke
 
-DEMO_IN_FORMAT_1 = "e647fc1e3b8e846547c4f710b5bf259f13c2c10584d47dcf93244ead23722a56"
+from fedsim.runtimes.superlink.apps import App
+
+DEMO_IN_THE_RELEASES = "e647fc1e3b8e846547c4f710b5bf259f13c2c10584d47dcf93244ead23722a56"
 
 
-def test_the_demos_app_keeps_its_digest():
+@pytest.mark.parametrize("release", ["1", "2"])
+def test_a_server_goes_on_offering_the_app_of_its_bundle(release):
     where = ["--server=localhost:9092", "--devices=a,b", "--out=out"]
     assert invoke("deploy", "init", "demo", *where).exit_code == 0
-    assert DEMO_IN_FORMAT_1 in Path("out/devices/a/trusted-apps.txt").read_text()
+    stored = Path(__file__).parent / "formats" / release / "bundle"
+    shutil.copytree(stored, "out/server", dirs_exist_ok=True)
+    assert App.read(Path("out/server/app")).digest == DEMO_IN_THE_RELEASES
+
+    def is_another_app(*words):
+        submitted = invoke("deploy", "submit", "out/server", "--detach", *words)
+        assert submitted.exit_code == 0, submitted.stderr
+        return "not the bundles' own app" in submitted.stderr
+
+    assert not is_another_app("--name=same")
+    assert is_another_app("--name=other", "--set=strategy.penalty=2")

@@ -30,7 +30,7 @@ import fedsim
 from fedsim.data.lazy import survey
 from fedsim.runtimes.ray.cluster import connected, loopback_settings
 from fedsim.runtimes.ray.cluster import survey as survey_cluster
-from fedsim.runtimes.ray.placement import Cluster, Machine, Plan
+from fedsim.runtimes.ray.placement import Cluster, Placement, RayMachine
 from fedsim.runtimes.shipping import pack
 
 pytestmark = pytest.mark.xdist_group("ray")
@@ -266,7 +266,7 @@ def test_an_autoscalers_node_types_are_counted(one_ray):
     group = {"name": "gpu", "resources": {"CPU": 8, "GPU": 1}, "max_count": 3}
     config = ClusterConfig(node_group_configs=[group]).SerializeToString()
     ray._private.worker.global_worker.gcs_client.report_cluster_config(config)
-    assert survey_cluster().startable == [Machine(8, 1)] * 3
+    assert survey_cluster().startable == [RayMachine(8, 1)] * 3
 
 
 @pytest.mark.slow
@@ -293,7 +293,7 @@ def test_ray_client_is_refused_with_the_way_that_works(run):
 
 def test_more_workers_than_the_cluster_has_cpus_are_refused():
     with pytest.raises(fedsim.InputError, match="the cluster has 2"):
-        Cluster([Machine(1)] * 2).plan(3, clients=100, use_gpus=True)
+        Cluster([RayMachine(1)] * 2).plan(3, clients=100, use_gpus=True)
 
 
 @pytest.mark.slow
@@ -344,18 +344,18 @@ def test_a_record_that_all_nodes_get_is_shipped_once():
 @pytest.mark.parametrize(
     ("cluster", "workers", "plan"),
     [
-        (Cluster([Machine(8)]), None, Plan(8, 1, 0)),
-        (Cluster([Machine(8)]), 2, Plan(2, 4, 0)),
-        (Cluster([Machine(8), Machine(3)]), 3, Plan(3, 3, 0)),
-        (Cluster([Machine(16, 2)]), None, Plan(2, 8, 1)),
-        (Cluster([Machine(16, 2)]), 3, Plan(3, 5, 0.5)),
-        (Cluster([Machine(64), Machine(4, 1)]), None, Plan(1, 4, 1)),
-        (Cluster([Machine(2, 4), Machine(32, 1)]), 4, Plan(4, 1, 0.5)),
-        (Cluster([Machine(6, 1)]), 6, Plan(6, 1, 0.1666)),
-        (Cluster([Machine(0)]), 3, Plan(3, 1, 0)),
-        (Cluster([Machine(0)], [Machine(4)] * 50), None, Plan(4, 1, 0)),
-        (Cluster([Machine(0)], [Machine(4)] * 50), 6, Plan(6, 1, 0)),
-        (Cluster([Machine(2)], [Machine(8, 1)] * 50), None, Plan(1, 8, 1)),
+        (Cluster([RayMachine(8)]), None, Placement(8, 1, 0)),
+        (Cluster([RayMachine(8)]), 2, Placement(2, 4, 0)),
+        (Cluster([RayMachine(8), RayMachine(3)]), 3, Placement(3, 3, 0)),
+        (Cluster([RayMachine(16, 2)]), None, Placement(2, 8, 1)),
+        (Cluster([RayMachine(16, 2)]), 3, Placement(3, 5, 0.5)),
+        (Cluster([RayMachine(64), RayMachine(4, 1)]), None, Placement(1, 4, 1)),
+        (Cluster([RayMachine(2, 4), RayMachine(32, 1)]), 4, Placement(4, 1, 0.5)),
+        (Cluster([RayMachine(6, 1)]), 6, Placement(6, 1, 0.1666)),
+        (Cluster([RayMachine(0)]), 3, Placement(3, 1, 0)),
+        (Cluster([RayMachine(0)], [RayMachine(4)] * 50), None, Placement(4, 1, 0)),
+        (Cluster([RayMachine(0)], [RayMachine(4)] * 50), 6, Placement(6, 1, 0)),
+        (Cluster([RayMachine(2)], [RayMachine(8, 1)] * 50), None, Placement(1, 8, 1)),
     ],
 )
 def test_workers_share_the_clusters_resources(cluster, workers, plan):

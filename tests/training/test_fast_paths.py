@@ -51,13 +51,13 @@ def test_a_users_class_is_compiled_if_it_is_a_chain(build, backend, run, capsys)
 def test_channels_last_changes_nothing_and_is_left_out_where_it_fails(
     build, channels_last, run, monkeypatch
 ):
-    chosen, choose = [], choice._loop
-    monkeypatch.setattr(choice, "_loop", lambda *a: chosen.append(choose(*a)) or chosen[-1])
+    chosen, choose = [], choice.Chooser._loop
+    monkeypatch.setattr(choice.Chooser, "_loop", lambda *a: chosen.append(choose(*a)) or chosen[-1])
     model = build().double()
     plain = run(SMALL | {"runtime.backend": "loop"}, model=model)
     monkeypatch.setattr(choice, "_HEAVY_CONVOLUTIONS", 0)
     assert_agree(run(SMALL | {"runtime.backend": "loop"}, model=model).folder, plain.folder, 1e-12)
-    assert (chosen[-1].build is choice._channels_last) == channels_last
+    assert (chosen[-1].build is choice.with_channels_last) == channels_last
 
 
 @pytest.mark.parametrize("backend", ["compiled", "fused", "vmap", "loop"])

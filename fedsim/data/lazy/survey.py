@@ -97,7 +97,7 @@ def survey(reader: Reader, in_memory: bool | None) -> Survey:
     if keeps:
         require_memory(2 * size * sample_bytes, "data.in_memory: the samples", "Set it to false.")
     elif values > MOST_VALUES_IN_MEMORY:
-        logger.warning("Checking the %s %s samples once.", f"{size:,}", reader.split)
+        logger.info("Checking the %s %s samples once.", f"{size:,}", reader.split)
     # Plain numbers, since a small tensor kept from each block stops its memory from being reused.
     labels: list[float] = []
     blocks, label_type, checksum, total = [], first.targets.dtype, 0, 0

@@ -12,7 +12,7 @@ from fedsim.experiments.reports.arrangement import Arrangement
 from fedsim.experiments.reports.paired import CONFIDENCE
 from fedsim.experiments.reports.ranking import about_marks, marked
 from fedsim.experiments.reports.study import Setting, Study
-from fedsim.experiments.reports.table import Bold, Table
+from fedsim.experiments.reports.table import Bold, ResultTable
 
 _PLAIN_RANGE = (1e-3, 1e6)
 
@@ -53,7 +53,7 @@ def _exponent(value: float) -> int:
     return math.floor(math.log10(value))
 
 
-def results_table(study: Study) -> Table:
+def results_table(study: Study) -> ResultTable:
     arrangement = Arrangement(study)
     columns = [_results(arrangement, metric) for metric in _shown_metrics(arrangement)]
     if not arrangement.column_keys:
@@ -70,7 +70,7 @@ def results_table(study: Study) -> Table:
     return _laid_out(arrangement, columns, caption + summary.about_tuning(study))
 
 
-def differences_table(study: Study) -> Table | None:
+def differences_table(study: Study) -> ResultTable | None:
     """None without a baseline."""
     arrangement = Arrangement(study)
     if (first := arrangement.baseline(study.compared[0])) is None:
@@ -92,7 +92,7 @@ class _Column:
     cell: Callable[[Setting], str]
 
 
-def _as_in_details(study: Study, column: summary.Column) -> _Column:
+def _as_in_details(study: Study, column: summary.FigureColumn) -> _Column:
     texts = {id(s): column.text(row, len(s.counted)) for row, s in enumerate(study.compared)}
     return _Column(column.title, lambda setting: texts[id(setting)])
 
@@ -152,7 +152,7 @@ def _differences(arrangement: Arrangement, metric: str) -> _Column:
 
 def _laid_out(
     arrangement: Arrangement, columns: list[_Column], caption: str, without: str | None = None
-) -> Table:
+) -> ResultTable:
     cells: dict[str, dict[str, dict[str, str]]] = defaultdict(lambda: defaultdict(dict))
     titles: dict[str, None] = {}
     for setting in arrangement.study.compared:
@@ -170,4 +170,4 @@ def _laid_out(
         for block, rows in cells.items()
     ]
     header = [*["Setting"] * has_blocks, arrangement.row_title, *titles]
-    return Table(header, blocks, 1 + has_blocks, caption)
+    return ResultTable(header, blocks, 1 + has_blocks, caption)

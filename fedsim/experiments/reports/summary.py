@@ -11,14 +11,14 @@ from fedsim.experiments.reports.arrangement import Arrangement
 from fedsim.experiments.reports.paired import Difference, paired_difference
 from fedsim.experiments.reports.ranking import about_marks, marked
 from fedsim.experiments.reports.study import Setting, Study, format_value
-from fedsim.experiments.reports.table import Table
+from fedsim.experiments.reports.table import ResultTable
 from fedsim.experiments.run_folder import series
 
 _OPTIONAL_COLUMNS = ("worst_tenth", "round_seconds")  # left out where a page's width is short
 
 
 @dataclass(frozen=True)
-class Column:
+class FigureColumn:
     key: str
     title: str
     values: list[list[float]]
@@ -46,7 +46,7 @@ class Column:
         return f"{mean_value:.{decimals}f} ± {spread:.{decimals}f}"
 
 
-def columns(study: Study) -> list[Column]:
+def columns(study: Study) -> list[FigureColumn]:
     settings, found = study.compared, []
     worst = f"worst_tenth_{measure_of(study.metrics[0])}" if study.metrics else ""
     spread = [f"{metric}_{of}" for metric in study.metrics[:1] for of in ("mean", "worst_tenth")]
@@ -56,14 +56,14 @@ def columns(study: Study) -> list[Column]:
         wanted.append("void_rounds")
     for metric in filter(study.has, dict.fromkeys(wanted)):
         found.append(
-            Column(metric, study.metric_label(metric), [s.values(metric) for s in settings])
+            FigureColumn(metric, study.metric_label(metric), [s.values(metric) for s in settings])
         )
     if "simulated_seconds" in study.logged and "simulated_seconds" not in wanted:
         means = [
             [fmean(series(r.rows, "simulated_seconds").values() or [0]) for r in s.counted]
             for s in settings
         ]
-        found.append(Column("round_seconds", study.metric_label("simulated_seconds"), means))
+        found.append(FigureColumn("round_seconds", study.metric_label("simulated_seconds"), means))
     if study.settings.budget:
         for key, title, cost in (
             ("rounds", "Rounds", ()),
@@ -73,14 +73,14 @@ def columns(study: Study) -> list[Column]:
                 [max(r.cumulative_cost(*cost).values(), default=0) for r in s.counted]
                 for s in settings
             ]
-            found.append(Column(f"{key}_spent", title, spent, is_count=True))
+            found.append(FigureColumn(f"{key}_spent", title, spent, is_count=True))
     if study.target is not None:
         costs = {"rounds": [], "simulated_seconds": ["simulated_seconds"]}
         for name, keys in costs.items():
             if set(keys) <= set(study.logged):
                 title = f"{name.replace('_', ' ').capitalize()} to {study.target:g}"
                 values = [study.costs_to_target(setting, *keys) for setting in settings]
-                found.append(Column(f"{name}_to_target", title, values, is_count=True))
+                found.append(FigureColumn(f"{name}_to_target", title, values, is_count=True))
     return found
 
 
@@ -127,7 +127,7 @@ def _title(study: Study, key: str) -> str:
     return label.replace("_", " ").capitalize() if label == study.short(key) else label
 
 
-def details_table(study: Study, brief: bool = False) -> Table:
+def details_table(study: Study, brief: bool = False) -> ResultTable:
     header, *rows = as_lines(study, brief)
     caption = f"Values {when_scored(study)}."
     if study.is_sweep:
@@ -149,7 +149,7 @@ def details_table(study: Study, brief: bool = False) -> Table:
     among = "in its group of rows" if len(blocks) > 1 else "in its column"
     caption += about_marks(arrangement, study.metrics, among)
     caption += about_target(study) + about_tuning(study)
-    return Table(header, blocks, len(names(study, study.compared[0])), caption)
+    return ResultTable(header, blocks, len(names(study, study.compared[0])), caption)
 
 
 def when_scored(study: Study) -> str:

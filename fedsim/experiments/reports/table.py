@@ -40,7 +40,7 @@ class Tied(str):
 
 
 @dataclass(frozen=True)
-class Table:
+class ResultTable:
     header: list[str]
     blocks: list[list[list[str]]]
     """Groups of rows, with a rule between them."""

@@ -129,11 +129,12 @@ class Checkpoints:
         """A checkpoint's round, and its segments' checksums. The oldest files have none."""
         verify(path, needs_checksum=False)
         tensors = load_tensors(path, _REMEDY)
+        if "segment_checksums" in tensors:
+            verify(path, needs_checksum=True)
         if not {"round", "model", "segments"} <= tensors.keys():
             raise DamagedFileError(f"{path} is not a checkpoint")
         found = {n: verify(self._path(n), False) for n in tensors["segments"].tolist()}
         if "segment_checksums" in tensors:
-            verify(path, needs_checksum=True)
             for number, stated in zip(found, tensors["segment_checksums"].tolist(), strict=True):
                 if found[number] != stated:
                     raise DamagedFileError(f"{self._path(number)} is of another checkpoint")

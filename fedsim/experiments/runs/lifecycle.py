@@ -23,7 +23,7 @@ from fedsim.experiments.runs.request import Request, drafted
 from fedsim.experiments.runs.result import Result
 from fedsim.experiments.runs.signals import Signals
 from fedsim.experiments.runs.stored_run import StoredRun, open_run
-from fedsim.experiments.runs.supervision import Connection, serve_run
+from fedsim.experiments.runs.supervision import StartedNodes, serve_run
 from fedsim.experiments.runs.trust import Consent
 from fedsim.experiments.scenario.draft import FLOWER_APP, Draft, ScenarioSource
 from fedsim.experiments.scenario.scenario import Scenario, check_scenario
@@ -166,9 +166,9 @@ def _object_of(value: object) -> str | None:
 
 
 @contextmanager
-def _workers(experiment: Experiment) -> Iterator[Connection]:
+def _workers(experiment: Experiment) -> Iterator[StartedNodes]:
     runtime = experiment.scenario.runtime
     with ExitStack() as stack:
         with writing_to_scratch():
             grid = stack.enter_context(runtime.grid(experiment.setup, experiment.blueprint))
-        yield Connection(Workers(grid), runtime.describe(grid), "fedsim resume")
+        yield StartedNodes(Workers(grid), runtime.describe(grid), "fedsim resume")

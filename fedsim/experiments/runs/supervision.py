@@ -26,7 +26,7 @@ from fedsim.federation.stages.privacy.ledger import BudgetSpentError
 logger = logging.getLogger(__name__)
 
 
-class Connection(NamedTuple):
+class StartedNodes(NamedTuple):
     nodes: Nodes
     description: str
     resume_command: str
@@ -49,7 +49,7 @@ class _UsersCallback:
 
 def serve_run(
     experiment: Experiment,
-    connection: Connection,
+    connection: StartedNodes,
     folder: RunFolder,
     request: Request,
     signals: Signals,

@@ -14,7 +14,7 @@ from fedsim.experiments.runs.lifecycle import resume_run, start_run
 from fedsim.experiments.runs.request import Prepare, Request
 from fedsim.experiments.scenario.draft import Draft
 from fedsim.experiments.scenario.scenario import Scenario
-from fedsim.experiments.sweeps.snapshot import Snapshot
+from fedsim.experiments.sweeps.snapshot import SweepInputs
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Job:
     source: Draft
     request: Request
     folder: Path
-    snapshot: Snapshot
+    snapshot: SweepInputs
     continuation: dict[str, Any] = field(default_factory=dict)
     """Overrides for a run that has begun: it takes the sweep's files and runtime, not its own."""
     has_budget: bool = False

@@ -48,7 +48,7 @@ def data_checksum(scenario: Scenario) -> str:
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class SweepInputs:
     folder: Path
 
     def add_files(self, document: dict[str, Any]) -> None:

@@ -11,7 +11,7 @@ from fedsim.core import user_files
 from fedsim.core.errors import InputError
 from fedsim.core.notices import collected_notices
 from fedsim.core.options import dotted
-from fedsim.core.progress import Bar
+from fedsim.core.progress import Bar, announce
 from fedsim.core.storage.disk_space import scratch_folder, writing_to, writing_to_scratch
 from fedsim.core.storage.folders import LOCK, locked, require_empty
 from fedsim.core.storage.formats import FORMAT
@@ -33,7 +33,7 @@ from fedsim.experiments.sweeps.live_objects import LiveObjects
 from fedsim.experiments.sweeps.local import can_be_sent, in_processes
 from fedsim.experiments.sweeps.notices import Notices
 from fedsim.experiments.sweeps.requirements import require_comparable, require_validation
-from fedsim.experiments.sweeps.snapshot import Snapshot
+from fedsim.experiments.sweeps.snapshot import SweepInputs
 from fedsim.runtimes.ray.runtime import RayRuntime
 from fedsim.training.process import allocated_cpus
 
@@ -47,7 +47,7 @@ class Sweep:
     overrides: dict[str, Any]
     cells: list[Cell]
     folder: Path
-    snapshot: Snapshot
+    snapshot: SweepInputs
     objects: LiveObjects
     consent: Consent
     _jobs: list[Job] = field(default_factory=list)
@@ -79,7 +79,7 @@ class Sweep:
                 folder = out or Path("runs") / base.name
                 if not (folder / index.NAME).exists():
                     require_empty(folder)
-                cells, snapshot = cells_of(base.sweep, base.seed), Snapshot(scratch)
+                cells, snapshot = cells_of(base.sweep, base.seed), SweepInputs(scratch)
                 sweep = cls(
                     source=draft,
                     base=base,
@@ -108,7 +108,7 @@ class Sweep:
             self._existing.archive_outdated()
             self._warn_of_other_runs(jobs)
             if (done := len(jobs) - len(missing)) and not quiet:
-                logger.warning("%d of the %d runs are done already.", done, len(jobs))
+                announce(f"{done} of the {len(jobs)} runs are done already.")
             for number, (job, outcome) in enumerate(self._run_jobs(missing), start=done + 1):
                 outcomes[job.folder.name] = outcome
                 status = RunFolder(job.folder).status() if job.is_done else "failed"
@@ -228,7 +228,7 @@ def _progress(runs: int, done: int, quiet: bool) -> Iterator[Callable[[int, str]
     if quiet:
         yield lambda *_: None
     elif (bar := Bar.of("run", runs)) is None:
-        yield lambda number, text: logger.warning("%d/%d  %s", number, runs, text)
+        yield lambda number, text: announce(f"{number}/{runs}  {text}")
     else:
         with closing(bar):
             bar.update(done)

@@ -15,6 +15,7 @@ from fedsim.core.randomness import Integers, borrowed_global_generators, seeded
 from fedsim.core.tensor_groups import flatten
 from fedsim.federation.cohort import Cohort
 from fedsim.federation.messages import (
+    CLIENT_SECONDS,
     Assignment,
     Broadcast,
     ClientRows,
@@ -29,7 +30,7 @@ from fedsim.federation.node.chunk import Chunk
 from fedsim.federation.node.client_states import ClientStates
 from fedsim.federation.node.setup import NodeSetup
 from fedsim.federation.requirements import Requirements
-from fedsim.federation.schedulers.clock import CLIENT_SECONDS, simulated_seconds
+from fedsim.federation.schedulers.clock import simulated_seconds
 from fedsim.federation.server.client_models import personal_layout
 from fedsim.federation.stages.base import Outgoing, restrictions_of
 from fedsim.federation.strategy import Update

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedsim.core.randomness import Integers, uniform
+from fedsim.federation.messages import CLIENT_SECONDS
 from fedsim.federation.rounds import Outcome, Responses, RoundResult, Schedule
 from fedsim.federation.schedulers.base import SchedulerWrapper
 from fedsim.federation.server.nodes import Nodes
@@ -19,7 +20,6 @@ logger = logging.getLogger(__name__)
 
 Values = NDArray[np.float64]
 
-CLIENT_SECONDS = "client_seconds"
 _BYTES_A_MEGABIT = 125_000
 
 

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from typing import NamedTuple
 
 from fedsim.federation.messages import Scores
-from fedsim.federation.server.nodes import RealNodes
+from fedsim.federation.server.nodes import Nodes
 
 
 class Receipts(NamedTuple):
@@ -14,7 +14,7 @@ class Receipts(NamedTuple):
     scores: dict[int, Scores]
 
 
-class DeviceNodes(RealNodes):
+class DeviceNodes(Nodes):
     are_devices = True
 
     @abstractmethod

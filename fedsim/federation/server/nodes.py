@@ -8,6 +8,8 @@ from torch import Tensor
 
 from fedsim.core.errors import RunError
 from fedsim.core.randomness import Integers
+from fedsim.federation.arrivals import Arrivals, SimulatedArrivals
+from fedsim.federation.in_flight import InFlight
 from fedsim.federation.messages import Assignment, Broadcast, ClientRows, Scores
 from fedsim.federation.node.client_states import Snapshot
 from fedsim.federation.rounds import Dropped, Responses
@@ -39,6 +41,17 @@ class Nodes(ABC):
     @abstractmethod
     def train(self, broadcast: Broadcast, assignment: Assignment, score: bool) -> Responses:
         """With `score`, all nodes also evaluate the model that they are sent."""
+
+    def busy(self, in_flight: InFlight) -> Integers:
+        """The clients that earlier asynchronous rounds have left at work."""
+        return in_flight.clients
+
+    def arrivals(
+        self, in_flight: InFlight, broadcast: Broadcast, assignment: Assignment, deadline: float
+    ) -> Arrivals:
+        """An asynchronous round's alternative to `train`. Real devices keep their own time."""
+        trained = self.train(broadcast, assignment, False)
+        return SimulatedArrivals(in_flight, trained, assignment.round, deadline)
 
     @abstractmethod
     def ask(
@@ -76,24 +89,3 @@ class Nodes(ABC):
     @abstractmethod
     def restore(self, pieces: Iterable[Snapshot]) -> None:
         """Forget all state, and take these pieces in turn."""
-
-
-class RealNodes(Nodes):
-    """Nodes that take real time, and so may go on working from one round to the next."""
-
-    @abstractmethod
-    def busy(self) -> Integers:
-        """The clients whose updates `train_asynchronously` has yet to return."""
-
-    @abstractmethod
-    def train_asynchronously(
-        self,
-        broadcast: Broadcast,
-        assignment: Assignment,
-        queue: Integers,
-        places: int,
-        wanted: int,
-    ) -> Responses:
-        """Start the clients of `queue` in turn, so that so many `places` stay filled, until the
-        `wanted` number of updates have arrived from these or earlier rounds.
-        """

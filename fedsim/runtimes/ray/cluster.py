@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from fedsim.core.errors import InputError
-from fedsim.runtimes.ray.placement import Cluster, Machine
+from fedsim.runtimes.ray.placement import Cluster, RayMachine
 from fedsim.training.process import allocated_cpus
 
 _NO_REPORTS = {
@@ -115,13 +115,13 @@ def survey() -> Cluster:
     import ray
     from ray._private.state import state
 
-    def machine(resources: Mapping[str, float]) -> Machine:
-        return Machine(int(resources.get("CPU", 0)), int(resources.get("GPU", 0)))
+    def machine(resources: Mapping[str, float]) -> RayMachine:
+        return RayMachine(int(resources.get("CPU", 0)), int(resources.get("GPU", 0)))
 
     running = [machine(node["Resources"]) for node in ray.nodes() if node["Alive"]]
     # Ray's second autoscaler publishes its node types. A count of -1 means no limit.
     groups = getattr(state.get_cluster_config(), "node_group_configs", ())
-    possible = Counter[Machine]()
+    possible = Counter[RayMachine]()
     for group in groups:
         is_bounded = 0 <= group.max_count < _MOST_MACHINES
         possible[machine(group.resources)] += group.max_count if is_bounded else _MOST_MACHINES

@@ -20,7 +20,7 @@ from fedsim.federation.flower.internals import NODE_UNAVAILABLE
 from fedsim.federation.flower.simulated_grid import SimulatedGrid
 from fedsim.runtimes.host import Host, Hosting
 from fedsim.runtimes.ray.import_path import ImportPath
-from fedsim.runtimes.ray.placement import PLACEMENT_SECONDS, Plan
+from fedsim.runtimes.ray.placement import PLACEMENT_SECONDS, Placement
 from fedsim.runtimes.shipping import pack
 from fedsim.training.process import training_process
 
@@ -64,7 +64,7 @@ class _Worker:
 class RayGrid(SimulatedGrid):
     """A worker that dies is replaced by a fresh one, and its messages get Flower's error reply."""
 
-    def __init__(self, hosting: Hosting, plan: Plan) -> None:
+    def __init__(self, hosting: Hosting, plan: Placement) -> None:
         self._worker_of = {
             node: worker
             for worker in range(plan.workers)
@@ -117,7 +117,7 @@ class RayGrid(SimulatedGrid):
                 logger.warning("The cluster has no room left, so workers now share their CPUs.")
                 self._start(unplaced, 0)
             elif unplaced:
-                logger.warning("Waiting for Ray to place %d workers.", len(unplaced))
+                logger.info("Waiting for Ray to place %d workers.", len(unplaced))
             if unplaced := self._unplaced(unplaced, PLACEMENT_SECONDS):
                 raise RunError(
                     f"Ray found no place for {len(unplaced)} workers of {plan.cpus} CPUs in "

@@ -10,7 +10,7 @@ PLACEMENT_SECONDS = 300
 _GPU_PARTS = 10_000  # Ray counts resources in these
 
 
-class Machine(NamedTuple):
+class RayMachine(NamedTuple):
     cpus: int
     gpus: int = 0
 
@@ -20,7 +20,7 @@ class Machine(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
+class Placement:
     workers: int
     cpus: int
     gpus: float
@@ -28,19 +28,19 @@ class Plan:
 
 @dataclass(frozen=True)
 class Cluster:
-    running: list[Machine]
-    startable: list[Machine] = field(default_factory=list)
+    running: list[RayMachine]
+    startable: list[RayMachine] = field(default_factory=list)
     """Those that its autoscaler may add."""
 
     @property
     def has_gpus(self) -> bool:
         return any(machine.gpus and machine.cpus for machine in self.running + self.startable)
 
-    def can_place(self, plan: Plan) -> bool:
+    def can_place(self, plan: Placement) -> bool:
         machines = self.running + self.startable
         return any(own.cpus >= plan.cpus and own.gpus >= plan.gpus for own in machines)
 
-    def plan(self, workers: int | None, clients: int, use_gpus: bool) -> Plan:
+    def plan(self, workers: int | None, clients: int, use_gpus: bool) -> Placement:
         """It counts on no more new machines than the workers need."""
         use_gpus = use_gpus and self.has_gpus
         machines, spare = (
@@ -48,7 +48,7 @@ class Cluster:
             for given in (self.running, self.startable)
         )
         if not machines and not spare:  # its nodes may be on their way
-            return Plan(min(workers or 1, clients), 1, 0)
+            return Placement(min(workers or 1, clients), 1, 0)
         while spare and sum(own.cpus for own in machines) < min(workers or 1, clients):
             machines.append(spare.pop(0))
         workers = min(workers or sum(own.holds(1, use_gpus) for own in machines), clients)
@@ -63,4 +63,6 @@ class Cluster:
 
         sharing = next(n for n in range(1, workers + 1) if fits(1, n)) if use_gpus else 0
         each = max(n for n in range(1, max(own.cpus for own in machines) + 1) if fits(n, sharing))
-        return Plan(workers, each, math.floor(_GPU_PARTS / sharing) / _GPU_PARTS if sharing else 0)
+        return Placement(
+            workers, each, math.floor(_GPU_PARTS / sharing) / _GPU_PARTS if sharing else 0
+        )

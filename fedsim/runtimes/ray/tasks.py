@@ -12,7 +12,7 @@ from ray.exceptions import OutOfMemoryError, RayError
 from fedsim.core.errors import RunError
 from fedsim.runtimes.ray.cluster import survey
 from fedsim.runtimes.ray.import_path import ImportPath
-from fedsim.runtimes.ray.placement import PLACEMENT_SECONDS, Plan
+from fedsim.runtimes.ray.placement import PLACEMENT_SECONDS, Placement
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ def _perform(work: bytes, threads: int, import_path: ImportPath) -> Any:
 
 
 def as_tasks(
-    works: Iterator[tuple[_Key, bytes]], plan: Plan
+    works: Iterator[tuple[_Key, bytes]], plan: Placement
 ) -> Iterator[tuple[_Key, Callable[[], Any]]]:
     """Run packed functions, taking each from `works` only when a worker is free for it.
 
@@ -58,7 +58,7 @@ def as_tasks(
             ray.cancel(unfinished, force=True)
 
 
-def _first_of(calls: list[Any], plan: Plan) -> Any:
+def _first_of(calls: list[Any], plan: Placement) -> Any:
     """Ray itself would keep a task that no machine can hold for ever."""
     stranded_since = None
     while not (done := ray.wait(calls, timeout=_SURVEY_SECONDS)[0]):
@@ -66,7 +66,7 @@ def _first_of(calls: list[Any], plan: Plan) -> Any:
             stranded_since = None
         elif stranded_since is None:
             stranded_since = time.monotonic()
-            logger.warning("Waiting for a machine with room for a run of %d CPUs.", plan.cpus)
+            logger.info("Waiting for a machine with room for a run of %d CPUs.", plan.cpus)
         elif time.monotonic() - stranded_since > PLACEMENT_SECONDS:
             raise RunError(
                 f"For {PLACEMENT_SECONDS} s no machine of the cluster could hold a run. Run the "

@@ -1,5 +1,6 @@
 """Stored tensors that are no longer as they were written."""
 
+import json
 import random
 import shutil
 from pathlib import Path
@@ -12,6 +13,7 @@ from support import assert_identical
 import fedsim
 from fedsim.core.notices import collected_notices
 from fedsim.core.storage.tensor_files import DamagedFileError, load_tensors, save_tensors, verify
+from fedsim.experiments.run_folder import RunFolder
 
 KEYS = {"rounds": 5, "data.name": "moons", "data.samples": 40, "partition.clients": 4}
 KEYS |= {"model.hidden": [3], "strategy.name": "scaffold", "runtime.checkpoint_seconds": 0}
@@ -99,3 +101,22 @@ def test_the_other_stored_tensors_are_checked_when_they_are_read(run):
         fedsim.load_model(folder)
     with pytest.raises(fedsim.InputError, match=r"start\.safetensors is damaged"):
         fedsim.resume(folder)
+
+
+def test_a_power_cut_while_a_row_is_amended_loses_no_row(monkeypatch):
+    folder = RunFolder(Path.cwd())
+    for round in (1, 2):
+        folder.append_metrics({"round": round, "devices": {"a": 1}})
+    folder.amend_metrics({"devices": {"b": 2}})
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "unlink", lambda *_, **__: None)
+        folder.amend_metrics({"loss": 3})
+    folder.metrics.write_bytes(folder.metrics.read_bytes()[:-20])
+    whole = [
+        {"round": 1, "devices": {"a": 1}},
+        {"round": 2, "devices": {"a": 1, "b": 2}, "loss": 3},
+    ]
+    assert folder.read_metrics() == whole
+    folder.rewind_metrics(2)
+    assert [json.loads(line) for line in folder.metrics.read_text().splitlines()] == whole
+    assert not folder.amended_row.exists()

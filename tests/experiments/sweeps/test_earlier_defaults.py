@@ -17,10 +17,10 @@ def stored(scratch_folder):
     shutil.copytree(REPOSITORY / "tests/promises/formats/2", ".", dirs_exist_ok=True)
 
 
-def test_a_sweep_takes_no_further_run_that_would_get_seeded_noise_unasked():
-    refused = invoke("sweep", "sweep.toml", "--out=sweep", "--seeds=3")
-    assert refused.exit_code == 2
-    assert "its default for privacy.noise_seed" in refused.stderr
+def test_a_further_run_of_a_sweep_gets_secret_noise():
+    assert invoke("sweep", "sweep.toml", "--out=sweep", "--seeds=3").exit_code == 0
+    privacy = (json.loads(Path(f"sweep/seed={k}/summary.json").read_text()) for k in (1, 2))
+    assert [summary["privacy"]["simulated"] for summary in privacy] == [True, False]
 
 
 def test_a_sweep_still_knows_a_run_that_stored_an_earlier_default():
@@ -33,6 +33,8 @@ def test_a_sweep_still_knows_a_run_that_stored_an_earlier_default():
     before = run.with_name("metrics.jsonl").read_text()
     fedsim.sweep(scenario, out="feddyn", quiet=True)
     assert run.with_name("metrics.jsonl").read_text() == before
+    with pytest.raises(fedsim.InputError, match=r"another default for strategy\.alpha"):
+        fedsim.sweep(scenario, out="feddyn", seeds=2, quiet=True)
 
 
 def test_an_explosion_that_was_called_completed_is_in_no_mean():

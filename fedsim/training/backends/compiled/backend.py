@@ -16,7 +16,7 @@ from fedsim.training.backends.compiled.executor import CompiledExecutor
 from fedsim.training.backends.compiled.layers import takes
 from fedsim.training.backends.compiled.llvm.target import Target
 from fedsim.training.backends.compiled.machine import Machine
-from fedsim.training.backends.compiled.summed import Summed, Trained
+from fedsim.training.backends.compiled.summed import Summed, TrainedCohort
 from fedsim.training.descent import drive
 from fedsim.training.layout import Buffers
 from fedsim.training.local_run import LocalProblem, LocalRun
@@ -97,7 +97,7 @@ class CompiledBackend(Backend):
             kept = None if takes else rows
             return rows
 
-        return Summed.of(Trained(start, run.sizes, change, parameters))
+        return Summed.of(TrainedCohort(start, run.sizes, change, parameters))
 
     def gradient(self, run: LocalRun, problem: LocalProblem) -> Tensor:
         return CompiledExecutor(self._machine, self.settings, run, problem).gradient()

@@ -8,7 +8,7 @@ from fedsim.core.randomness import Integers
 from fedsim.training.backends.compiled.machine import Machine, addresses
 from fedsim.training.backends.compiled.network import Routine
 from fedsim.training.backends.compiled.program import JOB, Memory
-from fedsim.training.batches import Selection
+from fedsim.training.batches import StepSamples
 from fedsim.training.descent import Executor, Norms
 from fedsim.training.gradient_rule import Rule, apply_rule
 from fedsim.training.local_run import LocalProblem, LocalRun
@@ -99,7 +99,7 @@ class CompiledExecutor(Executor):
         decay = self._settings.l2_penalty
         return gradients.add_(self._starts, alpha=decay) if decay else gradients
 
-    def _follow(self, rule: Rule, rows: Integers, selection: Selection) -> None:
+    def _follow(self, rule: Rule, rows: Integers, selection: StepSamples) -> None:
         """One step, along what the rule makes of the batches' gradients."""
         places, work = np.arange(len(rows)), self._run.work
         prepared = self._jobs(rows, selection)
@@ -158,7 +158,7 @@ class CompiledExecutor(Executor):
             last[own], done = jobs, done + selection.counts[0]
         return last, gradients
 
-    def _jobs(self, rows: Integers, selection: Selection | None = None) -> Memory:
+    def _jobs(self, rows: Integers, selection: StepSamples | None = None) -> Memory:
         """For training, and valid until the next call."""
         jobs, offset, inputs = np.zeros(len(rows), JOB), self._offset, None
         has_moved = self._taken[rows] > 0

@@ -16,7 +16,7 @@ from torch import nn
 from fedsim.core.randomness import hashed
 from fedsim.training.backends.chains import Link, pair
 from fedsim.training.backends.compiled.kernels import memory, pointwise, pooling
-from fedsim.training.backends.compiled.program import BATCH, Call, Field, Memory
+from fedsim.training.backends.compiled.program import BATCH, Field, KernelCall, Memory
 from fedsim.training.backends.compiled.views import Matrix, copy, multiply
 from fedsim.training.backends.compiled.workspace import Activations, Workspace, parameter_view
 from fedsim.training.dropout import PURPOSE, threshold_and_scale
@@ -35,12 +35,12 @@ class Passes:
     space: Workspace
     weights: dict[str, Memory]
     trained: frozenset[str]
-    forward: list[Call] = field(default_factory=list)
-    backward: list[Call] = field(default_factory=list)
+    forward: list[KernelCall] = field(default_factory=list)
+    backward: list[KernelCall] = field(default_factory=list)
     gradients: list[Gradient] = field(default_factory=list)
     dropouts: int = 0
 
-    def go_back(self, *calls: Call) -> None:
+    def go_back(self, *calls: KernelCall) -> None:
         """These come before those of the layers that were added earlier."""
         self.backward[:0] = calls
 
@@ -134,7 +134,7 @@ def _moved(net: Passes, x: Activations, y: Activations, part: Any) -> Activation
     return y
 
 
-def _clear(stored: Memory) -> Call:
+def _clear(stored: Memory) -> KernelCall:
     return memory.clear(stored, BATCH * stored[0].size)
 
 
@@ -183,7 +183,9 @@ def _pooling_windows(link: Link, axis: int) -> tuple[Memory, Memory]:
     return members, np.take_along_axis(shares, members, axis=1) * (places < counts)
 
 
-def _pointwise(net: Passes, x: Activations, call: Callable[[Memory], Call], *only: str) -> None:
+def _pointwise(
+    net: Passes, x: Activations, call: Callable[[Memory], KernelCall], *only: str
+) -> None:
     slopes = net.space.zeros(*x.values.shape)
     forward, backward = call(slopes), memory.multiply(x.errors, slopes, BATCH * slopes[0].size)
     for name in only:
@@ -211,7 +213,7 @@ def dropout(net: Passes, link: Link, x: Activations) -> Activations:
 
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 # Each activation's kernel, with the two numbers that it takes.
-_ACTIVATIONS: dict[type, Callable[[Any], tuple[Callable[..., Call], float, float]]] = {
+_ACTIVATIONS: dict[type, Callable[[Any], tuple[Callable[..., KernelCall], float, float]]] = {
     nn.ReLU: lambda _: (pointwise.clamp, 0, math.inf),
     nn.ReLU6: lambda _: (pointwise.clamp, 0, 6),
     nn.Hardtanh: lambda layer: (pointwise.clamp, layer.min_val, layer.max_val),

@@ -15,8 +15,8 @@ from fedsim.training.backends.compiled.program import (
     BATCH,
     KERNELS,
     Argument,
-    Call,
     Field,
+    KernelCall,
     Memory,
     Program,
     address_of,
@@ -94,7 +94,9 @@ class Network:
             self._programs[routine] = made
         return [program.address for program in self._programs[routine]]
 
-    def _calls(self, routine: Routine) -> tuple[list[Call], list[Call], list[Call], list[Call]]:
+    def _calls(
+        self, routine: Routine
+    ) -> tuple[list[KernelCall], list[KernelCall], list[KernelCall], list[KernelCall]]:
         """Those at a job's start, for each slice of a batch, after each batch, and at its end."""
         net, x, settings = self._passes, self._outputs, self._settings
         load, store = self._load(), self._store()
@@ -115,7 +117,9 @@ class Network:
             return load, passes, self._step(), store
         return load, passes, [], store if routine is Routine.GRADIENT else [self._norm(), *store]
 
-    def _products(self, into: Parameters, accumulates: Argument, scale: Argument) -> list[Call]:
+    def _products(
+        self, into: Parameters, accumulates: Argument, scale: Argument
+    ) -> list[KernelCall]:
         calls = []
         for name, left, right in self._passes.gradients:
             if name in self._passes.trained:
@@ -129,11 +133,11 @@ class Network:
     def _terms(self) -> tuple[Argument, ...]:
         return self._offset.flat, Field("offset"), Field("curvature"), self._weights.flat.size
 
-    def _norm(self) -> Call:
+    def _norm(self) -> KernelCall:
         objective = self._weights.flat, self._gradient.flat, *self._terms()
         return optimizers.gradient_norm(*objective, address_of("norm"))
 
-    def _step(self) -> list[Call]:
+    def _step(self) -> list[KernelCall]:
         settings, limit = self._settings, float(self._settings.clip_norm or 0)
         objective = self._weights.flat, self._gradient.flat, *self._terms()
         shared = *objective, Field("norm"), limit, Field("minus_lr"), self.moments
@@ -143,7 +147,7 @@ class Network:
             step = optimizers.adam(*shared, float(settings.decoupled_decay), Field("step"))
         return [self._norm(), step] if limit else [step]
 
-    def _load(self) -> list[Call]:
+    def _load(self) -> list[KernelCall]:
         # A client that diverged has left its padding without numbers.
         calls = [memory.clear(stored, stored.size) for stored in self._weights.padded()]
         calls += [memory.clear(v, v.size).when("gradient_in") for v in self._gradient.padded()]
@@ -156,7 +160,7 @@ class Network:
             calls += [cleared.unless("moments_in"), loaded.when("moments_in")]
         return calls
 
-    def _store(self) -> list[Call]:
+    def _store(self) -> list[KernelCall]:
         calls = self._weights.add_change() + self._weights.store("result")
         calls += self._gradient.store("gradient_out")
         if self.moments.size:

@@ -75,16 +75,16 @@ def address_of(name: str) -> Field:
 
 
 @dataclass(frozen=True)
-class Call:
+class KernelCall:
     kernel: str
     arguments: tuple[Argument, ...]
     condition: tuple[str, bool] = ("address", True)
 
-    def when(self, field: str) -> "Call":
+    def when(self, field: str) -> "KernelCall":
         """Only in jobs where this field is not zero."""
         return replace(self, condition=(field, True))
 
-    def unless(self, field: str) -> "Call":
+    def unless(self, field: str) -> "KernelCall":
         return replace(self, condition=(field, False))
 
 
@@ -92,11 +92,11 @@ KERNELS: dict[str, Callable[..., None]] = {}
 MOST_ARGUMENTS = 16
 
 
-def kernel(body: Callable[..., None], name: str = "") -> Callable[..., Call]:
-    """Have `body` compiled. The result makes a `Call` of its arguments, less the emitter."""
+def kernel(body: Callable[..., None], name: str = "") -> Callable[..., KernelCall]:
+    """Have `body` compiled. The result makes a `KernelCall` of its arguments, less the emitter."""
     name = f"fedsim_{name or body.__name__}"
     KERNELS[name] = body
-    return lambda *arguments: Call(name, arguments)
+    return lambda *arguments: KernelCall(name, arguments)
 
 
 class Program:
@@ -106,7 +106,7 @@ class Program:
     and (constant, factor, field) for each argument.
     """
 
-    def __init__(self, calls: Iterable[Call], addresses: dict[str, int]) -> None:
+    def __init__(self, calls: Iterable[KernelCall], addresses: dict[str, int]) -> None:
         self._calls = list(calls)  # which keep the memory that the table points to
         words = [len(self._calls)]
         for call in self._calls:

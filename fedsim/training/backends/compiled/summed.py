@@ -22,7 +22,7 @@ _PROPERTIES = (Tensor.shape, Tensor.dtype, Tensor.device)
 
 
 @dataclass(frozen=True)
-class Trained:
+class TrainedCohort:
     start: Tensor
     sizes: Integers
     change: Tensor
@@ -34,12 +34,12 @@ class Trained:
 class Summed(Tensor):
     """A tensor `[clients, P]`. Any operation other than subtracting the start makes it real."""
 
-    _trained: Trained
+    _trained: TrainedCohort
     _is_change: bool
     _real: Tensor | None
 
     @staticmethod
-    def of(trained: Trained, is_change: bool = False) -> "Summed":
+    def of(trained: TrainedCohort, is_change: bool = False) -> "Summed":
         shape = len(trained.sizes), len(trained.start)
         made: Summed = Tensor._make_wrapper_subclass(Summed, shape, dtype=trained.start.dtype)
         made._trained, made._is_change, made._real = trained, is_change, None

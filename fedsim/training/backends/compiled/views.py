@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fedsim.training.backends.compiled.kernels import memory, product
-from fedsim.training.backends.compiled.program import BATCH, Argument, Call, Field, Memory
+from fedsim.training.backends.compiled.program import BATCH, Argument, Field, KernelCall, Memory
 
 _ALIGNMENT = 64
 # A block of a product's right operand should stay in the second-level cache.
@@ -35,7 +35,7 @@ class Outside(NamedTuple):
     address: Field
 
 
-def copy(target: Memory | Outside, source: Memory | Outside, batched: bool = False) -> Call:
+def copy(target: Memory | Outside, source: Memory | Outside, batched: bool = False) -> KernelCall:
     """With `batched`, the first axis is the samples', and only the batch's are copied."""
     shape = next(side.shape for side in (target, source) if not isinstance(side, Outside))
     contiguous = [int(np.prod(shape[axis + 1 :])) for axis in range(len(shape))]
@@ -90,7 +90,7 @@ def multiply(
     accumulates: Argument = 0,
     scale: Argument = 1.0,
     transposed: bool = False,
-) -> Call:
+) -> KernelCall:
     """target = scale * left @ right, plus `first_row` in every row or plus what target held.
 
     With `transposed` it is left @ right.T. The rows of `target` and `right` must be contiguous, and

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedsim.training.backends.compiled.kernels import memory
-from fedsim.training.backends.compiled.program import Call, Field, Memory
+from fedsim.training.backends.compiled.program import Field, KernelCall, Memory
 from fedsim.training.backends.compiled.views import Outside, aligned_zeros, copy
 from fedsim.training.layout import Packing
 
@@ -73,16 +73,16 @@ class Parameters:
         parts = zip(names, np.split(whole, ends[:-1]), shapes, strict=True)
         self.stored = {name: part.reshape(shape) for name, part, shape in parts}
 
-    def load(self, field: str, trained_only: bool = False) -> list[Call]:
+    def load(self, field: str, trained_only: bool = False) -> list[KernelCall]:
         """From the vector at the job's `field`, if there is one."""
         pairs = zip(self._shapes, self._pairs(field), strict=True)
         wanted = (pair for name, pair in pairs if name in self._trained or not trained_only)
         return [copy(own, outside).when(field) for own, outside in wanted]
 
-    def store(self, field: str) -> list[Call]:
+    def store(self, field: str) -> list[KernelCall]:
         return [copy(outside, own).when(field) for own, outside in self._pairs(field)]
 
-    def add_change(self) -> list[Call]:
+    def add_change(self) -> list[KernelCall]:
         """To the job's sum, if it has one."""
         calls = []
         for (own, total), (_, start) in zip(self._pairs("sum"), self._pairs("start"), strict=True):

@@ -12,7 +12,7 @@ from fedsim.training.backends.compiled.llvm.emitter import (
     Emitter,
     Value,
 )
-from fedsim.training.backends.compiled.program import Call, kernel
+from fedsim.training.backends.compiled.program import KernelCall, kernel
 from fedsim.training.dropout import MASK_BITS, MASK_ROUNDS
 
 Pair = tuple[Value, Value]
@@ -20,7 +20,9 @@ Pair = tuple[Value, Value]
 _SATURATED = 1e4
 
 
-def _activation(function: Callable[[Emitter, Value, Value, Value], Pair]) -> Callable[..., Call]:
+def _activation(
+    function: Callable[[Emitter, Value, Value, Value], Pair],
+) -> Callable[..., KernelCall]:
     """`function` gives the value and the slope at x, for the layer's options p and q."""
 
     def apply(
