@@ -27,14 +27,6 @@ def gpu():
         yield
 
 
-@pytest.fixture
-def replays(gpu, monkeypatch):
-    """A list that grows with each replay of a graph."""
-    replay, seen = torch.cuda.CUDAGraph.replay, []
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: seen.append(replay(g)))
-    return seen
-
-
 def wide(*middle):
     torch.manual_seed(0)
     return nn.Sequential(nn.Linear(80, 64), *middle, nn.ReLU(), nn.Linear(64, 3)).double()
@@ -129,50 +121,9 @@ def test_no_step_waits_for_the_gpu(run, backend):
     ],
     ids=["decaying rate", "adamw", "two objectives", "two parts", "cohorts of any size"],
 )
-def test_replayed_steps_agree_with_the_cpu(run, replays, keys, middle):
+def test_batched_steps_agree_with_the_cpu(run, keys, middle):
     model = wide(middle, nn.Dropout(0.3))
     assert_as_on_the_cpu(run, keys | {"client.batch_size": 8}, model=model, data=blobs(200, 80))
-    assert len(replays) > 10
-
-
-class Tempered(nn.Module):
-    def __init__(self, temperature):
-        super().__init__()
-        self.temperature = temperature
-
-    def forward(self, x):
-        return x / self.temperature(x)
-
-
-def test_a_replay_follows_a_number_that_a_callback_changes(run, replays):
-    def annealed(device):
-        state = {"temperature": 1.0}
-
-        def anneal(metrics):
-            state["temperature"] = 1.0 + metrics["round"] // 2
-
-        model = wide(Tempered(lambda _: state["temperature"]))
-        keys = SMALL | device | {"rounds": 8, "partition.kind": "iid", "client.batch_size": 9}
-        return run(keys, model=model, data=blobs(200, 80), callback=anneal).folder
-
-    assert_agree(annealed(CUDA), annealed(CPU), 1e-9)
-    assert len(replays) > 10
-
-
-@pytest.mark.parametrize(
-    "temperature",
-    [lambda x: torch.tensor([2.0], device=x.device), lambda x: 1 + x[:, [0]] ** 2],
-    ids=["a new tensor", "a list as index"],
-)
-def test_a_step_that_cannot_be_captured_runs_as_usual(run, replays, temperature):
-    keys, model = {"runtime.backend": "vmap"}, wide(Tempered(temperature))
-    assert_as_on_the_cpu(run, keys, model=model, data=blobs(200, 80))
-    assert not replays
-
-
-def test_a_path_that_is_wrong_only_on_the_gpu_is_not_taken(run, monkeypatch):
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda _: None)
-    assert_as_on_the_cpu(run, {}, model=wide(), data=blobs(200, 80))
 
 
 class Recurrent(nn.Module):

@@ -47,12 +47,6 @@ class MaskKeys:
             self._of_calls[call] = uploaded(self._halves(call), device)
         return self._of_calls[call]
 
-    def renew(self, seeds: Seeds) -> None:
-        """Write another step's keys to the same memory, which is where a CUDA graph reads them."""
-        self.seeds = seeds
-        for call, keys in self._of_calls.items():
-            keys.copy_(uploaded(self._halves(call), keys.device))
-
     def _halves(self, call: int) -> NDArray[np.int32]:
         keys = hashed(call, PURPOSE, self.seeds.ravel())
         return np.stack([keys, keys >> np.uint64(32), 0 * keys]).astype(np.uint32).view(np.int32)

@@ -66,10 +66,6 @@ class _Batched(VmapBackend):
         super().__init__(backend.model, backend.settings)
         self._reference, self._loss = reference, loss
 
-    def can_replay(self, batch: Batch) -> bool:
-        """The strategy's function holds tensors of this round."""
-        return False
-
     def groups(self, batch: Batch) -> list[Integers]:
         """The function would count padding, and the chunk may be sized for another back end."""
         most = max(1, self.chunk_bytes // self.bytes_per_client(0, batch.inputs.shape[1], 0))

@@ -64,39 +64,6 @@ class Operations(TorchFunctionMode):
         return id(value) not in self._results or self._results[id(value)]() is not value
 
 
-class Calls(TorchFunctionMode):
-    """Notes the calls made in its block with their arguments, as far as a CUDA graph keeps them.
-
-    A graph reads a GPU's tensor anew from its address, and keeps the value of anything else.
-    """
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.made: list[object] = []
-        self._results: set[int] = set()
-
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        self.made.append((func, self._kept(args), kwargs and self._kept([*kwargs.items()])))
-        result = func(*args, **(kwargs or {}))
-        self._results.update(map(id, output_tensors(result)))
-        return result
-
-    def _kept(self, value: Any) -> object:
-        if isinstance(value, Tensor):
-            if id(value) in self._results:
-                return None
-            return value.tolist() if value.is_cpu else value.data_ptr()
-        if isinstance(value, list | tuple):
-            return [self._kept(part) for part in value]
-        return repr(value)
-
-
 class GeneratorStates(TorchFunctionMode):
     """Notes the state of PyTorch's generator before each call in its block that draws from it."""
 

@@ -35,9 +35,6 @@ class FusedBackend(StackedBackend):
     def example_bytes(self) -> int:
         return example_bytes(self._chain, self.model)
 
-    def can_replay(self, batch: Batch) -> bool:
-        return True
-
     def gradients(
         self, weights: list[Tensor], buffers: list[Tensor], batch: Batch
     ) -> tuple[Tensor, list[Gradient]]:

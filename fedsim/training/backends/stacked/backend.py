@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from functools import cached_property
 
 import numpy as np
 from torch import Tensor
@@ -10,7 +9,6 @@ from torch import Tensor
 from fedsim.training.backends.base import Backend
 from fedsim.training.backends.stacked.executor import StackedExecutor
 from fedsim.training.backends.stacked.gradients import Gradient
-from fedsim.training.backends.stacked.replay import Replay
 from fedsim.training.batches import Batch
 from fedsim.training.descent import drive
 from fedsim.training.local_run import LocalProblem, LocalRun
@@ -25,18 +23,6 @@ class StackedBackend(Backend):
 
         Every tensor has a leading client axis. `buffers` are updated in place.
         """
-
-    def can_replay(self, batch: Batch) -> bool:
-        """Whether `gradients` takes nothing from the host but this batch's shape and mask keys."""
-        return False
-
-    def python_calls(self, run: LocalRun) -> object:
-        """A value that changes if a step would now call other kernels, or with other numbers."""
-        return None
-
-    @cached_property
-    def replay(self) -> Replay:
-        return Replay(self.model.device)
 
     def descend(self, run: LocalRun, problem: LocalProblem) -> Tensor:
         executor, rows = StackedExecutor(self, run, problem), np.arange(len(run.clients))

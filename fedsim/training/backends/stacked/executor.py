@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
 from itertools import compress
 from typing import TYPE_CHECKING
 
@@ -14,7 +13,6 @@ from fedsim.core.accelerators import uploaded
 from fedsim.core.randomness import Integers
 from fedsim.training.backends.stacked import optimizers
 from fedsim.training.backends.stacked.gradients import Gradient, dense
-from fedsim.training.backends.stacked.replay import Replay
 from fedsim.training.backends.stacked.stack import Stack, norms, per_client, places_of
 from fedsim.training.batches import Batch
 from fedsim.training.descent import Executor, Norms
@@ -48,7 +46,6 @@ class StackedExecutor(Executor):
             curvature=curvature,
             offset=[] if offset is None else packing.split(offset.expand_as(start)),
             loss_sum=run.work.loss_sum.clone(),
-            lr=start.new_full((), run.lr),
         )
 
     def retain(self, rows: Integers) -> None:
@@ -58,19 +55,10 @@ class StackedExecutor(Executor):
         self._stack = stack.of(rows)
 
     def epoch(self, rows: Integers, epoch: int) -> None:
-        is_held, active = False, self._stack
-        # A strategy's own functions hold tensors of this round, and may do anything.
-        may_replay = self.result.is_cuda and not (self._rule or self._penalty)
+        active = self._stack
         for batch in self._run.stacked_batches(rows, epoch):
-            replays = may_replay and self._backend.can_replay(batch) and self._replay.is_possible
-            if replays and not is_held:
-                active = self._stack = self._replay.hold(self._stack)
-                is_held = True
             active = active.first(len(batch.counts))
-            if replays:
-                self._replay.run(self._train_on, batch, active, tuple(self._trained))
-            else:
-                self._train_on(batch, active)
+            self._train_on(batch, active)
 
     def gradient_norms(self, rows: Integers, keeps: bool) -> Norms:
         stack = self._stack
@@ -94,12 +82,6 @@ class StackedExecutor(Executor):
         _, gradients = self._full_gradients(stack)
         return self._packing.join(stack.with_terms(gradients), (len(stack),))
 
-    @cached_property
-    def _replay(self) -> Replay:
-        if self._backend.replay.is_possible:
-            self._backend.replay.expect(self._backend.python_calls(self._run))
-        return self._backend.replay
-
     def _full_gradients(self, stack: Stack) -> tuple[Tensor, list[Tensor]]:
         """Loss and gradient on all of each client's data, in evaluation mode, slice by slice."""
         sizes = self._run.sizes[stack.rows]
@@ -121,7 +103,7 @@ class StackedExecutor(Executor):
             if slices[0] == 1 and (shares == 1).all():
                 return values[0], values[1:]
             totals = totals or [torch.zeros_like(value) for value in values]
-            factors = uploaded(shares, losses.device, stack.lr.dtype)
+            factors = uploaded(shares, losses.device, self.result.dtype)
             for total, value in zip(totals, values, strict=True):
                 total[: len(active)].addcmul_(per_client(factors, value), value)
         return totals[0], totals[1:]
@@ -158,7 +140,7 @@ class StackedExecutor(Executor):
 
     def _step(self, stack: Stack, gradients: Sequence[Gradient]) -> None:
         own = list(compress(gradients, self._trained))
-        optimizers.step(self._backend.settings, stack.part(self._trained), own)
+        optimizers.step(self._backend.settings, self._run.lr, stack.part(self._trained), own)
 
     def _with_penalty(self, gradients: list[Tensor], stack: Stack) -> list[Tensor]:
         """A strategy's own function always sees the whole cohort, with those who have finished."""

@@ -20,8 +20,7 @@ def dense(gradient: Gradient) -> Tensor:
     return torch.bmm(*gradient) if isinstance(gradient, Product) else gradient
 
 
-def subtract_from(target: Tensor, gradient: Gradient, factor: Tensor) -> None:
+def add_to(target: Tensor, gradient: Gradient, factor: float) -> Tensor:
     if isinstance(gradient, Product):
-        target.baddbmm_(gradient.left * factor, gradient.right, alpha=-1)
-    else:
-        target.addcmul_(gradient, factor, value=-1)
+        return target.baddbmm_(*gradient, alpha=factor)
+    return target.add_(gradient, alpha=factor)

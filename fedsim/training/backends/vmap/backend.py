@@ -12,13 +12,10 @@ from torch.overrides import TorchFunctionMode
 
 from fedsim.core.accelerators import uploaded
 from fedsim.core.randomness import Integers
-from fedsim.data.samples import Collated
 from fedsim.training.backends.stacked.backend import StackedBackend
 from fedsim.training.batches import Batch
-from fedsim.training.dropout import HashedDropout
-from fedsim.training.local_run import LocalRun
 from fedsim.training.model import Model
-from fedsim.training.probing.operations import PADDED_EMBEDDING, Calls
+from fedsim.training.probing.operations import PADDED_EMBEDDING
 
 
 def batchable_attention() -> AbstractContextManager[object]:
@@ -31,22 +28,8 @@ def fixed_padding_rows(model: Model) -> AbstractContextManager[object]:
 
 
 class VmapBackend(StackedBackend):
-    _example: Collated | None = None
-
     def process_settings(self) -> AbstractContextManager[object]:
         return batchable_attention()
-
-    def can_replay(self, batch: Batch) -> bool:
-        return not self.groups(batch)
-
-    def python_calls(self, run: LocalRun) -> object:
-        """Between rounds, a callback or a strategy may set a number that the model reads."""
-        if self._example is None:
-            self._example = next(run.slices_of(0, run.width)).samples
-        self.model.set_mode(True, len(self._example.targets))
-        with torch.no_grad(), HashedDropout(None), Calls() as calls:
-            self.model.with_loss(*self._example.clone())
-        return calls.made
 
     def gradients(
         self, weights: list[Tensor], buffers: list[Tensor], batch: Batch
