@@ -56,6 +56,7 @@ test-lowest: install
 
 docs: install
 	$(BIN)/python -m fedsim.experiments.scenario.reference > docs/reference/scenario-keys.md
+	$(BIN)/python tests/promises/test_public_surface.py > tests/promises/surface.txt
 
 site: install
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict

@@ -11,6 +11,7 @@ import torch
 from fedsim.attacks import attack
 from fedsim.attacks.cases import RecordedRun, recorded_case
 from fedsim.attacks.cohort_sum import summed_case
+from fedsim.attacks.methods import METHODS
 from fedsim.attacks.norm_statistics import NormStatistics
 from safetensors.torch import load_file, save_file
 from support import COMMAND, invoke
@@ -18,7 +19,6 @@ from torch import nn
 
 from fedsim import InputError
 
-METHODS = ["auto", "awa", "sme", "inverting-gradients", "dlg"]
 SMALL = {"rounds": 1, "data.train_size": 8, "partition.clients": 2, "client.batch_size": 2}
 SMALL |= {"client.lr": 0.01, "record.clients": [0], "record.truth": True}
 QUICK = {"options": {"iterations": 150}, "quiet": True}

@@ -26,7 +26,8 @@ class AsynchronousScheduler(SynchronousScheduler):
     clock: Clock | None
     """Real devices have none."""
 
-    occasional_metrics = (CLIENT_SECONDS, "staleness")
+    def occasional_metrics(self) -> tuple[str, ...]:
+        return CLIENT_SECONDS, "staleness"
 
     @property
     def concurrency(self) -> int:

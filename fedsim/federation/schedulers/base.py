@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 from fedsim.core.randomness import Integers
 from fedsim.federation.messages import Assignment, Broadcast
@@ -12,8 +12,9 @@ from fedsim.federation.server.state import ServerState
 
 
 class Scheduler(ABC):
-    occasional_metrics: ClassVar[tuple[str, ...]] = ()
-    """The names that it writes in only some rounds, which a strategy's log must not take."""
+    def occasional_metrics(self) -> tuple[str, ...]:
+        """The names that it writes in only some rounds, which a strategy's log must not take."""
+        return ()
 
     @abstractmethod
     def schedule(self, state: ServerState, nodes: Nodes) -> Schedule:
@@ -60,3 +61,12 @@ class SchedulerWrapper(Scheduler):
 
     def judge(self, schedule: Schedule, responses: Responses) -> Outcome:
         return self.inner.judge(schedule, responses)
+
+    def occasional_metrics(self) -> tuple[str, ...]:
+        return self.inner.occasional_metrics()
+
+    def metrics(self, result: RoundResult) -> dict[str, Any]:
+        return self.inner.metrics(result)
+
+    def notes(self) -> dict[str, str]:
+        return self.inner.notes()

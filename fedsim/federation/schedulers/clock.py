@@ -74,7 +74,8 @@ def simulated_seconds(
 class ClockScheduler(SchedulerWrapper):
     clock: Clock
 
-    occasional_metrics = (CLIENT_SECONDS,)
+    def occasional_metrics(self) -> tuple[str, ...]:
+        return (*self.inner.occasional_metrics(), CLIENT_SECONDS)
 
     def schedule(self, state: ServerState, nodes: Nodes) -> Schedule:
         return self.clock.timed(self.inner.schedule(state, nodes))

@@ -31,7 +31,7 @@ def merged_buffers(before: Buffers, responses: Responses, requirements: Requirem
 
 def each_clients_floats(responses: Responses) -> Tensor | None:
     """A row for each accepted client, ascending, if they sent theirs one by one."""
-    reports = [report for report in responses.reports if report.own_floats is not None]
+    reports = [r for r in responses.reports if r.weight and r.own_floats is not None]
     if not reports:
         return None
     order = np.concatenate([report.clients[report.accepted] for report in reports]).argsort()

@@ -24,7 +24,7 @@ class RoundLog:
         self._hides_cohort = coordinator.hides_cohort
         self._logs_clients = coordinator.plan.server.log_clients
         self._reserved = {*_OCCASIONAL, *_OF_DEVICES, *coordinator.evaluator.metric_names()}
-        self._reserved.update(coordinator.scheduler.occasional_metrics)
+        self._reserved.update(coordinator.scheduler.occasional_metrics())
         for half in coordinator.halves:
             self._reserved.update(half.occasional_metrics)
         self._renamed: set[str] = set()

@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
+from fedsim.core.errors import InputError
 from fedsim.core.noise import NoiseSource
 from fedsim.core.randomness import Integers
 from fedsim.federation.cohort import Cohort, Descent
@@ -59,7 +60,7 @@ class Outgoing:
 
 @dataclass(frozen=True)
 class Restrictions:
-    """What privacy asks of a node beside its training replies. The default asks nothing."""
+    """What a stage asks of a node beside its training replies. The default asks nothing."""
 
     dp_sgd: DPSGD | None = None
     """The mechanism under which all local training must run."""
@@ -203,5 +204,15 @@ class Stage(ABC):
 
 
 def restrictions_of(halves: Sequence[ClientHalf]) -> Restrictions:
-    asked = (half.restrictions for half in halves if half.restrictions != Restrictions())
-    return next(asked, Restrictions())
+    """The strictest of each."""
+    asked = [half.restrictions for half in halves]
+    mechanisms = [each.dp_sgd for each in asked if each.dp_sgd is not None]
+    if len(mechanisms) > 1:
+        raise InputError("privacy: two stages each bring DP-SGD. Remove one of their sections.")
+    return Restrictions(
+        dp_sgd=mechanisms[0] if mechanisms else None,
+        isolates_clients=any(each.isolates_clients for each in asked),
+        answers_polls=all(each.answers_polls for each in asked),
+        gives_scores=all(each.gives_scores for each in asked),
+        describes_training=all(each.describes_training for each in asked),
+    )
