@@ -39,7 +39,8 @@ def gain(result):
 
 
 @pytest.mark.parametrize(
-    "method", [pytest.param(m, marks=pytest.mark.slow if m == "awa" else ()) for m in METHODS]
+    "method",
+    [pytest.param(m, marks=pytest.mark.slow if m == "awa" else ()) for m in METHODS.names()],
 )
 def test_every_attack_beats_the_blind_guess_until_there_is_enough_noise(method, run):
     assert gain(attack(run(SMALL).folder, method=method, **QUICK)) > 6
