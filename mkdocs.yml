@@ -53,6 +53,7 @@ nav:
       - how-to/predictions.md
   - How to use your own data, model or method:
       - how-to/own-data.md
+      - how-to/arrays.md
       - how-to/datasets.md
       - how-to/own-model.md
       - how-to/pretrained.md

@@ -106,7 +106,7 @@ class RecordedRun:
         self.folder = folder = self._run.folder
         with folder.reading():
             self._document = document = folder.read_scenario()
-            self._spec = folder.read_spec()
+            self._spec = self._run.spec
             _require_plain_samples(self._spec, path)
             if document["data"].get("augment"):
                 logger.warning(

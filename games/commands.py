@@ -52,7 +52,7 @@ def game(
         raise InputError("--reward, --target-effort and --budget each set the reward. Give one.")
     if picture is not None:
         require_new_picture(picture, "--picture")
-    loaded, offer = summary.load_game(
+    loaded, offer, names = summary.load_game(
         source, parse_overrides(overrides), round, decimal, trust_code
     )
     if reward is not None:
@@ -62,7 +62,7 @@ def game(
     elif budget is not None:
         offer = rewards.best_reward_within(loaded, budget)
     found = loaded.solve(rewards.reward_factor(loaded, offer))
-    report = summary.summarise(loaded, found)
+    report = summary.summarise(loaded, found, names)
     if sweeps:
         report["trace"] = loaded.best_response_dynamics(found.reward, sweeps=sweeps)[1]
     if picture is not None:

@@ -65,7 +65,8 @@ class Incentive(EffortRule):
                 raise InputError("incentive.max_effort: it could fall below min_effort. Raise it.")
             return EquilibriumEfforts(self, sizes, seed, [])
         how_to_set_decimal = 'Set incentive.decimal = "." or ",".'
-        tables = read_clients(self.path, TERMS, self.decimal, how_to_set_decimal, by_client=True)
+        games = read_clients(self.path, TERMS, self.decimal, how_to_set_decimal, are_numbered=True)
+        tables = [clients.columns for clients in games]
         if wrong := [len(table["cost"]) for table in tables if len(table["cost"]) != len(sizes)]:
             raise InputError(
                 f"incentive.path: {self.path} has {wrong[0]:,} rows for {len(sizes):,} clients. "

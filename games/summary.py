@@ -1,5 +1,6 @@
 """The input and the printed summary of `fedsim game`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,17 +18,19 @@ _LISTED_CLIENTS = 20
 
 def load_game(
     source: str, overrides: dict[str, Any], round: int, decimal: Any, trust_code: bool = False
-) -> tuple[Game, float | str]:
-    """The game of a CSV or of a scenario in `round`, and the reward that goes with it."""
+) -> tuple[Game, float | str, Sequence[int | str]]:
+    """The game of a CSV or of a scenario in `round`, its reward and its clients' names."""
     path = Path(source).expanduser()
     if decimal not in (None, ".", ","):
         raise InputError(f"--decimal: give '.' or ',', not '{decimal}'.")
     if path.suffix.lower() == ".toml" or not (path.suffix or path.is_file()):
-        return _from_scenario(source, overrides, round, trust_code)
+        game, reward = _from_scenario(source, overrides, round, trust_code)
+        return game, reward, range(len(game))
     if overrides:
         raise InputError("--set changes a scenario, and this is a table. Leave it out.")
     tables = read_clients(path, ("samples", *TERMS), decimal, "Give --decimal . or --decimal ,")
-    return Game(**tables[(round - 1) % len(tables)]), RECOMMENDED
+    names, columns = tables[(round - 1) % len(tables)]
+    return Game(**columns), RECOMMENDED, names
 
 
 def _from_scenario(
@@ -53,7 +56,7 @@ def _from_scenario(
     return game, found.reward
 
 
-def summarise(game: Game, found: Equilibrium) -> dict[str, Any]:
+def summarise(game: Game, found: Equilibrium, names: Sequence[int | str]) -> dict[str, Any]:
     payoffs = game.payoffs(found.efforts, found.reward)
     return {
         "thresholds": game.thresholds._asdict(),
@@ -64,10 +67,11 @@ def summarise(game: Game, found: Equilibrium) -> dict[str, Any]:
         "nash_gap": game.nash_gap(found.efforts, found.reward),
         "mean_effort": found.mean_effort,
         "total_payment": float(found.payments.sum()),
+        "clients": list(names),
         "efforts": found.efforts.tolist(),
         "payments": found.payments.tolist(),
         "payoffs": payoffs.tolist(),
-        "losing_clients": np.flatnonzero(payoffs < 0).tolist(),
+        "losing_clients": [names[client] for client in np.flatnonzero(payoffs < 0).tolist()],
     }
 
 
@@ -103,11 +107,11 @@ def print_summary(game: Game, report: dict[str, Any]) -> None:
     columns = game.shares, game.cost, report["efforts"], report["payments"], report["payoffs"]
     rows = [
         [
-            str(client),
+            str(name),
             *(f"{column[client]:.5g}" for column in columns),
-            "loses" * (client in losers),
+            "loses" * (name in losers),
         ]
-        for client in range(min(len(game), _LISTED_CLIENTS))
+        for client, name in enumerate(report["clients"][:_LISTED_CLIENTS])
     ]
     print()
     print_table([["client", "share", "cost", "effort", "payment", "payoff", ""], *rows])

@@ -16,8 +16,9 @@ class FFALoRA(PartialStrategy, FedAvg):
     Sun et al., "Improving LoRA in Privacy-preserving Federated Learning", ICLR 2024.
     """
 
-    factors: list[str] = Field(["*.lora_A"], min_length=1)
-    """Patterns that name the frozen factors. The default is how `model.lora` names them."""
+    factors: list[str] = Field(["*.lora_A|*.lora_embedding_B"], min_length=1)
+    """Patterns that name the frozen factors. The default names those that `model.lora` starts at
+    random: for an embedding that is B, since its A starts at zero."""
 
     def frozen_part(self) -> Part:
         return Part(*self.factors)

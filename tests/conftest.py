@@ -34,8 +34,9 @@ def libraries_out_of_the_collectors_way():
 
 
 @pytest.fixture(autouse=True, scope="session")
-def approvals_out_of_the_home_folder(tmp_path_factory):
+def settings_out_of_the_home_folder(tmp_path_factory):
     os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+    os.environ["FLWR_HOME"] = str(tmp_path_factory.mktemp("flower"))
 
 
 @pytest.fixture(autouse=True)

@@ -92,6 +92,7 @@ def explain(
 ) -> None:
     """Show how a trained hardmax transformer reaches its verdict on a text."""
     from fedsim.experiments.runs.stored_run import open_run
+    from fedsim.models.adaptation import merged
     from fedsim.models.explanation import Explanation
 
     if (text is None) == (file is None):
@@ -99,7 +100,8 @@ def explain(
     saved = open_run(folder).require_model("hardmax-transformer", "explain")
     picture = out or unused_path(folder / "explanation", ".png")
     require_new_picture(picture, "--out")
-    found = Explanation.of(saved.module(), saved.spec, read_text(file) if file else text or "")
+    module = merged(saved.module())
+    found = Explanation.of(module, saved.spec, read_text(file) if file else text or "")
     found.draw(picture)
     print(f"verdict  {found.verdict}, with probability {found.probability:.3f}")
     print(f"tokens   {len(found.words)}")

@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, cast
 
 import typer
 
@@ -10,6 +10,7 @@ from fedsim.cli.common import AcceptChanges, TrustCode
 from fedsim.core.errors import InputError
 from fedsim.core.storage.atomic import write_atomically
 from fedsim.core.storage.folders import require_empty
+from fedsim.data.tables.notation import DecimalMark
 from fedsim.data.tables.writer import to_csv
 
 Run = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]
@@ -30,13 +31,17 @@ def predict(
     inputs: Annotated[
         Path,
         typer.Argument(
-            metavar="INPUT", help="A CSV table, a .txt with a text a line, images, or a .npy array."
+            metavar="INPUT",
+            help="A table, a .txt with a text a line, images, or a .npy or .npz file.",
         ),
     ],
     out: Annotated[
         Path | None, typer.Option(metavar="FILE.csv", help="A new file. Default: print the rows.")
     ] = None,
     encoding: Annotated[str | None, typer.Option(help="The input's, such as cp1251.")] = None,
+    decimal: Annotated[str | None, typer.Option(help="Its decimal mark, if not the run's.")] = None,
+    sheet: Annotated[str | None, typer.Option(help="Its worksheet, if not the run's.")] = None,
+    column: Annotated[str | None, typer.Option(help="Its texts' column, if not the run's.")] = None,
     client: Client = None,
     module: Module = None,
     trust_code: TrustCode = False,
@@ -53,12 +58,17 @@ def predict(
         raise InputError(
             f"--encoding: '{encoding}' is not known. Give one such as cp1251."
         ) from error
+    if decimal not in (None, ".", ","):
+        raise InputError('--decimal: give "." or ",".')
     from fedsim.experiments.runs.trust import Consent
+    from fedsim.experiments.serving.new_inputs import InputReader
     from fedsim.experiments.serving.predict import predictions
     from fedsim.experiments.serving.predictor import Predictor
 
     predictor = Predictor.of(folder, module, client, Consent(trust_code, accept_changes))
-    rows = predictions(predictor, inputs, encoding)
+    mark = cast(DecimalMark | None, decimal)
+    reader = InputReader(predictor.spec, predictor.tokenizer, encoding, mark, sheet, column)
+    rows = predictions(predictor, reader.read(inputs))
     if out is None:
         sys.stdout.write(to_csv(rows))
     else:
@@ -69,6 +79,7 @@ def predict(
 def export(
     folder: Run,
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder.")] = Path("exported"),
+    onnx: Annotated[bool, typer.Option("--onnx", help="Also write model.onnx.")] = False,
     client: Client = None,
     module: Module = None,
     trust_code: TrustCode = False,
@@ -78,7 +89,10 @@ def export(
     require_empty(out)
     from fedsim.experiments.runs.trust import Consent
     from fedsim.experiments.serving.export import export
+    from fedsim.experiments.serving.onnx_model import import_runtime
     from fedsim.experiments.serving.predictor import Predictor
 
-    export(Predictor.of(folder, module, client, Consent(trust_code, accept_changes)), out)
-    print(f"Wrote {out}. Its predict.py needs only PyTorch, and shows how to call model.pt2.")
+    if onnx:
+        import_runtime()  # before the long work
+    export(Predictor.of(folder, module, client, Consent(trust_code, accept_changes)), out, onnx)
+    print(f"Wrote {out}. Its predict.py needs no fedsim, and shows how to call model.pt2.")

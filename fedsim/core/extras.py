@@ -10,6 +10,8 @@ _EXTRAS = {
     "datasets": "datasets",
     "flwr_datasets": "datasets",
     "huggingface_hub": "hf",
+    "onnxruntime": "onnx",
+    "onnxscript": "onnx",
     "peft": "hf",
     "timm": "vision",
     "torchvision": "vision",

@@ -1,12 +1,20 @@
 """The base of every scenario section: an immutable model whose fields are its options and docs."""
 
+import difflib
+import dis
 import inspect
+import logging
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator, model_validator
 
 from fedsim.core.errors import InputError, blame_input
+
+logger = logging.getLogger(__name__)
+
+_MISSPELT_FROM = 0.85
+_READERS_OF_FRAMES = ("locals", "vars", "save_hyperparameters")
 
 
 def dotted(table: dict[str, Any]) -> dict[str, Any]:
@@ -57,25 +65,18 @@ class FunctionOptions(Options):
     model_config = ConfigDict(extra="allow")
     function: ClassVar[Callable[..., Any]]
     yielding_options: ClassVar[frozenset[str]] = frozenset()
-    """Options that came after the first release. A function that takes one still gets it."""
+    """Options that came after the first release. A function that names one still gets it."""
 
     @model_validator(mode="wrap")
     @classmethod
     def _leave_the_function_its_arguments(cls, given: Any, validate: Callable[[Any], Self]) -> Self:
         if not isinstance(given, dict):
             return validate(given)
-        taken = {
-            key: given[key] for key in given if key in cls.yielding_options and cls._takes(key)
-        }
+        yielded = cls.yielding_options & {parameter.name for parameter in cls._named_parameters()}
+        taken = {key: value for key, value in given.items() if key in yielded}
         made = validate({key: value for key, value in given.items() if key not in taken})
         (made.model_extra if made.model_extra is not None else {}).update(taken)
         return made
-
-    def unused_options(self) -> dict[str, str]:
-        named = {parameter.name for parameter in self._named_parameters()}
-        swallowed = (self.yielding_options & (self.model_extra or {}).keys()) - named
-        reason = "it goes to your function, which takes any key. Name its arguments to keep it"
-        return dict.fromkeys(sorted(swallowed), reason)
 
     @classmethod
     def wrapping(cls, function: Callable[..., Any]) -> type[Self]:
@@ -97,25 +98,45 @@ class FunctionOptions(Options):
 
     @classmethod
     def accepts(cls, key: str) -> bool:
-        return key in cls.model_fields or cls._takes(key)
+        """`**kwargs` take no key that would be lost there, such as a misspelling of fedsim's."""
+        if key in cls.option_names():
+            return True
+        is_misspelt = difflib.get_close_matches(key, cls.model_fields, cutoff=_MISSPELT_FROM)
+        return not is_misspelt and cls._reads_any_key()
 
     @classmethod
-    def _takes(cls, key: str) -> bool:
+    def _reads_any_key(cls) -> bool:
+        rest = next((p.name for p in cls._parameters() if p.kind is p.VAR_KEYWORD), None)
+        function: Any = cls.function
+        body = inspect.unwrap(function.__init__ if inspect.isclass(function) else function)
         # A module without a constructor of its own shows nn.Module's **kwargs, and takes none.
-        is_bare = getattr(cls.function.__init__, "__qualname__", "") == "Module.__init__"
-        return not is_bare and any(
-            p.kind is p.VAR_KEYWORD or (p.name == key and p.kind is not p.VAR_POSITIONAL)
-            for p in cls._parameters()
-        )
+        if rest is None or getattr(body, "__qualname__", "") == "Module.__init__":
+            return False
+        if not inspect.isfunction(body):
+            return True
+        # From Python 3.13 on, one instruction may name two variables.
+        operands = (step.argval for step in dis.get_instructions(body))
+        mentioned = [name for o in operands for name in (o if isinstance(o, tuple) else [o])]
+        return any(name in mentioned for name in (rest, *_READERS_OF_FRAMES))
 
     def call(self, section: str) -> Any:
         """The function's result on the options that `[section]` gives it."""
-        arguments = dict(self.model_extra or {})
+        arguments, changed = dict(self.model_extra or {}), self.model_dump(exclude_defaults=True)
         for parameter in self._named_parameters():
-            if parameter.name not in arguments and parameter.default is parameter.empty:
+            name, is_needed = parameter.name, parameter.default is parameter.empty
+            is_fedsims = name in type(self).model_fields.keys() - self.yielding_options
+            clash = (
+                f"{section}.{name}: fedsim acts on this key, so the function's argument '{name}' "
+                "does not get it. Rename the argument."
+            )
+            if is_fedsims and is_needed:
+                raise InputError(clash)
+            if is_fedsims and name in changed:
+                logger.warning("%s", clash)
+            if is_needed and name not in arguments:
                 raise InputError(
-                    f"{section}.name: the function needs the argument '{parameter.name}'. "
-                    f"Set {section}.{parameter.name}, or give it a default."
+                    f"{section}.name: the function needs the argument '{name}'. "
+                    f"Set {section}.{name}, or give it a default."
                 )
         with blame_input(f"{section}.name: the function failed", "Correct it or its options."):
             return type(self).function(**arguments)

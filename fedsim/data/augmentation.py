@@ -200,8 +200,7 @@ def _require_labelled_images(spec: DataSpec) -> None:
             "data.augment: these transforms would move the pixels and leave their targets behind. "
             "Transform both in your Dataset, which is asked again in each epoch."
         )
-    has_channels_last = spec.kind == "tensor" and spec.input_shape[-1:] in ((1,), (3,), (4,))
-    if len(spec.input_shape) != 3 or spec.kind not in ("image", "tensor") or has_channels_last:
+    if len(spec.input_shape) != 3 or spec.kind not in ("image", "tensor") or spec.has_channels_last:
         raise InputError(
             "data.augment: these transforms take images of one shape, [channels, height, width]. "
             'For other inputs give a "file.py:function".'

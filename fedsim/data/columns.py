@@ -13,6 +13,7 @@ from fedsim.core.notices import FOR_THE_SERVER
 from fedsim.core.randomness import Integers
 from fedsim.core.storage.text_files import fold
 from fedsim.data.labels import Groups, find_labels, number_labels
+from fedsim.data.spec import DataSpec
 from fedsim.data.tables.notation import is_missing
 from fedsim.data.tables.reading import Table
 
@@ -22,9 +23,12 @@ _TOO_LONG_FOR_A_FLOAT = re.compile(r"[+-]?\d{16,}(\.0+)?")
 _CODE = re.compile(r"[+-]?(0\d+(\.\d*)?|\d*\.\d*[1-9]0+|\d+[eE]\d+|[\d.]{17,})")
 
 
-def drop_rows_without(table: Table, target: str) -> None:
+def drop_rows_without(table: Table, target: str, are_characters: bool = False) -> None:
+    """Among characters, a label may be the next one, and so "?" and " " are labels too."""
+    if are_characters and table.columns[target].matching(r"(?s)..").any():  # names, after all
+        table.columns[target], are_characters = table.columns[target].without_spaces(), False
     cells = table.columns[target]
-    missing = cells.missing()
+    missing = cells.among([""]) if are_characters else cells.missing()
     if not cells.are_mostly_numbers() and missing.any():
         codes, spellings = cells.where(missing).distinct()
         missing[missing] = np.array(list(map(_is_blank, spellings)))[codes]
@@ -33,16 +37,19 @@ def drop_rows_without(table: Table, target: str) -> None:
     if missing.any():
         lines = abridge(table.lines[missing].tolist())
         logger.warning(
-            "%s: leaving out the rows with no '%s' (line %s).", table.path, target, lines
+            "%s: leaving out the rows with no '%s' (%s %s).", table.path, target, table.unit, lines
         )
         table.keep(~missing)
 
 
-def client_numbers(table: Table, column: str) -> Groups:
-    codes, spellings = table.columns[column].distinct()
-    if "" in spellings:
-        place = table.place(column, int(np.argmax(codes == spellings.index(""))))
+def require_clients(table: Table, column: str) -> None:
+    if (is_empty := table.columns[column].without_spaces().among([""])).any():
+        place = table.place(column, int(is_empty.argmax()))
         raise InputError(f"{place}: the row belongs to no client. Fill in the cell.")
+
+
+def client_numbers(table: Table, column: str) -> Groups:
+    codes, spellings = table.columns[column].without_spaces().distinct()
     owners, clients = number_labels(codes, spellings, place := _place(table, column))
     if len(clients) < len(spellings):
         owner_of = owners[np.unique(codes, return_index=True)[1]]
@@ -63,8 +70,13 @@ def categories_of(table: Table, column: str) -> tuple[Integers, tuple[str, ...]]
     return (is_named.cumsum() * is_named)[codes], tuple(filter(None, labels))
 
 
-def known_categories_of(table: Table, column: str, known: tuple[str, ...]) -> Integers:
-    """Number each row's category as `categories_of` does, but by the `known` categories."""
+def known_codes(table: Table, spec: DataSpec) -> list[Integers]:
+    """Number the rows' categories as `categories_of` does, but by those of `spec`."""
+    named = ((name, levels) for name, levels in spec.categories.items() if levels)
+    return [_known_categories_of(table, table.find(name), levels) for name, levels in named]
+
+
+def _known_categories_of(table: Table, column: str, known: tuple[str, ...]) -> Integers:
     codes, spellings = table.columns[column].distinct()
     places = find_labels(spellings, known, _place(table, column))
     if new := [s for s, at in zip(spellings, places, strict=True) if at < 0 and not _is_blank(s)]:

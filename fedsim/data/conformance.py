@@ -1,9 +1,12 @@
-"""Checking and converting a device's data to the federation's specification."""
+"""Checking and converting data to a specification that was fitted earlier."""
 
+from dataclasses import replace
+
+import numpy as np
 import torch
 
-from fedsim.core.errors import InputError, abridge
-from fedsim.data.labels import find_labels
+from fedsim.core.errors import InputError
+from fedsim.data.class_order import renumbering
 from fedsim.data.samples import SampleStore
 from fedsim.data.source import RawData
 from fedsim.data.spec import DataSpec
@@ -13,28 +16,20 @@ def conform_to_spec(raw: RawData, spec: DataSpec) -> RawData:
     """The same samples under `spec`, with its numbers for their classes."""
     if describe(raw.spec) != describe(spec):
         raise InputError(
-            f"data: this device has {describe(raw.spec)}, and the federation takes "
-            f"{describe(spec)}. Convert the data."
+            f"data: there are {describe(raw.spec)}, and the run takes {describe(spec)}. Convert "
+            "the data."
         )
-    places = find_labels(raw.spec.classes, spec.classes, "data")
-    exact = {name: number for number, name in enumerate(spec.classes)}  # characters differ by case
-    numbers = torch.tensor(
-        [exact.get(c, p) for c, p in zip(raw.spec.classes, places.tolist(), strict=True)]
-    )
+    if raw.spec.classes == spec.classes or not spec.classes or spec.positions:
+        return replace(raw, spec=spec)
+    stores = [store for store in (raw.train, raw.test, raw.validation) if store is not None]
+    present = torch.cat([store.labels.unique() for store in stores]).numpy()
+    numbers = torch.from_numpy(renumbering(raw.spec.classes, spec.classes, np.unique(present)))
 
     def renumbered(samples: SampleStore) -> SampleStore:
-        if not spec.classes or spec.positions:
-            return samples
-        present = samples.labels.unique()
-        if unknown := [raw.spec.classes[k] for k in present[numbers[present] < 0].tolist()]:
-            raise InputError(
-                f"data: the federation has no class {abridge(map(repr, unknown))}, only "
-                f"{abridge(spec.classes, 20)}. Rename or remove those samples."
-            )
         return samples.relabelled(lambda labels: numbers[labels])
 
     test, validation = (held and renumbered(held) for held in (raw.test, raw.validation))
-    return RawData(spec, renumbered(raw.train), test, texts=raw.texts, validation=validation)
+    return replace(raw, spec=spec, train=renumbered(raw.train), test=test, validation=validation)
 
 
 def describe(spec: DataSpec) -> str:

@@ -12,19 +12,17 @@ from torch import Tensor
 
 from fedsim.core.errors import InputError
 from fedsim.core.randomness import Integers, choose
+from fedsim.data.class_order import with_order_of
 from fedsim.data.conformance import conform_to_spec
+from fedsim.data.fitting import Recode, fit, fit_in_public
 from fedsim.data.lazy.store import LazySamples
 from fedsim.data.private_checksum import private_checksum
-from fedsim.data.public_spec import (
-    no_public_samples,
-    public_samples,
-    with_categories_of,
-    with_pixel_range_of,
-)
 from fedsim.data.samples import ClientData, SampleStore
 from fedsim.data.source import AnalyticObjective, DataSource, RawData, Wanted
 from fedsim.data.spec import DataSpec
-from fedsim.data.statistics import can_be_standardized, with_statistics
+from fedsim.data.statistics import can_be_standardized
+from fedsim.data.targets import require_clear_task
+from fedsim.data.vocabulary import Texts
 
 logger = logging.getLogger(__name__)
 
@@ -41,8 +39,22 @@ class Dataset:
     objective: AnalyticObjective | None = None
     by_client: dict[str, ClientData] = field(default_factory=dict)
     """The clients' own `test` and `validation` parts, where they have them."""
+    held_owners: dict[str, Integers] = field(default_factory=dict)
+    """The client of each sample in `held_out`, or -1, for the splits that name their clients."""
     is_private: bool = False
     group_names: tuple[str, ...] = ()
+    texts: Texts | None = None
+    """Until the data is `fitted`, a text's input is its number among these."""
+
+    def recoded(self, spec: DataSpec, recode: Recode) -> "Dataset":
+        return replace(
+            self,
+            spec=spec,
+            train=recode(self.train),
+            held_out={split: recode(held) for split, held in self.held_out.items()},
+            by_client={split: part.mapped(recode) for split, part in self.by_client.items()},
+            texts=None,
+        )
 
     def prepared_parts(self, dtype: torch.dtype) -> dict[str, ClientData]:
         """`by_client`, as the model sees it."""
@@ -51,7 +63,8 @@ class Dataset:
 
     def checksum(self, owners: Integers) -> str:
         """A checksum of the samples and of the clients that own them."""
-        splits = self.train, *self.held_out.values(), *(p.samples for p in self.by_client.values())
+        parts = (p.samples for split, p in self.by_client.items() if split not in self.held_owners)
+        splits = self.train, *self.held_out.values(), *parts
         whole = checksum(splits, self.spec, zlib.crc32(owners.astype("<i8").data))
         if not self.is_private:
             return whole
@@ -78,23 +91,48 @@ def _contents(store: SampleStore, spec: DataSpec) -> Iterator[Tensor]:
 
 
 def load_dataset(source: DataSource, wanted: Wanted) -> Dataset:
-    raw, seed = source.load(wanted), wanted.seed
-    if (begun := wanted.begun_with) is not None:
-        settled: dict[str, object] = (
-            {"vocabulary": begun.vocabulary} if raw.texts is not None else {}
-        )
-        settled |= {"binary_targets": begun.binary_targets}
-        raw = replace(raw, spec=raw.spec.model_copy(update=settled))
+    """For data of which no client holds anything out."""
+    return fitted(read_dataset(source, wanted), source, wanted)
+
+
+def fitted(data: Dataset, source: DataSource, wanted: Wanted) -> Dataset:
+    """With the specification that is wanted, or else with one from the training samples.
+
+    Call it when all test samples, the clients' too, have been set aside.
+    """
     if wanted.spec is not None:
-        raw = conform_to_spec(raw, wanted.spec)
+        if data.texts is None:
+            return data
+        spec, recode = data.spec, partial(data.texts.encode, spec=data.spec)
+        return _with_known_words(data.recoded(spec, recode))
+    if data.is_private:
+        found = fit_in_public(data.spec, data.texts, data.train, data.held_out, source.standardize)
     else:
-        _warn_of_unused_options(source, raw)
+        found = fit(data.spec, data.texts, data.train, source.standardize)
+    return _with_known_words(data.recoded(*found))
+
+
+def _with_known_words(data: Dataset) -> Dataset:
+    if data.spec.vocabulary and not data.train.in_memory().inputs.any():
+        raise InputError(
+            "data.vocabulary: no word of the vocabulary occurs in these texts. Check "
+            "data.text, data.vocabulary and data.stop_words."
+        )
+    return data
+
+
+def read_dataset(source: DataSource, wanted: Wanted) -> Dataset:
+    """The samples, less the server's. Nothing has been fitted on them yet."""
+    raw, seed = _read(source, wanted), wanted.seed
     rows = np.arange(len(raw.train))
     held_out: dict[str, SampleStore] = {} if raw.test is None else {"test": raw.test}
     if raw.test is None and source.test_fraction:
         rows, held_out["test"] = _hold_out(raw, rows, source.test_fraction, seed, "test")
+    held_owners = dict(raw.held_owners)
     if "test" in held_out and (size := len(held_out["test"])) > (source.test_size or size):
-        held_out["test"] = held_out["test"][choose(source.test_size or size, size, 0, "test size")]
+        chosen = choose(source.test_size or size, size, 0, "test size")
+        held_out["test"] = held_out["test"][chosen]
+        held_owners |= {"test": held_owners["test"][chosen]} if "test" in held_owners else {}
     if source.train_size is not None:
         if source.train_size > len(rows):
             raise InputError(
@@ -109,53 +147,30 @@ def load_dataset(source: DataSource, wanted: Wanted) -> Dataset:
         rows, held_out["validation"] = _hold_out(raw, rows, fraction, seed, "validation")
     train = raw.train if len(rows) == len(raw.train) else raw.train[rows]
     groups = None if raw.groups is None else raw.groups.numbers[rows]
-    if wanted.is_private and wanted.spec is None:
-        spec, train, held_out = _fitted_in_public(raw, train, held_out, source.standardize)
-    else:
-        spec, train, held_out = _encoded(raw, train, held_out, fitted_on=train)
-        spec = wanted.spec or with_statistics(spec, train, source.standardize)
     names = () if raw.groups is None else raw.groups.names
     return Dataset(
-        spec,
+        raw.spec,
         train,
         held_out,
         groups,
         raw.objective,
+        held_owners=held_owners,
         is_private=wanted.is_private,
         group_names=names,
+        texts=raw.texts,
     )
 
 
-def _encoded(
-    raw: RawData, train: SampleStore, held_out: dict[str, SampleStore], fitted_on: SampleStore
-) -> tuple[DataSpec, SampleStore, dict[str, SampleStore]]:
-    """With token ids in place of texts."""
-    if (texts := raw.texts) is None:
-        return raw.spec, train, held_out
-    vocabulary = raw.spec.vocabulary or texts.vocabulary(fitted_on)
-    spec = raw.spec.model_copy(update={"vocabulary": vocabulary})
-    encoded: dict[str, SampleStore] = {n: texts.encode(held, spec) for n, held in held_out.items()}
-    return spec, texts.encode(train, spec), encoded
-
-
-def _fitted_in_public(
-    raw: RawData, train: SampleStore, held_out: dict[str, SampleStore], standardize: bool
-) -> tuple[DataSpec, SampleStore, dict[str, SampleStore]]:
-    """For a private run, whose specification is published with its model."""
-    public = public_samples(held_out)
-    raw = replace(raw, spec=with_pixel_range_of(public, raw.spec))
-    if public is None:
-        if raw.texts is not None and not raw.spec.vocabulary:
-            raise no_public_samples("the vocabulary", ", or give data.vocabulary")
-        if raw.spec.kind == "table":
-            raise no_public_samples("the table's specification")
-        if standardize and can_be_standardized(raw.spec, train):
-            raise no_public_samples("the scaling", ", or set data.standardize = false")
-    spec, train, held_out = _encoded(raw, train, held_out, fitted_on=public or train)
-    if public is not None and spec.categories:
-        spec, held_out = with_categories_of(public, spec, held_out | {"train": train})
-        train = held_out.pop("train")
-    return with_statistics(spec, public_samples(held_out) or train, standardize), train, held_out
+def _read(source: DataSource, wanted: Wanted) -> RawData:
+    if wanted.spec is not None:
+        if source.leaves_task_open:
+            source = source.model_copy(update={"task": wanted.spec.task})
+        return conform_to_spec(source.load(wanted), wanted.spec)
+    raw = source.load(wanted)
+    if source.leaves_task_open:
+        require_clear_task(raw.spec, raw.train.labels.numpy(), wanted.has_own_loss)
+    _warn_of_unused_options(source, raw)
+    return conform_to_spec(raw, with_order_of(wanted.model_classes, raw.spec))
 
 
 def _warn_of_unused_options(source: DataSource, raw: RawData) -> None:
@@ -163,6 +178,7 @@ def _warn_of_unused_options(source: DataSource, raw: RawData) -> None:
         "test_fraction": raw.test is not None and "the data has a test set of its own",
         "validation_fraction": raw.validation is not None
         and "the data has a validation set of its own",
+        "test_size": raw.test is None and not source.test_fraction and "there is no test set",
         "standardize": not can_be_standardized(raw.spec, raw.train)
         and "this data has no inputs or targets that could be scaled",
     }

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Literal
 
 import torch
 from torch import Tensor
@@ -14,8 +13,8 @@ from fedsim.data.lazy.survey import Survey
 from fedsim.data.samples import Collated, Samples, SampleStore
 from fedsim.data.source import RawData
 from fedsim.data.spec import DataSpec, InputForm, Kind, Scaling
-
-TaskName = Literal["classification", "regression"]
+from fedsim.data.spec import TaskName as TaskName
+from fedsim.data.targets import MOST_CLASSES
 
 
 def raw_data(splits: dict[str, Survey], task: TaskName | None = None) -> RawData:
@@ -80,6 +79,11 @@ def _with_targets(spec: DataSpec, surveys: list[Survey], has_classes: bool) -> D
         if surveys[0].target_range[1] < 0:
             raise InputError("data.name: every training target is ignored. Check the labels.")
         count = int(max(1, *(survey.target_range[1] for survey in surveys))) + 1
+        if count > MOST_CLASSES:
+            raise InputError(
+                f"data.name: the label {count - 1:,} would make {count:,} classes, and the most is "
+                f'{MOST_CLASSES:,}. Number the classes from 0, or set data.task = "regression".'
+            )
     else:
         count = 1 if positions else math.prod(shape)
     update = {

@@ -51,6 +51,12 @@ class Groups(NamedTuple):
     """For each sample, the number of its value."""
     names: tuple[str, ...] = ()
 
+    def find(self, given: Sequence[Any]) -> Integers:
+        """The number of each of these values; -1 for None, and for one that no sample has."""
+        numbers = {name: number for number, name in enumerate(self.names)}
+        values = (value.item() if hasattr(value, "item") else value for value in given)
+        return np.array([-1 if v is None else numbers.get(str(v), -1) for v in values], np.int64)
+
 
 def numbered_clients(given: Sequence[Any]) -> Groups:
     """Each sample's client, from values of any type. Different values are different clients."""

@@ -128,7 +128,8 @@ class Dirichlet(_Skewed):
         require_labels(data, "dirichlet")
         if not data.spec.classes:
             raise InputError(
-                'partition.kind: "dirichlet" divides classes, and this is a regression. '
+                'partition.kind: "dirichlet" divides classes, and this is a regression or has '
+                "lists of labels. "
                 'Use "shards" to skew the targets, or "quantity" to skew the sizes.'
             )
         self._require(len(data.train), self.min_samples, "partition.min_samples")
@@ -181,7 +182,8 @@ class Counts(Partition):
         classes = data.spec.classes
         if not classes:
             raise InputError(
-                'partition.kind: "counts" divides classes, and this is a regression. Use "shards".'
+                'partition.kind: "counts" divides classes, and this is a regression or has lists '
+                'of labels. Use "shards".'
             )
         if {len(row) for row in self.counts} != {len(classes)} or not any(map(any, self.counts)):
             raise InputError(

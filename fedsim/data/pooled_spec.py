@@ -27,11 +27,12 @@ def pooled_spec(sites: Sites, source: DataSource) -> DataSpec:
     first, classes = forms[0], [label for form in forms for label in form.classes]
     changes: dict[str, Any] = {
         "pixel_range": (min(f.pixel_range[0] for f in forms), max(f.pixel_range[1] for f in forms)),
+        "decimal_marks": {},  # each site has a notation of its own
         "binary_targets": all(site.has_binary_targets for site in sites.values()),
     }
     if getattr(source, "tokens", None) == "characters":
         changes["classes"] = tuple(sorted(set(classes)))
-    elif classes:
+    elif any(form.classes != first.classes for form in forms):
         changes["classes"] = number_labels(np.arange(len(classes)), classes, "classes", True)[1]
     if words := sum((Counter(site.words) for site in sites.values()), Counter[str]()):
         changes["vocabulary"] = commonest(words, getattr(source, "words", len(words)))
@@ -50,9 +51,11 @@ def pooled_spec(sites: Sites, source: DataSource) -> DataSpec:
 
 def _require_alike(sites: Sites) -> None:
     def form_of(spec: DataSpec) -> str:
+        if spec.text_column is not None:
+            return f"{describe(spec)} in {[*map(fold, [spec.text_column, *spec.targets])]}"
         if spec.kind != "table":
             return f"{describe(spec)} on a scale of {spec.input_scaling.divisor:g}"
-        names = [*spec.features[: len(spec.features) - spec.indicators], *spec.categories]
+        names = [*spec.numeric_columns, *spec.categories]
         task = "classes" if spec.classes else "numbers"
         return f"the columns {sorted(map(fold, names))} and {task} in {[*map(fold, spec.targets)]}"
 

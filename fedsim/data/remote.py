@@ -40,9 +40,8 @@ def made_up_samples(spec: DataSpec) -> SampleStore:
         )
 
     def made_up(form: InputForm) -> Tensor:
-        dtype = getattr(torch, form.dtype)  # a one is a token id, a length and a mask's entry
-        values = torch.rand(form.shape, generator=generator)
-        return values.to(dtype) if dtype.is_floating_point else torch.ones_like(values, dtype=dtype)
+        dtype, values = getattr(torch, form.dtype), torch.rand(form.shape, generator=generator)
+        return (values if dtype.is_floating_point else values.fill_(form.example)).to(dtype)
 
     def sample() -> object:
         named = {form.name: made_up(form) for form in spec.inputs}

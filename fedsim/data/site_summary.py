@@ -6,7 +6,8 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor
 
-from fedsim.data.source import RawData
+from fedsim.data.dataset import Dataset
+from fedsim.data.fitting import with_categories_of
 from fedsim.data.spec import DataSpec
 from fedsim.data.statistics import can_be_standardized, spread
 
@@ -37,31 +38,31 @@ class SiteSummary(BaseModel):
     """How many texts have each."""
 
     @classmethod
-    def of(cls, raw: RawData) -> "SiteSummary":
-        spec = raw.spec
-        summary = cls(summary_format=1, samples=len(raw.train), form=spec)
-        if raw.texts is not None:
-            counts = {} if spec.vocabulary else raw.texts.counts(raw.train)
+    def of(cls, data: Dataset) -> "SiteSummary":
+        """From the training samples of data that is not fitted yet."""
+        spec, train = data.spec, data.train
+        if data.texts is None:
+            spec, recode = with_categories_of(train, spec)
+            train = recode(train)
+        summary = cls(summary_format=1, samples=len(train), form=spec)
+        if data.texts is not None and not spec.vocabulary:
+            counts = data.texts.counts(train)
             summary.words = {w: n for w, n in sorted(counts.items()) if n >= _LEAST_TEXTS}
-        elif spec.kind != "structured":
-            inputs, targets = (
-                (raw.train if spec.kind == "table" else spread(raw.train)).in_memory().tensors
-            )
-            if spec.kind == "table":
-                numeric = len(spec.features) - spec.indicators
-                named = [(name, levels) for name, levels in spec.categories.items() if levels]
-                for (name, levels), codes in zip(named, inputs.T[numeric:], strict=True):
-                    summary.categories[name] = (
-                        codes.long().bincount(minlength=len(levels) + 1)[1:].tolist()
-                    )
-                inputs = inputs[:, :numeric]
-            if spec.kind == "table" or (
-                spec.kind != "tokens" and can_be_standardized(spec, raw.train)
-            ):
-                summary.inputs = _moments(inputs, spec.input_scaling.divisor)
-            if spec.targets and not spec.classes and not spec.positions:
-                summary.targets = _moments(targets, 1)
-                summary.has_binary_targets = bool(((targets == 0) | (targets == 1)).all())
+        if spec.kind == "structured":
+            return summary
+        inputs, targets = (train if spec.kind == "table" else spread(train)).in_memory().tensors
+        if spec.kind == "table":
+            numeric = len(spec.numeric_columns)
+            named = [(name, levels) for name, levels in spec.categories.items() if levels]
+            for (name, levels), codes in zip(named, inputs.T[numeric:], strict=True):
+                rows = codes.long().bincount(minlength=len(levels) + 1)
+                summary.categories[name] = rows[1:].tolist()
+            inputs = inputs[:, :numeric]
+        if spec.kind == "table" or (spec.kind != "tokens" and can_be_standardized(spec, train)):
+            summary.inputs = _moments(inputs, spec.input_scaling.divisor)
+        if spec.task == "regression" and not spec.positions:
+            summary.targets = _moments(targets, 1)
+            summary.has_binary_targets = bool(((targets == 0) | (targets == 1)).all())
         return summary
 
 

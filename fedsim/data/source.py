@@ -1,18 +1,21 @@
 """The `[data]` section: what every source of data has in common."""
 
 from abc import abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, ClassVar, NamedTuple
 
 from pydantic import AfterValidator, Field, PositiveInt
 from torch import Tensor
 
+from fedsim.core.errors import InputError
 from fedsim.core.options import Options
+from fedsim.core.randomness import Integers
 from fedsim.data.augmentation import Augment
-from fedsim.data.labels import Groups
+from fedsim.data.labels import Groups, numbered_clients
 from fedsim.data.samples import SampleStore
 from fedsim.data.spec import DataSpec
+from fedsim.data.tokenizer import LanguageTask, Tokenizer
 from fedsim.data.vocabulary import Texts
 
 
@@ -49,17 +52,14 @@ class RawData:
     texts: Texts | None = None
     """If given, a sample's input is the number of one of these, until the vocabulary is known."""
     validation: SampleStore | None = None
+    held_owners: dict[str, Integers] = field(default_factory=dict)
+    """Where "test" or "validation" name their samples' clients: each one's group, or else -1."""
 
-
-@dataclass(frozen=True)
-class Tokenizer:
-    """A pretrained model's own."""
-
-    encode: Callable[[str, int], list[int]]
-    """A text's ids, at most so many."""
-    padding: int
-    longest: int
-    predicts_next: bool
+    def with_clients(self, names: Mapping[str, Sequence[Any]]) -> "RawData":
+        """`names` has each sample's client, for "train" and for any other split that knows them."""
+        groups = numbered_clients(names["train"])
+        owners = {s: groups.find(own) for s, own in names.items() if s != "train" and len(own)}
+        return replace(self, groups=groups, held_owners=owners)
 
 
 @dataclass(frozen=True)
@@ -71,22 +71,42 @@ class Wanted:
     """The column that names each sample's client, and so is no feature."""
     clients: int | None = None
     spec: DataSpec | None = None
-    """On a device, the specification that the data must be read to. Any classes may be missing."""
-    begun_with: DataSpec | None = None
-    """That of a stored run, whose vocabulary and kind of targets stay."""
+    """A fitted specification, which is only applied: a stored run's, or on a device the
+    federation's. The data may lack some of its classes."""
     tokenizer: Tokenizer | None = None
+    model_classes: tuple[str, ...] = ()
+    """The names of a trained head's outputs, which the data's classes are to be numbered by."""
     is_private: bool = False
     """Whether the specification must be fitted without a look at the clients' samples."""
     is_one_site: bool = False
     """Whether it is being summarised for a federation, and so may have a single class."""
+    has_own_loss: bool = False
+    """Whether the scenario names a loss, which then says what targets of floats mean."""
 
     @property
     def least_classes(self) -> int:
         return 1 if self.spec is not None or self.is_one_site else 2
 
     @property
-    def predicts_next(self) -> bool:
-        return self.tokenizer is not None and self.tokenizer.predicts_next
+    def language_task(self) -> LanguageTask | None:
+        """What the model learns from texts, unless that is their labels."""
+        is_open = self.spec is None or self.spec.next_token
+        return self.tokenizer.task if self.tokenizer is not None and is_open else None
+
+    def has_answers(self, names_target: bool) -> bool:
+        """Whether the targets are texts for a language model to write."""
+        if names_target and self.language_task == "masked-tokens":
+            raise InputError(
+                "data.target: a masked language model learns from the texts alone. Leave out "
+                "data.target, or to learn it, model.task."
+            )
+        return self.language_task == "answer" or (names_target and self.language_task is not None)
+
+    @property
+    def advice_without_labels(self) -> str:
+        if self.tokenizer is None or self.language_task is not None:
+            return ""
+        return ' To learn from texts without labels, set model.task = "language-model".'
 
 
 class DataSource(Options):
@@ -107,6 +127,11 @@ class DataSource(Options):
 
     defaults: ClassVar[dict[str, dict[str, Any]]] = {}
     """Other sections' defaults that are different for this data."""
+
+    @property
+    def leaves_task_open(self) -> bool:
+        """Whether the source has the option `task`, and the user left it out."""
+        return "task" in type(self).model_fields and dict(self)["task"] is None
 
     @abstractmethod
     def load(self, wanted: Wanted) -> RawData: ...

@@ -1,19 +1,22 @@
 """The data specification: all that a server, a device or a saved model must know of the data."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
-from typing import Literal, TypeVar
+from typing import Literal, Self, TypeVar
 
 import torch
 from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor
 
 from fedsim.core.limits import require_memory
+from fedsim.data.arrays.layout import ArrayLayout, ends_in_channels
 from fedsim.data.lazy.store import LazySamples
 from fedsim.data.samples import IGNORE_INDEX, Collated, Samples, SampleStore, floats_as
+from fedsim.data.tables.notation import DecimalMark
 
 Kind = Literal["image", "table", "tensor", "tokens", "objective", "structured"]
+TaskName = Literal["classification", "regression"]
 
 _Store = TypeVar("_Store", bound=SampleStore)
 _BLOCK_VALUES = 2**19
@@ -59,6 +62,8 @@ class InputForm(BaseModel):
     name: str | None
     dtype: str = Field(pattern=r"^(bool|(u?int|b?float|complex)\d+)$")
     shape: tuple[int, ...]
+    example: int = 1
+    """An integer that the model takes. A one is a token id, a length and a mask's entry."""
 
 
 class DataSpec(BaseModel):
@@ -79,14 +84,29 @@ class DataSpec(BaseModel):
     """A table's categorical columns, whose indicators follow the numeric features."""
     fill: tuple[float, ...] = ()
     """What stands in for an empty cell of each of a table's features."""
+    decimal_marks: dict[str, DecimalMark] = {}
+    """That of each numeric column, where the scenario or the training file showed it."""
+    encoding: str | None = None
+    sheet: str | None = None
+    """The training files' encoding and worksheet, where the scenario named them."""
+    text_column: str | None = None
+    """The column that the texts were in."""
+    tokens: Literal["words", "characters"] = "words"
+    """What the `vocabulary` holds."""
+    text_length: int | None = None
+    """For texts that a pretrained model's tokeniser encodes: the most tokens of one."""
     vocabulary: tuple[str, ...] = ()
     """For text, the word of each token id. Id 0 is the padding, and has the empty word."""
     pixel_range: tuple[float, float] = (0.0, 1.0)
     """Black and white, after `divisor`. A user's function may return images in other units."""
+    deep_images: bool = False
+    """Whether image files of more than 8 bits a channel were read in their own units."""
     input_scaling: Scaling = Scaling()
     target_scaling: Scaling = Scaling()
     inputs: tuple[InputForm, ...] = ()
     """Those of a structured sample."""
+    array_layout: ArrayLayout | None = None
+    """For data from .npz or LEAF's files."""
     input_name: str | None = None
     target_name: str | None = None
     """The keys of a sample that is a dict: of its only input, and of its target."""
@@ -96,7 +116,13 @@ class DataSpec(BaseModel):
     """As it was given, for positions and for regression targets of several axes."""
     ignore_index: int = IGNORE_INDEX
     next_token: bool = False
-    """Whether the targets are a text's own tokens. `classes` then only serve the partition."""
+    """Whether the targets are a language model's tokens. `classes` then serve the partition."""
+    multi_label: bool = False
+    """Whether `targets` names classes, of which a sample has any number."""
+    tokenizer: str | None = None
+    """The checksum of the pretrained tokeniser that encodes the texts."""
+    padding: int | None = None
+    """The id that the model has for padding its token ids."""
 
     @property
     def is_plain(self) -> bool:
@@ -109,12 +135,47 @@ class DataSpec(BaseModel):
         return bool(self.outputs) and (self.next_token or not self.positions)
 
     @property
+    def has_channels_last(self) -> bool:
+        """Whether the model gets images whose channels come last."""
+        return self.kind == "tensor" and ends_in_channels(self.input_shape)
+
+    @property
     def outputs(self) -> int:
         return len(self.classes or self.targets)
 
     @property
+    def task(self) -> TaskName | None:
+        if self.classes or self.next_token or self.multi_label:
+            return "classification"
+        return "regression" if self.targets else None
+
+    @property
     def indicators(self) -> int:
         return sum(map(len, self.categories.values()))
+
+    @property
+    def numeric_columns(self) -> tuple[str, ...]:
+        return self.features[: len(self.features) - self.indicators]
+
+    @property
+    def feature_columns(self) -> tuple[str, ...]:
+        """The columns of a table that its features come from."""
+        return *self.numeric_columns, *(name for name, levels in self.categories.items() if levels)
+
+    def with_columns(self, numeric: Sequence[str], categories: dict[str, tuple[str, ...]]) -> Self:
+        """For a table with these feature columns."""
+        indicators = [f"{name}={level}" for name, levels in categories.items() for level in levels]
+        features = (*numeric, *indicators)
+        form = {"features": features, "categories": categories, "input_shape": (len(features),)}
+        return self.model_copy(update=form)
+
+    @property
+    def input_forms(self) -> tuple[InputForm, ...]:
+        """What a trained model is served with: floats in the data's own units, or token ids."""
+        if self.kind == "structured":
+            return self.inputs
+        dtype = "int64" if self.kind == "tokens" else "float64"
+        return (InputForm(name=self.input_name, dtype=dtype, shape=self.input_shape),)
 
     @property
     def axes(self) -> tuple[str, ...]:
@@ -139,7 +200,7 @@ class DataSpec(BaseModel):
         """
         if not self.categories or inputs.shape[1] == len(self.features):
             return inputs
-        numeric = len(self.features) - self.indicators
+        numeric = len(self.numeric_columns)
         expanded = inputs.new_zeros(len(inputs), len(self.features))
         expanded[:, :numeric] = inputs[:, :numeric]
         counts = [len(levels) for levels in self.categories.values() if levels]
@@ -156,7 +217,8 @@ class DataSpec(BaseModel):
     def prepare(self, raw: _Store, dtype: torch.dtype) -> _Store:
         """Samples as the model sees them. Integer inputs, such as token ids, stay as they are."""
         if isinstance(raw, LazySamples):
-            return raw.mapped(lambda batch: self._prepare_batch(batch, dtype))
+            padded = raw.padded(self.input_name or "input_ids", self.padding)
+            return padded.mapped(lambda batch: self._prepare_batch(batch, dtype))
         assert isinstance(raw, Samples)
         shape = (len(raw), *self.input_shape) if self.fill else raw.inputs.shape
         require_memory(

@@ -66,7 +66,7 @@ def _is_regression(spec: DataSpec) -> bool:
 
 def _feature_means(spec: DataSpec, inputs: Tensor) -> Floats:
     """Each feature's mean over the cells that are not empty."""
-    array, numeric = inputs.numpy(), len(spec.features) - spec.indicators
+    array, numeric = inputs.numpy(), len(spec.numeric_columns)
     sums, counts = array.sum(axis=0), np.full(array.shape[1], len(array))
     if np.isnan(sums).any():
         is_filled = ~np.isnan(array)
@@ -82,7 +82,7 @@ def _feature_means(spec: DataSpec, inputs: Tensor) -> Floats:
 
 def _table_standardizer(spec: DataSpec, inputs: Tensor) -> Scaling:
     """Indicators stay 0 and 1: scaling would blow up a rare category."""
-    numeric = len(spec.features) - spec.indicators
+    numeric = len(spec.numeric_columns)
     fill = np.array(spec.fill[: inputs.shape[1]])[:, None]
     found = _standardizer(inputs, fill=fill)
     return Scaling(

@@ -40,10 +40,15 @@ def _word_of_any_script() -> re.Pattern[str]:
     return cast(re.Pattern[str], regex.compile(_WORD))
 
 
-def encode(texts: Sequence[Sequence[str]], spec: DataSpec, as_they_are: bool = False) -> Tensor:
+def tokens_of(text: str, spec: DataSpec) -> Sequence[str]:
+    return text if spec.tokens == "characters" else words_of(text)
+
+
+def encode(texts: Sequence[Sequence[str]], spec: DataSpec) -> Tensor:
     """The ids of each text's first known words, padded. Unknown words are left out."""
     ids = {word: number for number, word in enumerate(spec.vocabulary)}
-    if not as_they_are and all(map(_PLAIN_WORD.fullmatch, spec.vocabulary[1:])):
+    are_words = not any(isinstance(text, str) for text in texts)
+    if are_words and all(map(_PLAIN_WORD.fullmatch, spec.vocabulary[1:])):
         # Format 1 cut words at their marks, and its models know only the pieces.
         texts = [words if "".join(words).isascii() else _pieces(words) for words in texts]
     (length,) = spec.input_shape
@@ -82,12 +87,11 @@ def commonest(counts: dict[str, int], most_words: int) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class Texts:
-    """Texts as lists of words, waiting for the split that decides the vocabulary."""
+    """Texts as lists of words or strings of characters, until the vocabulary is fitted."""
 
     words: Sequence[Sequence[str]]
     most_words: int
     stop_words: frozenset[str]
-    are_characters: bool = False
 
     def vocabulary(self, train: SampleStore) -> tuple[str, ...]:
         return commonest(self.counts(train), self.most_words)
@@ -100,10 +104,4 @@ class Texts:
     def encode(self, store: SampleStore, spec: DataSpec) -> Samples:
         samples = store.in_memory()
         texts = [self.words[row] for row in samples.inputs.tolist()]
-        tokens = encode(texts, spec, self.are_characters)
-        if not tokens.any():
-            raise InputError(
-                "data.vocabulary: no word of the vocabulary occurs in these texts. Check "
-                "data.text, data.vocabulary and data.stop_words."
-            )
-        return Samples(tokens, samples.targets)
+        return Samples(encode(texts, spec), samples.targets)

@@ -8,11 +8,12 @@ from pydantic import PositiveFloat, PositiveInt, TypeAdapter, ValidationError, f
 from fedsim.core.errors import InputError
 from fedsim.core.options import Options
 from fedsim.data.labels import number_labels
-from fedsim.data.source import DataSource, Tokenizer
+from fedsim.data.source import DataSource
 from fedsim.data.sources.table import CsvTable
 from fedsim.data.sources.text import TextSource
 from fedsim.data.spec import DataSpec, Scaling
-from fedsim.data.tokenized import tokenized
+from fedsim.data.tokenized import for_language_model, tokenized
+from fedsim.data.tokenizer import Tokenizer
 from fedsim.data.vocabulary import read_vocabulary
 
 _Labels = list[str | int]
@@ -51,7 +52,8 @@ class WrittenSpec(Options):
         if len(classes := _distinct(self.classes, "classes")) < 2:
             raise InputError("classes: list two or more, as in classes = ['cat', 'dog'].")
         if isinstance(source, TextSource):
-            return _text(source, classes, tokenizer)
+            spec = _text(source, classes, tokenizer)
+            return source.with_notation(spec, dict(source).get("text"), None, tokenizer)
         shape, is_image = tuple(self.shape), len(self.shape) == 3 and self.shape[0] in (1, 3)
         if not shape or {len(self.mean), len(self.std)} - {1, shape[0]}:
             raise InputError(
@@ -98,7 +100,9 @@ class WrittenSpec(Options):
 
 def _text(source: TextSource, classes: tuple[str, ...], tokenizer: Tokenizer | None) -> DataSpec:
     if tokenizer is not None:
-        return tokenized([], np.empty(0, np.int64), classes, tokenizer, source.length)[0]
+        given = np.empty(0, np.int64), classes, tokenizer, source.length
+        spec, _ = for_language_model([], None, *given) if tokenizer.task else tokenized([], *given)
+        return spec
     if source.vocabulary is None:
         raise InputError(
             "Without data there are no words to count. Name a list in data.vocabulary."

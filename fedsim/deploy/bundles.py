@@ -14,6 +14,7 @@ from fedsim.core.limits import memory
 from fedsim.core.randomness import Integers
 from fedsim.core.storage.atomic import atomic_folder
 from fedsim.core.storage.folders import require_empty
+from fedsim.data.client_splits import without_supplied_parts
 from fedsim.data.dataset import Dataset
 from fedsim.data.lazy.store import LazySamples
 from fedsim.data.remote import Remote
@@ -65,6 +66,7 @@ def initialise(order: Order, out: Path) -> tuple[list[str], bool]:
         split = order.split or not (type(scenario.data).accepts("path") or ":" in section["name"])
         if not order.spec_from:
             data, owners, clients = split_data(scenario)
+            data = without_supplied_parts(data)  # the server could not know of them
             spec, held_out = data.spec, data.held_out
         elif split or names is None:
             raise InputError(

@@ -13,7 +13,7 @@ from fedsim.core.noise import FRESH_NOISE
 from fedsim.core.randomness import Integers
 from fedsim.data.augmentation import Augmentation
 from fedsim.data.client_splits import hold_out_by_client
-from fedsim.data.dataset import load_dataset
+from fedsim.data.dataset import fitted, read_dataset
 from fedsim.data.samples import ClientData, SampleStore
 from fedsim.data.source import Wanted
 from fedsim.data.spec import DataSpec
@@ -40,6 +40,7 @@ class InstalledApp:
     data: Path
     splits_data: bool
     """Whether it is a simulated device that reads all the data, and takes its own clients'."""
+    is_simulated: bool
 
     @classmethod
     def of(
@@ -56,7 +57,13 @@ class InstalledApp:
         scenario = check_scenario(Draft(sections | simulated, "app", folder / apps.SECTIONS), {})
         spec = DataSpec.model_validate_json(app.files[apps.SPEC])
         return cls(
-            scenario, spec, device["evaluates"], device["holds_out"], data, "partition" in simulated
+            scenario,
+            spec,
+            device["evaluates"],
+            device["holds_out"],
+            data,
+            splits_data="partition" in simulated,
+            is_simulated=bool(simulated),
         )
 
     def samples(
@@ -78,6 +85,7 @@ class InstalledApp:
             if (
                 share.held_out.keys() != self.scenario.partition.fractions.keys()
                 and not self.scenario.strategy.pools_data
+                and not self.is_simulated  # its share was dealt for this very run
             ):
                 raise InputError(
                     f"{self.data} was split with other partition fractions than the app has. Run "
@@ -85,9 +93,10 @@ class InstalledApp:
                 )
             return share, {name: held.cast(dtype) for name, held in held_out.items()}
         wanted = Wanted(seed, spec=self.spec, tokenizer=self.scenario.model.tokenizer())
-        data = load_dataset(self.scenario.data, wanted)
+        data = read_dataset(self.scenario.data, wanted)
         owners, fractions = np.zeros(len(data.train), np.int64), self.scenario.partition.fractions
         data, owners = hold_out_by_client(data, owners, 1, fractions, seed)
+        data = fitted(data, self.scenario.data, wanted)
         data, owners = self.scenario.selection.apply(data, owners, seed)
         own = ClientData.from_owners(self.spec.prepare(data.train, dtype), owners, 1)
         held_out = {name: self.spec.prepare(held, dtype) for name, held in data.held_out.items()}
@@ -95,7 +104,7 @@ class InstalledApp:
         return replace(own, clients=clients, held_out=parts), held_out if self.holds_out else {}
 
     def _simulated_share(self, clients: Integers, dtype: torch.dtype) -> ClientData:
-        data, owners, population = split_data(self.scenario)
+        data, owners, population = split_data(self.scenario, self.spec)
         byzantine = self.scenario.adversary.controlled(population, self.scenario.seed)
         samples = byzantine.poison(self.spec.prepare(data.train, dtype), owners, self.spec)
         if self.scenario.strategy.pools_data:

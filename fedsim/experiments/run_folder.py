@@ -192,7 +192,9 @@ class RunFolder:
 
     def rewind_metrics(self, round: int) -> None:
         """Forget the rounds after `round`, which are about to be run again."""
-        rows = (row for row in self.read_metrics() if 0 < row["round"] <= round)
+        self.write_metrics([row for row in self.read_metrics() if 0 < row["round"] <= round])
+
+    def write_metrics(self, rows: list[dict[str, Any]]) -> None:
         write_atomically(self.metrics, "".join(map(_line, rows)))
         self.amended_row.unlink(missing_ok=True)
 

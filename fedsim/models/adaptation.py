@@ -1,11 +1,11 @@
 """Training only part of a model: `model.freeze`, and `model.lora` through peft."""
 
+import copy
+import logging
 import re
-import shutil
 import sys
 import warnings
 from collections.abc import Collection
-from pathlib import Path
 from typing import Any
 
 from pydantic import Field, PositiveFloat, PositiveInt
@@ -14,8 +14,10 @@ from torch import nn
 from fedsim.core.errors import InputError, abridge, blame_input
 from fedsim.core.extras import import_extra
 from fedsim.core.options import Options
-from fedsim.core.storage.atomic import atomic_folder
 from fedsim.training.parts import name_matches
+from fedsim.training.probing.traits import Traits
+
+logger = logging.getLogger(__name__)
 
 
 class Lora(Options):
@@ -49,7 +51,7 @@ def with_frozen(patterns: list[str], module: nn.Module) -> nn.Module:
 
 
 def with_lora(lora: Lora, new_parts: Collection[str], module: nn.Module) -> nn.Module:
-    """`new_parts`, such as a fitted head, have no weights to adapt, and train in full."""
+    """`new_parts`, such as the head, get no adapters, and train in full."""
     peft = import_extra("peft", "model.lora")
     config = peft.LoraConfig(
         r=lora.rank,
@@ -62,6 +64,12 @@ def with_lora(lora: Lora, new_parts: Collection[str], module: nn.Module) -> nn.M
     with blame_input("model.lora: peft cannot adapt it", remedy), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # which peft then sets itself
         adapted: nn.Module = peft.get_peft_model(module, config)
+    for ending in lora.layers or []:  # peft is content if any one of them matches
+        if not any(_is_called(name, ending) for name in _adapted_layers(adapted)):
+            raise InputError(
+                f"model.lora.layers: '{ending}' is no layer that takes an adapter. Check the name; "
+                "a head needs none, since it trains in full."
+            )
     # An adapter holds no running statistics, so it would not load to the model that was trained.
     _fix_statistics(adapted, {v for v in adapted.parameters() if not v.requires_grad}, True)
     for layer in adapted.modules():  # in evaluation, their fast paths would go round the adapters
@@ -72,13 +80,54 @@ def with_lora(lora: Lora, new_parts: Collection[str], module: nn.Module) -> nn.M
     return adapted
 
 
-def save_adapter(module: Any, folder: Path) -> None:
-    """If the module has one, as peft's own loader reads it."""
-    if "peft" in sys.modules and isinstance(module, sys.modules["peft"].PeftModel):
-        shutil.rmtree(folder, ignore_errors=True)
-        with atomic_folder(folder) as partial:
-            # Left to itself, peft would ask the hub whether the vocabulary has changed.
-            module.save_pretrained(str(partial), save_embedding_layers=False)
+def require_adapters_in_use(module: Any, traits: Traits) -> None:
+    """An adapter gets no gradient if its layer is unused, or if only the layer's weight is used."""
+    if not has_adapters(module):
+        return
+    layers, unreached = (
+        _adapted_layers(module),
+        {n.partition(".lora_")[0] for n in traits.unreached},
+    )
+    idle = {name for name in layers if f"base_model.model.{name}" in unreached}
+    named = module.active_peft_config.target_modules if idle else None
+    if not isinstance(named, set):  # nobody asked for these layers by name
+        if idle and not traits.may_branch:
+            logger.warning("model.lora: the model never calls %s.", abridge(sorted(idle)))
+        return
+    for ending in sorted(named):
+        matches = {name for name in layers if _is_called(name, ending)}
+        # A model that branches, as one with experts does, may call some of them on other data.
+        if (own := matches & idle) and (own == matches or not traits.may_branch):
+            raise InputError(
+                f"model.lora.layers: the adapter on {abridge(sorted(own), 3)} would never train, "
+                "because the model does not call that layer. nn.MultiheadAttention, for one, only "
+                f"reads its weight. Leave '{ending}' out, or give the full names of the others."
+            )
+
+
+def has_adapters(module: nn.Module) -> bool:
+    peft = sys.modules.get("peft")
+    return peft is not None and isinstance(module, peft.PeftModel)
+
+
+def unwrapped(module: Any) -> nn.Module:
+    """The module itself, with its adapters in place but without peft's wrapper."""
+    inner: nn.Module = module.get_base_model() if has_adapters(module) else module
+    return inner
+
+
+def merged(module: Any) -> nn.Module:
+    """The module, or a plain copy of it whose weights include its adapters."""
+    plain: nn.Module = copy.deepcopy(module).merge_and_unload() if has_adapters(module) else module
+    return plain
+
+
+def _adapted_layers(module: nn.Module) -> list[str]:
+    return [name for name, part in unwrapped(module).named_modules() if hasattr(part, "lora_A")]
+
+
+def _is_called(name: str, ending: str) -> bool:
+    return f".{name}".endswith(f".{ending}")
 
 
 def _usual_layers(peft: Any, module: nn.Module, new_parts: Collection[str]) -> str | None:

@@ -18,9 +18,11 @@ from fedsim.data.remote import made_up_samples
 from fedsim.data.samples import Collated, SampleStore
 from fedsim.data.spec import DataSpec
 from fedsim.models import compatibility
+from fedsim.models.adaptation import require_adapters_in_use
 from fedsim.models.source import Built, ModelFunction, ModelSource
 from fedsim.models.stored_weights import StoredWeights, checksum_of_the_rest, load_weights
 from fedsim.models.task_choice import find_call, task_for_outputs, usual_task
+from fedsim.models.token_inputs import fitted_to_tokens, masked_id
 from fedsim.training.calling import Call
 from fedsim.training.copying import methods_naming, reachable
 from fedsim.training.layout import Buffers, Layout
@@ -57,6 +59,7 @@ class Assembled:
     """That of a pretrained model's weights."""
     frozen_checksum: str | None
     """Of the frozen weights, if the run folder does not hold them."""
+    description: str | None
 
     def model_at(self, parameters: Tensor, buffers: Buffers) -> Model:
         """A copy with these values, in evaluation mode."""
@@ -81,6 +84,8 @@ class Assembled:
         notes = {"not in training": line} if kept else {}
         if self.origin is not None:
             notes["weights"] = self.origin
+        if self.description is not None:
+            notes["loaded as"] = self.description
         if (preprocess := self.model.task.call.preprocess) is not None:
             notes["preprocessing"] = str(preprocess)
         if self.model.task.call.returns_loss:
@@ -106,7 +111,9 @@ def assemble(
         raise InputError('model.name: this data has no targets. Use "flow" to learn its density.')
     with seeded(seed, "model"):
         built = source.make(spec, data.train if start is None else start.tensors)
-        with_loss = _own_copy(source, built, replace(task, call=Call(built.preprocessing)))
+        spec = fitted_to_tokens(spec, built.module)
+        call = Call(built.preprocessing, masked_id=masked_id(spec, built.module))
+        with_loss = _own_copy(source, built, replace(task, call=call))
         state = with_loss.module.state_dict()
         stored = {name: value.dtype for name, value in state.items() if isinstance(value, Tensor)}
         dtype = _training_dtype(with_loss.module)
@@ -114,6 +121,7 @@ def assemble(
         with seeded(0, "probe"):
             call = find_call(with_loss.cast(dtype), batch, spec)
         with_loss.task = replace(with_loss.task, call=call)
+        spec = spec.model_copy(update={"target_name": spec.target_name or call.target_name})
         _materialise(with_loss, batch, spec)
     if start is not None:
         _load(with_loss, start)
@@ -128,6 +136,7 @@ def assemble(
     with blame_input("model.name: a training step failed", "Correct the module or its loss."):
         traits = find_traits(with_loss, examples)
     _check_traits(traits, built.module, user_loss)
+    require_adapters_in_use(with_loss.module, traits)
     _refuse_use_of_the_original(with_loss, examples, built.module, user_loss)
     if with_loss.constants.intersection(traits.changed_tensors):
         raise InputError("model.freeze: the model changes weights that are frozen. Freeze others.")
@@ -143,7 +152,7 @@ def assemble(
         None if saves_frozen or not frozen else checksum_of_the_rest(with_loss.module, stored)
     )
     model = Model(with_loss, traits, layout, torch.device("cpu"))
-    return Assembled(model, spec, examples, stored, built.origin, checksum)
+    return Assembled(model, spec, examples, stored, built.origin, checksum, built.description)
 
 
 def assemble_without_data(

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fedsim.core.errors import InputError
 from fedsim.data.spec import DataSpec
-from fedsim.data.vocabulary import encode, words_of
+from fedsim.data.vocabulary import encode, tokens_of
 from fedsim.models.hardmax import HardmaxClassifier
 from fedsim.models.hardmax_dynamics import leaders
 from fedsim.models.pictures.tokens import draw_tokens
@@ -27,7 +27,7 @@ class Explanation:
     @classmethod
     def of(cls, model: nn.Module, spec: DataSpec, text: str) -> "Explanation":
         assert isinstance(model, HardmaxClassifier)
-        written = words_of(text)
+        written = tokens_of(text, spec)
         (ids,) = encode([written], spec)
         if not (words := [spec.vocabulary[token] for token in ids.tolist() if token]):
             raise InputError(

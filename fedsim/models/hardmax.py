@@ -9,6 +9,7 @@ import torch
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
+from fedsim.core.errors import InputError
 from fedsim.data.spec import DataSpec
 from fedsim.data.vocabulary import present
 from fedsim.models.hardmax_dynamics import hardmax_dynamics, layer, leaders
@@ -71,6 +72,11 @@ class HardmaxTransformer(TextModel):
 
     def build(self, spec: DataSpec) -> nn.Module:
         embedding = self._embedding(spec, self.dimension, self.deviation)
+        if not spec.classes:
+            raise InputError(
+                'model.name: this model classifies, and the labels are scores. Use "transformer", '
+                'or set data.task = "classification".'
+            )
         return HardmaxClassifier(embedding, spec.outputs, self.layers, self.alpha, self.temperature)
 
     def inspect(self, trained: Trained, folder: Path) -> dict[str, Any]:

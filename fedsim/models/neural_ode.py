@@ -10,6 +10,7 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from fedsim.data.spec import DataSpec
+from fedsim.models.adaptation import unwrapped
 from fedsim.models.controlled_flow import Activation, ControlledFlow, Method, OdeNetwork, Solver
 from fedsim.models.pictures.trajectories import draw_trajectories
 from fedsim.models.source import ModelSource, Trained
@@ -44,8 +45,9 @@ class Turnpike(Task):
     def objective(
         self, module: nn.Module, inputs: Tensor, targets: Tensor, shares: Tensor | None
     ) -> Tensor:
-        assert isinstance(module, OdeNetwork)
-        flow, readouts = module.flow, module.readout(module.trajectory(inputs)[1:])
+        network = unwrapped(module)
+        assert isinstance(network, OdeNetwork)
+        flow, readouts = network.flow, network.readout(network.trajectory(inputs)[1:])
         along = torch.stack([self.batch_loss(outputs, targets, shares) for outputs in readouts])
         effort = sum(control.square().sum() for control in (flow.w, flow.a, flow.b))
         return along.mean() + self.penalty / 2 * effort / flow.pieces

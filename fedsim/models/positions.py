@@ -55,7 +55,7 @@ def fitted(
     ]
     for reading in readings:
         if _is_cross_entropy(reading, outputs, targets):
-            is_language_model = reading.predicts_next or copies(batch, ahead=1)
+            is_language_model = spec.next_token or reading.predicts_next or copies(batch, ahead=1)
             return replace(reading, is_language_model=is_language_model)
     if task.user_loss is not None:
         for reading in readings:

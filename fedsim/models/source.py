@@ -12,10 +12,12 @@ from fedsim.core import user_code
 from fedsim.core.errors import InputError, suggest
 from fedsim.core.options import FunctionOptions, Options
 from fedsim.data.samples import Samples, SampleStore
-from fedsim.data.source import Tokenizer
 from fedsim.data.spec import DataSpec, Kind
+from fedsim.data.tokenizer import Tokenizer
 from fedsim.models.adaptation import Lora, with_frozen, with_lora
+from fedsim.models.pretrained.heads import classifier_layers, require_same_order
 from fedsim.models.pretrained.images import ImagePreprocessing
+from fedsim.models.saved_adapter import saving_adapter
 from fedsim.training.tasks import Task
 
 LOSSES = ("cross-entropy", "mse", "half-mse")
@@ -41,8 +43,10 @@ class Built:
     origin: str | None = None
     """Where its weights came from, if fedsim loaded them and so is their only user."""
     new_parts: tuple[str, ...] = ()
-    """The layers that have no pretrained weights."""
+    """The head, and any other layers that have no pretrained weights."""
     preprocessing: ImagePreprocessing | None = None
+    description: str | None = None
+    """What a checkpoint was loaded as, where the data decides that."""
 
 
 class ModelSource(Options):
@@ -100,17 +104,28 @@ class ModelSource(Options):
         """The model's own, for texts."""
         return None
 
+    def classes(self) -> tuple[str, ...]:
+        """The names of its outputs, if it comes with a trained head."""
+        return ()
+
     def make(self, spec: DataSpec, start: SampleStore | dict[str, Tensor]) -> Built:
         """From the training samples, or to load a stored `state_dict` into."""
         if isinstance(start, dict):
-            return Built(self.restore(spec, start))
-        return Built(self.build_for(spec, start))
+            module = self.restore(spec, start)
+            return Built(module, new_parts=classifier_layers(module, start))
+        module = self.build_for(spec, start)
+        require_same_order(module, spec)
+        return Built(module, new_parts=classifier_layers(module, None))
 
     def adapt(self, built: Built, module: nn.Module) -> nn.Module:
         """Apply `freeze` or `lora` to `module`, which is that of `built` or a copy of it."""
         if self.lora is not None:
             return with_lora(self.lora, built.new_parts, module)
         return with_frozen(self.freeze or [], module)
+
+    def save_adapter(self, module: nn.Module, folder: Path) -> None:
+        with saving_adapter(module, folder):
+            pass
 
     @abstractmethod
     def build(self, spec: DataSpec) -> nn.Module:
@@ -160,11 +175,23 @@ class ModelFunction(ModelSource, FunctionOptions):
         return module
 
 
+def require_channels_first(spec: DataSpec) -> None:
+    """The axes are not moved here, since a user's own model may expect them as they are."""
+    if spec.has_channels_last:
+        raise InputError(
+            f"model.name: a sample has the shape {list(spec.input_shape)}, with its channels last, "
+            "and this model takes them first. Move them, as with numpy.moveaxis(images, -1, 1), or "
+            'save the arrays for data.name = "npz", which does so.'
+        )
+
+
 def image_shape(spec: DataSpec) -> tuple[int, int, int]:
     if len(spec.input_shape) != 3:
         raise InputError(
             "model.name: this model takes images (channels x height x width), and a sample here "
-            f'has the shape {list(spec.input_shape)}. Use "mlp" or "linear".'
+            f'has the shape {list(spec.input_shape)}. Use "mlp" or "linear", or give the samples '
+            "their three axes, for arrays and LEAF's files in data.shape."
         )
+    require_channels_first(spec)
     channels, height, width = spec.input_shape
     return channels, height, width

@@ -1,6 +1,5 @@
 """The task for a module and its data: how it is called, its loss, and the metrics that apply."""
 
-import inspect
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -13,10 +12,18 @@ from fedsim.data.dataset import Dataset
 from fedsim.data.samples import Collated
 from fedsim.data.spec import DataSpec, Scaling
 from fedsim.models import compatibility, positions, predictions
+from fedsim.models.token_inputs import forward_parameters
 from fedsim.training.calling import Call, loss_in
 from fedsim.training.module_with_loss import ModuleWithLoss
 from fedsim.training.position_tasks import PositionClassification, PositionRegression
-from fedsim.training.tasks import Classification, Loss, Objective, Regression, Task
+from fedsim.training.tasks import (
+    Classification,
+    Loss,
+    Objective,
+    Regression,
+    Task,
+    binary_cross_entropy,
+)
 
 
 def usual_task(name: str | None, user_loss: Loss | None, data: Dataset) -> Task | None:
@@ -36,6 +43,8 @@ def usual_task(name: str | None, user_loss: Loss | None, data: Dataset) -> Task 
         return PositionClassification(user_loss, ignore_index=spec.ignore_index)
     if has_classes:
         return Classification(user_loss)
+    if spec.multi_label and name is None:
+        return Regression(user_loss or binary_cross_entropy)
     factor = 0.5 if name == "half-mse" else 1.0
     if spec.positions:
         return PositionRegression(user_loss, factor=factor, ignore_index=spec.ignore_index)
@@ -45,7 +54,7 @@ def usual_task(name: str | None, user_loss: Loss | None, data: Dataset) -> Task 
 @torch.no_grad()
 def find_call(with_loss: ModuleWithLoss, batch: Collated, spec: DataSpec) -> Call:
     """A module that names a dict's target gets it if it must, or if it then returns its loss."""
-    task, parameters = with_loss.task, _parameters(with_loss.module)
+    task, parameters = with_loss.task, forward_parameters(with_loss.module)
     call = replace(task.call, input_name=spec.input_name if spec.input_name in parameters else None)
     name = spec.target_name if spec.target_name in parameters else None
     if name is None and "labels" in parameters and (spec.target_name or positions.copies(batch)):
@@ -105,14 +114,6 @@ def _fitted(
         return predictions.with_rmse(task, outputs, targets, spec), spec
     assert isinstance(task, Classification)
     return predictions.with_accuracy(task, outputs, targets, len(spec.classes)), spec
-
-
-def _parameters(module: nn.Module) -> list[str]:
-    """Those of `forward`, also under peft's wrapper. TorchScript's has no signature."""
-    inner = module.get_base_model() if hasattr(module, "get_base_model") else module  # type: ignore[operator]
-    with suppress(ValueError):
-        return list(inspect.signature(inner.forward).parameters)
-    return []
 
 
 def _fails(loss: Loss, outputs: Any, targets: torch.Tensor) -> bool:

@@ -18,7 +18,7 @@ class TextModel(ModelSource):
     kinds = ("tokens",)
 
     def _embedding(self, spec: DataSpec, dimension: int, deviation: float) -> nn.Embedding:
-        if not spec.vocabulary or not spec.classes:
+        if not spec.vocabulary:
             raise InputError(
                 'model.name: this model takes labelled text. Use data.name = "text" or "imdb", '
                 "or bring a model of your own for your token ids."

@@ -14,7 +14,8 @@ class Part:
     """Some of a model's trainable parameters and buffers. `~part` is all the others.
 
     Each of `layers` is a class of layer, or a pattern such as "fc" or "layer4.*.bn?", which
-    matches the name of a tensor or of a module that holds it. `Part()` is empty.
+    matches the name of a tensor or of a module that holds it. "a|b" matches what either does.
+    `Part()` is empty.
     """
 
     _layers: tuple[str | type[nn.Module], ...]
@@ -67,7 +68,9 @@ def names_in(part: Part, model: Model) -> frozenset[str]:
 
 def name_matches(name: str, pattern: str) -> bool:
     """Whether the pattern matches a tensor's name, or that of a module which holds it."""
-    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+    return any(
+        fnmatchcase(name, one) or fnmatchcase(name, f"{one}.*") for one in pattern.split("|")
+    )
 
 
 def _tensors(module: nn.Module) -> set[int]:

@@ -32,6 +32,11 @@ def output_tensors(outputs: Any) -> list[Tensor]:
     return [tensor for part in parts for tensor in output_tensors(part)]
 
 
+def binary_cross_entropy(outputs: Any, targets: Tensor) -> Tensor:
+    """For samples with any number of labels, whose targets have a 0 or 1 for each class."""
+    return functional.binary_cross_entropy_with_logits(output_tensors(outputs)[0], targets)
+
+
 @dataclass(frozen=True)
 class Argmax:
     """Predicts the class of the largest score, or with `sign` -1 of the smallest."""

@@ -226,21 +226,20 @@ def test_such_a_run_resumes_to_the_same_bits(more, run):
     )
 
 
-def test_a_function_keeps_arguments_that_are_named_like_newer_keys(run, caplog):
+def test_a_function_keeps_arguments_that_are_named_like_newer_keys(run):
     Path("own.py").write_text(
         "import torch\n"
         "def data(augment, target='a', collate=0, test_size=0):\n"
         "    assert (augment, target, collate, test_size) == (True, 7, 'no', 0.5)\n"
         "    return torch.randn(20, 2), torch.arange(20) % 2\n"
-        "def model(freeze, lora, **more):\n"
-        "    assert (freeze, lora, more) == (True, 4, {'metrics': 'x'})\n"
+        "def model(freeze, lora, metrics):\n"
+        "    assert (freeze, lora, metrics) == (True, 4, 'x')\n"
         "    return torch.nn.Linear(2, 2)\n"
     )
     data = {"name": "own.py:data", "augment": True, "target": 7, "collate": "no", "test_size": 0.5}
     model = {"name": "own.py:model", "freeze": True, "lora": 4, "metrics": "x"}
     stopped = run(scenario={"rounds": 2, "data": data, "model": model}, stop_after=1)
     assert fedsim.resume(stopped.folder, quiet=True).summary["status"] == "completed"
-    assert "model.metrics has no effect: it goes to your function" in caplog.text
 
 
 class Failing(list):

@@ -88,8 +88,7 @@ def test_a_stored_vocabulary_of_pieces_of_words_goes_on_finding_them():
     spec = load_dataset(source, Wanted()).spec
     assert spec.vocabulary == ("", "दूध", "पानी")
     of_format_1 = spec.model_copy(update={"vocabulary": ("", "द", "ध", "न", "प")})
-    for wanted in (Wanted(spec=of_format_1), Wanted(begun_with=of_format_1)):
-        assert load_dataset(source, wanted).train.inputs.tolist() == [[4, 3], [1, 2]]
+    assert load_dataset(source, Wanted(spec=of_format_1)).train.inputs.tolist() == [[4, 3], [1, 2]]
 
 
 @pytest.mark.parametrize("line", ['"{}","{}"', "{},{}", '"{}", "{}"', "{}, {}"])

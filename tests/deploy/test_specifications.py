@@ -57,7 +57,7 @@ def test_sites_that_disagree_are_named():
 
 
 def test_a_summary_has_no_word_of_a_single_text():
-    Path("study.toml").write_text('data = { name = "text", path = "all.csv" }')
+    Path("study.toml").write_text('data = { name = "text", path = "all.csv", test_fraction = 0 }')
     spec = summarised(
         a="text,label\nfine film Zoe,1\nfine play,1\n", b="text,label\npoor film,0\npoor film,0\n"
     )
@@ -68,7 +68,7 @@ def test_a_summary_has_no_word_of_a_single_text():
 def test_images_are_summarised_by_channel():
     from PIL import Image
 
-    Path("study.toml").write_text('data = { name = "folder", path = "photos" }')
+    Path("study.toml").write_text('data = { name = "folder", path = "photos", test_fraction = 0 }')
     pixels = np.random.default_rng(0).integers(256, size=(5, 8, 8, 3), dtype=np.uint8)
     for site, own in (("cat", pixels[:2]), ("dog", pixels[2:] // 2)):
         Path(site, site).mkdir(parents=True)

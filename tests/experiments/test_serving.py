@@ -52,6 +52,9 @@ def test_new_rows_get_the_tables_own_labels_however_they_were_saved(run):
     assert all(0.9 < float(row["probability"]) <= 1 for row in rows)
     assert invoke("predict", folder, "new.csv", "--out=p.csv").exit_code == 0
     assert "Nothing is overwritten" in invoke("predict", folder, "new.csv", "--out=p.csv").stderr
+    Path("sites/north").mkdir(parents=True)
+    Path("sites/north/test.csv").write_text("age,sex\n68,m\n")
+    assert [*predicted(folder, "sites")[0].values()][:3] == ["north/test.csv", "2", "1"]
     Path("bad.csv").write_text("sex,years\nf,3\n")
     assert "has no column 'age'" in invoke("predict", folder, "bad.csv").stderr
 
@@ -69,6 +72,34 @@ def test_a_regression_comes_in_its_units_also_from_the_export(run):
     assert list(map(float, exported(folder, "new.csv"))) == pytest.approx(values)
 
 
+def test_the_runs_notation_decides_only_what_a_new_file_leaves_open(run):
+    name = "доход"
+    rows = "".join(f"{n}.500\t{n},5\n" for n in range(1, 40))
+    Path("t.csv").write_bytes(f"{name}\ty\n{rows}".encode("cp1251"))
+    data = {"name": "table", "path": "t.csv", "encoding": "cp1251"}
+    folder = run({"rounds": 30, "data": data, "model.name": "linear", "client.lr": 0.2}).folder
+
+    def value(cell, encoding, *options):
+        Path("new.csv").write_bytes(f"{name}\tnote\n{cell}\tnew\n".encode(encoding))
+        result = invoke("predict", folder, "new.csv", *options)
+        return float(result.stdout.split(",")[-1])
+
+    for encoding in ("cp1251", "utf-8", "utf-16"):
+        assert value("8.500", encoding) == pytest.approx(8.5, abs=0.05)
+    assert value("8500.0", "utf-8") == value("8,500", "koi8-r", "--decimal=.", "--encoding=koi8-r")
+
+
+def test_every_text_of_the_runs_column_gets_a_row(run):
+    write_reviews(Path("t.csv"), 20)
+    folder = run({"rounds": 0, "data": {"name": "text", "path": "t.csv", "length": 4}}).folder
+    for content in ["text\ngreat; awful\nplot; film\n", "text,note\n#great,\nawful,far longer\n"]:
+        Path("new.csv").write_text(content)
+        assert [row["line"] for row in predicted(folder, "new.csv")] == ["2", "3"]
+    Path("new.csv").write_text("review,note\ngreat,far longer\n")
+    assert "with --column" in invoke("predict", folder, "new.csv").stderr
+    assert invoke("predict", folder, "new.csv", "--column=review").exit_code == 0
+
+
 def test_images_are_fitted_and_scaled_as_in_training(run):
     random = np.random.default_rng(0)
     for name, channel in (("red", 0), ("=blue", 2)):
@@ -84,7 +115,7 @@ def test_images_are_fitted_and_scaled_as_in_training(run):
     Image.new("RGBA", (9, 9), (40, 40, 200, 255)).save("new/b.png")
     found = [(row["file"], row["prediction"]) for row in predicted(folder, "new")]
     assert found == [("a.jpg", "red"), ("b.png", "'=blue")]
-    assert exported(folder, "new/a.jpg", "new/b.png") == ["red", "=blue"]
+    assert exported(folder, "new/a.jpg", "new/b.png") == ["red", "'=blue"]
 
 
 def test_digits_are_read_from_pictures_and_arrays_alike(run):

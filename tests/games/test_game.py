@@ -150,6 +150,19 @@ def test_the_table_flags_who_loses_and_the_picture_is_drawn():
     assert "nothing is overwritten" in invoke("c.csv", "--picture=game.png").stderr
 
 
+@pytest.mark.parametrize("names", [[0, 1, 2], [1, 2, 10], ["Bern", "Oslo", "Rome[red]"]])
+def test_a_client_column_names_the_clients_in_any_order_of_the_rows(names):
+    header, *rows = CLEAN.split()
+    named = [f"{name},{row}" for name, row in zip(names, rows, strict=True)]
+    Path("c.csv").write_text("\n".join([f"Client,{header}", named[2], named[0], named[1]]))
+    found = answer("c.csv", "--reward=1")
+    assert found["clients"] == found["losing_clients"] == names
+    assert found["efforts"] == [1, 0.5, 2]
+    assert invoke("c.csv").stdout.splitlines()[-1].split()[0] == str(names[2])
+    Path("c.csv").write_text("\n".join([f"client,{header}", *named, named[0]]))
+    assert "line 5, column 'client'" in invoke("c.csv").stderr
+
+
 def test_a_table_from_a_european_spreadsheet_gives_the_same_game():
     Path("a.csv").write_text(CLEAN)
     text = (

@@ -197,5 +197,5 @@ def test_ffa_lora_gives_the_mean_of_the_merged_layers(run):
     assert result.summary["bytes_up"] == result.summary["bytes_down"] == 4 * 8 * 2 * (4 + 3)
     merged = averaged(module.merge_and_unload() for module in own)
     assert_close(result.model.merge_and_unload().state_dict(), merged)
-    with pytest.raises(InputError, match="lora_A' matches nothing"):
+    with pytest.raises(InputError, match=r"lora_A.* matches nothing.* Set model\.lora"):
         run(FULL | {"strategy.name": "ffa-lora"}, **given)

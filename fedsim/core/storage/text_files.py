@@ -8,9 +8,13 @@ import os
 import unicodedata
 import zlib
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from fedsim.core.errors import InputError
 from fedsim.core.limits import memory
+
+if TYPE_CHECKING:
+    import chardet
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +65,8 @@ def read_utf8(
     remedy = f"set {key} to its encoding, or {_SAVE_AS_UTF8}" if key else _SAVE_AS_UTF8
     codec = encoding or _detect_encoding(content, path, remedy)
     try:
-        content = content.decode(codec).encode(errors="replace").removeprefix(codecs.BOM_UTF8)
+        if encoding or codec != "ascii":  # which is UTF-8 already, and may be large
+            content = content.decode(codec).encode(errors="replace").removeprefix(codecs.BOM_UTF8)
     except UnicodeError as error:
         raise InputError(
             f"{path} is not {codec.upper()} text ({error}). Check that it is whole, and {remedy}."
@@ -73,15 +78,25 @@ def read_utf8(
     return content.removesuffix(_END_OF_FILE)
 
 
-def _detect_encoding(content: bytes, path: Path, remedy: str) -> str:
+def is_unicode(path: Path) -> bool:
+    """Whether a file is in UTF-8, which plain ASCII is too, or in UTF-16 or UTF-32."""
+    return (_detect(read_bytes(path))["encoding"] or "").lower().startswith(("ascii", "utf"))
+
+
+def _detect(content: bytes) -> "chardet.DetectionDict":
     import chardet
 
-    found = chardet.detect(
+    return chardet.detect(
         content.removesuffix(_END_OF_FILE),
-        max_bytes=len(content) + 1,  # the first letter beyond ASCII may come last
+        # The first letter beyond ASCII may come last; without one, the start tells all.
+        max_bytes=chardet.DEFAULT_MAX_BYTES if content.isascii() else len(content) + 1,
         include_encodings=_DETECTED,
         no_match_encoding=None,
     )
+
+
+def _detect_encoding(content: bytes, path: Path, remedy: str) -> str:
+    found = _detect(content)
     codec = found["encoding"]
     if codec is None:
         raise InputError(

@@ -29,7 +29,8 @@ class Collation:
     ignore_index: int = IGNORE_INDEX
     """What targets are padded with."""
     padding: Mapping[str, int] = field(default_factory=dict)
-    """What the inputs of these names are padded with, in place of zeros."""
+    """What the inputs of these names are padded with, in place of zeros. An input that has no
+    name counts as "input_ids"."""
 
     def __call__(self, samples: list[Any]) -> Collated:
         return self.join(samples)[0]
@@ -53,7 +54,7 @@ class Collation:
                     for key in first
                 }
             if _is_several(first):
-                return tuple(stacked(column, part, fill) for column in zip(*values, strict=True))
+                return tuple(stacked(column, part, 0) for column in zip(*values, strict=True))
             if isinstance(first, str):
                 return list(values)
             tensors = [_computable(as_tensor(value)) for value in values]
@@ -64,7 +65,7 @@ class Collation:
 
         remedy = f"Give them all one form: {_FORMS}. Or join them yourself, with data.collate."
         with blame_input("data.name: the samples cannot be joined into a batch", remedy):
-            inputs = stacked(all_inputs, "inputs", 0)
+            inputs = stacked(all_inputs, "inputs", self.padding.get("input_ids", 0))
             targets = stacked(all_targets, "targets", self.ignore_index)
         if not isinstance(targets, Tensor):
             raise InputError(

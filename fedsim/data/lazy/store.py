@@ -44,6 +44,14 @@ class LazySamples(SampleStore):
     def mapped(self, change: Callable[[Collated], Collated]) -> Self:
         return replace(self, steps=(*self.steps, lambda batch, _: change(batch)))
 
+    def padded(self, name: str, fill: int | None) -> Self:
+        """With the input of this name padded with `fill`, if that is given."""
+        collation = self.reader.collation
+        if fill is None or fill == collation.padding.get(name, 0):
+            return self
+        collation = replace(collation, padding={**collation.padding, name: fill})
+        return replace(self, reader=replace(self.reader, collation=collation, _loader=None))
+
     def to(self, device: torch.device) -> Self:
         return self.mapped(lambda batch: batch.map(lambda values: values.to(device)))
 

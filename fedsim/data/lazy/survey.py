@@ -137,9 +137,8 @@ def survey(reader: Reader, in_memory: bool | None) -> Survey:
 def mention_padding(found: Survey, collation: Collation) -> None:
     if "inputs" in found.ragged and collation.collate is None:
         logger.warning(
-            "The inputs differ in shape, so each batch is padded at the end, with zeros%s. For "
-            "another way, set data.collate.",
-            "".join(f" and {name} with {value}" for name, value in collation.padding.items()),
+            "The inputs differ in shape, so each batch is padded at the end: with zeros, or for a "
+            "model of transformers with its padding token. For another way, set data.collate."
         )
 
 

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,7 +15,6 @@ from fedsim.core.errors import InputError, abridge, blame_input, suggest
 from fedsim.core.options import FunctionOptions
 from fedsim.core.randomness import seeded
 from fedsim.data.inference import TaskName, raw_data
-from fedsim.data.labels import numbered_clients
 from fedsim.data.lazy.collation import Collation, as_tensor, lone_input
 from fedsim.data.lazy.reader import Reader
 from fedsim.data.lazy.survey import SPLIT_WORDS, Survey, mention_padding, survey
@@ -37,7 +35,8 @@ class DataFunction(SurveyedSource, FunctionOptions):
 
     It returns `(inputs, targets)` or a map-style `Dataset`; a pair of those, for training and
     testing; or a dict with "train", optionally "test", "validation" and "collate", and a column
-    that names each training sample's client.
+    that names each training sample's client. One such as "test_client" does so for the test
+    samples.
     """
 
     standardize: bool = False
@@ -69,9 +68,16 @@ class DataFunction(SurveyedSource, FunctionOptions):
         if wanted.spec is None:
             self._warn_of_what_is_unused(result, train, wanted)
             mention_padding(train, collation)
-        names = _client_names(result, wanted.column, train)
-        groups = None if names is None else numbered_clients(names)
-        return replace(raw_data(splits, self.task), groups=groups)
+        raw = raw_data(splits, self.task)
+        if self.ignore_index is not None and not (raw.spec.classes or raw.spec.positions):
+            raise InputError(
+                "data.ignore_index: in a regression whose targets have one shape, every target is "
+                "scored. Leave those samples out, or skip the value in a model.loss of your own."
+            )
+        if (column := wanted.column) is None:
+            return raw
+        names = {split: _client_names(result, column, split, own) for split, own in splits.items()}
+        return raw.with_clients(names) if names["train"] else raw
 
     def _collation(self, result: Any, wanted: Wanted) -> Collation:
         collate = result.get("collate") if isinstance(result, Mapping) else None
@@ -109,7 +115,12 @@ class DataFunction(SurveyedSource, FunctionOptions):
         if isinstance(result, Mapping):
             _warn_of_unused_keys(result, wanted.column, train.size)
         if self.target is not None and train.names[1] is None:
-            logger.warning("data.target has no effect: the samples are not dicts.")
+            raise InputError(
+                "data.target: it names a key of samples that are dicts, and these are not. Remove "
+                "it, or give your function an argument named 'target'."
+            )
+        if self.in_memory is False and isinstance(train.store, Samples):
+            logger.warning("data.in_memory has no effect: the function returns whole tensors.")
 
 
 def _split_anew(
@@ -143,7 +154,9 @@ def _split_keys(result: Mapping[Any, Any]) -> dict[str, str]:
 
 
 def _warn_of_unused_keys(result: Mapping[Any, Any], column: str | None, samples: int) -> None:
-    used = {column, "collate", *_split_keys(result).values()}
+    splits = _split_keys(result)
+    used = {"collate", *splits.values()}
+    used |= {key for split in splits if column and (key := _client_key(result, column, split))}
     unused = [key for key, value in result.items() if key not in used and value is not None]
     if not unused:
         return
@@ -172,20 +185,26 @@ def _train_and_test(result: Any) -> list[Any]:
     raise InputError(f"data.name: the function returned a {type(result).__name__}. {_FORMS}")
 
 
-def _client_names(result: Any, column: str | None, train: Survey) -> Any:
-    if column is None:
-        return None
-    if not isinstance(result, Mapping) or column not in result:
-        if train.clients or not isinstance(result, Mapping):
-            return train.clients or None
-        hint = suggest(column, map(str, result))
-        raise InputError(f"partition.column: the data function returns no '{column}'. {hint}")
-    given = result[column]
+def _client_key(result: Any, column: str, split: str) -> str | None:
+    """The key of the function's dict that names the clients of this split's samples."""
+    keys = [f"{name}_{column}" for name in _SPLIT_KEYS[split]]
+    keys = [column, *keys] if split == "train" else keys
+    return next((key for key in keys if isinstance(result, Mapping) and key in result), None)
+
+
+def _client_names(result: Any, column: str, split: str, found: Survey) -> list[Any]:
+    """Nothing, if neither the function's dict nor the samples have them."""
+    if (key := _client_key(result, column, split)) is None:
+        if split == "train" and isinstance(result, Mapping) and not found.clients:
+            hint = suggest(column, map(str, result))
+            raise InputError(f"partition.column: the data function returns no '{column}'. {hint}")
+        return found.clients
+    given = result[key]
     # Use objects, since NumPy would round long numbers of mixed signs to floats.
-    values = np.asarray(given, object if isinstance(given, list | tuple) else None).ravel().tolist()
-    if len(values) != train.size:
+    values = np.asarray(given, object if isinstance(given, list | tuple) else None).ravel()
+    if len(values) != found.size:
         raise InputError(
-            f"partition.column: '{column}' has {len(values):,} values for {train.size:,} training "
-            "samples. Give one for each."
+            f"partition.column: '{key}' has {len(values):,} values for {found.size:,} "
+            f"{SPLIT_WORDS[split]} samples. Give one for each."
         )
-    return values
+    return list(values.tolist())

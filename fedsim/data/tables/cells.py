@@ -44,6 +44,9 @@ class Cells:
         for chunk in self.array.chunks:
             yield from chunk.to_pylist()
 
+    def without_spaces(self) -> "Cells":
+        return Cells.stripped(self.array)
+
     def without_first_character(self) -> "Cells":
         return Cells(pc.utf8_slice_codeunits(self.array, 1))
 
@@ -58,6 +61,10 @@ class Cells:
 
     def extended(self, cells: Sequence[str]) -> "Cells":
         return Cells(pa.chunked_array([*self.array.chunks, pa.array(cells, pa.string())]))
+
+    def followed_by(self, others: Sequence["Cells"]) -> "Cells":
+        chunks = [chunk for cells in (self, *others) for chunk in cells.array.chunks]
+        return Cells(pa.chunked_array(chunks, pa.string()))
 
     def distinct(self) -> tuple[Integers, list[str]]:
         """Each cell's place among the different ones, and those, in the order of appearance."""

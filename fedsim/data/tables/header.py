@@ -1,7 +1,9 @@
 """Finding the row of column names among a table's first rows."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
 
+from fedsim.core.storage.text_files import fold
 from fedsim.data.tables.notation import are_mostly_numbers, is_missing, is_number
 
 SNIFFED_ROWS = 200
@@ -9,8 +11,26 @@ SNIFFED_ROWS = 200
 Rows = Sequence[list[str]]
 
 
-def find_header(rows: Rows) -> tuple[int, list[str]]:
-    """The header's position and cells, or a data row's if there is none. Rows above are titles."""
+def folded_name(name: str) -> str:
+    """A column's name without the differences of case and of what parts its words."""
+    return re.sub(r"[\s_-]+", "", fold(name))
+
+
+def has_names(cells: list[str], names: Collection[str]) -> bool:
+    return len(cells) >= len(names) and {*map(folded_name, names)} <= {*map(folded_name, cells)}
+
+
+def find_header(rows: Rows, names: Collection[str] = ()) -> tuple[int, list[str]]:
+    """The header's position and cells, or a data row's if there is none. Rows above are titles.
+
+    `names` are known to be in it, which settles it where the rows are too few to tell.
+    """
+    likeliest = _likeliest_header(rows)
+    candidates = [likeliest, *enumerate(rows)]
+    return next((found for found in candidates if has_names(found[1], names)), likeliest)
+
+
+def _likeliest_header(rows: Rows) -> tuple[int, list[str]]:
     filled = [sum(map(bool, cells)) for cells in rows]
     typical = sorted(filled)[len(filled) // 2]
 

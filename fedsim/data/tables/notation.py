@@ -1,6 +1,7 @@
 """Reading one cell as a number, with either decimal mark."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable
 from typing import Literal
 
@@ -10,6 +11,14 @@ MISSING = frozenset(["", "-", "--", "?", "n/a", "#n/a", "na", "nan", "null", "no
 # Spreadsheets use a true minus sign, and some group digits with a curly apostrophe.
 _TYPOGRAPHY = {"\u2212": "-", "\u2013": "-", "\u2019": "'", "\uff0e": "."}
 _ACCOUNTING_NEGATIVE = re.compile(r"^\((.+)\)$|^(.+)-$")
+_DIGITS = r"[+-]?[.,]?\d[\d.,]*+"
+# A bound such as "<0.5", or a number and its unit, such as "110.1 kg" and "37°C".
+_MEASUREMENT = re.compile(rf"(?:[<>≤≥~≈]=?\s*)?{_DIGITS}(?:\s*[^\d\s][^\d]{{0,14}}\d?)?")
+_MONTH = r"[^\W\d]{3,9}\.?"
+_DATE = re.compile(
+    rf"\d{{1,4}}([-/.])\d\d?\1\d{{1,4}}\b|\d{{4}}-\d\d$|\d\d?:\d\d"
+    rf"|\d\d?\.?[ -]{_MONTH}[ -]\d{{2,4}}\b|{_MONTH} (?:\d\d?,? )?(?:19|20)\d\d\b"
+)
 _CURRENCY = re.compile(r"\s*[$€£¥]\s*")
 
 
@@ -51,6 +60,15 @@ def is_number(cell: str) -> bool:
     return parse(cell, ".") is not None or parse(cell, ",") is not None
 
 
+def is_measurement(cell: str) -> bool:
+    return _MEASUREMENT.fullmatch(cell) is not None
+
+
+def is_date(cell: str) -> bool:
+    """Whether it begins as a date or a time of day does."""
+    return _DATE.match(cell) is not None
+
+
 def are_mostly_numbers(cells: Iterable[str]) -> bool:
-    filled = [cell for cell in cells if not is_missing(cell)]
-    return 2 * sum(map(is_number, filled)) > len(filled)
+    filled = Counter(cell for cell in cells if not is_missing(cell))
+    return 2 * sum(count for cell, count in filled.items() if is_number(cell)) > filled.total()

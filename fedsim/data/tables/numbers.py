@@ -2,9 +2,9 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
+from functools import cache, cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -28,12 +28,23 @@ _NUMBER_WITH_EITHER_MARK = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"
 
 
 class Numbers:
-    """A table's numeric columns. `mark` overrides detection; `how_to_set_mark` says where."""
+    """A table's numeric columns. `mark` overrides detection; `how_to_set_mark` says where.
 
-    def __init__(self, table: Table, mark: DecimalMark | None, how_to_set_mark: str) -> None:
+    `fitted` has the marks of a run's columns, which decide what this table's cells leave open.
+    """
+
+    def __init__(
+        self,
+        table: Table,
+        mark: DecimalMark | None,
+        how_to_set_mark: str,
+        fitted: Mapping[str, DecimalMark] | None = None,
+    ) -> None:
         self._table = table
         self._mark = mark
         self._how_to_set_mark = how_to_set_mark
+        self._given_as_fitted = fitted or {}
+        self._shown_by = cache(lambda name: _evidence(table.columns[name]))
 
     def column(self, name: str, remedy: str = "Correct it.") -> NDArray[np.float64]:
         """The column's values, NaN where missing."""
@@ -44,19 +55,42 @@ class Numbers:
     ) -> NDArray[np.float64]:
         """These columns side by side, followed by the `appended` ones."""
         values = np.empty((len(self._table.lines), len(names) + len(appended)))
-        values.T[len(names) :] = np.reshape(appended, (len(appended), len(values)))
-        marks = [self._mark_of(name) for name in names]
-
-        def fill(start: int) -> None:
-            for position, (name, mark) in enumerate(zip(names, marks, strict=True)):
-                self._read(name, mark, start, values[start : start + _BLOCK_ROWS, position], remedy)
-
-        with ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1)) as pool:
-            list(pool.map(fill, range(0, len(values), _BLOCK_ROWS)))  # raises the first error
+        self.fill(values, names, remedy, appended)
         return values
 
-    def _mark_of(self, name: str) -> DecimalMark | None:
-        return self._mark or _evidence(self._table.columns[name]) or self._table_mark
+    def fill(
+        self,
+        values: NDArray[np.float64],
+        names: Sequence[str],
+        remedy: str,
+        appended: Sequence[Integers],
+    ) -> None:
+        """Write what `matrix` returns into `values`."""
+        marks = [self.mark_of(name) for name in names]
+
+        def fill_block(start: int) -> None:
+            rows = slice(start, start + _BLOCK_ROWS)
+            for position, (name, mark) in enumerate(zip(names, marks, strict=True)):
+                self._read(name, mark, start, values[rows, position], remedy)
+            for position, codes in enumerate(appended, start=len(names)):
+                values[rows, position] = codes[rows]
+
+        with ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1)) as pool:
+            list(pool.map(fill_block, range(0, len(values), _BLOCK_ROWS)))  # raises the first error
+
+    def mark_of(self, name: str) -> DecimalMark | None:
+        if name in self._table.with_points:
+            return "."
+        shown = self._mark or self._shown_by(name)
+        return shown or self._fitted.get(name) or self._table_mark
+
+    @cached_property
+    def _fitted(self) -> dict[str, DecimalMark]:
+        """None of the marks if a cell belies one: the file was then saved in another notation."""
+        matched = ((self._table.match(name), mark) for name, mark in self._given_as_fitted.items())
+        marks = {name: mark for name, mark in matched if name is not None}
+        is_belied = any(self._shown_by(name) not in (None, mark) for name, mark in marks.items())
+        return {} if is_belied else marks
 
     def _read(
         self, name: str, mark: DecimalMark | None, start: int, out: NDArray[np.float64], remedy: str
@@ -94,7 +128,9 @@ class Numbers:
 
     @cached_property
     def _table_mark(self) -> DecimalMark | None:
-        marks = {_evidence(cells) for cells in self._table.columns.values()} - {None}
+        marks = set(map(self._shown_by, self._table.columns.keys() - self._table.with_points)) - {
+            None
+        }
         return marks.pop() if len(marks) == 1 else None
 
 

@@ -1,9 +1,9 @@
-"""A table's named columns, from a delimited text file."""
+"""A table's named columns, from delimited text, a worksheet or a Parquet file."""
 
 import difflib
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -19,6 +19,8 @@ from fedsim.data.tables.header import (
     could_be_names,
     counts_up,
     find_header,
+    folded_name,
+    has_names,
     looks_like_data,
     looks_like_names,
     used_width,
@@ -32,24 +34,34 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+PARQUET, WORKBOOKS = (".parquet", ".pq"), (".xlsx", ".xlsm")
+
 
 @dataclass
 class Table:
     path: Path
     delimiter: str
+    """Empty for a file that is no text."""
     columns: dict[str, "Cells"]
     """Each column's cells, as a rule without surrounding spaces."""
     lines: Integers
     """The line of the file on which each row starts."""
     header_line: int
     first_rows: list[list[str]]
-    """The header, and some rows below it."""
+    """The header, and some rows below it; nothing if the file stores the names apart."""
     unnamed: tuple[str, ...]
     """The columns that are called by their position."""
+    with_points: frozenset[str] = frozenset()
+    """The columns that were stored as numbers, and so need no decimal mark found."""
+
+    @property
+    def unit(self) -> str:
+        """What `lines` count."""
+        return "line" if self.delimiter else "row"
 
     def match(self, name: str) -> str | None:
         """The column called `name`, whatever its case and spacing."""
-        alike = (column for column in self.columns if _fold_header(column) == _fold_header(name))
+        alike = (column for column in self.columns if folded_name(column) == folded_name(name))
         return name if name in self.columns else next(alike, None)
 
     def find(self, name: str, key: str | None = None) -> str:
@@ -76,8 +88,10 @@ class Table:
 
     def require_header(self) -> None:
         """Refuse a table with no header. A caller that found a column by name need not ask."""
+        if not self.first_rows:
+            return
         header, *below = self.first_rows
-        line = f"{self.path}, line {self.header_line}"
+        line = f"{self.path}, {self.unit} {self.header_line}"
         notice = "%s is taken for the column names (%s). If it is %s."
         if looks_like_data(header, below):
             if not could_be_names(header, below):
@@ -102,7 +116,7 @@ class Table:
         return rows[np.argsort(clients[rows])]
 
     def place(self, column: str, row: int) -> str:
-        return f"{self.path}, line {self.lines[row]}, column '{column}'"
+        return f"{self.path}, {self.unit} {self.lines[row]}, column '{column}'"
 
     def keep(self, rows: NDArray[np.bool_]) -> None:
         """Filter the rows in place, a column at a time, so that a table is never held twice."""
@@ -112,25 +126,57 @@ class Table:
 
 
 def read_table(
-    path: Path, encoding: str | None = None, key: str | None = None, keeps_spaces: bool = False
+    path: Path,
+    encoding: str | None = None,
+    key: str | None = None,
+    keeps_spaces: bool = False,
+    *,
+    sheet: str | None = None,
+    sheet_key: str | None = None,
+    names: Collection[str] = (),
 ) -> Table:
     """Read a table, skipping titles, comments, blank rows and columns, and repeated headers.
 
-    `key` is the option, if any, that sets `encoding`. With `keeps_spaces` the cells stay as they
-    were written, but for a column in which a space follows every delimiter.
+    `key` and `sheet_key` are the options, if any, that set `encoding` and `sheet`. `names` are the
+    columns that are wanted, if they are known. With `keeps_spaces` the cells stay as they were
+    written, but for a column in which a space follows every delimiter.
     """
-    from fedsim.data.tables.records import read_records
+    if path.suffix.lower() in PARQUET:
+        return _from_parquet(path, keeps_spaces)
+    if path.suffix.lower() in WORKBOOKS:
+        from fedsim.data.tables.workbooks import read_worksheet
 
-    records = read_records(path, encoding, key, keeps_spaces)
+        records = read_worksheet(path, sheet, sheet_key, keeps_spaces)
+    else:
+        from fedsim.data.tables.records import read_records
+
+        records = read_records(path, encoding, key, keeps_spaces, names)
+    return _from_records(records, path, keeps_spaces, names)
+
+
+def _from_parquet(path: Path, keeps_spaces: bool) -> Table:
+    from fedsim.data.tables.parquet import read_parquet
+
+    columns, with_points = read_parquet(path, keeps_spaces)
+    if not (rows := max(map(len, columns.values()), default=0)):
+        raise InputError(f"{path} has no rows of data. Add a row for each record.")
+    return Table(path, "", columns, np.arange(rows), 0, [], (), frozenset(with_points))
+
+
+def _from_records(
+    records: "Records", path: Path, keeps_spaces: bool, names: Collection[str]
+) -> Table:
     first = records.first(SNIFFED_ROWS)
-    start, header = find_header([cells for _, cells in first]) if first else (0, [])
+    start, header = find_header([cells for _, cells in first], names) if first else (0, [])
     if not first or len(records.lines) + len(records.others) == start + 1:
         raise InputError(f"{path} has no rows of data. It needs a header row, then a row a record.")
     line, first_rows = first[start][0], [header, *(cells for _, cells in first[start + 1 :])]
     refuse_swallowed_rows(records.spanning, records.columns, path)
-    _keep_body(records, line, header, path)
+    # If the first column is all that is wanted, a row that has only "#tag" there is no comment.
+    has_comments = len(header) > 1 and not (names and has_names(header[:1], names))
+    _keep_body(records, line, header, has_comments, path)
     columns: dict[str, Cells] = {}
-    unnamed = []
+    unnamed, with_points = [], set()
     for position, (name, cells) in enumerate(zip(header, records.columns, strict=False)):
         if not name:
             if cells.among([""]).all():
@@ -151,19 +197,31 @@ def read_table(
             raise InputError(f"{path} has two columns called '{name}'. Rename or remove one.")
         is_padded = keeps_spaces and position > 0 and cells.matching(r"(?s)^ .").all()
         columns[name] = cells.without_first_character() if is_padded else cells
-    table = Table(path, records.delimiter, columns, records.lines, line, first_rows, tuple(unnamed))
+        with_points |= {name} if position in records.with_points else set()
+    table = Table(
+        path,
+        records.delimiter,
+        columns,
+        records.lines,
+        line,
+        first_rows,
+        tuple(unnamed),
+        frozenset(with_points),
+    )
     if len(table.lines) > 2 and ends_with_totals(list(columns.values())):
         logger.warning("%s: leaving out line %d, which holds totals.", path, table.lines[-1])
         table.keep(table.lines < table.lines[-1])
     return table
 
 
-def _keep_body(records: "Records", header_line: int, header: list[str], path: Path) -> None:
+def _keep_body(
+    records: "Records", header_line: int, header: list[str], has_comments: bool, path: Path
+) -> None:
     """Leave in `records` the rows of data alone, all of them regular and as wide as the header."""
     width, needed = len(header), used_width(header)
     is_data = records.lines > header_line
     is_data &= ~records.equal_to(header, is_data)
-    if width > 1 and records.columns[0].holds("#"):
+    if has_comments and records.columns[0].holds("#"):
         is_data &= ~records.equal_to([], records.columns[0].starting_with("#"), start=1)
     is_wrong = is_data & ((len(records.columns) < needed) | ~records.equal_to([], start=width))
     wrong = [(line, len(records.columns)) for line in records.lines[is_wrong][:1]]
@@ -198,7 +256,3 @@ def _no_header(place: str, cells: list[str]) -> InputError:
 
 def _is_row_index(cells: "Cells") -> bool:
     return bool(cells.matching(r"^\d+$").all()) and cells.are_all_different()
-
-
-def _fold_header(name: str) -> str:
-    return re.sub(r"[\s_-]+", "", fold(name))

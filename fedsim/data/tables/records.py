@@ -3,6 +3,7 @@
 import csv
 import re
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import compress, islice
 from pathlib import Path
@@ -16,6 +17,7 @@ from fedsim.core.limits import memory
 from fedsim.core.randomness import Integers
 from fedsim.core.storage.text_files import read_utf8
 from fedsim.data.tables.cells import Cells, Mask
+from fedsim.data.tables.header import has_names
 from fedsim.data.tables.quotes import SpanningCell, spanning_cells, without_spaces_before_quotes
 
 Row = tuple[int, list[str]]
@@ -42,6 +44,8 @@ class Records:
     """The line on which each of those starts."""
     others: list[Row]
     spanning: list[SpanningCell]
+    with_points: frozenset[int] = frozenset()
+    """The columns in which fedsim itself wrote stored numbers, with a decimal point."""
 
     def first(self, count: int) -> list[Row]:
         """The first records, without comments of another width than the table's."""
@@ -83,13 +87,15 @@ class Records:
         self.lines = lines[order]
 
 
-def read_records(path: Path, encoding: str | None, key: str | None, keeps_spaces: bool) -> Records:
+def read_records(
+    path: Path, encoding: str | None, key: str | None, keeps_spaces: bool, names: Collection[str]
+) -> Records:
     content = read_utf8(path, memory() // _MEMORY_PER_BYTE, encoding, key)
     if not content.endswith(b"\n"):
         content += b"\n"
     if hint := _EXCEL_HINT.match(content):
         content = content[hint.end() - 1 :]
-    delimiter, width = _layout(content, hint[1].decode() if hint else _DELIMITERS)
+    delimiter, width = _layout(content, hint[1].decode() if hint else _DELIMITERS, names)
     content = without_spaces_before_quotes(content, delimiter)
     try:
         arrays, others = _parse(content, delimiter, width)
@@ -121,9 +127,10 @@ def _ends_in_quotes(content: bytes) -> bool:
     return content.count(b'"', content.rfind(b"\n", 0, -1) + 1) > 0
 
 
-def _layout(content: bytes, delimiters: str) -> tuple[str, int]:
+def _layout(content: bytes, delimiters: str, names: Collection[str]) -> tuple[str, int]:
     """The delimiter that stands equally often on the most of the first lines, and their width."""
     sample = content[: max(_SNIFFED_BYTES, content.find(b"\n") * 4)]
+    delimiters = _delimiter_between(names, sample, delimiters) or delimiters
     lines = re.sub(rb'"[^"]*"', b"q", sample).split(b"\n")
     lines = [line for line in lines if line.strip() and not line.startswith(b"# ")][:_SNIFFED_LINES]
 
@@ -135,6 +142,15 @@ def _layout(content: bytes, delimiters: str) -> tuple[str, int]:
 
     delimiter = max(delimiters, key=lambda d: max(commonest(d), commonest(d, True))[0])
     return delimiter, commonest(delimiter)[1] + 1
+
+
+def _delimiter_between(names: Collection[str], sample: bytes, delimiters: str) -> str | None:
+    """That of the first line with these names. A text's semicolons are then no evidence."""
+    for line in sample.decode(errors="replace").split("\n")[:_SNIFFED_LINES] if names else ():
+        for delimiter in reversed(delimiters):
+            if has_names([cell.strip('" ') for cell in line.split(delimiter)], names):
+                return delimiter
+    return None
 
 
 def _parse(

@@ -17,12 +17,12 @@ from fedsim.core.errors import InputError, blame_input, suggest
 from fedsim.core.options import Options, dotted
 from fedsim.core.storage.documents import read_document
 from fedsim.experiments.flower_apps.hosting import RunConfig, hosting_runtime
+from fedsim.experiments.flower_apps.node_count import NodeCount, find_node_count
 from fedsim.experiments.scenario.draft import FLOWER_APP, FLOWER_PROJECT, Draft
 from fedsim.experiments.scenario.scenario import validate_section
 from fedsim.runtimes.runtime import HostingRuntime
 
 _App = TypeVar("_App")
-_FLOWERS_DEFAULT_NODES = 2
 _CONFIG = f"{FLOWER_APP}.config."
 _OWN_KEYS = ("seed", "partition.clients", "runtime.kind")
 
@@ -42,6 +42,7 @@ class Project:
     config: RunConfig
     seed: int
     nodes: int
+    origin_of_nodes: str
     runtime: HostingRuntime
     document: dict[str, Any]
     """A scenario that repeats the run."""
@@ -59,9 +60,11 @@ class Project:
                 f"{folder / FLOWER_PROJECT} names no Flower app. Give its serverapp and clientapp "
                 "under [tool.flwr.app.components]."
             )
-        federation = f"tool.flwr.federations.{flower.get('tool.flwr.federations.default')}"
-        nodes = flower.get(f"{federation}.options.num-supernodes", _FLOWERS_DEFAULT_NODES)
-        partition = {"clients": values.pop("partition.clients", nodes)}
+        if "partition.clients" in values:
+            count = NodeCount(values.pop("partition.clients"), "as set")
+        else:
+            count = find_node_count(folder / FLOWER_PROJECT)
+        partition = {"clients": count.count}
         nodes = validate_section(_Partition, "partition", partition, draft).clients
         seed = validate_section(_Top, "", {"seed": values.pop("seed", 0)}, draft).seed
         section = _under("runtime.", values)
@@ -75,7 +78,8 @@ class Project:
             "partition": partition,
             "runtime": {"kind": "local"} | section,
         }
-        return cls(folder, components, config, seed, nodes, hosting_runtime(section), document)
+        runtime = hosting_runtime(section)
+        return cls(folder, components, config, seed, nodes, count.origin, runtime, document)
 
     @contextmanager
     def imported(self) -> Iterator[tuple[ServerApp, ClientApp]]:

@@ -1,128 +1,205 @@
-"""Making a row of metrics for each round of a Flower app, from its messages and its strategy."""
+"""Following the rounds and the model of a Flower app, from its messages and its strategy."""
 
 import time
-from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 from flwr.app import ArrayRecord, Message
 
 from fedsim.core.errors import RunError
-from fedsim.experiments.run_folder import is_number
-
-TRAIN, EVALUATE, SERVER = "train", "evaluate", "server"
-_WEIGHTS = ("num-examples", "num_examples")
-_NAMES = {"loss": ("loss",), "accuracy": ("accuracy", "acc")}
-_PREFIXES = ("", "test_", "eval_", "val_", "centralized_")
-
-
-@dataclass
-class _Round:
-    number: int
-    began: float = field(default_factory=time.perf_counter)
-    counts: dict[str, int] = field(
-        default_factory=lambda: dict.fromkeys(("cohort", "bytes_down", "bytes_up"), 0)
-    )
-    failed: list[int] = field(default_factory=list)
-    replies: dict[tuple[str, str], list[tuple[float, float]]] = field(
-        default_factory=lambda: defaultdict(list)
-    )
-    """By phase and metric: each reply's value and weight."""
-    aggregated: dict[tuple[str, str], float] = field(default_factory=dict)
-
-    def row(self) -> dict[str, Any]:
-        """A number keeps the app's name for it, unless that is taken."""
-        row: dict[str, Any] = {"round": self.number, "seconds": time.perf_counter() - self.began}
-        row |= self.counts | ({"dropped": {"failed": self.failed}} if self.failed else {})
-        found = {key: _mean(pairs) for key, pairs in self.replies.items()} | self.aggregated
-        on_server = any(phase == SERVER for phase, _ in found)
-        for metric, names in _NAMES.items():
-            keys = ((SERVER if on_server else EVALUATE, p + n) for p in _PREFIXES for n in names)
-            if key := next((key for key in keys if key in found), None):
-                row[f"test_{metric}"] = found[key]
-        for wanted in (SERVER, EVALUATE, TRAIN):
-            for (phase, name), value in found.items():
-                if phase == wanted and row.setdefault(name, value) is not value:
-                    row[f"{phase}_{name}"] = value
-        return row
-
-
-def _mean(pairs: list[tuple[float, float]]) -> float:
-    total = sum(weight for _, weight in pairs)
-    return sum(value * weight for value, weight in pairs) / total if total else float("nan")
+from fedsim.experiments.flower_apps.rounds import (
+    EVALUATE,
+    SERVER,
+    TRAIN,
+    Metric,
+    Round,
+    columns_for,
+    evaluating_phase,
+)
 
 
 class Recorder:
-    """Replies give means weighted by examples. What the strategy aggregates replaces them."""
+    """A round begins when a strategy configures it, however many exchanges it then takes.
+
+    A loop is one series of the app's own round numbers, such as one call of a strategy's `start`.
+    """
 
     def __init__(self, write: Callable[[dict[str, Any]], None], first_node: int) -> None:
+        """`write` gets each row as its round ends. `rows` adds what became known later."""
         self._write, self._first_node = write, first_node
-        self._round = _Round(0)
-        self._has_trained = False
-        self._first_failure: str | None = None
         self.strategy: str | None = None
-        """The class of the strategy that counts the rounds. Without one, each exchange does."""
-        self.model: ArrayRecord | None = None
-        self._model_of_round: ArrayRecord | None = None
+        """The name of its class."""
+        self._rounds: list[Round] = []
+        self._ended = 0
+        self._began_at = 0.0
+        self._loop: list[Round] = []
+        self._numbered: dict[int | None, Round] = {}
+        """The rounds of this loop, by the app's numbers."""
+        self._metrics: dict[Metric, None] = {}
+        self._first_failure: str | None = None
+        self._sent: list[bytes] | None = None
+        self._model: ArrayRecord | None = None
+        self._has_lost_metrics = False
 
-    def begin_round(self) -> None:
-        self.end_round()
-        self._round = _Round(self._round.number + 1)
+    @property
+    def model(self) -> ArrayRecord | None:
+        return None if self._has_several_models else self._model
 
-    def end_round(self) -> None:
-        """Flower would go on to the end, and report success, if no client could ever train."""
-        if self._first_failure is not None and not self._has_trained:
-            raise RunError(f"Every client failed to train. The first said:\n{self._first_failure}")
-        self.model = self._model_of_round or self.model
-        if self._round.number:
-            self._write(self._round.row())
+    @property
+    def _has_several_models(self) -> bool:
+        return any(len(round.aggregators) > 1 for round in self._rounds)
 
-    def note_metrics(self, phase: str, metrics: Mapping[str, Any] | None) -> None:
-        self._round.aggregated |= {(phase, k): v for k, v in _numbers(metrics or {}).items()}
+    def rows(self) -> list[dict[str, Any]]:
+        columns = columns_for(self._all_metrics())
+        return [round.row(columns) for round in self._rounds[: self._ended]]
 
-    def note_model(self, arrays: ArrayRecord | None) -> None:
-        self._model_of_round = arrays or self._model_of_round
+    def evaluated_by(self) -> str | None:
+        """Where `test_loss` and `test_accuracy` come from."""
+        metrics = self._all_metrics()
+        if not columns_for(metrics).keys() & {"test_loss", "test_accuracy"}:
+            return None
+        return "server" if evaluating_phase(metrics) == SERVER else "clients"
+
+    def gaps(self) -> dict[str, str]:
+        """The figures that could not be had, each with a sentence that says why."""
+        gaps = {}
+        if not all(round.is_configured for round in self._rounds):
+            gaps["rounds"] = (
+                "No strategy configured the app's rounds, so each exchange of training messages "
+                "counts as one, or each group_id where they have one."
+            )
+        if self._has_several_models:
+            gaps["model"] = "No model is saved: several strategies each aggregated one in a round."
+            gaps["server_metrics"] = "The metrics are means over all replies, not the strategies'."
+        elif self._model is None:
+            gaps["model"] = "No model is saved: no strategy of the app aggregated or returned one."
+        is_unheard = "rounds" in gaps and evaluating_phase(self._all_metrics()) != SERVER
+        if is_unheard or self._has_lost_metrics:
+            gaps["server_metrics"] = (
+                "What the app's server measured is not recorded: no strategy reported it for a "
+                "round."
+            )
+        return gaps
+
+    def begin_loop(self, strategy: str) -> None:
+        self.end_loop()
+        self.strategy = strategy
+
+    def end_loop(self) -> None:
+        self._end_round()
+        self._loop, self._numbered = [], {}
+
+    def begin_training(self, strategy: str, number: int | None, model: ArrayRecord | None) -> None:
+        self.strategy = self.strategy or strategy
+        if number is None or not self._loop or self._numbered.get(number) is not self._loop[-1]:
+            self._numbered[number] = self._begin_round(is_configured=True)
+            self._sent = _contents(model)
+
+    def note_aggregate(self, strategy: int, model: ArrayRecord | None) -> None:
+        if model is not None and self._loop:
+            self._loop[-1].aggregators.add(strategy)
+            self._model = model
+
+    def note_evaluated_model(self, number: int | None, model: ArrayRecord | None) -> None:
+        """This replaces the aggregate, from which a server may have taken a step of its own."""
+        if model is not None and self._loop and self._find(number) is (round := self._loop[-1]):
+            round.is_void = not round.aggregators and _contents(model) == self._sent
+            self._model = model
+
+    def note_final_model(self, model: ArrayRecord | None) -> None:
+        self._model = model or self._model
+
+    def note_metrics(self, phase: str, number: int | None, metrics: Mapping[str, Any]) -> None:
+        if (round := self._find(number)) is not None:
+            round.report(phase, metrics)
+
+    def note_history(self, by_phase: Mapping[str, Mapping[int, Any]]) -> None:
+        """The metrics that a loop returns, by its rounds' numbers. Round 0 precedes training."""
+        numbered = self._numbered
+        last = max((number for history in by_phase.values() for number in history), default=0)
+        if not numbered and last == len(self._loop):
+            numbered = dict(enumerate(self._loop, start=1))
+        for phase, history in by_phase.items():
+            for number, metrics in history.items():
+                if number in numbered and isinstance(metrics, Mapping):
+                    numbered[number].report(phase, metrics)
+                elif number and metrics:
+                    self._has_lost_metrics = True
 
     def observe(self, messages: list[Message], replies: list[Message]) -> None:
         phases = {
             m.metadata.message_id: m.metadata.message_type.partition(".")[0] for m in messages
         }
-        if self.strategy is None and TRAIN in phases.values():
-            self.begin_round()
-        counts = self._round.counts
-        counts["bytes_down"] += sum(
-            _bytes(m) for m in messages if phases[m.metadata.message_id] == TRAIN
-        )
+        training = [m for m in messages if phases[m.metadata.message_id] == TRAIN]
+        if training and not self._continues(group := training[0].metadata.group_id):
+            self._begin_round(is_configured=False).group = group
+        if not self._rounds:
+            return
+        round = self._rounds[-1]
+        round.bytes_down += sum(map(_bytes, training))
         for reply in replies:
             phase = phases[reply.metadata.reply_to_message_id]
+            client = reply.metadata.src_node_id - self._first_node
+            if phase == TRAIN:
+                round.has_trained[client] = not reply.has_error()
+                round.bytes_up += _bytes(reply)
             if reply.has_error():
-                self._round.failed.append(reply.metadata.src_node_id - self._first_node)
+                round.failed.add(client)
                 if phase == TRAIN and self._first_failure is None:
                     self._first_failure = str(reply.error.reason).rstrip()
-                continue
-            if phase == TRAIN:
-                self._has_trained = True
-                counts["cohort"] += 1
-                counts["bytes_up"] += _bytes(reply)
-            if phase in (TRAIN, EVALUATE):
-                self._add_metrics(phase, reply)
+            elif phase in (TRAIN, EVALUATE):
+                round.add_reply(phase, reply)
 
-    def _add_metrics(self, phase: str, reply: Message) -> None:
-        content = reply.content
-        # A NumPyClient's metrics travel as configuration.
-        older = [r for name, r in content.config_records.items() if name.endswith("res.metrics")]
-        records: list[Mapping[str, Any]] = [*content.metric_records.values(), *older]
-        values = {name: value for record in records for name, value in record.items()}
-        weight = next((values[name] for name in _WEIGHTS if is_number(values.get(name))), 1)
-        for name, value in _numbers(values).items():
-            self._round.replies[phase, name].append((value, weight))
+    def _continues(self, group: str) -> bool:
+        """Whether training messages of this group belong to the round that is under way."""
+        return any(r.is_configured or (group and r.group == group) for r in self._loop[-1:])
+
+    def _find(self, number: int | None) -> Round | None:
+        """A round that no strategy configured gets the first number that is used during it."""
+        if not self._loop:
+            return None
+        if number and not self._loop[-1].is_configured:
+            self._numbered.setdefault(number, self._loop[-1])
+        return self._loop[-1] if number is None else self._numbered.get(number)
+
+    def _begin_round(self, is_configured: bool) -> Round:
+        self._end_round()
+        round = Round(len(self._rounds) + 1, is_configured)
+        self._rounds.append(round)
+        self._loop.append(round)
+        self._began_at, self._sent = time.perf_counter(), None
+        return round
+
+    def _end_round(self) -> None:
+        if self._ended == len(self._rounds):
+            return
+        # Flower would go on to the end, and report success, if no client could ever train.
+        if self._first_failure is not None and not any(round.cohort for round in self._rounds):
+            self._model = None
+            raise RunError(f"Every client failed to train. The first said:\n{self._first_failure}")
+        round = self._rounds[-1]
+        round.seconds = time.perf_counter() - self._began_at
+        self._ended += 1
+        self._metrics |= dict.fromkeys(round.metrics())
+        self._write(round.row(columns_for(self._metrics)))
+
+    def _all_metrics(self) -> dict[Metric, None]:
+        return dict.fromkeys(metric for round in self._rounds for metric in round.metrics())
 
 
-def _numbers(values: Mapping[str, Any]) -> dict[str, float]:
-    return {k: v for k, v in values.items() if isinstance(v, int | float) and k not in _WEIGHTS}
+def _contents(model: ArrayRecord | None) -> list[bytes] | None:
+    return None if model is None else [array.data for array in model.values()]
 
 
 def _bytes(message: Message) -> int:
-    records = message.content.array_records.values() if message.has_content() else ()
-    return sum(len(array.data) for record in records for array in record.values())
+    """Of its arrays, and of the bytes in its configuration, where masked updates travel."""
+    if not message.has_content():
+        return 0
+    content = message.content
+    parts: list[Any] = [
+        a.data for record in content.array_records.values() for a in record.values()
+    ]
+    for record in content.config_records.values():
+        for value in record.values():
+            parts += value if isinstance(value, list) else [value]
+    return sum(len(part) for part in parts if isinstance(part, bytes))

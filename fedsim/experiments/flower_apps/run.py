@@ -52,14 +52,15 @@ def run_app(draft: Draft, out: Path | None, request: Request) -> Result:
         grid.observer = recorder.observe
         overview = {
             "Flower app": str(project.folder),
-            "clients": f"{project.nodes} (--set partition.clients=N changes that)",
+            "clients": f"{project.nodes} ({project.origin_of_nodes}; --set partition.clients=N "
+            "changes that)",
             "runtime": project.runtime.describe(grid),
         }
         Display.show(overview, request.quiet)
         try:
             with listening(recorder, project.nodes):
                 server_app(grid, context)
-            recorder.end_round()
+            recorder.end_loop()
         except InputError:
             raise
         except BaseException as error:
@@ -68,18 +69,23 @@ def run_app(draft: Draft, out: Path | None, request: Request) -> Result:
             if has_failed and not isinstance(error, RunError):
                 raise RunError(f"The ServerApp failed: {explain(error)}") from error
             raise
-        if recorder.model is None:
-            logger.warning("No model is saved: the app started no strategy that aggregated one.")
-        elif any(value.isnan().any() for value in _tensors(recorder.model).values()):
+        if any(value.isnan().any() for value in _tensors(recorder.model).values()):
             _write_results(folder, "diverged", recorder, project)
             raise RunError("The run diverged: its model has NaN. Lower the app's learning rate.")
         return _write_results(folder, "completed", recorder, project)
 
 
 def _write_results(folder: RunFolder, status: str, recorder: Recorder, project: Project) -> Result:
+    folder.write_metrics(recorder.rows())
     rows, tensors, name = folder.read_metrics(), _tensors(recorder.model), project.folder.name
     summary = summarise_run(status, len(rows), rows)
     summary = {key: value for key, value in summary.items() if key not in _NOT_MEASURED}
+    gaps = recorder.gaps()
+    if recorder.model is not None and not tensors:
+        gaps["model"] = "No model is saved: the app's arrays are not numbers."
+    summary |= {"evaluated_by": recorder.evaluated_by(), "not_recorded": gaps}
+    for gap in gaps.values() if status == "completed" else ():
+        logger.warning("%s", gap)
     remember(project.document, folder.path)
     folder.write_scenario(project.document)
     strategy = recorder.strategy or name
@@ -88,8 +94,6 @@ def _write_results(folder: RunFolder, status: str, recorder: Recorder, project: 
     )
     if tensors:
         save_tensors(folder.model, tensors)
-    elif recorder.model is not None:
-        logger.warning("No model is saved: the app's arrays are not numbers.")
     draw_curves(rows, name, folder.curves)
     folder.write_json(folder.summary, summary)
     return Result(folder.path, summary, rows, _holding(tensors))

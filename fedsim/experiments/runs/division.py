@@ -20,7 +20,7 @@ def divide_model(scenario: Scenario, model: Model) -> Sharing:
     return sharing
 
 
-def warn_of_division(scenario: Scenario, plan: Plan) -> None:
+def warn_of_division(scenario: Scenario, plan: Plan, client_parts: tuple[str, ...]) -> None:
     sharing, needs = plan.sharing, plan.requirements
     if needs.divides_model and sharing.is_whole:
         logger.warning(
@@ -29,20 +29,14 @@ def warn_of_division(scenario: Scenario, plan: Plan) -> None:
         )
     if not sharing.shared.parameters.size:
         logger.warning("The clients keep all the parameters that train, so each trains alone.")
-    if not scenario.partition.fractions and (
-        sharing.keeps or (needs.has_personal_models and needs.shares_model)
-    ):
+    if not client_parts and (sharing.keeps or (needs.has_personal_models and needs.shares_model)):
         shown = "the server's model" if plan.has_global_model else "training samples"
         logger.warning(
             "The metrics are only of %s. To test the clients' personal models, set "
             "partition.test_fraction = 0.25.",
             shown,
         )
-    if (
-        scenario.server.evaluate_clients
-        and scenario.partition.fractions
-        and not plan.has_global_model
-    ):
+    if scenario.server.evaluate_clients and client_parts and not plan.has_global_model:
         logger.warning("server.evaluate_clients has no effect: the server holds no whole model.")
 
 

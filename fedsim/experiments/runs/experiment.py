@@ -16,8 +16,8 @@ from fedsim.core.limits import within_memory
 from fedsim.core.noise import NoiseSource
 from fedsim.core.randomness import Integers
 from fedsim.data.augmentation import Augmentation
-from fedsim.data.client_splits import hold_out_by_client
-from fedsim.data.dataset import Dataset, load_dataset
+from fedsim.data.client_splits import hold_out_by_client, with_supplied_parts
+from fedsim.data.dataset import Dataset, fitted, read_dataset
 from fedsim.data.partitions import Column
 from fedsim.data.remote import Remote
 from fedsim.data.reuse import reused
@@ -107,7 +107,7 @@ class Experiment:
         if beginning is None:  # a run that an earlier release began may go on
             private_runs.refuse_what_bypasses_the_noise(scenario)
         with within_memory("This scenario", "Use less data, fewer clients or a smaller model."):
-            data, owners, clients = remote.stand_in() if remote else split_data(scenario, beginning)
+            data, owners, clients = _prepare_data(scenario, beginning, remote)
             checksum = "" if remote else data.checksum(owners)
             scenario.server.check(clients)
             assembled = _prepare_model(scenario, data, beginning)
@@ -141,25 +141,41 @@ class Experiment:
 
 
 def split_data(
-    scenario: Scenario, beginning: Beginning | None = None
+    scenario: Scenario, spec: DataSpec | None = None, fits_in_public: bool = True
 ) -> tuple[Dataset, Integers, int]:
-    """The data, the owner of each training sample, and the number of clients."""
-    is_private = scenario.privacy is not None and scenario.privacy.adds_noise
-    wanted = replace(
-        scenario.wanted_of_data(),
-        is_private=is_private and (beginning is None or beginning.fits_in_public),
-        begun_with=None if beginning is None else beginning.spec,
-    )
-    load = partial(load_dataset, scenario.data, wanted)
+    """The data, the owner of each training sample, and the number of clients.
+
+    A given `spec` is only applied. Otherwise one is fitted, on no test sample.
+    """
+    is_private = scenario.privacy is not None and scenario.privacy.adds_noise and fits_in_public
+    source, wanted = scenario.data, scenario.wanted_of_data()
+    wanted = replace(wanted, spec=spec, is_private=is_private)
+    read = partial(read_dataset, source, wanted)
     # A user's function may give other data when it is asked again, which a sweep must find out.
-    data = load() if user_code.has_run() else reused("data", load, (scenario.data, wanted))
+    data = read() if user_code.has_run() else reused("data", read, (source, wanted))
     owners, clients = scenario.partition.split(data, scenario.seed)
     if len(rows := np.flatnonzero(owners >= 0)) < len(owners):
         logger.warning("The partition leaves %s samples unused.", f"{len(owners) - len(rows):,}")
         data, owners = replace(data, train=data.train[rows], groups=None), owners[rows]
     fractions = scenario.partition.fractions
     data, owners = hold_out_by_client(data, owners, clients, fractions, scenario.seed)
+    data = reused("fitted", partial(fitted, data, source, wanted), (source, wanted), data)
+    if data.held_owners:
+        # A private run publishes what it fits on the server's samples, so those can be no client's.
+        are_named = isinstance(scenario.partition, Column) and scenario.privacy is None
+        splits = data.held_owners.keys() - fractions.keys() if are_named else ()
+        data = with_supplied_parts(data, owners, clients, splits)
     return *scenario.selection.apply(data, owners, scenario.seed), clients
+
+
+def _prepare_data(
+    scenario: Scenario, beginning: Beginning | None, remote: Remote | None
+) -> tuple[Dataset, Integers, int]:
+    if remote is not None:
+        return remote.stand_in()
+    if beginning is None:
+        return split_data(scenario)
+    return split_data(scenario, beginning.spec, beginning.fits_in_public)
 
 
 def _prepare_model(scenario: Scenario, data: Dataset, beginning: Beginning | None) -> Assembled:
@@ -175,6 +191,11 @@ def _prepare_model(scenario: Scenario, data: Dataset, beginning: Beginning | Non
 
 def _scaled(data: Dataset, split: str, raw: SampleStore, dtype: torch.dtype) -> SampleStore:
     return reused(split, partial(data.spec.prepare, raw, dtype), (data.spec, dtype), raw)
+
+
+def _client_parts(scenario: Scenario, data: Dataset) -> tuple[str, ...]:
+    """The splits of which the clients have their own. Devices hold theirs out themselves."""
+    return tuple(sorted({*scenario.partition.fractions, *data.by_client}))
 
 
 def _plan(
@@ -220,7 +241,7 @@ def _plan(
         noise=noise,
     )
     refuse_conflicts(plan)
-    warn_of_division(scenario, plan)
+    warn_of_division(scenario, plan, _client_parts(scenario, data))
     require_room_for_training(scenario, federation, model.traits.bytes_per_example)
     return plan
 
@@ -235,7 +256,7 @@ def _evaluator(scenario: Scenario, plan: Plan, assembled: Assembled, data: Datas
         plan=plan,
         backend=Chooser(*given).for_evaluation(scenario.runtime.backend, device),
         held_out=held_out,
-        client_parts=tuple(scenario.partition.fractions),
+        client_parts=_client_parts(scenario, data),
         pooled_parts=data.prepared_parts(dtype) if plan.requirements.pools_data else {},
         whole_set_metrics=_whole_set_metrics(scenario, assembled, held_out, plan.has_global_model),
     )

@@ -131,7 +131,7 @@ def resume_run(path: Path, request: Request) -> Result:
             beginning = replace(beginning, noise_multiplier=charged_noise(folder.ledger))
         prepare = partial(Experiment.prepare, beginning=beginning, noise_key=noise_key)
         experiment = replace(request.prepare(scenario, prepare), fingerprints=fingerprints)
-        if not run.began_with(scenario, experiment.data_checksum):
+        if not run.began_with(scenario, lambda: experiment.data_checksum):
             _accept_data_as_read_today(run, experiment, request.consent)
         with _workers(experiment) as workers:
             return serve_run(experiment, workers, folder, request, signals)

@@ -9,6 +9,7 @@ import torch
 from fedsim.core.errors import InputError
 from fedsim.core.randomness import Integers
 from fedsim.data.dataset import Dataset
+from fedsim.data.spec import DataSpec
 from fedsim.federation.node.client_states import Snapshot
 from fedsim.federation.server.state import OWN_MODELS, ServerState
 from fedsim.training.layout import Buffers, Layout
@@ -35,6 +36,25 @@ def earlier_defaults(manifest: dict[str, Any], document: dict[str, Any]) -> dict
         ("privacy.noise_seed", 0, "privacy" in document and "devices" not in manifest),
     ]
     return {key: value for key, value, applies in rows if applies}
+
+
+def with_notation(spec: DataSpec, data: dict[str, Any]) -> DataSpec:
+    """Earlier specifications left to the scenario's `[data]` how the files were written."""
+    if ":" in data["name"] and not data["name"].startswith("hf:"):
+        return spec  # a function's keys mean what it likes
+    update: dict[str, Any] = {"encoding": spec.encoding or data.get("encoding")}
+    if "decimal" in data and not spec.decimal_marks:
+        update["decimal_marks"] = dict.fromkeys(spec.numeric_columns, data["decimal"])
+    if data["name"] == "folder":
+        update["deep_images"] = spec.input_scaling.divisor != 255
+    has_own_tokeniser = "length" in data and any(form.name == "input_ids" for form in spec.inputs)
+    if spec.vocabulary or has_own_tokeniser:
+        update["text_column"] = spec.text_column or data.get("text") or data.get("input")
+    if has_own_tokeniser:
+        update["text_length"] = data["length"]
+    elif spec.vocabulary:
+        update["tokens"] = data.get("tokens", spec.tokens)
+    return spec.model_copy(update=update)
 
 
 def checksum_in_format_1(data: Dataset, owners: Integers) -> str:

@@ -54,7 +54,8 @@ def _data_in_words(experiment: Experiment) -> str:
     task = f"{len(spec.classes)} classes" if spec.classes else "regression"
     task = task if spec.outputs else "no targets"
     task += " for each position" * bool(spec.positions and spec.target_shape)
-    task = "predicting the next token" if spec.next_token else task
+    task = f"any of {spec.outputs} labels" if spec.multi_label else task
+    task = "language modelling" if spec.next_token else task
     if isinstance(store := experiment.setup.data.samples, LazySamples):
         task += "; loaded batch by batch" + ", with random transforms" * store.reader.is_random
     if spec.kind == "structured":

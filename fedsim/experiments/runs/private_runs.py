@@ -7,7 +7,7 @@ from fedsim.core.noise import FRESH_NOISE, NoiseSource, SecretNoise, SeededNoise
 from fedsim.core.storage.atomic import write_secret
 from fedsim.core.storage.text_files import read_text
 from fedsim.data.coresets.settings import Selection
-from fedsim.data.public_spec import public_samples
+from fedsim.data.fitting import public_samples
 from fedsim.experiments.run_folder import RunFolder
 from fedsim.experiments.scenario.scenario import Scenario
 from fedsim.federation.server.evaluator import Evaluator

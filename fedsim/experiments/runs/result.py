@@ -25,7 +25,7 @@ from fedsim.experiments.runs.population import survey, tails
 from fedsim.federation.messages import SUMMED
 from fedsim.federation.server.nodes import Nodes
 from fedsim.federation.server.state import ServerState
-from fedsim.models.adaptation import save_adapter
+from fedsim.models.adaptation import has_adapters, merged
 from fedsim.models.source import ModelSource, Trained
 from fedsim.training.layout import Buffers
 from fedsim.training.module_with_loss import LOSS_PREFIX
@@ -95,7 +95,8 @@ def write_results(
     module = trained.module
     write_client_models(experiment, state, nodes, folder)
     save_tensors(folder.model, assembled.state_dict(module))
-    save_adapter(module, folder.adapter)
+    if has_adapters(module):
+        scenario.model.save_adapter(module, folder.adapter)
     if loss := trained.loss_state():
         save_tensors(folder.loss, {name.removeprefix(LOSS_PREFIX): v for name, v in loss.items()})
     rows, title = folder.read_metrics(), f"{scenario.name}: {scenario.label}"
@@ -150,7 +151,7 @@ def _inspect(
     own = experiment.setup.data.samples
     test = _some_in_memory(experiment.coordinator.evaluator.held_out.get("test", own))
     train = _some_in_memory(own) if _may_show_clients_samples(experiment) else test
-    trained = Trained(module, experiment.assembled.model.task, experiment.spec, train, test, title)
+    trained = Trained(merged(module), experiment.assembled.model.task, spec, train, test, title)
     with torch.no_grad(), seeded(experiment.scenario.seed, "inspection"):
         if can_draw_fit(experiment.spec) and trained.task.gives_predictions:
             draw_fit(

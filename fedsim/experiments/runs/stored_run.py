@@ -3,6 +3,7 @@
 import copy
 import logging
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -59,7 +60,9 @@ class StoredRun:
 
     @cached_property
     def spec(self) -> DataSpec:
-        return self.folder.read_spec()
+        spec = self.folder.read_spec()
+        with self.folder.reading():
+            return migrations.with_notation(spec, self.folder.read_scenario()["data"])
 
     def restore_defaults(self, draft: Draft) -> None:
         """Make a draft of this run's scenario mean what it meant when the run began."""
@@ -72,12 +75,15 @@ class StoredRun:
         weights = self.weights(self.folder.start, "Restore it from a copy, or start a new run.")
         return Beginning(weights, self.spec, not migrations.is_of_earlier_release(self.manifest))
 
-    def began_with(self, scenario: Scenario, checksum: str) -> bool:
-        """Whether the scenario's data, which has this checksum, is that of the run."""
+    def began_with(self, scenario: Scenario, checksum: Callable[[], str]) -> bool:
+        """Whether the scenario's data is that of the run. `checksum` gives that data's.
+
+        An earlier release fitted other specifications, so its runs read the data to their own.
+        """
         stored = self.manifest.get("data_checksum")
-        if is_same_data(checksum, stored) or not migrations.is_of_earlier_release(self.manifest):
-            return is_same_data(checksum, stored)
-        data, owners, _ = split_data(scenario, self.beginning())
+        if not migrations.is_of_earlier_release(self.manifest):
+            return is_same_data(checksum(), stored)
+        data, owners, _ = split_data(scenario, self.spec, fits_in_public=False)
         return stored in (data.checksum(owners), migrations.checksum_in_format_1(data, owners))
 
     def weights(self, file: Path, remedy: str) -> StoredWeights:

@@ -72,7 +72,13 @@ class Scenario:
 
     def wanted_of_data(self) -> Wanted:
         wanted = self.partition.wanted(self.seed)
-        return replace(wanted, tokenizer=self.model.tokenizer())
+        has_own_loss = self.loss is not None or self.model.loss is not None
+        return replace(
+            wanted,
+            tokenizer=self.model.tokenizer(),
+            model_classes=self.model.classes(),
+            has_own_loss=has_own_loss,
+        )
 
     @property
     def sections(self) -> dict[str, Options]:

@@ -1,17 +1,14 @@
-"""A run's final model, with what turns its outputs into the data's own labels or units."""
+"""A run's final model, if it gives one label or row of numbers for each input."""
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-import torch
-from torch import Tensor
 
 from fedsim.core.errors import InputError, abridge
-from fedsim.data.source import Tokenizer
 from fedsim.data.spec import DataSpec
+from fedsim.data.tokenizer import Tokenizer
 from fedsim.experiments.runs.stored_run import Client, StoredRun, open_run
 from fedsim.experiments.runs.trust import Consent
+from fedsim.experiments.serving.whole_model import WholeModel
 from fedsim.models.assembly import assemble_without_data
 from fedsim.training.model import Model
 from fedsim.training.tasks import Classification, Regression
@@ -21,8 +18,6 @@ from fedsim.training.tasks import Classification, Regression
 class Predictor:
     model: Model
     spec: DataSpec
-    data: dict[str, Any]
-    """The scenario's `[data]`."""
     tokenizer: Tokenizer | None
     run: StoredRun
     client: Client | None
@@ -58,28 +53,10 @@ class Predictor:
                 f"The loss of {path} does not say which prediction an output stands for. Use its "
                 "module, from `fedsim.load_model`."
             )
-        with run.folder.reading():
-            return cls(model, spec, run.document["data"], scenario.model.tokenizer(), run, client)
+        tokenizer = scenario.model.tokenizer() if spec.text_length else None
+        return cls(model, spec, tokenizer, run, client)
 
-    @property
-    def gives_probabilities(self) -> bool:
-        """Only under the usual cross-entropy is a softmax known to be one."""
-        return isinstance(self.model.task, Classification) and self.model.task.user_loss is None
-
-    def decide(self, outputs: Any) -> dict[str, Tensor]:
-        """`prediction`: each class's number, or `[n, targets]`; and perhaps `probabilities`."""
-        task = self.model.task
-        assert isinstance(task, Classification | Regression)
-        scores = task.scores(outputs)
-        if task.decision is not None:
-            labels = task.decision.labels(scores)
-            found = {
-                "prediction": labels.flatten()
-                if self.spec.classes
-                else labels.view(labels.shape[0], -1)
-            }
-            return found | (
-                {"probabilities": scores.softmax(dim=1)} if self.gives_probabilities else {}
-            )
-        rows = scores.reshape(scores.shape[0], -1).to(torch.float64)
-        return {"prediction": self.spec.target_scaling.undo(rows)}
+    def whole_model(self) -> WholeModel:
+        self.model.set_mode(False, self.model.evaluation_size)
+        self.model.with_loss.follow_settings()
+        return WholeModel(self.model, self.spec)

@@ -75,7 +75,7 @@ def _run(experiment: Experiment, object_checksums: dict[str, str]) -> tuple[JobO
     with scratch_folder() as out, training_process():
         request = Request(quiet=True, curves=False, object_checksums=object_checksums)
         outcome = attempt(lambda: run_prepared(experiment, out, request, Signals()))
-        files = (path for path in out.rglob("[!.]*") if path.is_file())
+        files = (path for path in out.rglob("[!.]*") if path.is_file() and not path.is_symlink())
         contents = {path.relative_to(out).as_posix(): path.read_bytes() for path in files}
         return replace(outcome, value=None), contents
 

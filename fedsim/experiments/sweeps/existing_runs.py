@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -80,12 +81,15 @@ class ExistingRuns:
         if files:  # the change may be what fixes its failure
             self._outdated[job.folder] = files
             return
+        if not run.began_with(wanted, partial(self._data_checksum, job, wanted)):
+            raise InputError(f"{job.folder} was made before the data changed. {_REMEDY}")
+
+    def _data_checksum(self, job: Job, wanted: Scenario) -> str:
         split = repr([split_of(wanted.document), id(job.request.live.get("data"))])
         if split not in self._data_checksums:
             self._data_checksums[split] = data_checksum(wanted)
             job.snapshot.record_data(wanted.document, self._data_checksums[split])
-        if not run.began_with(wanted, self._data_checksums[split]):
-            raise InputError(f"{job.folder} was made before the data changed. {_REMEDY}")
+        return self._data_checksums[split]
 
     def archive_outdated(self) -> None:
         """Move aside each unfinished run whose files have changed, so that it starts again."""

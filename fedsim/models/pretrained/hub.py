@@ -29,6 +29,17 @@ def model_folder(name: str, revision: str | None = None) -> tuple[Path, str]:
     return folder, origin
 
 
+def local_folder(name: str, revision: str | None) -> Path | None:
+    """Where the configuration of a model that the user loaded herself lies on this machine."""
+    library = import_extra("transformers", "model.name")
+    with suppress(OSError, ValueError):
+        found = library.utils.cached_file(
+            name, "config.json", revision=revision, local_files_only=True
+        )
+        return Path(found).parent if found else None
+    return None
+
+
 def _fetched(name: str, revision: str | None) -> Path:
     hub = import_extra("huggingface_hub", "model.name")
     fetch: Callable[..., str] = partial(

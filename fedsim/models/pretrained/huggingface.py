@@ -1,27 +1,30 @@
 """`model.name = "hf:NAME"`."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from fedsim.core.errors import InputError, blame_input
+from fedsim.core.errors import InputError, abridge, blame_input
 from fedsim.core.extras import import_extra
-from fedsim.data.source import Tokenizer
+from fedsim.data.samples import SampleStore
 from fedsim.data.spec import DataSpec
+from fedsim.data.tokenizer import Tokenizer
+from fedsim.models.pretrained import heads
+from fedsim.models.pretrained.adapter_base import BASE, redirect_to_base
 from fedsim.models.pretrained.hub import model_folder
 from fedsim.models.pretrained.images import ImagePreprocessing
 from fedsim.models.pretrained.source import PretrainedSource
+from fedsim.models.saved_adapter import saving_adapter
 from fedsim.models.source import Built
 
 logger = logging.getLogger(__name__)
 
 _LOCAL = {"local_files_only": True, "trust_remote_code": False}
-_LANGUAGE_MODELS = ("ForCausalLM", "LMHeadModel")
 _TOKENIZER_FILES = ("tokenizer*", "vocab.*", "*.model")
 _REMEDY = "Choose a model that transformers has built in: fedsim runs no code from the hub."
 _PILLOW_BICUBIC = 3
@@ -30,11 +33,13 @@ _PILLOW_BICUBIC = 3
 class HuggingFace(PretrainedSource):
     """A model of transformers, from the hub or a folder, with its tokeniser or preprocessing.
 
-    It gets a head for the data: for the class of a text or an image, or that of each token.
+    It gets a head for the data: for the class or score of a text or an image, for the class of
+    each token, or its own as a language model.
     """
 
-    task: Literal["classification", "language-model"] | None = None
-    """Left out: predicting the next token if the model was made for that, as GPT-2 was."""
+    task: heads.Task | None = None
+    """Left out: "language-model" if the model was made to write text, as GPT-2 and T5 were.
+    "classification" gives a head for the data's labels or scores."""
     revision: str | None = None
     """A branch, tag or commit on the hub."""
 
@@ -42,24 +47,39 @@ class HuggingFace(PretrainedSource):
         folder, _ = model_folder(self.identifier, self.revision)
         if not any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES):
             return None
+        config = self._config()
+        is_language_model = self.task == "language-model" if self.task else heads.generates(config)
         with _transformers() as library:
             own = library.AutoTokenizer.from_pretrained(folder, **_LOCAL)
-            config = library.AutoConfig.from_pretrained(folder, **_LOCAL)
+            task = heads.language_task(library, config) if is_language_model else None
         longest = min(own.model_max_length, getattr(config, "max_position_embeddings", 10**9))
-        padding = next(n for n in (own.pad_token_id, own.eos_token_id, 0) if n is not None)
-        return Tokenizer(partial(_encode, own), padding, longest, self._predicts_next(config))
+        return Tokenizer(own, longest, task)
 
-    def load(self, spec: DataSpec) -> Built:
+    def classes(self) -> tuple[str, ...]:
+        return heads.classes_of(self._config())
+
+    def make(self, spec: DataSpec, start: SampleStore | dict[str, Tensor]) -> Built:
+        built = self.load(spec, start if isinstance(start, dict) else None)
+        built.module.train()
+        if not isinstance(start, dict):
+            self._mention_other_classes(heads.classes_of(built.module.config))
+        return built
+
+    def load(self, spec: DataSpec, stored: Collection[str] | None = None) -> Built:
+        """A run that has begun keeps the head whose tensors it has `stored`."""
         folder, origin = model_folder(self.identifier, self.revision)
+        config, tokenizer = self._config(), self.tokenizer()
+        _require_same_tokenizer(spec, tokenizer)
+        has_classifier = any("classifier." in name for name in stored or ())
         with _transformers() as library:
-            config = library.AutoConfig.from_pretrained(folder, **_LOCAL)
-            kind = self._kind(config, spec)
-            if kind != "CausalLM":
-                config.num_labels = spec.outputs
-            if (tokenizer := self.tokenizer()) is not None:
-                config.pad_token_id = tokenizer.padding
+            head = heads.head_for(
+                library, config, spec, "classification" if has_classifier else self.task
+            )
+            classifies = head not in heads.LANGUAGE_HEADS.values()
+            if classifies:
+                heads.name_outputs(config, spec)
             config.use_cache = False
-            module, report = getattr(library, f"AutoModelFor{kind}").from_pretrained(
+            module, report = getattr(library, f"AutoModelFor{head}").from_pretrained(
                 folder,
                 config=config,
                 dtype=torch.float32,
@@ -68,38 +88,47 @@ class HuggingFace(PretrainedSource):
                 output_loading_info=True,
                 **_LOCAL,
             )
-            sees_images = kind == "ImageClassification"
+            sees_images = head == "ImageClassification"
             preprocessing = self._preprocessing(library, folder, spec) if sees_images else None
+            if tokenizer is not None and not sees_images:
+                _fit_to_tokenizer(module, tokenizer)
         if self.image_size and not sees_images:
             logger.warning("model.image_size has no effect: the data are no images.")
-        if kind == "CausalLM" and module.loss_type is None:
+        if head == "CausalLM" and module.loss_type is None:
             module.loss_type = "ForCausalLM"  # which it would take anyway, with a warning
         module.name_or_path = module.config.name_or_path = self.identifier  # for an adapter's file
         new = [*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])]
-        parts = tuple(sorted({name.rpartition(".")[0] for name in new}))
-        return Built(module, origin, parts, preprocessing)
+        parts = {name.rpartition(".")[0] for name in new}
+        trained = tuple(sorted({*parts, *heads.classifier_layers(module, stored)}))
+        description = type(module).__name__ + f", with new {abridge(sorted(parts))}" * bool(parts)
+        return Built(module, origin, trained, preprocessing, description)
 
-    def _predicts_next(self, config: Any) -> bool:
-        if self.task is None:
-            return any(name.endswith(_LANGUAGE_MODELS) for name in config.architectures or [])
-        return self.task == "language-model"
+    def save_adapter(self, module: Any, folder: Path) -> None:
+        """With the tokeniser, and the configuration that names the classes."""
+        module.active_peft_config.revision = self.revision
+        with saving_adapter(module, folder) as written:
+            module.config.save_pretrained(written / BASE)
+            if (tokenizer := self.tokenizer()) is not None:
+                own = tokenizer.own
+                own.pad_token = own.convert_ids_to_tokens(tokenizer.padding)
+                own.save_pretrained(written)
+            if heads.differs_from(self._config(), module.get_base_model()):
+                redirect_to_base(model_folder(self.identifier, self.revision)[0], written, folder)
 
-    def _kind(self, config: Any, spec: DataSpec) -> str:
-        if spec.kind == "image":
-            return "ImageClassification"
-        if spec.kind in ("table", "tensor") or spec.vocabulary:
-            raise InputError(
-                "model.name: a Hugging Face model takes images, or texts or token ids for its own "
-                'tokeniser. For this data use "mlp", or a model of your own.'
+    def _config(self) -> Any:
+        folder, _ = model_folder(self.identifier, self.revision)
+        with _transformers() as library:
+            return library.AutoConfig.from_pretrained(folder, **_LOCAL)
+
+    def _mention_other_classes(self, outputs: tuple[str, ...]) -> None:
+        known = self.classes()
+        if known and known != outputs:
+            logger.warning(
+                "model.name: its head was trained for %s, and will now learn %s. If those are the "
+                "same classes, give them the checkpoint's names in the data.",
+                abridge(known, 10),
+                abridge(outputs, 10),
             )
-        if not spec.positions:
-            if self.task == "language-model":
-                raise InputError(
-                    "model.task: a language model needs a target for each token, and this data has "
-                    'one a sample. Give it texts, or set model.task = "classification".'
-                )
-            return "SequenceClassification"
-        return "CausalLM" if self._predicts_next(config) else "TokenClassification"
 
     def _preprocessing(self, library: Any, folder: Path, spec: DataSpec) -> ImagePreprocessing:
         own = library.AutoImageProcessor.from_pretrained(folder, **_LOCAL)
@@ -114,8 +143,19 @@ class HuggingFace(PretrainedSource):
         return found.at(self.image_size)
 
 
-def _encode(tokenizer: Any, text: str, length: int) -> list[int]:
-    return list(tokenizer(text, truncation=True, max_length=length)["input_ids"])
+def _require_same_tokenizer(spec: DataSpec, tokenizer: Tokenizer | None) -> None:
+    if spec.tokenizer and (tokenizer is None or tokenizer.checksum != spec.tokenizer):
+        raise InputError(
+            "model.name: its tokeniser is not the one that this run began with. Put the old one "
+            "back, or start a new run."
+        )
+
+
+def _fit_to_tokenizer(module: Any, tokenizer: Tokenizer) -> None:
+    # Set before the model is built, this id's embedding would never train, even as a text's end.
+    module.config.pad_token_id = tokenizer.padding
+    if len(tokenizer.own) > module.get_input_embeddings().num_embeddings:  # it has added tokens
+        module.resize_token_embeddings(len(tokenizer.own), mean_resizing=False)
 
 
 @contextmanager

@@ -1,13 +1,15 @@
-"""What is needed to record an app that is built on `server_fn` and `NumPyClient`."""
+"""What is needed to record an app that is built on `flwr.server.strategy` and `NumPyClient`."""
 
 from flwr.app import ArrayRecord
-from flwr.common import Parameters, parameters_to_ndarrays
-from flwr.server import Server
+from flwr.common import Parameters
+from flwr.compat.common.recorddict_compat import parameters_to_arrayrecord
+from flwr.server.strategy import Strategy as OlderStrategy
 
-__all__ = ["Server", "as_array_record"]
+__all__ = ["OlderStrategy", "as_array_record"]
 
 
-def as_array_record(parameters: Parameters | None) -> ArrayRecord | None:
-    """None unless they are NumPy arrays."""
-    is_numpy = parameters is not None and parameters.tensor_type == "numpy.ndarray"
-    return ArrayRecord(parameters_to_ndarrays(parameters)) if parameters and is_numpy else None
+def as_array_record(value: object) -> ArrayRecord | None:
+    """A model of either API, in a record that shares its bytes. Anything else gives None."""
+    if isinstance(value, Parameters) and value.tensors:
+        return parameters_to_arrayrecord(value, keep_input=True)
+    return ArrayRecord(dict(value)) if isinstance(value, ArrayRecord) and value else None

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fedsim.core.randomness import hashed
-from fedsim.data.public_spec import public_samples
+from fedsim.data.fitting import public_samples
 from fedsim.data.samples import Request, SampleStore
 from fedsim.federation.server.evaluator import Evaluator
 from fedsim.training.layout import Buffers
