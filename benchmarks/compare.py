@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from rivals.workloads import LEARNING_RATE, WORKLOADS
+from rivals.workloads import LEARNING_RATE, WORKLOADS, random_samples
 from timing import fedsim_run, header, in_turns, row, timed
 
 from fedsim.data.dataset import load_dataset
@@ -45,6 +45,18 @@ def export(data_path, folder):
     Path(folder, "ray_bootstrap_config.yaml").write_text("{}")  # or Ray probes cloud services
 
 
+def exported(name, fashion):
+    """The folder from which the rivals read this workload's samples."""
+    if WORKLOADS[name].shape is None:
+        return fashion
+    folder = Path(fashion, name)
+    folder.mkdir()
+    for split, tensors in random_samples(name).items():
+        for part, values in zip("xy", tensors, strict=True):
+            np.save(folder / f"{split}-{part}.npy", values.numpy())
+    return folder
+
+
 def fedsim(options, workload, rounds, **keys):
     keys = {"runtime.device": "cpu"} | keys
     keys |= {
@@ -57,7 +69,10 @@ def fedsim(options, workload, rounds, **keys):
         "client.batch_size": workload.batch_size,
         "client.lr": LEARNING_RATE,
     }
-    if options.data and workload.shape is None:
+    if workload.shape is not None:
+        keys["data.name"] = f"{RIVALS / 'workloads.py'}:random_samples"
+        keys["data.workload"] = workload.model
+    elif options.data:
         keys["data.path"] = options.data
     return fedsim_run("fashion-mlp", keys)
 

@@ -8,34 +8,17 @@ import os
 import re
 import sys
 import tempfile
-from pathlib import Path
 
-import numpy as np
 import torch
-from compare import RIVALS, export, fedsim
-from rivals.workloads import WORKLOADS, random_samples
+from compare import RIVALS, export, exported, fedsim
+from rivals.workloads import WORKLOADS
 from timing import header, row, timed
 
 ROUNDS = 60
 
 
-def exported(name, fashion):
-    """The folder from which the rivals read this workload's samples."""
-    if WORKLOADS[name].shape is None:
-        return fashion
-    folder = Path(fashion, name)
-    folder.mkdir()
-    for split, tensors in random_samples(name).items():
-        for part, values in zip("xy", tensors, strict=True):
-            np.save(folder / f"{split}-{part}.npy", values.numpy())
-    return folder
-
-
 def compare(options, name, folder):
-    workload, keys = WORKLOADS[name], {"runtime.device": "cuda"}
-    if workload.shape is not None:
-        keys |= {"data.name": f"{RIVALS / 'workloads.py'}:random_samples", "data.workload": name}
-    run = fedsim(options, workload, ROUNDS, **keys)
+    run = fedsim(options, WORKLOADS[name], ROUNDS, **{"runtime.device": "cuda"})
     ours = run.seconds(without_last=True)
     cells = [name, re.search(r"(\w+) on cuda", run.log)[1], run.moments[0], ours]
     rivals = (sys.executable, "plain_loop.py"), (options.pfl, "pfl_research.py")

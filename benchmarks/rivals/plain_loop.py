@@ -34,6 +34,8 @@ torch.manual_seed(0)
 model = network(workload.model).to(DEVICE)
 if os.environ.get("BENCHMARK_CHANNELS_LAST"):
     model.to(memory_format=torch.channels_last)
+if os.environ.get("BENCHMARK_COMPILE"):
+    model.compile()
 parameters = list(model.parameters())
 optimizer = torch.optim.SGD(parameters, lr=LEARNING_RATE)
 z = parameters_to_vector(parameters).detach()
@@ -193,5 +195,5 @@ for _ in range(int(rounds)):
     round_done()
 with torch.no_grad():
     torch._foreach_copy_(parameters, pieces(z))
-if workload.model != "resnet":  # whose test set would take longer than its rounds
+if workload.model != "resnet" and workload.shape is None:  # the others are only timed
     report_accuracy(model, folder)

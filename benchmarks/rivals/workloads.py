@@ -48,6 +48,11 @@ WORKLOADS = {
     "ode": Workload("ode", 200, 50, 10, 4, Shape(12_000, (20,), 4)),
     "tabular": Workload("tabular", 500, 100, 10, 4, Shape(30_000, (20,), 4)),
     "bag": Workload("bag", 500, 50, 8, 6, Shape(20_000, (30,), 2, vocabulary=20_000)),
+    "mixer": Workload("mixer", 100, 10, 16, 5, Shape(6400, (1, 28, 28), 10)),
+    "mobilenet": Workload("mobilenet", 50, 4, 32, 5, Shape(4800, (3, 32, 32), 10)),
+    "tcn": Workload("tcn", 200, 30, 8, 5, Shape(6000, (3, 100), 5)),
+    "gpt": Workload("gpt", 20, 4, 8, 4, Shape(480, (128,), 4, vocabulary=5000)),
+    "wide_mlp": Workload("wide_mlp", 50, 6, 64, 5, Shape(16_000, (600,), 100)),
 }
 
 

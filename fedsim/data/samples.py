@@ -50,6 +50,9 @@ class Request(NamedTuple):
 class SampleStore(ABC):
     """All that the engine asks of data: how many samples there are, and batches of them."""
 
+    has_fixed_shapes = True
+    """Whether all samples are known to have the same."""
+
     @abstractmethod
     def __len__(self) -> int: ...
 

@@ -22,7 +22,7 @@ class Call:
     masked_id: int | None = None
     """The padding among token ids. A batch without an `attention_mask` gets one that hides it."""
 
-    def __call__(self, module: nn.Module, inputs: Any, targets: Tensor) -> Any:
+    def __call__(self, module: nn.Module, inputs: Any, targets: Tensor | None) -> Any:
         if self.preprocess is not None:
             inputs = self.preprocess(inputs)
         named = {self.target_name: targets} if self.target_name else {}

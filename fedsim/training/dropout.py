@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
@@ -35,32 +34,22 @@ def threshold_and_scale(rate: float) -> tuple[int, float]:
 
 
 class MaskKeys:
-    """The keys of some clients' dropout calls in one step, on the device that draws the masks."""
+    """The keys of some clients' dropout calls in one step."""
 
     def __init__(self, seeds: Seeds) -> None:
         self.seeds = seeds
-        self._of_calls: dict[int, Tensor] = {}
 
-    def of_call(self, call: int, device: torch.device) -> Tensor:
-        """A row for each of `MASK_ROUNDS`."""
-        if call not in self._of_calls:
-            self._of_calls[call] = uploaded(self._halves(call), device)
-        return self._of_calls[call]
-
-    def _halves(self, call: int) -> NDArray[np.int32]:
+    def masks(self, call: int, rate: float, shape: Sequence[int], like: Tensor) -> Tensor:
+        """`[seeds, *shape]` of zeros and of 1 / (1 - rate), with the type and device of `like`."""
         keys = hashed(call, PURPOSE, self.seeds.ravel())
-        return np.stack([keys, keys >> np.uint64(32), 0 * keys]).astype(np.uint32).view(np.int32)
-
-
-def masks(keys: MaskKeys, call: int, rate: float, shape: Sequence[int], like: Tensor) -> Tensor:
-    """`[clients, *shape]` of zeros and of 1 / (1 - rate), with the type and device of `like`."""
-    bits = torch.arange(math.prod(shape), dtype=torch.int32, device=like.device)
-    for half, (factor, shift) in zip(keys.of_call(call, like.device), MASK_ROUNDS, strict=True):
-        bits = (bits ^ half[:, None]).mul_(int(np.uint32(factor).view(np.int32)))
-        bits ^= _shifted(bits, shift)
-    threshold, scale = threshold_and_scale(rate)
-    is_kept = _shifted(bits, 32 - MASK_BITS) >= threshold
-    return is_kept.to(like.dtype).mul_(scale).view(len(bits), *shape)
+        halves = np.stack([keys, keys >> np.uint64(32), 0 * keys]).astype(np.uint32).view(np.int32)
+        bits = torch.arange(math.prod(shape), dtype=torch.int32, device=like.device)
+        for half, (factor, shift) in zip(uploaded(halves, like.device), MASK_ROUNDS, strict=True):
+            bits = (bits ^ half[:, None]).mul_(int(np.uint32(factor).view(np.int32)))
+            bits ^= _shifted(bits, shift)
+        threshold, scale = threshold_and_scale(rate)
+        is_kept = _shifted(bits, 32 - MASK_BITS) >= threshold
+        return is_kept.to(like.dtype).mul_(scale).view(len(bits), *shape)
 
 
 def _shifted(bits: Tensor, shift: int) -> Tensor:
@@ -112,7 +101,7 @@ class HashedDropout(TorchFunctionMode):
             raise ValueError(f"dropout probability has to be between 0 and 1, but got {p}")
         if self._keys is None or not (training and p):
             return x
-        every, row = masks(self._keys, next(self._calls), p, shape, x), self._row
+        every, row = self._keys.masks(next(self._calls), p, shape, x), self._row
         # Under `torch.func.grad`, plain indexing would try to read the tensor's value.
         mask = every.index_select(0, row[None])[0] if isinstance(row, Tensor) else every[row]
         return x.mul_(mask) if inplace else x * mask
@@ -130,10 +119,11 @@ class HashedDropout(TorchFunctionMode):
         given = query, key, value, attn_mask
         if not dropout_p or options.get("enable_gqa"):
             return functional.scaled_dot_product_attention(*given, dropout_p, is_causal, **options)
-        # Attending to an identity matrix gives the weights, by PyTorch's own rules for masks.
-        identity = torch.eye(key.shape[-2], dtype=value.dtype, device=value.device)
-        weights = functional.scaled_dot_product_attention(
-            query, key, identity.expand(*key.shape[:-1], -1), attn_mask, 0.0, is_causal, **options
+        if attn_mask is not None and attn_mask.dtype == torch.bool:
+            attn_mask = query.new_zeros(attn_mask.shape).masked_fill(~attn_mask, -math.inf)
+        # PyTorch's plain form also gives the weights, by its own rules for masks.
+        _, weights = torch._scaled_dot_product_attention_math(
+            query, key, value, attn_mask, 0.0, is_causal, **options
         )
         return self._dropout(weights, weights.shape, dropout_p) @ value
 

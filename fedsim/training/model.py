@@ -161,6 +161,12 @@ class Model:
         after = {place: state[path] for path, place in reversed(self._places.items())}
         return loss, [after[place] for place in range(len(weights), len(values))]
 
+    def outputs(self, weights: Sequence[Tensor], buffers: Sequence[Tensor], inputs: Tensor) -> Any:
+        """The module's, as a function of tensors."""
+        values = [*weights, *buffers]
+        state = {path: values[place] for path, place in self._places.items()}
+        return torch.func.functional_call(self.with_loss, state, (inputs, None), tie_weights=False)
+
     @cached_property
     def _places(self) -> dict[str, int]:
         """For each path to one of the layout's tensors, its place there.

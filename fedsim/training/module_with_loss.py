@@ -69,8 +69,11 @@ class ModuleWithLoss(nn.Module):
         for follower in self._followers:
             follower.follow()
 
-    def forward(self, inputs: Any, targets: Tensor, shares: Tensor | None = None) -> Tensor:
+    def forward(self, inputs: Any, targets: Tensor | None, shares: Tensor | None = None) -> Any:
+        """The loss or, without targets, the module's outputs."""
         self.follow_settings()
+        if targets is None:
+            return self.task.call(self.module, inputs, None)
         return self.task.objective(self.module, inputs, targets, shares)
 
     def train(self, mode: bool = True) -> Self:

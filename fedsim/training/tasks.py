@@ -132,19 +132,12 @@ class Task(ABC):
             return loss(outputs, targets)
         if self.call.returns_loss and (own := loss_in(outputs)) is not None:
             return own
+        return self.mean_loss(outputs, targets, shares)
+
+    def mean_loss(self, outputs: Any, targets: Tensor, shares: Tensor | None) -> Tensor:
+        """Of the task's own `losses`."""
         losses = self.losses(*self.scored_pairs(outputs, targets))
         return losses.mean() if shares is None else (losses * shares).sum()
-
-    def losses_and_errors(
-        self, outputs: Tensor, targets: Tensor, shares: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """For a stack of clients: each one's loss, and its gradient with respect to `outputs`."""
-        leaf = outputs.detach().requires_grad_()
-        with torch.enable_grad():
-            each = self.losses(leaf.flatten(0, 1), targets.flatten(0, 1))
-            losses = (each.view_as(shares) * shares).sum(dim=1)
-            (errors,) = torch.autograd.grad(losses.sum(), leaf)
-        return losses.detach(), errors
 
     def objective(
         self, module: nn.Module, inputs: Any, targets: Tensor, shares: Tensor | None
@@ -182,14 +175,6 @@ class Classification(Task):
     def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return -functional.log_softmax(outputs, dim=1).gather(1, targets[:, None])[:, 0]
 
-    def losses_and_errors(
-        self, outputs: Tensor, targets: Tensor, shares: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        logs, labels, weights = outputs.log_softmax(dim=2), targets[..., None], shares[..., None]
-        negated = -weights
-        losses = (logs.gather(2, labels) * negated).sum(dim=(1, 2))
-        return losses, logs.exp_().mul_(weights).scatter_add_(2, labels, negated)
-
     def totals(self, outputs: Any, targets: Tensor) -> dict[str, Tensor]:
         if self.decision is None:
             return {}
@@ -213,13 +198,6 @@ class Regression(Task):
 
     def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return self.factor * (outputs.reshape(targets.shape) - targets).square().mean(dim=1)
-
-    def losses_and_errors(
-        self, outputs: Tensor, targets: Tensor, shares: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        misses = outputs - targets
-        halves = misses * (shares[..., None] * (self.factor / targets.shape[2]))
-        return (halves * misses).sum(dim=(1, 2)), halves.mul_(2)
 
     def totals(self, outputs: Any, targets: Tensor) -> dict[str, Tensor]:
         totals = {}

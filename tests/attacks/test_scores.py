@@ -54,7 +54,7 @@ def test_without_unrelated_samples_the_result_says_that_its_baseline_is_weak(run
 )
 def test_table_rows_come_back_in_their_own_units_without_the_table(target, labels, run):
     rows = [
-        (20 + n * 7 % 50, 1000.5 * (n * 3 % 11), ("=a", "=b")[n % 2], "xyz"[n % 3], n * 1.5)
+        (20 + n * 7 % 31, 1000.5 * (n * 3 % 11), ("=a", "=b")[n % 2], "xyz"[n % 3], n * 1.5)
         for n in range(40)
     ]
     Path("t.csv").write_text(

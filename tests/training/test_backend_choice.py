@@ -48,17 +48,17 @@ def repeated():
     [
         (lambda: nn.Sequential(nn.Linear(5, 4), nn.ReLU(), nn.Linear(4, 3)), "compiled"),
         (lambda: nn.LazyLinear(3), "compiled"),
-        (lambda: nn.Sequential(nn.Linear(5, 4), nn.Mish(), nn.Linear(4, 3)), "vmap"),
-        (lambda: nn.Sequential(nn.BatchNorm1d(5), nn.Linear(5, 3)), "vmap"),
-        (hooked, "vmap"),
+        (lambda: nn.Sequential(nn.Linear(5, 4), nn.Mish(), nn.Linear(4, 3)), "compiled"),
+        (lambda: nn.Sequential(nn.BatchNorm1d(5), nn.Linear(5, 3)), "compiled"),
+        (hooked, "compiled"),
         (partly_frozen, "compiled"),
-        (repeated, "vmap"),
+        (repeated, "compiled"),
         (lambda: nn.Sequential(nn.BatchNorm1d(5, momentum=None), nn.Linear(5, 3)), "loop"),
         (lambda: nn.Sequential(nn.Dropout(0.2), nn.Linear(5, 3)), "compiled"),
         (lambda: nn.Sequential(nn.AlphaDropout(0.2), nn.Linear(5, 3)), "loop"),
         (lambda: Jittering(5, 3), "loop"),
         (lambda: Branching(5, 3), "loop"),
-        (Recurrent, "loop"),
+        (Recurrent, "compiled"),
     ],
 )
 def test_the_chosen_back_end_is_named_and_equals_the_loop(build, backend, run, capsys):
@@ -73,8 +73,8 @@ def test_a_back_end_that_cannot_work_is_refused_with_the_reason(run):
     with pytest.raises(fedsim.InputError, match="draws random numbers"):
         run({"runtime.backend": "vmap"}, model=Jittering(5, 3), data=blobs())
     for backend in ("fused", "compiled"):
-        with pytest.raises(fedsim.InputError, match="dense layers"):
-            run({"runtime.backend": backend, "model.name": "resnet"})
+        with pytest.raises(fedsim.InputError, match="may branch on its data"):
+            run({"runtime.backend": backend}, model=Branching(5, 3), data=blobs())
 
 
 def test_dropout_is_seeded_for_each_client(run):
@@ -104,12 +104,15 @@ def test_dropout_is_seeded_for_each_client(run):
 
 
 @pytest.mark.parametrize("norm", ["batch", "group"])
-def test_a_resnet_trains_alike_under_vmap_and_the_loop(norm, run):
+def test_a_resnet_trains_alike_on_every_back_end(norm, run):
     from fedsim.data.spec import DataSpec
     from fedsim.models.resnet import ResNet
 
     spec = DataSpec(kind="image", input_shape=(1, 8, 8), classes=tuple("0123456789"))
     model = ResNet(norm=norm).build(spec).double()
     keys = {"rounds": 1, "data.train_size": 23, "partition.clients": 3, "client.batch_size": 4}
-    loop, vmap = (run(keys | {"runtime.backend": b}, model=model) for b in ("loop", "vmap"))
-    assert_agree(loop.folder, vmap.folder, 1e-9)
+    loop = run(keys | {"runtime.backend": "loop"}, model=model)
+    for backend in ("vmap", "fused", "compiled"):
+        assert_agree(
+            loop.folder, run(keys | {"runtime.backend": backend}, model=model).folder, 1e-9
+        )

@@ -1,163 +1,38 @@
-"""The compiled back end against PyTorch, on chains and shapes that nobody chose."""
+"""The kernels: their arithmetic, threads and cache, and what keeps a model from them."""
 
 import math
 import pickle
 import re
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
-from hypothesis import assume, given, settings
-from hypothesis import strategies as st
+from captured import ACTIVATIONS, CPU, HOST, OPTIMISERS, TARGETS, compiled, model_of, results
 from support import assert_agree, assert_identical, blobs
 from torch import nn
 from torch.nn import functional
 
 import fedsim
-from fedsim.data.samples import ClientData, Samples
+from fedsim.data.samples import Samples
 from fedsim.runtimes.local import LocalRuntime
 from fedsim.training import batches
-from fedsim.training.backends.chains import chain_of
-from fedsim.training.backends.compiled import machine, views
-from fedsim.training.backends.compiled.backend import CompiledBackend, can_compile
-from fedsim.training.backends.compiled.llvm.library import Library, optimised_module
+from fedsim.training.backends.compiled import machine, tiles
+from fedsim.training.backends.compiled.kernels.product import Tile, product
+from fedsim.training.backends.compiled.llvm.library import Kernel, Library, optimised
 from fedsim.training.backends.compiled.llvm.target import Target
-from fedsim.training.backends.compiled.program import KERNELS
+from fedsim.training.backends.compiled.workspace import Workspace
 from fedsim.training.backends.loop.backend import LoopBackend
-from fedsim.training.layout import Layout
-from fedsim.training.local_training import LocalTraining
-from fedsim.training.model import Model
-from fedsim.training.module_with_loss import ModuleWithLoss
-from fedsim.training.objective import Pull, Terms
-from fedsim.training.probing.traits import find_traits
 from fedsim.training.settings import ClientSettings
 from fedsim.training.tasks import Classification, Regression
-from fedsim.training.trainer import Trainer
-
-CPU = torch.device("cpu")
-HOST = Target.of_host()
-# LLVM splits vectors that are too wide, so any processor runs the tiles of AVX-512, AVX2 and NEON.
-TARGETS = {
-    f"{bits} bits, {registers} registers": replace(HOST, vector_bits=bits, registers=registers)
-    for bits, registers in ((512, 32), (256, 16), (128, 32))
-}
-ACTIVATIONS = [
-    nn.ReLU(inplace=True),
-    nn.ReLU6(),
-    nn.Hardtanh(-0.3, 0.6),
-    nn.LeakyReLU(0.2),
-    nn.ELU(0.7),
-    nn.SELU(),
-    nn.Sigmoid(),
-    nn.Tanh(),
-    nn.SiLU(),
-    nn.Softplus(2, 3),
-    nn.GELU(),
-    nn.GELU("tanh"),
-]
-OPTIMISERS = [
-    {},
-    {"weight_decay": 0.1},
-    {"momentum": 0.8, "clip_norm": 0.5},
-    {"optimizer": "adamw", "lr": 0.001},
-]
-
-
-def model_of(module, task, samples):
-    with_loss = ModuleWithLoss(module, task)
-    trained = {name: value for name, value in module.named_parameters() if value.requires_grad}
-    layout = Layout(trained, {}, samples.inputs.dtype)
-    return Model(with_loss, find_traits(with_loss, samples[:4]), layout, CPU)
-
-
-def compiled(model, samples, options, target=HOST):
-    chain = chain_of(model, samples.inputs[:4])
-    assert can_compile(chain, model)
-    return CompiledBackend(model.copy_to(CPU), options, chain, target)
-
-
-def results(backend, samples, sizes, start):
-    data = ClientData.from_owners(samples, np.repeat(np.arange(len(sizes)), sizes), len(sizes))
-    _, buffers = backend.model.read()
-    epochs, lr = np.full(len(sizes), 1.5), backend.settings.lr
-    training = LocalTraining(Trainer(backend, data, 0), data.clients, epochs, buffers, 1, lr)
-    trained = training.descend(start, Terms(Pull(0.5 * start, 0.1)), None)
-    outputs = torch.cat([found for found, _ in backend.predictions(start, buffers, samples)])
-    return [trained, training.gradient(start), training.work.loss_sum, outputs]
-
-
-pairs = lambda least, most: st.tuples(st.integers(least, most), st.integers(least, most))  # noqa: E731
-pointwise = st.sampled_from([*ACTIVATIONS, nn.Dropout(0.3), nn.Identity()])
-on_images = st.one_of(
-    pointwise,
-    st.just(nn.Dropout2d(0.4)),
-    st.builds(nn.MaxPool2d, pairs(2, 3), pairs(1, 3), pairs(0, 1), ceil_mode=st.booleans()),
-    st.builds(nn.AvgPool2d, pairs(2, 3), pairs(1, 3), pairs(0, 1), st.booleans(), st.booleans()),
-    st.builds(nn.AdaptiveAvgPool2d, pairs(1, 5)),
-)
-convolutions = st.builds(
-    dict,
-    out_channels=st.sampled_from([1, 3, 8, 19, 37]),
-    kernel_size=pairs(1, 4),
-    bias=st.booleans(),
-).flatmap(
-    lambda shape: st.one_of(
-        st.fixed_dictionaries({"stride": pairs(1, 3), "padding": pairs(0, 2)}),
-        st.sampled_from([{}, {"padding": "same"}]),
-    ).map(lambda rest: shape | rest)
-)
-
-
-@pytest.mark.filterwarnings("ignore:Using padding='same'")
-@pytest.mark.parametrize("target", TARGETS)
-@settings(max_examples=30)
-@given(
-    image=st.tuples(st.integers(1, 3), st.integers(5, 9), st.integers(5, 9)),
-    blocks=st.lists(st.tuples(st.lists(on_images, max_size=2), convolutions), max_size=2),
-    middle=st.lists(on_images, max_size=2),
-    hidden=st.lists(st.tuples(st.sampled_from([1, 7, 32, 75]), pointwise), max_size=2),
-    frozen=st.sets(st.integers(0, 5), max_size=3),
-    regresses=st.booleans(),
-    sizes=st.lists(st.integers(4, 23), min_size=1, max_size=3),
-    batch_size=st.sampled_from([1, 5, 13, "full"]),
-    optimiser=st.sampled_from(OPTIMISERS),
-)
-def test_any_chain_trains_and_predicts_as_in_the_loop(
-    target, image, blocks, middle, hidden, frozen, regresses, sizes, batch_size, optimiser
-):
-    torch.manual_seed(0)
-    layers = [layer for rest, options in blocks for layer in (*rest, nn.LazyConv2d(**options))]
-    layers += [*middle, nn.Flatten()]
-    layers += [layer for width, after in hidden for layer in (nn.LazyLinear(width), after)]
-    module = nn.Sequential(*layers, nn.LazyLinear(3)).double()
-    inputs = torch.randn(sum(sizes), *image, dtype=torch.float64)
-    try:
-        module(inputs.clone()).sum().backward()
-    except RuntimeError:
-        assume(False)  # the images have run out, or PyTorch needs what a layer overwrote
-    for place, parameter in enumerate(list(module.parameters())[:-1]):
-        parameter.requires_grad_(place not in frozen)
-    targets = (
-        torch.randn(len(inputs), 3).double() if regresses else torch.randint(3, (len(inputs),))
-    )
-    samples, task = Samples(inputs, targets), Regression() if regresses else Classification()
-    model = model_of(module, task, samples)
-    options = ClientSettings(**{"batch_size": batch_size, "lr": 0.01} | optimiser)
-    start, _ = model.read()
-    found = results(compiled(model, samples, options, TARGETS[target]), samples, sizes, start)
-    wanted = results(LoopBackend(model.copy_to(CPU), options), samples, sizes, start)
-    torch.testing.assert_close(found, wanted, rtol=1e-8, atol=1e-9)
 
 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("optimiser", OPTIMISERS[::2])
 def test_blocks_slices_and_float32_change_only_the_rounding(target, optimiser, monkeypatch):
-    monkeypatch.setattr(views, "_LONGEST_RUN", 32)
-    monkeypatch.setattr(views, "_BLOCK_BYTES", 2048)
+    monkeypatch.setattr(tiles, "_LONGEST_RUN", 32)
+    monkeypatch.setattr(tiles, "_BLOCK_BYTES", 2048)
     monkeypatch.setattr(machine, "_MOST_ACTIVATION_BYTES", 40_000)
     torch.manual_seed(0)
     first = nn.Conv2d(3, 40, 3), nn.Tanh(), nn.Conv2d(40, 9, 2), nn.Dropout(0.2), nn.AvgPool2d(2)
@@ -180,7 +55,7 @@ def test_activations_are_pytorchs_over_the_whole_range(activation, dtype):
     module = nn.Sequential(nn.Linear(1, 1, bias=False), activation).to(dtype)
     samples = Samples(inputs, torch.zeros_like(inputs))
     backend = compiled(model_of(module, Regression(), samples), samples, ClientSettings())
-    ((found, _),) = backend.predictions(torch.ones(1), None, samples)
+    ((found, _),) = backend.predictions(torch.ones(1), backend.model.read()[1], samples)
     wanted, rounding = activation(inputs.double()), 8 * torch.finfo(dtype).eps
     torch.testing.assert_close(found.double(), wanted, rtol=rounding, atol=rounding, equal_nan=True)
 
@@ -212,11 +87,6 @@ class SteeperInTraining(Example):
         return self.head(functional.max_pool2d(x, 2).flatten(1))
 
 
-class AlwaysDropping(Example):
-    def forward(self, x):
-        return self.head(functional.dropout(functional.max_pool2d(self.conv(x), 2).flatten(1)))
-
-
 class ClampingTensors(Example):
     """Too far out for the trial's samples to show it."""
 
@@ -238,26 +108,17 @@ SMALL = {"rounds": 2, "data.train_size": 90, "partition.kind": "quantity", "part
 
 
 @pytest.mark.parametrize(
-    ("build", "backend"),
-    [(Example, "compiled"), (SteeperInTraining, "vmap"), (AlwaysDropping, "loop")]
-    + [(c, "vmap") for c in (ClampingTensors, ClampingWhenCalled, ClampingWithoutGradients)],
+    "build",
+    [Example, SteeperInTraining, ClampingTensors, ClampingWhenCalled, ClampingWithoutGradients],
 )
-def test_a_users_class_is_compiled_only_if_both_modes_are_one_chain(build, backend, run, capsys):
+def test_each_mode_of_a_users_class_is_compiled_as_it_runs(build, run, capsys):
     model = build().double()
     chosen = fedsim.run({}, overrides=SMALL, model=model, out="chosen")
-    assert f"training    {backend} on " in capsys.readouterr().err
+    assert "training    compiled on " in capsys.readouterr().err
     loop = run(SMALL | {"runtime.backend": "loop"}, model=model)
     assert_agree(chosen.folder, loop.folder, 1e-12)
     for name in ("test_loss", "test_accuracy", "local_loss"):
         assert chosen.metrics[-1][name] == pytest.approx(loop.metrics[-1][name], abs=1e-12)
-
-
-def test_a_hook_on_every_module_keeps_the_model_from_the_kernels(run):
-    with (
-        nn.modules.module.register_module_forward_pre_hook(lambda *_: None),
-        pytest.raises(fedsim.InputError, match="only a chain"),
-    ):
-        run({"runtime.backend": "compiled"})
 
 
 class Digits(torch.utils.data.Dataset):
@@ -296,6 +157,7 @@ def test_a_label_that_goes_wrong_during_the_run_stops_it(run):
 
 @pytest.mark.parametrize("keys", [{}, {"client.momentum": 0.5}])
 def test_a_client_that_overflows_leaves_nothing_behind_for_the_next(keys, run):
+    torch.manual_seed(0)
     inputs, labels = blobs(20, 27)
     inputs[:5] *= 1e30
     inputs = inputs.view(20, 3, 3, 3)
@@ -320,16 +182,16 @@ def test_a_client_that_overflows_leaves_nothing_behind_for_the_next(keys, run):
 def test_threads_that_share_a_chunk_give_the_bits_of_one(run, monkeypatch):
     monkeypatch.setattr(machine, "_WORTH_A_THREAD", 1)
     monkeypatch.setattr("fedsim.training.process.allocated_cpus", lambda: 3)
-    networks, original = set(), machine.Network.programs
-    monkeypatch.setattr(machine.Network, "programs", lambda *a: networks.add(a[0]) or original(*a))
+    spaces, original = [], Workspace.allocated
+    monkeypatch.setattr(Workspace, "allocated", lambda own: spaces.append(1) or original(own))
     keys, model = {"rounds": 3, "partition.kind": "quantity"}, Example()
-    one, alone = run(keys, model=model), len(networks)
+    one, alone = run(keys, model=model), len(spaces)
     torch.set_num_threads(3)
     try:
         three = run(keys, model=model)
     finally:
         torch.set_num_threads(1)
-    assert len(networks) > 2 * alone
+    assert len(spaces) > 2 * alone
     assert_agree(one.folder, three.folder, 0)
 
 
@@ -342,20 +204,21 @@ def test_runs_that_race_for_an_empty_cache_give_the_bits_of_a_warm_one(run, tmp_
     assert [process.wait(300) for process in racing] == [0, 0]
     for name in "ab":
         assert_identical(name, warm.folder)
-    assert len(list((tmp_path / "empty/kernels").iterdir())) == 2  # float32 and float64
 
 
 def test_a_cache_is_used_mended_if_damaged_and_done_without_if_it_cannot_be_written(monkeypatch):
     emitted = []
-    kernels = {"nothing": lambda k: emitted.append(k)}
+    kernel = Kernel(lambda k: emitted.append(k))
     monkeypatch.setenv("FEDSIM_CACHE", "own")
 
     def compilations():
-        assert Library(kernels, HOST, 32).addresses["nothing"]
+        assert Library(HOST, 32).address(kernel)
         return len(emitted)
 
+    Library(HOST, 32)
+    others = set(Path("own/kernels").iterdir())
     assert [compilations(), compilations()] == [1, 1]
-    (path,) = Path("own/kernels").iterdir()
+    (path,) = set(Path("own/kernels").iterdir()) - others
     whole = path.read_bytes()
     path.write_bytes(whole[:-9])
     assert [compilations(), compilations(), path.read_bytes()] == [2, 2, whole]
@@ -372,7 +235,8 @@ def test_a_cache_is_used_mended_if_damaged_and_done_without_if_it_cannot_be_writ
     ids=["AVX-512", "NEON"],
 )
 def test_the_product_compiles_to_other_processors_own_vectors(target, instruction):
-    module = optimised_module({"product": KERNELS["fedsim_product"]}, target, 32)
+    kernel = product(form=Tile(6, 4, is_transposed=False, is_ragged=False)).kernel
+    module = optimised(kernel.emit("product", target, 32), target.machine())
     assert len(re.findall(instruction, target.machine().emit_assembly(module))) >= 6 * 4
 
 

@@ -10,7 +10,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import fedsim
-from fedsim.training.dropout import HashedDropout, MaskKeys, masks
+from fedsim.training.dropout import HashedDropout, MaskKeys
 
 SEEDS = np.arange(2**63, 2**63 + 200, dtype=np.uint64)  # as a client's steps have them
 SMALL = {"rounds": 2, "partition.kind": "quantity", "partition.clients": 4}
@@ -19,7 +19,7 @@ SMALL = {"rounds": 2, "partition.kind": "quantity", "partition.clients": 4}
 @pytest.mark.parametrize("rate", [0.01, 0.5, 0.9])
 def test_masks_are_independent_coin_tosses(rate):
     first, second = (
-        masks(MaskKeys(SEEDS), call, rate, (4096,), torch.zeros(1).double()) for call in (0, 1)
+        MaskKeys(SEEDS).masks(call, rate, (4096,), torch.zeros(1).double()) for call in (0, 1)
     )
     assert first.unique().tolist() == [0, 1 / (1 - rate)]
     kept, other = first.numpy() > 0, second.numpy() > 0
@@ -47,7 +47,7 @@ def test_attention_drops_its_weights_after_the_softmax():
     future = torch.ones(5, 5).triu(1).bool()
     weights = (query @ key.mT / 6**0.5).masked_fill(future, -torch.inf).softmax(-1)
     torch.testing.assert_close(
-        found, weights * masks(MaskKeys(SEEDS), 0, 0.3, weights.shape, key)[7] @ value
+        found, weights * MaskKeys(SEEDS).masks(0, 0.3, weights.shape, key)[7] @ value
     )
 
 

@@ -25,20 +25,7 @@ class Tutorial(nn.Module):
         return self.head(x.view(x.size(0), -1))
 
 
-class Residual(Tutorial):
-    def forward(self, x):
-        return super().forward(x + x.relu())
-
-
 SMALL = {"rounds": 2, "data.train_size": 90, "partition.kind": "quantity", "partition.clients": 5}
-
-
-@pytest.mark.parametrize(("build", "backend"), [(Tutorial, "compiled"), (Residual, "vmap")])
-def test_a_users_class_is_compiled_if_it_is_a_chain(build, backend, run, capsys):
-    model = build().double()
-    chosen = fedsim.run({}, overrides=SMALL, model=model, out="chosen")
-    assert f"training    {backend} on " in capsys.readouterr().err
-    assert_agree(chosen.folder, run(SMALL | {"runtime.backend": "loop"}, model=model).folder, 1e-12)
 
 
 @pytest.mark.parametrize(

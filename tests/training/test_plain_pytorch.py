@@ -14,6 +14,7 @@ from torch.nn import functional
 
 import fedsim
 from fedsim.training.backends import choice
+from fedsim.training.graphs import rules
 
 pytestmark = pytest.mark.filterwarnings("ignore:None of the inputs", "ignore:Full backward hook")
 
@@ -120,23 +121,28 @@ class Probe(Layered):
         return self.head(x)
 
 
-@pytest.mark.parametrize(
-    ("build", "backend", "name"),
-    [
-        (Probe, "fused", "layer.weight"),
-        (Probe, "compiled", "layer.weight"),
-        (chain("ActivationHook"), "vmap", "0.weight"),
-    ],
-)
-def test_the_trial_catches_what_a_list_of_operations_lets_through(
-    build, backend, name, federated, monkeypatch
-):
-    for module, table in (("chains", "_OPERATIONS"), ("choice", "EXACT_UNDER_VMAP")):
-        extra = {"requires_grad", "register_hook"}
-        path = f"fedsim.training.backends.{module}.{table}"
-        monkeypatch.setattr(path, choice.EXACT_UNDER_VMAP | extra)
-    monkeypatch.setattr("fedsim.training.backends.chains._computing", lambda _: [])
-    with pytest.raises(fedsim.InputError, match=f"differs from plain PyTorch in .* '{name}'"):
+def test_layers_under_no_grad_are_not_trained(federated):
+    result = federated(made(Probe), keys={"runtime.backend": "compiled"})
+    assert_same(result, plain_round(Probe, {}))
+
+
+def test_the_trial_catches_what_a_list_of_operations_lets_through(federated, monkeypatch):
+    build = chain("ActivationHook")
+    monkeypatch.setattr(
+        choice, "EXACT_UNDER_VMAP", choice.EXACT_UNDER_VMAP | {"requires_grad", "register_hook"}
+    )
+    with pytest.raises(fedsim.InputError, match=r"differs from plain PyTorch in .* '0.weight'"):
+        federated(made(build), keys={"runtime.backend": "vmap"})
+    assert_same(federated(made(build)), plain_round(build, {}))
+
+
+@pytest.mark.parametrize("backend", ["compiled", "fused"])
+def test_the_trial_catches_a_wrong_rule(backend, federated, monkeypatch):
+    def build():
+        return nn.Sequential(linear(), nn.Tanh(), nn.Linear(WIDTH, 3))
+
+    monkeypatch.setitem(rules.RULES, "tanh", rules.RULES["sin"])
+    with pytest.raises(fedsim.InputError, match="differs from plain PyTorch"):
         federated(made(build), keys={"runtime.backend": backend})
     assert_same(federated(made(build)), plain_round(build, {}))
 

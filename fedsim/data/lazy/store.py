@@ -26,6 +26,7 @@ class LazySamples(SampleStore):
     mean_bytes: int
     checksum: int
     """Of the whole `Dataset`."""
+    has_fixed_shapes: bool = False
     steps: tuple[_Step, ...] = ()
 
     def __len__(self) -> int:

@@ -130,7 +130,9 @@ def survey(reader: Reader, in_memory: bool | None) -> Survey:
     reader.reopen = reader.reopen if values > MOST_VALUES_IN_MEMORY else None
     checksum *= found.is_repeatable
     known = torch.tensor(labels, dtype=label_type)
-    found.store = LazySamples(reader, np.arange(size), known, total // size, checksum)
+    found.store = LazySamples(
+        reader, np.arange(size), known, total // size, checksum, not found.ragged
+    )
     return found
 
 

@@ -294,6 +294,7 @@ def _server_and_node(
         noise=plan.noise,
         evaluates=evaluator.reads_client_data,
         data=plan.data,
+        cohort_size=plan.federation.cohort_size,
         state_bytes=scenario.runtime.state_megabytes * 2**20,
         augmentation=Augmentation.of(scenario.data.augment, plan.spec, assembled.examples.whole()),
     )

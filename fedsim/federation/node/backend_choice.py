@@ -31,4 +31,5 @@ def chooser_on(device: torch.device, setup: NodeSetup) -> Chooser:
     model, examples = setup.model, setup.examples
     if device.type == "cuda":
         model, examples = model.copy_to(device), examples.to(device)
-    return Chooser(model, examples, setup.settings, restrictions_of(setup.client_halves()).dp_sgd)
+    dp_sgd = restrictions_of(setup.client_halves()).dp_sgd
+    return Chooser(model, examples, setup.settings, dp_sgd, setup.data, setup.cohort_size)

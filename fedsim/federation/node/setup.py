@@ -38,6 +38,8 @@ class NodeSetup:
     data: ClientData
     state_bytes: int
     """The memory for the clients' state."""
+    cohort_size: int = 1
+    """The most clients that it trains in a round."""
     held_out: dict[str, SampleStore] = field(default_factory=dict)
     """Samples that only this node can evaluate on."""
     augmentation: Augmentation | None = None

@@ -9,12 +9,11 @@ import torch
 
 from fedsim.core.errors import InputError, abridge
 from fedsim.core.systems import is_windows
-from fedsim.data.samples import Samples, SampleStore
+from fedsim.data.samples import ClientData, Samples, SampleStore
 from fedsim.training.backends.base import Backend
-from fedsim.training.backends.chains import chain_of
-from fedsim.training.backends.compiled.backend import CompiledBackend, can_compile
-from fedsim.training.backends.compiled.llvm.target import Target
-from fedsim.training.backends.fused.backend import FusedBackend, batched_layers
+from fedsim.training.backends.compiled.backend import CompiledBackend, Compilers
+from fedsim.training.backends.compiled.compiler import Routine
+from fedsim.training.backends.fused.backend import FusedBackend
 from fedsim.training.backends.loop.backend import LoopBackend, StrictLoop, with_channels_last
 from fedsim.training.backends.loop.offloaded import OffloadedBackend
 from fedsim.training.backends.private.loop import PrivateLoop
@@ -23,9 +22,12 @@ from fedsim.training.backends.private.stacked import PrivateFused, PrivateVmap
 from fedsim.training.backends.trial import BackendFactory, Trial
 from fedsim.training.backends.vmap.backend import VmapBackend
 from fedsim.training.backends.vmap.exact_operations import EXACT_UNDER_VMAP
+from fedsim.training.comparison import failure
+from fedsim.training.graphs.steps import CapturedSteps
 from fedsim.training.model import Model
 from fedsim.training.module_with_loss import ModuleWithLoss
-from fedsim.training.position_tasks import PositionClassification, PositionRegression
+from fedsim.training.position_tasks import PositionTask
+from fedsim.training.probing.operations import CHECKPOINTING, CUSTOM_FUNCTION
 from fedsim.training.settings import ClientSettings
 
 BackendName = Literal["compiled", "fused", "vmap", "loop"]
@@ -37,18 +39,15 @@ _HEAVY_CONVOLUTIONS = 2_000_000
 _NARROWEST_TRIAL, _WIDEST_TRIAL, _TRIAL_BYTES = 4, 64, 2**20
 # Unclipped, and then with every sample clipped.
 _PRIVATE_TRIALS = DPSGD(1e30, 0), DPSGD(1e-3, 0)
-# Where two devices round an input of a ReLU to different signs, a gradient changes by up to 1%.
-_SLACK_BETWEEN_DEVICES = 50
+# Where two kernels round an input of a ReLU to different signs, a gradient changes by up to 1%.
+_SLACK_IN_FLOAT32 = 50
 _ATTENTION = {"scaled_dot_product_attention", "multi_head_attention_forward"}
 _TOO_HEAVY = "large convolutions gain nothing from batching on a CPU"
-_COMPILED_TAKES = (
-    "it takes only a chain of dense layers, 2-d convolutions, pooling, the usual activations and "
-    "dropout, with a built-in loss"
-)
-_FUSED_TAKES = (
-    "it takes only a chain of trainable dense layers, convolutions, max-pooling, ReLU, Tanh, "
-    "Sigmoid and dropout, with a built-in loss"
-)
+# Each thread of the kernels has a copy of the weights, and each graph one of those that are frozen.
+_MOST_TRAINED_BYTES, _MOST_FROZEN_BYTES = 2**28, 2**25
+# The kernels give a client one core, which is too little for steps that keep this many bytes.
+_HEAVY_STEP_BYTES, _CORES_FOR_A_HEAVY_STEP = 2**23, 4
+_CAPTURED_TRIAL_BYTES = 2**26
 
 
 @dataclass(frozen=True)
@@ -73,6 +72,9 @@ class Chooser:
     examples: SampleStore
     settings: ClientSettings
     dp_sgd: DPSGD | None = None
+    data: ClientData | None = None
+    cohort_size: int | None = None
+    """These two are the node's, where they are known."""
 
     def choose(self, name: BackendName | Literal["auto"]) -> BackendChoice:
         if name == "loop":
@@ -81,7 +83,9 @@ class Chooser:
             if isinstance(attempt := self._attempt(name), str):
                 raise InputError(f'runtime.backend: "{name}" cannot serve: {attempt}. Use "auto".')
             return attempt
-        attempt = self._attempt("compiled")
+        attempt = (
+            "it would leave cores idle" if self._needs_all_cores else self._attempt("compiled")
+        )
         if isinstance(attempt, str) and self._is_too_heavy and not self._obstacle_to_batching():
             return self._loop(_TOO_HEAVY)
         for slower in ("fused", "vmap"):
@@ -93,7 +97,7 @@ class Chooser:
         build, traits = partial(OffloadedBackend, accelerator=accelerator), self.model.traits
         repeats = traits.has_hashed_dropout or not traits.draws_random_numbers
         trial = replace(Trial.of_one_batch(self.model, self.examples), compares_training=repeats)
-        if reason := trial.disagreement(build, _SLACK_BETWEEN_DEVICES):
+        if reason := trial.disagreement(build, _SLACK_IN_FLOAT32):
             raise InputError(
                 f'runtime.device: the model cannot train on "{accelerator.type}": {reason}. '
                 'Set runtime.device = "cpu".'
@@ -128,77 +132,129 @@ class Chooser:
         is_heavy = self.model.traits.convolution_work > _HEAVY_CONVOLUTIONS
         return is_heavy and self.model.device.type == "cpu" and self.dp_sgd is None
 
+    @property
+    def _needs_all_cores(self) -> bool:
+        batch = _WIDEST_TRIAL if self.settings.batch_size == "full" else self.settings.batch_size
+        is_heavy = batch * self.model.traits.bytes_per_example > _HEAVY_STEP_BYTES
+        most = torch.get_num_threads() // _CORES_FOR_A_HEAVY_STEP
+        return is_heavy and self.cohort_size is not None and self.cohort_size <= most
+
     def _attempt(self, name: str) -> Attempt:
-        if obstacle := self._obstacle_to_batching():
-            return obstacle
-        assert isinstance(self.examples, Samples)
-        attempts = {"compiled": self._compiled, "fused": self._fused, "vmap": self._vmap}
-        return attempts[name](self.examples)
+        if self.settings.autocast:
+            return "autocast would round differently"
+        attempt = {"compiled": self._compiled, "fused": self._fused, "vmap": self._vmap}[name]
+        return (name != "compiled" and self._obstacle_to_batching()) or attempt()
 
     def _obstacle_to_batching(self) -> str | None:
         if not isinstance(self.examples, Samples):
             return "the inputs are not one tensor of one shape"
-        if isinstance(self.model.task, PositionClassification | PositionRegression):
+        if isinstance(self.model.task, PositionTask):
             return "a sample has a target for each position"
-        return "autocast would round differently" if self.settings.autocast else None
+        return None
 
-    def _compiled(self, examples: Samples) -> Attempt:
+    def _obstacle_to_repeating(self) -> str | None:
+        """What keeps one pass of the module from standing for many."""
+        traits = self.model.traits
+        if traits.draws_random_numbers and not traits.has_hashed_dropout:
+            return "the module draws random numbers, and each client needs its own seed"
+        if traits.side_effect:
+            return f"the module {traits.side_effect}"
+        if traits.unreached and self.settings.weight_decay and self.dp_sgd is None:
+            return f"weight decay must pass over '{traits.unreached[0]}', which gets no gradient"
+        return None
+
+    def _obstacle_to_capture(self) -> str | None:
+        traits, values = self.model.traits, list(self.model.with_loss.parameters())
+        if not self.examples.has_fixed_shapes:
+            return "the samples differ in shape"
+        if traits.may_branch:
+            return "the module reads the values of tensors, and so may branch on its data"
+        if unseen := traits.operations & {CUSTOM_FUNCTION, CHECKPOINTING}:
+            return f"the module has {min(unseen)}"
+        if self.model.layout.dtype not in (torch.float32, torch.float64):
+            return "the module is in half precision"
+        if sum(value.nbytes for value in values if not value.requires_grad) > _MOST_FROZEN_BYTES:
+            return f"the module has over {_MOST_FROZEN_BYTES // 2**20} MB of frozen weights"
+        if sum(value.nbytes for value in values) > _MOST_TRAINED_BYTES:
+            return f"the module has over {_MOST_TRAINED_BYTES // 2**20} MB of weights"
+        return self._obstacle_to_repeating()
+
+    def _compiled(self) -> Attempt:
         if self.dp_sgd is not None:
             return "its kernels do not clip each sample's gradient"
         if self.model.device.type != "cpu":
             return "it runs on a CPU, not on a GPU"
         if is_windows():
             return "its kernels are not made for Windows"
+        if obstacle := self._obstacle_to_capture():
+            return obstacle
         if self.model.with_loss not in _COMPILED:  # a server and a node in one process share it
-            _COMPILED[self.model.with_loss] = self._tried_kernels(examples)
-        return _COMPILED[self.model.with_loss]
+            _COMPILED[self.model.with_loss] = self._tried_kernels()
+        attempt = _COMPILED[self.model.with_loss]
+        if isinstance(attempt, str) or self.data is None:
+            return attempt
+        backend = attempt.build(self.model, self.settings)
+        assert isinstance(backend, CompiledBackend)
+        return backend.obstacle(self.data, Routine.TRAIN) or attempt
 
-    def _tried_kernels(self, examples: Samples) -> Attempt:
-        chain = chain_of(self.model, examples.inputs)
-        if not (chain and can_compile(chain, self.model)):
-            return _COMPILED_TAKES
-        target = Target.of_host()
-        build = tried = partial(CompiledBackend, chain=chain, target=target)
-        if self.model.layout.dtype != torch.float64:
-            # Only the trial needs float64 kernels, and narrow tiles compile in half the time.
-            tried = partial(build, target=replace(target, registers=8))
-        obstacle = Trial.of_two_clients(self.model, examples, _NARROWEST_TRIAL).disagreement(tried)
-        return obstacle or BackendChoice("compiled", "kernels for this processor", build)
+    def _tried_kernels(self) -> Attempt:
+        if isinstance(steps := self._steps(), str):
+            return steps
+        build = partial(CompiledBackend, compilers=Compilers(steps))
+        return self._tried("compiled", "kernels for this processor", build)
 
-    def _fused(self, examples: Samples) -> Attempt:
-        chain = chain_of(self.model, examples.inputs)
-        if not (chain and (layers := batched_layers(chain, self.model))):
-            return _FUSED_TAKES
-        if self.dp_sgd is not None:
-            return self._private("fused", partial(PrivateFused, chain=layers), examples)
-        build = partial(FusedBackend, chain=layers)
-        obstacle = Trial.of_two_clients(self.model, examples, _NARROWEST_TRIAL).disagreement(build)
-        return obstacle or BackendChoice(
-            "fused", "layers as batched products across clients", build
-        )
+    def _fused(self) -> Attempt:
+        if isinstance(steps := self._obstacle_to_capture() or self._steps(), str):
+            return steps
+        if self.dp_sgd is None:
+            return self._tried(
+                "fused", "one graph across clients", partial(FusedBackend, steps=steps)
+            )
+        if not self.model.task.per_example:
+            return "under DP-SGD it takes only the built-in losses"
+        return self._private("fused", partial(PrivateFused, steps=steps))
 
-    def _vmap(self, examples: Samples) -> Attempt:
-        traits, batch = self.model.traits, self.settings.batch_size
-        if traits.draws_random_numbers and not traits.has_hashed_dropout:
-            return "the module draws random numbers, and each client needs its own seed"
-        if traits.side_effect:
-            return f"the module {traits.side_effect}"
-        if unknown := sorted(traits.operations - EXACT_UNDER_VMAP):
+    def _steps(self) -> CapturedSteps | str:
+        made: list[CapturedSteps] = []
+        return failure(lambda: made.append(CapturedSteps(self.model, self.examples))) or made[0]
+
+    def _tried(self, name: BackendName, reason: str, build: BackendFactory) -> Attempt:
+        """A graph is of one precision, so the trial is in that. With the run's own size of batch,
+        if that is cheap, it makes the graphs that the run will use.
+        """
+        width = self._trial_width(_CAPTURED_TRIAL_BYTES)
+        settings = ClientSettings(batch_size=width)
+        trial = Trial.of_two_clients(self.model, self.examples, width, settings=settings)
+        return trial.disagreement(build, self._slack) or BackendChoice(name, reason, build)
+
+    @property
+    def _slack(self) -> float:
+        return _SLACK_IN_FLOAT32 if self.model.layout.dtype == torch.float32 else 1
+
+    def _trial_width(self, most_bytes: int) -> int:
+        affordable = min(_WIDEST_TRIAL, most_bytes // self.model.traits.bytes_per_example)
+        batch = affordable if self.settings.batch_size == "full" else self.settings.batch_size
+        return max(_NARROWEST_TRIAL, min(batch, affordable))
+
+    def _vmap(self) -> Attempt:
+        if obstacle := self._obstacle_to_repeating():
+            return obstacle
+        if unknown := sorted(self.model.traits.operations - EXACT_UNDER_VMAP):
             return f"it is not known to be exact for {abridge(unknown, 3)}"
         if self.dp_sgd is not None:
-            return self._private("vmap", partial(PrivateVmap), examples)
-        if traits.unreached and self.settings.weight_decay:
-            return f"weight decay must pass over '{traits.unreached[0]}', which gets no gradient"
-        affordable = min(_WIDEST_TRIAL, _TRIAL_BYTES // traits.bytes_per_example)
-        width = max(_NARROWEST_TRIAL, affordable if batch == "full" else min(batch, affordable))
-        obstacle = Trial.of_two_clients(self.model, examples, width).disagreement(VmapBackend)
-        return obstacle or BackendChoice("vmap", "batched across clients", VmapBackend)
+            return self._private("vmap", partial(PrivateVmap))
+        trial = Trial.of_two_clients(self.model, self.examples, self._trial_width(_TRIAL_BYTES))
+        return trial.disagreement(VmapBackend) or BackendChoice(
+            "vmap", "batched across clients", VmapBackend
+        )
 
-    def _private(self, name: BackendName, build: "partial[Any]", examples: Samples) -> Attempt:
+    def _private(self, name: BackendName, build: "partial[Any]") -> Attempt:
+        settings = ClientSettings(batch_size=2) if name == "fused" else None
         for mechanism in _PRIVATE_TRIALS:
             loop, lr = partial(PrivateLoop, mechanism=mechanism), 0.01 / min(1, mechanism.clip_norm)
-            trial = Trial.of_two_clients(self.model, examples, 2, loop, lr)
-            if obstacle := trial.disagreement(partial(build, mechanism=mechanism)):
+            trial = Trial.of_two_clients(self.model, self.examples, 2, loop, lr, settings)
+            slack = self._slack if settings else 1
+            if obstacle := trial.disagreement(partial(build, mechanism=mechanism), slack):
                 return obstacle
         reason = "DP-SGD, across clients and samples"
         return BackendChoice(name, reason, partial(build, mechanism=self.dp_sgd))

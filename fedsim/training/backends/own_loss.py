@@ -23,6 +23,7 @@ from fedsim.core.randomness import (
 from fedsim.data.samples import Collated
 from fedsim.training.backends.base import Backend
 from fedsim.training.backends.loop.backend import LoopBackend
+from fedsim.training.backends.stacked.gradients import dense
 from fedsim.training.backends.vmap.backend import VmapBackend
 from fedsim.training.backends.vmap.exact_operations import EXACT_UNDER_VMAP
 from fedsim.training.batch_loss import BatchLoss, Forward, LocalBatch, Runner
@@ -107,7 +108,8 @@ class _Batched(VmapBackend):
             weights = packing.stack(start[rows[places]], len(places))
             buffers = [buffer[rows[places]] for buffer in problem.buffers]
             few = batch.select(places, int(batch.counts.min()))
-            return packing.join(self.gradients(weights, buffers, few)[1], (len(places),))
+            _, parts = self.gradients(weights, buffers, few)
+            return packing.join(list(map(dense, parts)), (len(places),))
 
         if len(batch.counts) < 2:
             return "only one client trains"

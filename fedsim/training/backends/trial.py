@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fedsim.core.randomness import seeded
-from fedsim.data.samples import ClientData, Samples, SampleStore
+from fedsim.data.samples import ClientData, SampleStore
 from fedsim.training.backends.base import Backend
 from fedsim.training.backends.loop.backend import LoopBackend
 from fedsim.training.comparison import Results, failure, first_difference, named, named_buffers
@@ -45,23 +45,27 @@ class Trial:
     def of_two_clients(
         cls,
         model: Model,
-        examples: Samples,
+        examples: SampleStore,
         width: int,
         reference: BackendFactory = LoopBackend,
         lr: float | None = None,
+        settings: ClientSettings | None = None,
     ) -> "Trial":
         """At different, perturbed weights, each takes two batches of `width`, and one is short.
 
-        This is in float64, unless the module cannot run in it.
+        With `settings` it is in the model's precision. Otherwise it is in float64, which shows
+        smaller faults, unless the module cannot run in that.
         """
         owners = np.repeat([0, 1], [2 * width, width + (width + 1) // 2])
         samples = examples[np.arange(len(owners)) % len(examples)]
-        for dtype in dict.fromkeys([torch.float64, model.layout.dtype]):
-            converted = model.converted(dtype)
+        for dtype in dict.fromkeys([torch.float64] * (settings is None) + [model.layout.dtype]):
+            converted = model if dtype == model.layout.dtype else model.converted(dtype)
             with seeded(0, "probe", device=model.device):
                 start = perturbed(converted.read()[0].expand(2, -1))
             data = ClientData.from_owners(samples.cast(dtype), owners, 2)
-            trial = cls(converted, data, start, ClientSettings(batch_size=width), reference, lr)
+            trial = cls(
+                converted, data, start, settings or ClientSettings(batch_size=width), reference, lr
+            )
             if trial.expected:
                 break
         return trial

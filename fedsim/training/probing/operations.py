@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
@@ -18,6 +19,7 @@ NO_GRAD, AUTOCAST = "no_grad", "autocast"
 CUSTOM_FUNCTION = "a custom backward pass or a backward hook"
 COMPILED, CHECKPOINTING = "compiled code", "activation checkpointing"
 PADDED_EMBEDDING = "embedding with padding_idx"
+_OF_SHAPES = {"view", "reshape", "expand", "zeros", "ones", "new_zeros", "new_ones"}
 WEIGHTED_MEAN = "a mean loss with class weights"
 
 
@@ -62,6 +64,39 @@ class Operations(TorchFunctionMode):
         if value.grad_fn is None or isinstance(value.grad_fn, BackwardCFunction):
             return False
         return id(value) not in self._results or self._results[id(value)]() is not value
+
+
+class Calls(TorchFunctionMode):
+    """Notes the calls made in its block with their arguments, as far as a captured graph has them.
+
+    That is all but the values of the `known` tensors, and of what is computed from them.
+    """
+
+    def __init__(self, known: list[Tensor], with_shapes: bool) -> None:
+        super().__init__()
+        self.made: list[object] = []
+        self._known, self._with_shapes = {id(value): value for value in known}, with_shapes
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        result, kwargs = func(*args, **(kwargs or {})), kwargs or {}
+        if self._with_shapes or func.__name__ not in _OF_SHAPES:
+            self.made.append((func, self._noted(args), kwargs and self._noted([*kwargs.items()])))
+        for value in [result] if isinstance(result, Tensor) else output_tensors(result):
+            self._known[id(value)] = value
+        return result
+
+    def _noted(self, value: Any) -> object:
+        if isinstance(value, Tensor):
+            return None if id(value) in self._known else self._noted(value.numpy(force=True))
+        if isinstance(value, list | tuple):
+            return [self._noted(part) for part in value]
+        return value.tobytes() if isinstance(value, np.ndarray) else repr(value)
 
 
 class GeneratorStates(TorchFunctionMode):

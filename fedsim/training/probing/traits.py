@@ -10,6 +10,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
@@ -17,9 +18,9 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.module import _has_any_global_hook
 
 from fedsim.core.randomness import global_generator_states, seeded
-from fedsim.data.samples import Collated, SampleStore
+from fedsim.data.samples import Collated, SampleStore, Seeds
 from fedsim.training.copying import gradient_hooks
-from fedsim.training.dropout import HashedDropout
+from fedsim.training.dropout import HashedDropout, MaskKeys
 from fedsim.training.module_with_loss import ModuleWithLoss, name_of
 from fedsim.training.probing.attributes import attributes, changed
 from fedsim.training.probing.operations import (
@@ -50,6 +51,9 @@ class Traits:
     """All that it draws are dropout's masks in training, which `HashedDropout` then supplies."""
     mixes_examples: bool
     """An example's output is not known to be the same in any batch, so padding may change it."""
+    mixes_examples_in_evaluation: bool
+    runs_users_code: bool
+    """Its module or its loss is not made of PyTorch's and fedsim's own classes alone."""
     reads_batch_size: bool
     """The user's code looks at sizes, so it may treat a batch of any other size differently."""
     same_in_both_modes: bool
@@ -68,8 +72,12 @@ class Traits:
     """BatchNorm layers that see one value a channel from each example."""
     bytes_per_example: int
     """What a backward pass keeps for each example."""
+    widest_bytes: int
+    """The largest single tensor's part of that."""
     convolution_work: int
     """Multiplications in convolutions for each example."""
+    patch_values: int
+    """How many numbers their patches hold."""
     head: str | None = None
     """The dense or convolutional layer that it calls last."""
 
@@ -117,15 +125,22 @@ def find_traits(original: ModuleWithLoss, examples: SampleStore) -> Traits:
     evaluated = _run(probe, False, values, batch)
     passes = first, evaluated
     with seeded(0, "probe"):
-        pointwise_norms, convolution_work, head = _watch_layers(probe.train(), batch, size)
-        kept = _bytes_kept(probe, batch)
-        kept_for_half = _bytes_kept(probe, halves[0])
+        pointwise_norms, convolution_work, patches, head = _watch_layers(probe.train(), batch, size)
+        kept, arrays = _bytes_kept(probe, batch)
+        kept_for_half, halved = _bytes_kept(probe, halves[0])
         is_users = any(map(_is_users, probe.modules()))
         recomputes = is_users and _recomputes(probe, batch)
-        with HashedDropout(None) if first.draws else nullcontext():
-            independent = _treats_examples_alone(probe, batch, halves)
-        is_dropout = first.draws and not evaluated.draws and _draws_only_masks(probe, batch)
+        is_dropout = first.draws and not evaluated.draws and examples.has_fixed_shapes
+        is_dropout = is_dropout and _draws_only_masks(probe, batch)
         is_dropout = is_dropout and not _rewinds_the_generator(probe, batch)
+        # No shortcut takes samples of several shapes, so for them it need not be known.
+        may_be_cut = examples.has_fixed_shapes and not probe.task.call.returns_loss
+        independent = may_be_cut and _treats_examples_alone(probe, batch, halves, first.draws)
+        alone_in_evaluation = may_be_cut and not (evaluated.draws or evaluated.changed_tensors)
+        alone_in_evaluation &= not batch_statistics_layers(probe.eval())
+        alone_in_evaluation = alone_in_evaluation and _treats_examples_alone(
+            probe, batch, halves, False
+        )
     changes = list(dict.fromkeys(name for one in passes for name in one.changed_tensors))
     moved = [path for one in passes for path in changed(at_first, one.attributes)]
     own = {id(value) for part in probe.modules() for value in vars(part).values()}
@@ -144,6 +159,7 @@ def find_traits(original: ModuleWithLoss, examples: SampleStore) -> Traits:
     }
     normalises = bool(batch_statistics_layers(probe.train()))
     same_passes = (first.loss, first.operations) == (evaluated.loss, evaluated.operations)
+    growth = [(whole - part) // half for whole, part in zip(arrays, halved, strict=False)]
     names = frozenset(first.operations + evaluated.operations + [CHECKPOINTING] * recomputes)
     side_effect = next((effect for effect, found in effects.items() if found), None)
     # A pass that is repeated for the backward one would count its calls of dropout twice.
@@ -157,6 +173,8 @@ def find_traits(original: ModuleWithLoss, examples: SampleStore) -> Traits:
         draws_random_numbers=draws,
         has_hashed_dropout=is_dropout and is_seen_whole,
         mixes_examples=normalises or bool(changes) or not independent,
+        mixes_examples_in_evaluation=not alone_in_evaluation,
+        runs_users_code=is_users or probe.task.user_loss is not None,
         reads_batch_size=bool(names & _SIZE_READERS) and is_users,
         same_in_both_modes=same_passes and not (changes or draws),
         changed_tensors=tuple(name for name in changes if name not in trainable),
@@ -166,7 +184,9 @@ def find_traits(original: ModuleWithLoss, examples: SampleStore) -> Traits:
         foreign_leaves=frozenset(lasting - own),
         pointwise_norms=pointwise_norms,
         bytes_per_example=max((kept - kept_for_half) // half, examples.sample_bytes),
+        widest_bytes=max(1, examples.sample_bytes, *growth),
         convolution_work=convolution_work,
+        patch_values=patches,
         head=head,
     )
 
@@ -245,12 +265,13 @@ def _equal(one: Tensor, other: Tensor) -> bool:
 
 def _watch_layers(
     probe: ModuleWithLoss, batch: Collated, size: int
-) -> tuple[tuple[str, ...], int, str | None]:
+) -> tuple[tuple[str, ...], int, int, str | None]:
     module = probe.module
     kinds = _BatchNorm | nn.Conv1d | nn.Conv2d | nn.Conv3d | nn.Linear
     names = {layer: name for name, layer in module.named_modules() if isinstance(layer, kinds)}
     pointwise_norms: list[str] = []
     work: list[int] = []
+    patches: list[int] = []
     last: dict[str, str] = {}
 
     def watch(layer: Any, _: object, output: Tensor) -> None:
@@ -258,6 +279,7 @@ def _watch_layers(
             last["head"] = names[layer].partition(".lora_")[0]  # an adapter belongs to its layer
             if not isinstance(layer, nn.Linear):
                 work.append(output.numel() * layer.weight[0].numel())
+                patches.append(work[-1] // layer.out_channels * layer.groups)
         elif output.numel() == size * layer.num_features:
             pointwise_norms.append(names[layer])
 
@@ -266,19 +288,23 @@ def _watch_layers(
         probe.task.call(module, *batch.clone())
     for hook in hooks:
         hook.remove()
-    return tuple(pointwise_norms), sum(work) // size, last.get("head")
+    return tuple(pointwise_norms), sum(work) // size, sum(patches) // size, last.get("head")
 
 
-def _bytes_kept(probe: ModuleWithLoss, batch: Collated) -> int:
+def _bytes_kept(probe: ModuleWithLoss, batch: Collated) -> tuple[int, list[int]]:
+    """In all, and in each array."""
     sizes: list[int] = []
+    arrays: list[int] = []
 
     def measure(tensor: Tensor) -> Tensor:
         sizes.append(tensor.numel() * tensor.element_size())
+        # oneDNN keeps all the steps of a recurrent layer in one array of bytes.
+        arrays.append(0 if tensor.dtype == torch.uint8 else sizes[-1])
         return tensor.detach()
 
     with torch.autograd.graph.saved_tensors_hooks(measure, lambda tensor: tensor):
         probe(*batch.clone())
-    return sum(sizes)
+    return sum(sizes), arrays
 
 
 def _rewinds_the_generator(probe: ModuleWithLoss, batch: Collated) -> bool:
@@ -289,8 +315,6 @@ def _rewinds_the_generator(probe: ModuleWithLoss, batch: Collated) -> bool:
 
 
 def _draws_only_masks(probe: ModuleWithLoss, batch: Collated) -> bool:
-    if not isinstance(batch.inputs, Tensor):
-        return False  # no batched back end takes such a module, so PyTorch's own masks serve
     generators = global_generator_states()
     with HashedDropout(None):
         probe(*batch.clone())
@@ -307,13 +331,26 @@ def _recomputes(probe: ModuleWithLoss, batch: Collated) -> bool:
     return any(node.name().startswith("Checkpoint") for node in backward_graph(loss))
 
 
+class _HalfMasks(MaskKeys):
+    """Those of half a batch, if each example has its own run of places in the whole batch's."""
+
+    def __init__(self, seeds: Seeds, half: int) -> None:
+        super().__init__(seeds)
+        self._half = half
+
+    def masks(self, call: int, rate: float, shape: Sequence[int], like: Tensor) -> Tensor:
+        return super().masks(call, rate, (2, *shape), like)[:, self._half]
+
+
 def _treats_examples_alone(
-    probe: ModuleWithLoss, batch: Collated, halves: Sequence[Collated]
+    probe: ModuleWithLoss, batch: Collated, halves: Sequence[Collated], draws: bool
 ) -> bool:
     """Whether the first and the second half of a batch get the outputs that they would alone."""
-    if not isinstance(batch.inputs, Tensor) or probe.task.call.returns_loss:
-        return False  # no shortcut takes such a module, so it need not be known
-    outputs = (probe.task.call(probe.module, *each.clone()) for each in (batch, *halves))
+    outputs, seeds = [], np.zeros(1, np.uint64)
+    every_keys = MaskKeys(seeds), _HalfMasks(seeds, 0), _HalfMasks(seeds, 1)
+    for each, keys in zip((batch, *halves), every_keys, strict=True):
+        with HashedDropout(keys) if draws else nullcontext():
+            outputs.append(probe.task.call(probe.module, *each.clone()))
     whole, *parts = map(output_tensors, outputs)
     for together, *apart in zip(whole, *parts, strict=True):
         if not together.dim() or any(part.shape != together.chunk(2)[0].shape for part in apart):

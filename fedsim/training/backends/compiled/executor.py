@@ -5,8 +5,8 @@ import torch
 from torch import Tensor
 
 from fedsim.core.randomness import Integers
-from fedsim.training.backends.compiled.machine import Machine, addresses
-from fedsim.training.backends.compiled.network import Routine
+from fedsim.training.backends.compiled.compiler import Routine
+from fedsim.training.backends.compiled.machine import Machine, Slicing, addresses
 from fedsim.training.backends.compiled.program import JOB, Memory
 from fedsim.training.batches import StepSamples
 from fedsim.training.descent import Executor, Norms
@@ -23,8 +23,16 @@ class CompiledExecutor(Executor):
     """Between jobs, a client's weights wait in `result` and its optimiser's state in `moments`."""
 
     def __init__(
-        self, machine: Machine, settings: ClientSettings, run: LocalRun, problem: LocalProblem
+        self,
+        machine: Machine,
+        settings: ClientSettings,
+        run: LocalRun,
+        problem: LocalProblem,
+        slicings: dict[bool, Slicing],
     ) -> None:
+        """`slicings` are for training mode and for evaluation mode, as far as they are needed."""
+        self._slicings, self._own_buffers = slicings, problem.buffers
+        self._buffers = joined_buffers(problem.buffers, len(run.clients), machine.dtype)
         self._machine, self._settings, self._run = machine, settings, run
         self._penalty, self._rule = problem.terms.penalty, problem.rule
         self._starts = _by_rows(problem.start, (len(run.clients), machine.size))
@@ -77,6 +85,13 @@ class CompiledExecutor(Executor):
             self._result[unmoved] = self._starts[unmoved]
         return self._result
 
+    def return_buffers(self, buffers: Tensor | None = None) -> None:
+        """Write them to the problem's."""
+        sizes = [buffer[0].numel() for buffer in self._own_buffers]
+        parts = (self._buffers if buffers is None else buffers).split(sizes, dim=1) if sizes else []
+        for buffer, part in zip(self._own_buffers, parts, strict=True):
+            buffer.copy_(part.view(buffer.shape))
+
     def sum_of_changes(self, groups: int, keeps: bool) -> tuple[Tensor, Tensor, Tensor | None]:
         """One uncounted epoch on resident samples, which may be repeated.
 
@@ -86,12 +101,12 @@ class CompiledExecutor(Executor):
         rows = np.argsort(-run.steps, kind="stable")
         (selection,) = run.selections(rows, 0, int(run.steps.max()))
         jobs, results = self._jobs(rows, selection), self._new_rows() if keeps else None
-        jobs["sum"], jobs["weight"] = (
-            addresses(sums, np.arange(len(rows)) % groups),
-            run.sizes[rows],
-        )
+        sizes, buffers = sums.new_tensor(run.sizes[:, None]), torch.empty_like(self._buffers)
+        jobs["sum"] = addresses(sums, np.arange(len(rows)) % groups)
+        jobs["weight"], jobs["buffers_out"] = addresses(sizes, rows), addresses(buffers, rows)
         jobs["result"] = 0 if results is None else addresses(results, rows)
-        self._machine.run(Routine.TRAIN, jobs, groups)
+        self._machine.run(Routine.TRAIN, jobs, self._slicings[True], groups)
+        self.return_buffers(buffers)
         return sums.sum(dim=0), torch.from_numpy(jobs["loss"][np.argsort(rows)]), results
 
     def gradient(self) -> Tensor:
@@ -103,7 +118,8 @@ class CompiledExecutor(Executor):
         """One step, along what the rule makes of the batches' gradients."""
         places, work = np.arange(len(rows)), self._run.work
         prepared = self._jobs(rows, selection)
-        prepared["offset"] = 0
+        before = self._buffers[rows]
+        prepared["offset"], prepared["buffers_in"] = 0, addresses(before, places)
 
         def differentiate(at: Tensor, is_first: bool) -> Tensor:
             at, gradients, jobs = _by_rows(at, at.shape), at.new_empty(at.shape), prepared.copy()
@@ -111,7 +127,8 @@ class CompiledExecutor(Executor):
                 addresses(at, places),
                 addresses(gradients, places),
             )
-            self._machine.run(Routine.GRADIENT, jobs)
+            jobs["buffers_out"] *= is_first
+            self._machine.run(Routine.GRADIENT, jobs, self._slicings[True])
             if is_first:
                 work.loss_sum.numpy()[rows] += jobs["loss"]
             return gradients
@@ -138,7 +155,7 @@ class CompiledExecutor(Executor):
             kept = addresses(self._moments, rows)
             jobs["moments_in"] = kept * (self._taken[rows] > 0)
             jobs["moments_out"] = kept * (self._taken[rows] + steps < self._run.steps[rows])
-        self._machine.run(routine, jobs)
+        self._machine.run(routine, jobs, self._slicings[True])
         self._taken[rows] += steps
 
     def _differentiate(self, rows: Integers, keeps: bool) -> tuple[Memory, Tensor]:
@@ -146,15 +163,18 @@ class CompiledExecutor(Executor):
         run, gradients = self._run, self._new_rows()
         rows = rows[np.argsort(-run.sizes[rows], kind="stable")]
         last, done = np.zeros(len(gradients), JOB), 0
-        for selection in run.full_selections(rows, self._machine.slice):
+        slicing = self._slicings[False]
+        for selection in run.full_selections(rows, slicing.size):
             own = rows[: len(selection.counts)]
             jobs = self._jobs(own, selection)
             kept, sizes = addresses(gradients, own), run.sizes[own]
-            jobs["training"], jobs["width"], jobs["remaining"] = 0, sizes, sizes
-            jobs["slice"], jobs["loss"] = self._machine.slice, last["loss"][own]
+            jobs["buffers_out"], jobs["width"], jobs["remaining"] = 0, sizes, sizes
+            jobs["loss"] = last["loss"][own]
+            if self._machine.compiler.steps.model.task.sums_loss:  # see `Backend.slice_shares`
+                jobs["slice_weight"] = np.minimum(self._settings.batch_sizes(sizes), sizes) / sizes
             jobs["gradient_in"], jobs["accumulates"] = kept * (done > 0), done > 0
             jobs["gradient_out"] = kept * (keeps | (done + selection.counts < sizes))
-            self._machine.run(Routine.DIFFERENTIATE, jobs)
+            self._machine.run(Routine.DIFFERENTIATE, jobs, slicing)
             last[own], done = jobs, done + selection.counts[0]
         return last, gradients
 
@@ -166,7 +186,7 @@ class CompiledExecutor(Executor):
             has_moved, *(addresses(t, rows) for t in (self._result, self._starts))
         )
         jobs["step"], jobs["curvature"] = self._taken[rows], self._curvature[rows]
-        jobs["training"], jobs["slice"] = 1, self._machine.capacity
+        jobs["buffers_in"] = jobs["buffers_out"] = addresses(self._buffers, rows)
         jobs["minus_lr"], jobs["width"] = -self._run.lr, self._run.width
         if self._penalty is not None:
             with torch.enable_grad():
@@ -176,9 +196,9 @@ class CompiledExecutor(Executor):
         if offset is not None:
             jobs["offset"] = addresses(offset, rows)
         if selection is not None:
-            if not self._run.batcher.is_resident:  # those were checked before the run
-                self._machine.require_known_labels(selection.targets)
-            inputs = self._machine.checked(selection.inputs), selection.targets.contiguous()
+            inputs = [
+                self._machine.checked(n, getattr(selection, n)) for n in ("inputs", "targets")
+            ]
             jobs["inputs"], jobs["targets"] = (values.data_ptr() for values in inputs)
             jobs["rows"] = addresses(torch.from_numpy(selection.rows), np.arange(len(rows)))
             jobs["samples"] = jobs["remaining"] = selection.counts
@@ -188,6 +208,12 @@ class CompiledExecutor(Executor):
 
     def _new_rows(self) -> Tensor:
         return self._starts.new_empty(self._starts.shape)
+
+
+def joined_buffers(buffers: list[Tensor], clients: int, dtype: torch.dtype) -> Tensor:
+    """As the kernels take them: `[clients, B]` of reals."""
+    parts = [buffer.reshape(clients, -1).to(dtype) for buffer in buffers]
+    return torch.cat([torch.empty(clients, 0, dtype=dtype), *parts], dim=1)
 
 
 def _as_slice(rows: Integers) -> slice | Integers:

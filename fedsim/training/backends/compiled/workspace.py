@@ -1,137 +1,104 @@
-"""One thread's memory: a client's weights, and the activations of a slice of its batch.
+"""What a thread keeps between slices: a client's weights and state, and the graphs' constants.
 
-Whatever the lanes run along is padded with zeros to whole vectors.
+All of it has fixed places from zero upward, so threads share their programs. The numbers that a
+program needs only while it runs lie below zero.
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterable
 
 import numpy as np
+from torch import Tensor, nn
 
-from fedsim.training.backends.compiled.kernels import memory
-from fedsim.training.backends.compiled.program import Field, KernelCall, Memory
-from fedsim.training.backends.compiled.views import Outside, aligned_zeros, copy
-from fedsim.training.layout import Packing
+from fedsim.training.backends.compiled.llvm.target import Target
+from fedsim.training.backends.compiled.program import Buffer, Memory
+from fedsim.training.graphs.views import Shape, View
+from fedsim.training.model import Model
 
 # Rows that lie a multiple of this apart compete for the same few places in the cache.
 _ALIASING_BYTES, _LINE_BYTES = 1024, 64
 
 
-@dataclass(frozen=True)
 class Workspace:
-    dtype: np.dtype[np.floating]
-    lanes: int
-    capacity: int
-    """The most samples that it holds."""
+    def __init__(self, model: Model, trained: frozenset[str], target: Target) -> None:
+        self.dtype = np.dtype(f"f{model.layout.dtype.itemsize}")
+        self.line = _LINE_BYTES // self.dtype.itemsize
+        self.lanes, self.registers = (
+            target.vector_bits // 8 // self.dtype.itemsize,
+            target.registers,
+        )
+        self.above = self.below = 0
+        self._constants: dict[tuple[Shape, bytes], View] = {}
+        self.flag, self.weight, self.rate = (self._fixed(()) for _ in range(3))
+        """Whether an index was out of range; the weight of the slice's loss; minus the rate."""
+        self.step = self._fixed((4,))
+        """Two integers: the step's seed, and the place in it of the slice's first sample."""
+        layout = model.layout
+        kinds = nn.modules.conv._ConvNd
+        filters = {id(part.weight) for part in model.module.modules() if isinstance(part, kinds)}
+        stored, end, self.trained_size = {}, 0, 0
+        for name in sorted(layout.parameters.names, key=lambda name: name not in trained):
+            tensor = model.with_loss.tensor(name)
+            view, size = self._laid_out(tuple(tensor.shape), id(tensor) in filters)
+            stored[name], end = view._replace(offset=end), end + self.whole_lines(size)
+            self.trained_size = end if name in trained else self.trained_size
+        stored = {name: stored[name] for name in layout.parameters.names}
+        self.weights, self.gradient, self.offset = (self._parameters(stored, end) for _ in range(3))
+        """Those that are trained come first. Padding is zero."""
+        self.moments = self._fixed((2 * self.trained_size,))
+        self.buffers = {
+            n: self._fixed(tuple(model.with_loss.tensor(n).shape)) for n in layout.buffer_names
+        }
 
-    def zeros(self, *shape: int) -> Memory:
-        return aligned_zeros(shape, self.dtype)
+    def whole_lines(self, count: int) -> int:
+        return -(-count // self.line) * self.line
 
-    def whole_vectors(self, count: int) -> int:
-        return -(-count // self.lanes) * self.lanes
+    def flat(self, parameters: dict[str, View]) -> View:
+        """The trained ones, end to end."""
+        return View.whole(next(iter(parameters.values())).base, (self.trained_size,))
 
-    def pitch(self, count: int) -> int:
-        """How far apart rows of so many numbers lie."""
-        padded, size = self.whole_vectors(count), self.dtype.itemsize
-        return padded + (_LINE_BYTES // size if padded * size % _ALIASING_BYTES == 0 else 0)
+    def constant(self, values: Tensor | Memory) -> View:
+        numbers = np.asarray(values.double() if isinstance(values, Tensor) else values, self.dtype)
+        key = numbers.shape, numbers.tobytes()
+        if key not in self._constants:
+            self._constants[key] = self._fixed(numbers.shape)
+        return self._constants[key]
 
-    def stored_shape(self, shape: tuple[int, ...]) -> tuple[int, int]:
-        """A parameter is a matrix: `[outputs, inputs]`, a row of biases or `[patch, filters]`."""
-        if len(shape) == 2:
-            return shape[0], self.pitch(shape[1])
-        return math.prod(shape[1:]), self.pitch(shape[0])
+    def allocated(self) -> tuple[Memory, int]:
+        """Memory for one thread, and the address of its place zero."""
+        raw = np.zeros(self.below + self.above + self.line, self.dtype)
+        zero = self.below + -raw.ctypes.data % _LINE_BYTES // self.dtype.itemsize
+        for (_, content), view in list(self._constants.items()):
+            raw[zero + view.base.place :][: view.size] = np.frombuffer(content, self.dtype)
+        return raw, raw.ctypes.data + zero * self.dtype.itemsize
 
-    def activations(self, shape: tuple[int, ...], is_flat: bool, has_errors: bool) -> "Activations":
-        stored = (self.pitch(math.prod(shape)),) if is_flat else (*shape[1:], self.pitch(shape[0]))
-        errors = self.zeros(self.capacity, *stored) if has_errors else None
-        return Activations(shape, self.zeros(self.capacity, *stored), errors)
+    def _fixed(self, shape: Shape) -> View:
+        """With a line to spare, since a vector may be read past its end."""
+        buffer = Buffer(math.prod(shape), self.above)
+        self.above += self.whole_lines(buffer.size) + self.line
+        return View.whole(buffer, shape)
 
+    def _parameters(self, stored: dict[str, View], size: int) -> dict[str, View]:
+        buffer = self._fixed((size,)).base
+        return {name: view._replace(base=buffer) for name, view in stored.items()}
 
-def parameter_view(stored: Memory, shape: tuple[int, ...]) -> Memory:
-    """A stored parameter in PyTorch's shape."""
-    if len(shape) == 2:
-        return stored[:, : shape[1]]
-    if len(shape) == 1:
-        return stored[0, : shape[0]]
-    filters, channels, *window = shape
-    return stored.reshape(*window, channels, -1)[..., :filters].transpose(3, 2, 0, 1)
-
-
-class Parameters:
-    """A number for each parameter, stored end to end: weights, or their gradient.
-
-    Those that are `trained` come first, and `flat` holds only them.
-    """
-
-    def __init__(self, space: Workspace, packing: Packing, trained: frozenset[str]) -> None:
-        self._shapes = dict(zip(packing.names, map(tuple, packing.shapes), strict=True))
-        self._trained, names = trained, sorted(packing.names, key=lambda name: name not in trained)
-        shapes = [space.stored_shape(self._shapes[name]) for name in names]
-        ends = np.cumsum([math.prod(shape) for shape in shapes])
-        whole = space.zeros(int(ends[-1]))
-        self.flat = whole[: ends[len(trained) - 1]]
-        parts = zip(names, np.split(whole, ends[:-1]), shapes, strict=True)
-        self.stored = {name: part.reshape(shape) for name, part, shape in parts}
-
-    def load(self, field: str, trained_only: bool = False) -> list[KernelCall]:
-        """From the vector at the job's `field`, if there is one."""
-        pairs = zip(self._shapes, self._pairs(field), strict=True)
-        wanted = (pair for name, pair in pairs if name in self._trained or not trained_only)
-        return [copy(own, outside).when(field) for own, outside in wanted]
-
-    def store(self, field: str) -> list[KernelCall]:
-        return [copy(outside, own).when(field) for own, outside in self._pairs(field)]
-
-    def add_change(self) -> list[KernelCall]:
-        """To the job's sum, if it has one."""
-        calls = []
-        for (own, total), (_, start) in zip(self._pairs("sum"), self._pairs("start"), strict=True):
-            arguments = *copy(total, own).arguments, start.address, Field("weight")
-            calls.append(memory.add_change(*arguments).when("sum"))
-        return calls
-
-    def padded(self) -> list[Memory]:
-        return [v for name, v in self.stored.items() if v.size > math.prod(self._shapes[name])]
-
-    def _pairs(self, field: str) -> list[tuple[Memory, Outside]]:
-        pairs, address = [], Field(field)
-        for name, shape in self._shapes.items():
-            pairs.append((parameter_view(self.stored[name], shape), Outside(address)))
-            address += math.prod(shape) * self.flat.itemsize
-        return pairs
+    def _laid_out(self, shape: Shape, is_filter: bool) -> tuple[View, int]:
+        """Rows begin at whole vectors. A convolution's weight is `[*size, channels, filters]`."""
+        order = [*range(2, len(shape)), 1, 0] if is_filter else list(range(len(shape)))
+        if len(shape) < 2 or 4 * shape[order[-1]] < self.lanes:
+            whole = View.whole(None, [shape[axis] for axis in order])
+            return whole.unpermute(order), whole.size
+        *rows, length = (shape[axis] for axis in order)
+        pitch = -(-length // self.lanes) * self.lanes
+        pitch += self.line if pitch * self.dtype.itemsize % _ALIASING_BYTES == 0 else 0
+        whole = View.whole(None, (*rows, pitch))
+        return whole.narrow(-1, 0, length).unpermute(order), whole.size
 
 
-@dataclass(frozen=True)
-class Activations:
-    """What passes between two layers: `[samples, features]`, or `[samples, y, x, channels]`.
-
-    An image may be stored either way. Its features are then in PyTorch's order.
-    """
-
-    shape: tuple[int, ...]
-    """That of one sample in PyTorch."""
-    values: Memory
-    errors: Memory | None
-    """The loss's gradient in the values, if a trained layer comes before them."""
-
-    @property
-    def is_flat(self) -> bool:
-        return self.values.ndim == 2
-
-    @property
-    def pitch(self) -> int:
-        return int(self.values.shape[-1])
-
-    @property
-    def features(self) -> int:
-        """How many numbers of a row are real."""
-        return math.prod(self.shape) if self.is_flat else self.shape[0]
-
-    @property
-    def rows_per_sample(self) -> int:
-        return math.prod(self.values.shape[1:-1])
-
-    def view(self, stored: Memory) -> Memory:
-        """The values or the errors in PyTorch's shape."""
-        real = stored[..., : self.features]
-        return real.reshape(-1, *self.shape) if self.is_flat else real.transpose(0, 3, 1, 2)
+def outside(field: str, views: Iterable[View]) -> list[View]:
+    """Their like, laid end to end in PyTorch's order at the address in this field of the job."""
+    buffer, found, offset = Buffer(0, 0, field), [], 0
+    for view in views:
+        found.append(View.whole(buffer, view.shape)._replace(offset=offset))
+        offset += view.size
+    return found

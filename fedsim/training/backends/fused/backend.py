@@ -1,113 +1,131 @@
-"""Backpropagation through a chain of layers, written as batched matrix products."""
+"""A captured step for a stack of clients."""
 
-from typing import Any
+import math
+from dataclasses import replace
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn import functional
 
-from fedsim.training.backends.chains import DROPOUT, Link, pair
-from fedsim.training.backends.fused import layers
-from fedsim.training.backends.fused.layers import Layer
+from fedsim.training.backends.fused.evaluation import Evaluation
 from fedsim.training.backends.stacked.backend import StackedBackend
-from fedsim.training.backends.stacked.gradients import Gradient
+from fedsim.training.backends.stacked.gradients import Gradient, Product
 from fedsim.training.batches import Batch
+from fedsim.training.graphs.capture import Graph
+from fedsim.training.graphs.nodes import Node, is_state, is_whole
+from fedsim.training.graphs.steps import CapturedSteps
+from fedsim.training.graphs.views import View
+from fedsim.training.local_run import LocalProblem, LocalRun
 from fedsim.training.model import Model
 from fedsim.training.settings import ClientSettings
-from fedsim.training.tasks import Task
 
-_aten = torch.ops.aten
-_RELU = layers.Activation(
-    torch.relu, lambda error, y: _aten.threshold_backward.default(error, y, 0)
-)
-_ACTIVATIONS = {
-    nn.ReLU: _RELU,
-    nn.Tanh: layers.Activation(torch.tanh, _aten.tanh_backward.default),
-    nn.Sigmoid: layers.Activation(torch.sigmoid, _aten.sigmoid_backward.default),
-}
+# A short batch is padded to a width with so many significant bits, so that few need a graph.
+_BITS_OF_A_WIDTH = 3
 
 
 class FusedBackend(StackedBackend):
-    def __init__(self, model: Model, settings: ClientSettings, chain: list[Layer]) -> None:
+    def __init__(self, model: Model, settings: ClientSettings, steps: CapturedSteps) -> None:
         super().__init__(model, settings)
-        self._chain = chain
+        self._steps, self._trained = steps, frozenset(model.layout.parameters.names)
 
     @property
     def example_bytes(self) -> int:
-        return example_bytes(self._chain, self.model)
+        return example_bytes(self._steps)
 
-    def gradients(
+    def descend(self, run: LocalRun, problem: LocalProblem) -> Tensor:
+        for training in (True, False)[: 1 + (problem.tolerance is not None)]:
+            self._steps.refresh(training)
+        return super().descend(run, problem)
+
+    def gradient(self, run: LocalRun, problem: LocalProblem) -> Tensor:
+        self._steps.refresh(False)
+        return super().gradient(run, problem)
+
+    def can_pad(self, batch: Batch) -> bool:
+        sizes = [*np.unique(batch.counts), self._width(batch)]
+        return self.model.task.per_example and self._steps.may_cut(batch.training, sizes)
+
+    def gradients_at_once(
         self, weights: list[Tensor], buffers: list[Tensor], batch: Batch
     ) -> tuple[Tensor, list[Gradient]]:
-        losses, signals = backpropagate(self._chain, self.model.task, weights, batch)
-        return losses, [layer.gradient(error, kept) for layer, error, kept in signals]
+        layout, is_padded = self.model.layout, self.can_pad(batch)
+        batch = _widened(batch, self._width(batch)) if is_padded else batch
+        graph = self._steps.gradient(
+            batch.inputs.shape[1], batch.training, self._trained, is_padded
+        )
+        products = {
+            name: node
+            for name, node in lone_products(graph).items()
+            if sorted(node.shape[1:]) == sorted(graph.gradients[name].shape)
+            and len(node.shape) == 3
+        }
+        values = evaluated(graph, self.model, [*weights, *buffers], batch, set(products.values()))
+        gradients: list[Gradient] = []
+        for name, weight in zip(layout.parameters.names, weights, strict=True):
+            if name in products:
+                left, right = (
+                    side[:, 0].expand(len(weight), -1, -1)
+                    for side in values.operands(products[name])
+                )
+                is_turned = _is_turned(graph.gradients[name])
+                gradients.append(Product(right.mT, left.mT) if is_turned else Product(left, right))
+            elif name in graph.gradients:
+                found, view = values.read(graph.gradients[name]), graph.gradients[name]
+                gradients.append((found.clone() if is_state(view) else found).expand_as(weight))
+            else:
+                gradients.append(torch.zeros_like(weight))
+        renewed = {name: values.read(view).clone() for name, view in graph.buffers.items()}
+        for name, buffer in zip(layout.buffer_names, buffers, strict=True):
+            if name in renewed:
+                buffer.copy_(renewed[name])
+        return values.read(graph.result).clone().expand(len(batch.counts)), gradients
+
+    def _width(self, batch: Batch) -> int:
+        width, usual = batch.inputs.shape[1], self.settings.batch_size
+        step = 2 ** max(0, width.bit_length() - _BITS_OF_A_WIDTH)
+        rounded = math.ceil(width / step) * step
+        return min(rounded, usual) if usual != "full" and width <= usual else rounded
 
 
-def example_bytes(chain: list[Layer], model: Model) -> int:
-    extra = sum(layer.extra_values for layer in chain) * model.layout.dtype.itemsize
-    return model.traits.bytes_per_example + extra
+def evaluated(
+    graph: Graph, model: Model, state: list[Tensor], batch: Batch, left_out: set[Node]
+) -> Evaluation:
+    """`state` has the parameters and buffers."""
+    names = model.layout.parameters.names + model.layout.buffer_names
+    given = {(name, True): values for name, values in zip(names, state, strict=True)}
+    given |= {(name, False): getattr(batch, name) for name in ("inputs", "targets", "shares")}
+    given["weight", False] = batch.shares.new_ones([1] * (batch.shares.dim() - 1))
+    return Evaluation(graph, given, batch.keys, left_out)
 
 
-def backpropagate(
-    chain: list[Layer], task: Task, weights: list[Tensor], batch: Batch
-) -> tuple[Tensor, list[tuple[Layer, Tensor, Any]]]:
-    """The losses and, for each weight, its layer with the arguments of `Layer.gradient`."""
-    takes_images, remaining = chain[0].takes_images, iter(weights)
-    values = batch.inputs.permute(0, 2, 3, 4, 1) if takes_images else batch.inputs.flatten(2)
-    trail: list[tuple[Layer, Any, Any]] = []
-    for layer in chain:
-        weight = next(remaining) if layer.weights else None
-        weight = layer.masks_for(batch) if isinstance(layer, layers.Dropout) else weight
-        values, kept = layer.forward(values, weight)
-        trail.append((layer, kept, weight))
-    losses, error = task.losses_and_errors(values, batch.targets, batch.shares)
-    signals = []
-    for layer, kept, weight in reversed(trail):
-        signals += [(layer, error, kept)] if layer.weights else []
-        if len(signals) == len(weights):
-            break
-        error = layer.backward(error, kept, weight)
-    return losses, signals[::-1]
+def lone_products(graph: Graph) -> dict[str, Node]:
+    """The gradients that are one product of two matrices, neither of which is a weight."""
+    return {
+        name: node
+        for name, view in graph.gradients.items()
+        if (node := view.base).op == "product" and node.shape[0] == 1
+        if graph.uses[node] == 1 and is_whole(view) and not any(map(is_state, node.inputs))
+    }
 
 
-def batched_layers(links: list[Link], model: Model) -> list[Layer] | None:
-    """The chain as this back end's layers, if it has them all and every parameter is trained."""
-    if (
-        tuple(name for link in links for name in link.names.values())
-        != model.layout.parameters.names
-    ):
-        return None
-    chain: list[Layer] = []
-    for link in links:
-        module: Any = link.layer
-        kind, on_images = type(module), len(link.before) == 3
-        bias = [layers.Bias()] if "bias" in link.names else []
-        if kind is nn.Flatten and len(link.after) == 1:
-            chain += [layers.ImagesToRows()] if chain and on_images else []
-        elif kind is nn.Linear and len(link.before) == 1:
-            chain += [layers.Dense(), *bias]
-        elif kind is nn.Conv2d and on_images and _is_plain(module):
-            patches = module.weight[0].numel() * link.after[1] * link.after[2]
-            stride, padding = pair(module.stride), pair(module.padding)
-            chain += [layers.Convolution(stride, padding, 2 * patches), *bias]  # and their errors
-        elif kind is nn.MaxPool2d and chain and on_images:
-            sizes = module.kernel_size, module.stride, module.padding, module.dilation
-            size, stride, padding, dilation = map(pair, sizes)
-            # A bias and a ReLU keep a window's order, so they can follow it, on fewer numbers.
-            place = len(chain)
-            while chain[place - 1] is _RELU or isinstance(chain[place - 1], layers.Bias):
-                place -= 1
-            chain.insert(place, layers.MaxPool((size, stride, padding, dilation, module.ceil_mode)))
-        elif kind in _ACTIVATIONS and chain:
-            chain.append(_ACTIVATIONS[kind])
-        elif kind in DROPOUT and (chain or not on_images):
-            call = sum(isinstance(layer, layers.Dropout) for layer in chain)
-            shape = (link.before[0], 1, 1) if kind is nn.Dropout2d else link.before
-            chain.append(layers.Dropout(call, module.p, shape))
-        else:
-            return None
-    return chain
+def example_bytes(steps: CapturedSteps) -> int:
+    """With the unfolded patches of convolutions, and their errors."""
+    traits, itemsize = steps.model.traits, steps.model.layout.dtype.itemsize
+    return traits.bytes_per_example + 2 * traits.patch_values * itemsize
 
 
-def _is_plain(layer: nn.Conv2d) -> bool:
-    simple = (layer.groups, layer.dilation, layer.padding_mode) == (1, (1, 1), "zeros")
-    return simple and not isinstance(layer.padding, str)
+def _is_turned(gradient: View) -> bool:
+    return gradient.shape != gradient.base.shape[1:] or not gradient.is_contiguous
+
+
+def _widened(batch: Batch, width: int) -> Batch:
+    """With the last example repeated, and without a share."""
+    if not (more := width - batch.inputs.shape[1]):
+        return batch
+    inputs, targets = (
+        torch.cat([values, values[:, -1:].expand(-1, more, *values.shape[2:])], dim=1)
+        for values in (batch.inputs, batch.targets)
+    )
+    shares = functional.pad(batch.shares, (0, more))
+    return replace(batch, inputs=inputs, targets=targets, shares=shares)

@@ -4,18 +4,20 @@ from abc import abstractmethod
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from fedsim.core.accelerators import uploaded
+from fedsim.core.randomness import Integers
 from fedsim.training.backends.base import Backend
 from fedsim.training.backends.stacked.executor import StackedExecutor
-from fedsim.training.backends.stacked.gradients import Gradient
+from fedsim.training.backends.stacked.gradients import Gradient, dense
 from fedsim.training.batches import Batch
 from fedsim.training.descent import drive
 from fedsim.training.local_run import LocalProblem, LocalRun
 
 
 class StackedBackend(Backend):
-    @abstractmethod
     def gradients(
         self, weights: list[Tensor], buffers: list[Tensor], batch: Batch
     ) -> tuple[Tensor, Sequence[Gradient]]:
@@ -23,6 +25,36 @@ class StackedBackend(Backend):
 
         Every tensor has a leading client axis. `buffers` are updated in place.
         """
+        groups = self.groups(batch)
+        if not (len(groups) > 1 or (groups and batch.is_padded)):
+            return self.gradients_at_once(weights, buffers, batch)
+        losses = weights[0].new_empty(len(batch.counts))
+        gradients = [torch.empty_like(weight) for weight in weights]
+        for rows in groups:
+            group = batch.select(rows, int(batch.counts[rows[0]]))
+            index = uploaded(rows, losses.device)
+            own_buffers = [buffer[index] for buffer in buffers]
+            loss, parts = self.gradients_at_once([w[index] for w in weights], own_buffers, group)
+            found = [loss, *map(dense, parts), *own_buffers]
+            for whole, part in zip([losses, *gradients, *buffers], found, strict=True):
+                whole[index] = part.to(whole.dtype)
+        return losses, gradients
+
+    @abstractmethod
+    def gradients_at_once(
+        self, weights: list[Tensor], buffers: list[Tensor], batch: Batch
+    ) -> tuple[Tensor, Sequence[Gradient]]:
+        """The same, for one of the `groups`."""
+
+    def groups(self, batch: Batch) -> list[Integers]:
+        """The clients that must run apart from the others, and without padding, if any must."""
+        if not batch.is_padded or self.can_pad(batch):
+            return []
+        return [np.flatnonzero(batch.counts == count) for count in np.unique(batch.counts)]
+
+    def can_pad(self, batch: Batch) -> bool:
+        """No mask can hide padding from BatchNorm or a batch-mean loss."""
+        return self.model.is_separable
 
     def descend(self, run: LocalRun, problem: LocalProblem) -> Tensor:
         executor, rows = StackedExecutor(self, run, problem), np.arange(len(run.clients))

@@ -4,14 +4,11 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
-from fedsim.core.accelerators import uploaded
-from fedsim.core.randomness import Integers
 from fedsim.training.backends.stacked.backend import StackedBackend
 from fedsim.training.batches import Batch
 from fedsim.training.model import Model
@@ -31,12 +28,9 @@ class VmapBackend(StackedBackend):
     def process_settings(self) -> AbstractContextManager[object]:
         return batchable_attention()
 
-    def gradients(
+    def gradients_at_once(
         self, weights: list[Tensor], buffers: list[Tensor], batch: Batch
     ) -> tuple[Tensor, list[Tensor]]:
-        groups = self.groups(batch)
-        if len(groups) > 1 or (groups and batch.is_padded):
-            return self._in_groups(groups, weights, buffers, batch)
         arguments = [batch.inputs, batch.targets, *[batch.shares] * batch.is_padded]
         self.model.set_mode(batch.training, batch.inputs.shape[1])
         leaves = [weight.detach().requires_grad_() for weight in weights]
@@ -68,31 +62,6 @@ class VmapBackend(StackedBackend):
     ) -> tuple[Tensor, list[Tensor]]:
         """The loss of the client at this `place` of the batch, and its buffers afterwards."""
         return self.model.loss(weights, buffers, *samples)
-
-    def groups(self, batch: Batch) -> list[Integers]:
-        """The clients that must run apart from the others, and without padding, if any must.
-
-        No mask can hide padding from BatchNorm or a batch-mean loss.
-        """
-        if self.model.is_separable or not batch.is_padded:
-            return []
-        return [np.flatnonzero(batch.counts == count) for count in np.unique(batch.counts)]
-
-    def _in_groups(
-        self, groups: list[Integers], weights: list[Tensor], buffers: list[Tensor], batch: Batch
-    ) -> tuple[Tensor, list[Tensor]]:
-        losses = weights[0].new_empty(len(batch.counts))
-        gradients = [torch.empty_like(weight) for weight in weights]
-        for rows in groups:
-            group = batch.select(rows, int(batch.counts[rows[0]]))
-            index = uploaded(rows, losses.device)
-            own_buffers = [buffer[index] for buffer in buffers]
-            loss, parts = self.gradients([weight[index] for weight in weights], own_buffers, group)
-            for whole, part in zip(
-                [losses, *gradients, *buffers], [loss, *parts, *own_buffers], strict=True
-            ):
-                whole[index] = part.to(whole.dtype)
-        return losses, gradients
 
 
 class _FixedPaddingRows(TorchFunctionMode):

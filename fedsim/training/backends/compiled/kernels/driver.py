@@ -19,12 +19,12 @@ def drive(
     count: Value,
     groups: Value,
     taken: Integers,
+    workspace: Value,
     begin: Integers,
-    each_slice: Integers,
     each_step: Integers,
     end: Integers,
 ) -> None:
-    """Threads take groups of jobs by the counter `taken`. Each has programs of its own.
+    """Threads take groups of jobs by the counter `taken`. Each has a workspace of its own.
 
     A group holds the jobs whose numbers are equal modulo `groups`, and they run in turn.
     """
@@ -32,12 +32,13 @@ def drive(
         group = taken.take_next()
         for index in k.range(k.where(group < groups, group, count), count, groups):
             job = jobs + index * len(PLACES)
+            job[PLACES["workspace"]] = workspace
             _run(k, begin, job)
-            _steps(k, job, each_slice, each_step)
+            _steps(k, job, each_step)
             _run(k, end, job)
 
 
-def _steps(k: Emitter, job: Array, each_slice: Array, each_step: Array) -> None:
+def _steps(k: Emitter, job: Array, each_step: Array) -> None:
     samples, width, remaining, most = (
         job[PLACES[name]] for name in ("samples", "width", "remaining", "slice")
     )
@@ -52,7 +53,7 @@ def _steps(k: Emitter, job: Array, each_slice: Array, each_step: Array) -> None:
         for position in k.range(0, size, most):
             batch = k.minimum(size - position, most)
             job[PLACES["position"]], job[PLACES["batch"]] = position, batch
-            _run(k, each_slice, job)
+            _run(k, k.array(k.array(job[PLACES["programs"]], LONG)[batch], LONG), job)
             advance("done", batch)
             job[PLACES["accumulates"]] = 1
         _run(k, each_step, job)
@@ -69,5 +70,5 @@ def _run(k: Emitter, program: Array, job: Array) -> None:
             for place in k.range(0, call[3]):
                 argument = call + 4 + 3 * place
                 arguments[place] = argument[0] + argument[1] * job[argument[2]]
-            k.call(call[0], arguments)
+            k.call(call[0], arguments, k.constant(0))
         cursor.value += 4 + 3 * call[3]

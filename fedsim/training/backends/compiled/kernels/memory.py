@@ -1,105 +1,190 @@
-"""Moving numbers."""
+"""Moving numbers: between a job and a workspace, by indices, and from rows to columns."""
 
-from collections.abc import Iterator
-
-from fedsim.training.backends.compiled.llvm.emitter import Array, Double, Emitter, Integers, Value
+from fedsim.training.backends.compiled.llvm.emitter import (
+    DOUBLE,
+    LONG,
+    Array,
+    Double,
+    Doubles,
+    Emitter,
+    Integers,
+    Rest,
+    Value,
+)
 from fedsim.training.backends.compiled.program import kernel
+from fedsim.training.graphs.tracer import LARGEST_INTEGER
 
-COPY_AXES = 4
 # Shuffled samples come from main memory, which serves several rows at once faster than one.
 _ROWS_IN_FLIGHT = 5
 
 
-def _strided(k: Emitter, outermost: Value, axes: Array) -> Iterator[tuple[Value, Value, bool]]:
-    """The target's and the source's place of each number, or of each vector of them.
-
-    `axes` has the length, the target's stride and the source's for each of four axes. `outermost`
-    replaces the first length.
-    """
-    lengths, to, by = ([axes[3 * axis + part] for axis in range(COPY_AXES)] for part in range(3))
-    is_contiguous = (to[3] * by[3]).equals(1)
-    in_vectors = k.where(is_contiguous, lengths[3] / k.lanes * k.lanes, 0)
-    for h in k.range(0, outermost):
-        for i in k.range(0, lengths[1]):
-            for j in k.range(0, lengths[2]):
-                into, out_of = (h * step[0] + i * step[1] + j * step[2] for step in (to, by))
-                for place in k.range(0, in_vectors, k.lanes):
-                    yield into + place, out_of + place, True
-                for place in k.range(in_vectors, lengths[3]):
-                    yield into + place * to[3], out_of + place * by[3], False
-
-
-@kernel
-def copy(k: Emitter, target: Array, source: Array, outermost: Value, axes: Integers) -> None:
-    for into, out_of, is_vector in _strided(k, outermost, axes):
-        target[into] = source.vector(out_of) if is_vector else source[out_of]
-
-
-@kernel
-def add_change(
-    k: Emitter,
-    target: Array,
-    source: Array,
-    outermost: Value,
-    axes: Integers,
-    start: Array,
-    weight: Double,
+def _copy_rows(
+    k: Emitter, pairs: list[tuple[Array, Array]], length: Value, adds: bool = False
 ) -> None:
-    """target += weight * (source - start), where `start` is laid out as the target is."""
-    factor = weight.to(k.real)
-    for into, out_of, is_vector in _strided(k, outermost, axes):
-        read = Array.vector if is_vector else Array.__getitem__
-        target[into] = k.fma(factor, read(source, out_of) - read(start, into), read(target, into))
+    def move(place: Value, mask: Value | None) -> None:
+        for target, source in pairs:
+            values = source.vector(place, mask)
+            (target + place).store(values + target.vector(place, mask) if adds else values, mask)
+
+    in_vectors = length / k.lanes * k.lanes
+    for place in k.range(0, in_vectors, k.lanes):
+        move(place, None)
+    with k.when(in_vectors < length):
+        move(in_vectors, k.first_lanes(length - in_vectors))
 
 
 @kernel
-def gather(
+def take_reals(
     k: Emitter,
     target: Array,
-    pitch: Value,
-    source: Array,
+    size: Value,
     features: Value,
+    source: Array,
     rows: Integers,
     first: Value,
     count: Value,
 ) -> None:
-    """Copy the source's rows `rows[first : first + count]`."""
-    in_vectors = features / k.lanes * k.lanes
-    for sample in k.range(0, count, _ROWS_IN_FLIGHT):
-        samples = [k.minimum(sample + ahead, count - 1) for ahead in range(_ROWS_IN_FLIGHT)]
-        pairs = [(target + s * pitch, source + rows[first + s] * features) for s in samples]
-        for place in k.range(0, in_vectors, k.lanes):
-            for into, out_of in pairs:
-                into[place] = out_of.vector(place)
-        for place in k.range(in_vectors, features):
-            for into, out_of in pairs:
-                into[place] = out_of[place]
+    """The source's rows `rows[first : first + count]`. The last one pads the batch to `size`."""
+    for sample in k.range(0, size, _ROWS_IN_FLIGHT):
+        samples = [k.minimum(sample + ahead, size - 1) for ahead in range(_ROWS_IN_FLIGHT)]
+        taken = [rows[first + k.minimum(each, count - 1)] for each in samples]
+        pairs = zip(samples, taken, strict=True)
+        _copy_rows(k, [(target + s * features, source + r * features) for s, r in pairs], features)
 
 
 @kernel
-def scatter(
+def take_integers(
     k: Emitter,
     target: Array,
+    size: Value,
     features: Value,
-    source: Array,
-    pitch: Value,
+    source: Integers,
+    rows: Integers,
     first: Value,
     count: Value,
+    fault: Integers,
+) -> None:
+    for sample in k.range(0, size):
+        row = source + rows[first + k.minimum(sample, count - 1)] * features
+        for place in k.range(0, features):
+            value = row[place]
+            target[sample * features + place] = value.to(k.real)
+            with k.when((value > LARGEST_INTEGER) | (value < -LARGEST_INTEGER)):
+                fault[0] = 1
+
+
+@kernel
+def begin_slice(
+    k: Emitter,
+    shares: Array,
+    size: Value,
+    count: Value,
+    weight: Array,
+    share: Double,
+    slice_weight: Double,
+    rate: Array,
+    minus_lr: Double,
+    step: Array,
+    seed: Value,
+    position: Value,
+) -> None:
+    """Put what a graph reads of the job into the workspace. `step` gets two integers."""
+    for sample in k.range(0, size):
+        shares[sample] = k.where(sample < count, 1 / count.to(k.real), 0)
+    weight[0] = k.where(slice_weight > 0, slice_weight, share * count.to(DOUBLE)).to(k.real)
+    rate[0] = minus_lr.to(k.real)
+    integers = Array(k, step.raw, LONG)
+    integers[0], integers[1] = seed, position
+
+
+@kernel
+def end_slice(
+    k: Emitter, total: Doubles, loss: Array, weight: Array, fault: Integers, flag: Array
+) -> None:
+    total[0] += (loss[0] * weight[0]).to(DOUBLE)
+    with k.when(flag[0] > 0):
+        fault[0], flag[0] = 1, 0
+
+
+@kernel
+def put_rows(
+    k: Emitter, target: Array, features: Value, source: Array, first: Value, count: Value
 ) -> None:
     """Copy the source's rows to the target's, from `first` on."""
-    for sample in k.range(0, count):
-        into, out_of = target + (first + sample) * features, source + sample * pitch
-        for place in k.range(0, features):
-            into[place] = out_of[place]
+    _copy_rows(k, [(target + first * features, source)], count * features)
 
 
 @kernel
-def clear(k: Emitter, values: Array, count: Value) -> None:
-    for place in k.range(0, count, k.lanes):
-        values[place] = k.splat(0)
+def gather_rows(
+    k: Emitter,
+    target: Array,
+    table: Array,
+    pitch: Value,
+    indices: Array,
+    count: Value,
+    length: Value,
+) -> None:
+    for row in k.range(0, count):
+        _copy_rows(k, [(target + row * length, table + indices[row].to(LONG) * pitch)], length)
 
 
 @kernel
-def multiply(k: Emitter, values: Array, factors: Array, count: Value) -> None:
-    for place in k.range(0, count, k.lanes):
-        values[place] = values.vector(place) * factors.vector(place)
+def add_rows(
+    k: Emitter,
+    source: Array,
+    table: Array,
+    pitch: Value,
+    indices: Array,
+    count: Value,
+    length: Value,
+) -> None:
+    for row in k.range(0, count):
+        pair = table + indices[row].to(LONG) * pitch, source + row * length
+        _copy_rows(k, [pair], length, adds=True)
+
+
+@kernel
+def transpose(
+    k: Emitter,
+    target: Array,
+    target_pitch: Value,
+    source: Array,
+    source_pitch: Value,
+    rows: Value,
+    columns: Value,
+    outer: Rest,
+    *,
+    form: int,
+) -> None:
+    """The source's rows become the target's columns, in squares that fit the vectors.
+
+    `form` counts further axes, each with its length, its stride in the target and in the source.
+    """
+
+    def nest(axes: list[list[Value]], into: Array, out_of: Array) -> None:
+        if axes:
+            length, to, by = axes[0]
+            for index in k.range(0, length):
+                nest(axes[1:], into + index * to, out_of + index * by)
+            return
+        for row in k.range(0, rows, k.lanes):
+            down = k.first_lanes(rows - row)
+            for column in k.range(0, columns, k.lanes):
+                across, lines = k.first_lanes(columns - column), range(k.lanes)
+                starts = [k.minimum(row + line, rows - 1) * source_pitch for line in lines]
+                square = _turned(k, [out_of.vector(start + column, across) for start in starts])
+                for line, values in enumerate(square):
+                    with k.when(column + line < columns):
+                        (into + (column + line) * target_pitch + row).store(values, down)
+
+    nest([[outer.integer() for _ in range(3)] for _ in range(form)], target, source)
+
+
+def _turned(k: Emitter, lines: list[Value]) -> list[Value]:
+    """Interleaving the first half of the lines with the second, once for each bit of a place."""
+    half = k.lanes // 2
+    low = [lane // 2 + lane % 2 * k.lanes for lane in range(k.lanes)]
+    for _ in range(half.bit_length()):
+        pairs = zip(lines[:half], lines[half:], strict=True)
+        lines = [k.shuffle(*pair, [n + up for n in low]) for pair in pairs for up in (0, half)]
+    return lines

@@ -16,8 +16,7 @@ Operand: TypeAlias = "Value | float"
 
 BOOL, WORD, LONG, DOUBLE = ir.IntType(1), ir.IntType(32), ir.IntType(64), ir.DoubleType()
 POINTER = ir.PointerType()
-EACH = "fedsim_each"
-"""In every module: `(first, stop, calls)` makes these calls, each a kernel and its arguments."""
+_KERNEL = ir.FunctionType(ir.VoidType(), [POINTER, LONG])
 
 
 class Value:
@@ -33,6 +32,10 @@ class Value:
     @property
     def is_integer(self) -> bool:
         return isinstance(getattr(self.raw.type, "element", self.raw.type), ir.IntType)
+
+    @property
+    def is_truth(self) -> bool:
+        return bool(getattr(self.raw.type, "element", self.raw.type) == BOOL)
 
     def _apply(self, for_integers: str, for_floats: str, *operands: Operand) -> "Value":
         build = getattr(self.emitter.builder, for_integers if self.is_integer else for_floats)
@@ -93,6 +96,12 @@ class Value:
 
     __radd__, __rmul__ = __add__, __mul__
 
+    def __and__(self, other: Operand) -> "Value":
+        return self._apply("and_", "", self, other)
+
+    def __invert__(self) -> "Value":
+        return self._apply("not_", "", self)
+
     def equals(self, other: Operand) -> "Value":
         return self._compare("==", other)
 
@@ -121,7 +130,7 @@ class Value:
 
 
 class Array:
-    """Memory, by the address of its first element. As a kernel's argument, it holds reals."""
+    """Memory, by the address of its first element. As an argument, reals in the workspace."""
 
     def __init__(self, emitter: "Emitter", raw: Any, element: Any) -> None:
         self.emitter, self.raw, self.element = emitter, raw, element
@@ -136,8 +145,38 @@ class Array:
     def __getitem__(self, index: Operand) -> Value:
         return self._load(index, self.element)
 
-    def vector(self, index: Operand = 0) -> Value:
-        return self._load(index, ir.VectorType(self.element, self.emitter.lanes))
+    def vector(self, index: Operand = 0, mask: Value | None = None) -> Value:
+        """Lanes that the mask leaves out are not read, and are zero."""
+        kind = ir.VectorType(self.element, self.emitter.lanes)
+        if mask is None:
+            return self._load(index, kind)
+        return self._masked("load", kind, [(self + index).raw, WORD(4), mask.raw, kind(None)])
+
+    def store(self, vector: Value, mask: Value | None = None) -> None:
+        if mask is None:
+            self[0] = vector
+        else:
+            self._masked("store", ir.VoidType(), [vector.raw, self.raw, WORD(4), mask.raw])
+
+    def gather(self, stride: Value, mask: Value) -> Value:
+        """A vector of every `stride`-th element."""
+        kind = ir.VectorType(self.element, self.emitter.lanes)
+        return self._masked("gather", kind, [self._every(stride), WORD(4), mask.raw, kind(None)])
+
+    def scatter(self, stride: Value, vector: Value, mask: Value) -> None:
+        self._masked("scatter", ir.VoidType(), [vector.raw, self._every(stride), WORD(4), mask.raw])
+
+    def _every(self, stride: Value) -> Any:
+        k, size = self.emitter, 8 if self.element == DOUBLE else 4
+        first = Value(k, k.builder.ptrtoint(self.raw, LONG))
+        addresses = k.places(k.constant(0)).to(LONG) * (stride * size) + first
+        return k.builder.inttoptr(addresses.raw, ir.VectorType(POINTER, k.lanes))
+
+    def _masked(self, name: str, result: Any, raws: list[Any]) -> Value:
+        lanes = f"v{self.emitter.lanes}"
+        places = f"{lanes}p0" if name in ("gather", "scatter") else "p0"
+        name = f"llvm.masked.{name}.{lanes}{self.element.intrinsic_name}.{places}"
+        return self.emitter.intrinsic(name, result, raws)
 
     def _load(self, index: Operand, kind: Any) -> Value:
         return Value(self.emitter, self.emitter.builder.load((self + index).raw, align=4, typ=kind))
@@ -160,6 +199,24 @@ class Integers(Array):
 
 class Doubles(Array):
     """As an argument, memory that holds float64, whatever the model's precision."""
+
+
+class Rest(Array):
+    """As the last argument, all further ones."""
+
+    def __init__(self, emitter: "Emitter", raw: Any, workspace: Value) -> None:
+        super().__init__(emitter, raw, LONG)
+        self._workspace, self._taken = workspace, 0
+
+    def integer(self) -> Value:
+        self._taken += 1
+        return self[self._taken - 1]
+
+    def double(self) -> Value:
+        return self.integer().bits_as(DOUBLE)
+
+    def reals(self, element: Any = None) -> Array:
+        return self.emitter.array(self._workspace + self.integer(), element or self.emitter.real)
 
 
 class Double(Value):
@@ -240,24 +297,37 @@ class Emitter:
     def math(self, name: str, *operands: Operand) -> Value:
         """One of LLVM's functions of floats, such as `sqrt`."""
         raws = self.alike(*operands)
-        return self._intrinsic(name, raws[0].type, raws)
+        kind = raws[0].type
+        vector = f"v{kind.count}" if isinstance(kind, ir.VectorType) else ""
+        suffix = vector + getattr(kind, "element", kind).intrinsic_name
+        return self.intrinsic(f"llvm.{name}.{suffix}", kind, raws)
 
     def fma(self, left: Operand, right: Operand, addend: Operand) -> Value:
         return self.math("fmuladd", left, right, addend)
 
-    def sum_of_lanes(self, vector: Value) -> Value:
-        element = vector.raw.type.element
-        return self._intrinsic(
-            "vector.reduce.fadd", element, [element(-0.0), vector.raw], "reassoc"
-        )
+    def shuffle(self, first: Value, second: Value, places: list[int]) -> Value:
+        """These lanes of the two vectors laid end to end."""
+        chosen = ir.VectorType(WORD, len(places))(places)
+        return Value(self, self.builder.shuffle_vector(first.raw, second.raw, chosen))
 
-    def _intrinsic(self, name: str, result: Any, raws: list[Any], *flags: str) -> Value:
-        module, kind = self.builder.module, raws[-1].type
-        vector = f"v{kind.count}" if isinstance(kind, ir.VectorType) else ""
-        name = f"llvm.{name}.{vector}{getattr(kind, 'element', kind).intrinsic_name}"
-        signature = ir.FunctionType(result, [raw.type for raw in raws])
+    def over_lanes(self, combine: Callable[[Value, Value], Value], vector: Value) -> Value:
+        """One number, by combining halves."""
+        while half := vector.raw.type.count // 2:
+            halves = (self.shuffle(vector, vector, [*range(n, n + half)]) for n in (0, half))
+            vector = combine(*halves)
+        return Value(self, self.builder.extract_element(vector.raw, WORD(0)))
+
+    def sum_of_lanes(self, vector: Value) -> Value:
+        return self.over_lanes(Value.__add__, vector)
+
+    def first_lanes(self, count: Value) -> Value:
+        """A mask."""
+        return self.places(self.constant(0)) < count.to(WORD)
+
+    def intrinsic(self, name: str, result: Any, raws: list[Any]) -> Value:
+        module, signature = self.builder.module, ir.FunctionType(result, [r.type for r in raws])
         function = module.globals.get(name) or ir.Function(module, signature, name)
-        return Value(self, self.builder.call(function, raws, fastmath=flags))
+        return Value(self, self.builder.call(function, raws))
 
     def range(self, start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Value]:
         """A loop upward. The body of the `for` statement runs once, and must not leave it."""
@@ -288,56 +358,45 @@ class Emitter:
                 self, self.builder.bitcast(self.builder.alloca(LONG, count), POINTER), LONG
             )
 
-    def call(self, address: Value, arguments: Array) -> None:
+    def call(self, address: Value, arguments: Array, workspace: Value) -> None:
         """Call the kernel at `address`."""
-        signature = ir.FunctionType(ir.VoidType(), [POINTER])
-        function = self.builder.inttoptr(address.raw, signature.as_pointer())
-        self.builder.call(function, [arguments.raw])
-
-    def call_apart(self, body: Callable[..., None], *arguments: Value | Array) -> None:
-        """Emit `body` as a function of its own, which has all registers to itself, and call it."""
-        module, kinds = self.builder.module, [argument.raw.type for argument in arguments]
-        signature = ir.FunctionType(ir.VoidType(), kinds)
-        function = ir.Function(module, signature, module.get_unique_name("part"))
-        function.linkage = "internal"
-        inner = Emitter(function, self.real, self.lanes, self.registers)
-        own = [
-            Array(inner, raw, given.element) if isinstance(given, Array) else Value(inner, raw)
-            for given, raw in zip(arguments, function.args, strict=True)
-        ]
-        body(inner, *own)
-        inner.builder.ret_void()
-        self.builder.call(function, [argument.raw for argument in arguments])
+        function = self.builder.inttoptr(address.raw, _KERNEL.as_pointer())
+        self.builder.call(function, [arguments.raw, workspace.raw])
 
 
-def emit_kernels(
-    kernels: dict[str, Callable[..., None]], real_bits: int, vector_bits: int, registers: int
+def emit_kernel(
+    name: str, body: Callable[..., None], real_bits: int, vector_bits: int, registers: int
 ) -> str:
-    """Each kernel takes one pointer, to its arguments of 64 bits each. Annotations give types."""
+    """A kernel takes a pointer to its arguments, of 64 bits each, whose types are its annotations.
+
+    It also takes the address of a workspace, from which an `Array` argument counts its bytes.
+    """
     module, real = ir.Module(), DOUBLE if real_bits == 64 else ir.FloatType()
-    elements = {Array: real, Integers: LONG, Doubles: DOUBLE}
-    for name, body in kernels.items():
-        function = ir.Function(module, ir.FunctionType(ir.VoidType(), [POINTER]), name)
-        emitter = Emitter(function, real, vector_bits // real_bits, registers)
-        given = Array(emitter, function.args[0], LONG)
-        arguments: list[Value | Array] = []
-        _, *parameters = inspect.signature(body).parameters.values()
-        for place, parameter in enumerate(p for p in parameters if p.default is p.empty):
-            kind, value = parameter.annotation, given[place]
-            if kind in elements:
-                arguments.append(emitter.array(value, elements[kind]))
-            else:
-                arguments.append(value.bits_as(DOUBLE) if kind is Double else value)
-        body(emitter, *arguments)
-        emitter.builder.ret_void()
-    _emit_each(ir.Function(module, ir.FunctionType(ir.VoidType(), [LONG, LONG, POINTER]), EACH))
+    function = ir.Function(module, _KERNEL, name)
+    emitter = Emitter(function, real, vector_bits // real_bits, registers)
+    given = Rest(emitter, function.args[0], Value(emitter, function.args[1]))
+    readers: dict[type, Callable[[], object]] = {
+        Value: given.integer,
+        Double: given.double,
+        Array: given.reals,
+        Integers: lambda: emitter.array(given.integer(), LONG),
+        Doubles: lambda: emitter.array(given.integer(), DOUBLE),
+        Rest: lambda: given,
+    }
+    _, *parameters = inspect.signature(body).parameters.values()
+    body(emitter, *[readers[p.annotation]() for p in parameters if p.kind is not p.KEYWORD_ONLY])
+    emitter.builder.ret_void()
     return str(module)
 
 
-def _emit_each(function: Any) -> None:
-    emitter = Emitter(function, DOUBLE, 1, 0)
+def emit_each(name: str) -> str:
+    """The function `(first, stop, calls)` makes these calls, each a kernel and its arguments."""
+    module = ir.Module()
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [LONG, LONG, POINTER]), name)
+    k = Emitter(function, DOUBLE, 1, 0)
     first, stop, calls = function.args
-    table = Array(emitter, calls, LONG)
-    for place in emitter.range(Value(emitter, first), Value(emitter, stop)):
-        emitter.call(table[2 * place], emitter.array(table[2 * place + 1], LONG))
-    emitter.builder.ret_void()
+    table = Array(k, calls, LONG)
+    for place in k.range(Value(k, first), Value(k, stop)):
+        k.call(table[2 * place], k.array(table[2 * place + 1], LONG), k.constant(0))
+    k.builder.ret_void()
+    return str(module)
