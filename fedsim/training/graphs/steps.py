@@ -62,6 +62,9 @@ class CapturedSteps:
         if self.model.traits.runs_users_code:
             with self._lock:
                 calls = self._calls_in(training, _PLAIN_SIZE, with_shapes=True)
+                if calls != self._calls.get(training):
+                    # A recurrent layer makes further calls once after a capture has swapped its weights.
+                    calls = self._calls_in(training, _PLAIN_SIZE, with_shapes=True)
                 if calls != self._calls.setdefault(training, calls):
                     self._calls[training] = calls
                     self._graphs[training], self._by_size[training] = {}, {}
