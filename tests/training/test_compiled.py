@@ -60,6 +60,20 @@ def test_activations_are_pytorchs_over_the_whole_range(activation, dtype):
     torch.testing.assert_close(found.double(), wanted, rtol=rounding, atol=rounding, equal_nan=True)
 
 
+@pytest.mark.parametrize("channels", [1, 16])
+def test_a_long_sum_in_float32_keeps_its_digits(channels):
+    class Mean(nn.Linear):
+        def forward(self, x):
+            return (x * self.weight).mean(dim=1)
+
+    inputs = torch.full((4, 2**17, channels), 0.1)
+    samples = Samples(inputs, inputs[:, 0])
+    module = Mean(1, 1, bias=False)
+    backend = compiled(model_of(module, Regression(), samples), samples, ClientSettings())
+    found = next(backend.predictions(torch.ones(1), backend.model.read()[1], samples))[0]
+    torch.testing.assert_close(found, inputs[:, 0], rtol=2e-5, atol=0)
+
+
 def test_a_back_end_that_is_sent_elsewhere_builds_its_programs_anew():
     module, samples = nn.Sequential(nn.Linear(5, 3), nn.Tanh()), Samples(*blobs(20))
     model = model_of(module, Classification(), samples)

@@ -123,6 +123,7 @@ STEPS = {
     "dilated": (lambda w: nn.Conv1d(w, w, 3, 1, 2, dilation=2), lambda f, x, y: across(f, x)),
     "transposed": (lambda w: nn.ConvTranspose1d(w, w, 3, 1, 1), lambda f, x, y: across(f, x)),
     "pooled": (lambda w: nn.MaxPool1d(3, 1, 1), lambda f, x, y: across(f, x)),
+    "largest": (lambda w: nn.AdaptiveMaxPool1d(1), lambda f, x, y: y + across(f, x)),
     "lstm": (lambda w: nn.LSTM(w, w, batch_first=True), lambda f, x, y: f(x)[0]),
     "gru": (
         lambda w: nn.GRU(w, w // 2, batch_first=True, bidirectional=True),

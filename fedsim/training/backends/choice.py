@@ -87,7 +87,7 @@ class Chooser:
             "it would leave cores idle" if self._needs_all_cores else self._attempt("compiled")
         )
         if isinstance(attempt, str) and self._is_too_heavy and not self._obstacle_to_batching():
-            return self._loop(_TOO_HEAVY)
+            return self._loop(f"not compiled: {attempt}; and {_TOO_HEAVY}")
         for slower in ("fused", "vmap"):
             attempt = self._attempt(slower) if isinstance(attempt, str) else attempt
         return self._loop(f"not vmap: {attempt}") if isinstance(attempt, str) else attempt

@@ -84,7 +84,8 @@ class Trial:
         return results
 
     def failure_of(self, build: BackendFactory) -> str | None:
-        return failure(lambda: self._results(build))
+        with warnings.catch_warnings(action="ignore"):  # another back end may train in the end
+            return failure(lambda: self._results(build))
 
     def disagreement(self, build: BackendFactory, slack: float = 1) -> str | None:
         """Why the back end cannot be trusted with this model, or None if it matches."""

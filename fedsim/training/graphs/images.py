@@ -208,6 +208,21 @@ def max_pool_gradient(errors: View, x: View, *options: Any) -> View:
     return windows.added_up(pointwise("where", pointwise("eq", winners, places), errors, 0))
 
 
+def _adaptive(x: View, counts: Sequence[int]) -> list[list[int]]:
+    """The size and the stride of the pooling that gives so many windows."""
+    if any(length % count for length, count in zip(x.shape[-2:], counts, strict=True)):
+        raise NotCapturedError("its adaptive max-pooling has windows of several sizes")
+    return [[length // count for length, count in zip(x.shape[-2:], counts, strict=True)]] * 2
+
+
+def adaptive_max_pool(x: View, counts: Sequence[int]) -> tuple[View, View]:
+    return max_pool(x, *_adaptive(x, counts))
+
+
+def adaptive_max_pool_gradient(errors: View, x: View, winners: View) -> View:
+    return max_pool_gradient(errors, x, *_adaptive(x, errors.shape[-2:]), winners)
+
+
 def separable(operator: Callable[..., Tensor], x: View, *options: Any) -> View:
     """A linear map that treats rows and columns apart, as two products.
 

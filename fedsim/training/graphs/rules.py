@@ -306,5 +306,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "convolution_backward": images.convolution_gradients,
     "max_pool2d_with_indices": images.max_pool,
     "max_pool2d_with_indices_backward": images.max_pool_gradient,
+    "adaptive_max_pool2d": images.adaptive_max_pool,
+    "adaptive_max_pool2d_backward": images.adaptive_max_pool_gradient,
     **{name: partial(images.separable, getattr(torch.ops.aten, name)) for name in images.SEPARABLE},
 }

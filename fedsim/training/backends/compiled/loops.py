@@ -18,6 +18,7 @@ from fedsim.training.graphs.views import Shape, View, merged_axes
 
 _MOST_STATEMENTS = 24
 _LONGEST_UNROLLED = 3
+_LONGEST_SUM = 128
 # Reading lanes one by one costs about as much as so many whole vectors.
 _STRIDED_COST = 12
 
@@ -157,6 +158,8 @@ def _form(
     chosen = axes.pop(min(range(len(axes)), key=cost))
     kept, reduced = ([axis for axis in axes if is_reduced(axis) == side] for side in (False, True))
     (reduced if is_reduced(chosen) else kept).append(chosen)
+    if len(reduced) == 1:
+        reduced = _in_blocks(*reduced[0], lanes if is_reduced(chosen) else 1)
     nest, lanes_axis = kept + reduced, len(kept) - 1 + len(reduced) * is_reduced(chosen)
     along = ("scalar", "vector", "strided")
     form = LoopForm(
@@ -173,6 +176,14 @@ def _form(
         results=results,
     )
     return form, [n for n, _ in nest], list(zip(*(steps for _, steps in nest), strict=True))
+
+
+def _in_blocks(length: int, steps: Shape, unit: int) -> list[tuple[int, Shape]]:
+    """A long sum as one of shorter ones, each of whole units, if its length has such a factor."""
+    blocks = range(_LONGEST_SUM * unit, _LONGEST_SUM * unit // 16, -unit)
+    block = next((n for n in blocks if not length % n), length)
+    outer = length // block, tuple([block * step for step in steps])
+    return [outer, (block, steps)] if length > 4 * _LONGEST_SUM * unit else [(length, steps)]
 
 
 def _mask(view: View, space: Workspace, batch: int) -> list[Argument]:

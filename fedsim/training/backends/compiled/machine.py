@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedsim.core.randomness import Integers
 from fedsim.training.backends.compiled.compiler import Compiler, Routine
@@ -42,8 +42,7 @@ class Machine:
         self.moments = compiler.moments(settings).size
         """How many numbers the optimiser keeps for a client."""
         most = max(1, _MOST_ACTIVATION_BYTES // traits.bytes_per_example)
-        # Each slice reads all the weights, so it may as well be as large as they are.
-        wanted = max(_SLICE_BYTES, self.size * self.dtype.itemsize) // traits.widest_bytes
+        wanted = max(_SLICE_BYTES, _bytes_read(compiler.steps.model.module)) // traits.widest_bytes
         self.slice = self.capacity = max(1, min(wanted, _MOST_SAMPLES, most))
         if (batch := settings.batch_size) != "full":
             fits = batch <= min(most, _SLICES_IN_A_BATCH * self.slice)
@@ -152,6 +151,12 @@ class Machine:
             while len(self._workspaces) < threads:
                 self._workspaces.append(space.allocated())
         return [address for _, address in self._workspaces[:threads]]
+
+
+def _bytes_read(module: nn.Module) -> int:
+    """Each slice reads the weights but for embeddings, so it may as well be as large as they are."""
+    layers = [layer for layer in module.modules() if not isinstance(layer, nn.Embedding)]
+    return sum(value.nbytes for layer in layers for value in layer.parameters(recurse=False))
 
 
 def pieces(totals: Integers | set[int], most: Integers | int) -> set[int]:

@@ -96,7 +96,10 @@ class _Loop:
 
     def _nest(self, axis: int, at: dict[int, Any], mask: Value | None) -> None:
         k, form = self._k, self._form
-        reductions = [r for r in form.results if r[0] in _REDUCTIONS and axis == form.first_reduced]
+        # Each reduced loop has a total of its own, so that a long sum loses few digits.
+        is_inner_loop = form.first_reduced < axis < len(form.axes) and not form.axes[axis]
+        has_totals, outer = axis == form.first_reduced or is_inner_loop, dict(self._totals)
+        reductions = [r for r in form.results if r[0] in _REDUCTIONS and has_totals]
         for how, operand, _ in reductions:
             self._totals[operand] = Variable(k.splat(_REDUCTIONS[how][0]))
         if axis == len(form.axes):
@@ -107,7 +110,10 @@ class _Loop:
                 self._nest(axis + 1, inner, mask if lanes is None else lanes)
         for how, operand, _ in reductions:
             total = self._totals[operand].value
-            if form.lanes_axis >= axis:
+            if is_inner_loop:
+                outer[operand].value = _REDUCTIONS[how][1](k, outer[operand].value, total)
+                self._totals[operand] = outer[operand]
+            elif form.lanes_axis >= axis:
                 at[operand][0] = k.over_lanes(lambda x, y: _REDUCTIONS[how][1](k, x, y), total)  # noqa: B023
             else:
                 self._store(operand, at, total, mask)
