@@ -1,7 +1,7 @@
 """CUDA's rules on a machine without a GPU, so that `test_cuda.py` runs everywhere.
 
 All arithmetic is the CPU's. Some storages are said to be on the GPU, and each call of PyTorch is
-held to what CUDA allows with them. This cannot
+held to what CUDA allows with them. A graph is a list of ATen calls on fixed tensors. This cannot
 show a GPU's rounding, its order of sums, missing kernels, streams, or other processes.
 """
 
@@ -17,6 +17,8 @@ from torch import Tensor
 from torch._C import _functorch
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 READS_VALUES = {"item", "tolist", "nonzero", "unique", "equal", "allclose", "masked_select"}
@@ -110,6 +112,8 @@ class StandIn(TorchFunctionMode):
             elif value is not None:
                 to_gpu = torch.device(value).type == "cuda"
         crosses = to_gpu != is_on_gpu(tensor)
+        if crosses and Graph.is_capturing:
+            raise RuntimeError("Cannot copy between CPU and CUDA tensors during graph capture")
         if crosses and tensor.numel() and not (non_blocking or any(flags[:1])):
             self.wait()
         result = tensor.to(copy=copy or crosses, **options)
@@ -167,6 +171,54 @@ class StandIn(TorchFunctionMode):
         return result
 
 
+class Graph(TorchDispatchMode):
+    """A capture must compute to go on, so what it has overwritten is put back at its end."""
+
+    is_capturing = False
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self.overwritten = [], []
+
+    def capture_begin(self, pool, capture_error_mode):
+        Graph.is_capturing = True
+        self.__enter__()
+
+    def capture_end(self):
+        self.__exit__(None, None, None)
+        Graph.is_capturing = False
+        with torch._C.DisableTorchFunction():
+            for tensor, values in reversed(self.overwritten):
+                tensor.copy_(values)
+
+    def pool(self):
+        return None
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if func.is_view or torch.Tag.inplace_view in func.tags:
+            return func(*args, **kwargs)
+        given = tree_map_only(Tensor, Tensor.detach, (args, kwargs))
+        names = (argument.name for argument in func._schema.arguments)
+        named = dict(zip(names, given[0], strict=False)) | given[1]
+        for argument in func._schema.arguments:
+            # BatchNorm's schema does not say that it writes its statistics.
+            if argument.is_write or argument.name.startswith("running_"):
+                written = tensors(named.get(argument.name))
+                self.overwritten += [(tensor, tensor.clone()) for tensor in written]
+        result = func(*args, **kwargs)
+        self.calls.append((func, *given, tree_map_only(Tensor, Tensor.detach, result)))
+        return result
+
+    def replay(self):
+        with torch._C.DisableTorchFunction(), torch.no_grad():
+            for func, args, kwargs, kept in self.calls:
+                results = tree_leaves(func(*args, **kwargs))
+                for target, result in zip(tree_leaves(kept), results, strict=True):
+                    if isinstance(target, Tensor) and target.data_ptr() != result.data_ptr():
+                        target.copy_(result)
+
+
 class AnyGenerator(torch.Generator):
     def __new__(cls, device=None):
         return super().__new__(cls)
@@ -185,9 +237,12 @@ def stand_in_gpu():
         torch.cuda,
         is_available=lambda: True,
         is_bf16_supported=lambda *_, **__: True,
-        is_current_stream_capturing=lambda: False,
+        is_current_stream_capturing=lambda: Graph.is_capturing,
         get_device_properties=lambda _: SimpleNamespace(total_memory=16 * 2**30),
         device=lambda _: nullcontext(),
+        stream=lambda _: nullcontext(),
+        Stream=lambda _: None,
+        CUDAGraph=Graph,
         manual_seed=lambda _: None,
         get_rng_state=lambda _: torch.zeros(1),
         set_rng_state=lambda *_: None,

@@ -27,6 +27,14 @@ def gpu():
         yield
 
 
+@pytest.fixture
+def replays(gpu, monkeypatch):
+    """A list that grows with each replay of a graph."""
+    replay, seen = torch.cuda.CUDAGraph.replay, []
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: seen.append(replay(g)))
+    return seen
+
+
 def wide(*middle):
     torch.manual_seed(0)
     return nn.Sequential(nn.Linear(80, 64), *middle, nn.ReLU(), nn.Linear(64, 3)).double()
@@ -109,7 +117,7 @@ def test_no_step_waits_for_the_gpu(run, backend):
     assert 0 < many_waits == few_waits
 
 
-@pytest.mark.parametrize("middle", [nn.Tanh(), nn.LayerNorm(64)], ids=["fused", "vmap"])
+@pytest.mark.parametrize("middle", [nn.Tanh(), nn.LayerNorm(64)], ids=["tanh", "layer norm"])
 @pytest.mark.parametrize(
     "keys",
     [
@@ -121,9 +129,47 @@ def test_no_step_waits_for_the_gpu(run, backend):
     ],
     ids=["decaying rate", "adamw", "two objectives", "two parts", "cohorts of any size"],
 )
-def test_batched_steps_agree_with_the_cpu(run, keys, middle):
+def test_replayed_steps_agree_with_the_cpu(run, replays, keys, middle):
     model = wide(middle, nn.Dropout(0.3))
     assert_as_on_the_cpu(run, keys | {"client.batch_size": 8}, model=model, data=blobs(200, 80))
+    assert len(replays) > 10
+
+
+class Tempered(nn.Module):
+    def __init__(self, temperature):
+        super().__init__()
+        self.temperature = temperature
+
+    def forward(self, x):
+        return x / self.temperature(x)
+
+
+def test_a_replay_follows_a_number_that_a_callback_changes(run, replays):
+    def annealed(device):
+        state = {"temperature": 1.0}
+
+        def anneal(metrics):
+            state["temperature"] = 1.0 + metrics["round"] // 2
+
+        model = wide(Tempered(lambda _: state["temperature"]))
+        keys = SMALL | device | {"rounds": 8, "partition.kind": "iid", "client.batch_size": 9}
+        return run(keys, model=model, data=blobs(200, 80), callback=anneal).folder
+
+    assert_agree(annealed(CUDA), annealed(CPU), 1e-9)
+    assert len(replays) > 10
+
+
+def test_a_step_that_cannot_be_captured_runs_as_usual(run, replays, monkeypatch):
+    monkeypatch.setattr(torch, "_assert_async", lambda holds, _: bool(holds))
+    live = {"model": wide(), "data": blobs(200, 80)}
+    fused = run(SMALL | CUDA | {"runtime.backend": "fused"}, **live)
+    assert_agree(fused.folder, run(SMALL | CPU, **live).folder, 1e-9)
+    assert not replays
+
+
+def test_a_path_that_is_wrong_only_on_the_gpu_is_not_taken(run, monkeypatch):
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda _: None)
+    assert_as_on_the_cpu(run, {}, model=wide(), data=blobs(200, 80))
 
 
 class Recurrent(nn.Module):
@@ -182,7 +228,7 @@ class Crowded(nn.Module):
 
 @NEEDS_REAL_GPU
 @pytest.mark.filterwarnings("error:.*deterministic")
-@pytest.mark.parametrize("backend", ["vmap", "loop"])
+@pytest.mark.parametrize("backend", ["fused", "vmap", "loop"])
 def test_the_same_settings_give_the_same_bits(run, backend):
     torch.manual_seed(0)
     live = {"model": Crowded(), "data": (torch.randint(4, (60, 1024)), torch.arange(60) % 3)}
@@ -193,6 +239,7 @@ def test_the_same_settings_give_the_same_bits(run, backend):
 @NEEDS_REAL_GPU
 @pytest.mark.parametrize("kind", ["ray", "processes"])
 def test_workers_train_on_the_gpu(kind, tmp_path):
+    pytest.importorskip({"ray": "ray", "processes": "flwr"}[kind])
     keys = {"rounds": 2, "runtime.kind": kind} | CUDA
     result = cli("run", "demo", *sets(keys), "--out", tmp_path / "run")
     assert (result.returncode, "fused on cuda" in result.stderr) == (0, True), result.stderr

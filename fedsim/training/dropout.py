@@ -38,13 +38,25 @@ class MaskKeys:
 
     def __init__(self, seeds: Seeds) -> None:
         self.seeds = seeds
+        self._of_calls: dict[tuple[int, torch.device], Tensor] = {}
+
+    def renew(self, seeds: Seeds) -> None:
+        """Write another step's keys to the same memory, which is where a CUDA graph reads them."""
+        self.seeds = seeds
+        for (call, device), halves in self._of_calls.items():
+            halves.copy_(self._halves(call, device))
+
+    def _halves(self, call: int, device: torch.device) -> Tensor:
+        keys = hashed(call, PURPOSE, self.seeds.ravel())
+        halves = np.stack([keys, keys >> np.uint64(32), 0 * keys])
+        return uploaded(halves.astype(np.uint32).view(np.int32), device)
 
     def masks(self, call: int, rate: float, shape: Sequence[int], like: Tensor) -> Tensor:
         """`[seeds, *shape]` of zeros and of 1 / (1 - rate), with the type and device of `like`."""
-        keys = hashed(call, PURPOSE, self.seeds.ravel())
-        halves = np.stack([keys, keys >> np.uint64(32), 0 * keys]).astype(np.uint32).view(np.int32)
+        if (place := (call, like.device)) not in self._of_calls:
+            self._of_calls[place] = self._halves(*place)
         bits = torch.arange(math.prod(shape), dtype=torch.int32, device=like.device)
-        for half, (factor, shift) in zip(uploaded(halves, like.device), MASK_ROUNDS, strict=True):
+        for half, (factor, shift) in zip(self._of_calls[place], MASK_ROUNDS, strict=True):
             bits = (bits ^ half[:, None]).mul_(int(np.uint32(factor).view(np.int32)))
             bits ^= _shifted(bits, shift)
         threshold, scale = threshold_and_scale(rate)

@@ -25,6 +25,8 @@ BackendFactory = Callable[[Model, ClientSettings], Backend]
 
 # A step moves the weights by this share of their norm: enough to matter in the next one.
 _STEP = 0.01
+# In the first a step runs as usual, in the second it is captured, and in the third only replayed.
+_EPOCHS_ON_A_GPU = 3.0
 
 
 @dataclass(frozen=True)
@@ -104,7 +106,8 @@ class Trial:
     def _results(self, build: BackendFactory) -> Results:
         model, start, layout = self.model, self.start, self.model.layout
         backend, buffers = build(model.copy_to(model.device), self.settings), model.read()[1]
-        epochs = np.ones(len(start))
+        repeats = model.device.type == "cuda" and len(start) > 1
+        epochs = np.full(len(start), _EPOCHS_ON_A_GPU if repeats else 1.0)
         trainer, results = Trainer(backend, self.data, 0), Results()
         training = LocalTraining(trainer, self.data.clients, epochs, buffers, 1, self.lr or 0)
         with backend.process_settings(), seeded(0, "probe", device=model.device):

@@ -63,7 +63,7 @@ class CapturedSteps:
             with self._lock:
                 calls = self._calls_in(training, _PLAIN_SIZE, with_shapes=True)
                 if calls != self._calls.get(training):
-                    # A recurrent layer makes further calls once after a capture has swapped its weights.
+                    # A recurrent layer makes further calls once, after a capture has run it.
                     calls = self._calls_in(training, _PLAIN_SIZE, with_shapes=True)
                 if calls != self._calls.setdefault(training, calls):
                     self._calls[training] = calls

@@ -154,7 +154,7 @@ class Machine:
 
 
 def _bytes_read(module: nn.Module) -> int:
-    """Each slice reads the weights but for embeddings, so it may as well be as large as they are."""
+    """Each slice reads all weights but embeddings, so it may as well be as large as they are."""
     layers = [layer for layer in module.modules() if not isinstance(layer, nn.Embedding)]
     return sum(value.nbytes for layer in layers for value in layer.parameters(recurse=False))
 

@@ -49,11 +49,8 @@ class FusedBackend(StackedBackend):
     def gradients_at_once(
         self, weights: list[Tensor], buffers: list[Tensor], batch: Batch
     ) -> tuple[Tensor, list[Gradient]]:
-        layout, is_padded = self.model.layout, self.can_pad(batch)
-        batch = _widened(batch, self._width(batch)) if is_padded else batch
-        graph = self._steps.gradient(
-            batch.inputs.shape[1], batch.training, self._trained, is_padded
-        )
+        layout, graph = self.model.layout, self._graph(batch)
+        batch = _widened(batch, self._width(batch)) if self.can_pad(batch) else batch
         products = {
             name: node
             for name, node in lone_products(graph).items()
@@ -80,6 +77,14 @@ class FusedBackend(StackedBackend):
             if name in renewed:
                 buffer.copy_(renewed[name])
         return values.read(graph.result).clone().expand(len(batch.counts)), gradients
+
+    def replayable(self, batch: Batch) -> Graph | None:
+        return None if self.groups(batch) else self._graph(batch)
+
+    def _graph(self, batch: Batch) -> Graph:
+        is_padded = self.can_pad(batch)
+        width = self._width(batch) if is_padded else batch.inputs.shape[1]
+        return self._steps.gradient(width, batch.training, self._trained, is_padded)
 
     def _width(self, batch: Batch) -> int:
         width, usual = batch.inputs.shape[1], self.settings.batch_size

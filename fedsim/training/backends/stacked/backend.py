@@ -1,7 +1,8 @@
 """What the batched back ends share: all clients' tensors in one stack, stepping side by side."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from fedsim.core.randomness import Integers
 from fedsim.training.backends.base import Backend
 from fedsim.training.backends.stacked.executor import StackedExecutor
 from fedsim.training.backends.stacked.gradients import Gradient, dense
+from fedsim.training.backends.stacked.replay import Replay
 from fedsim.training.batches import Batch
 from fedsim.training.descent import drive
 from fedsim.training.local_run import LocalProblem, LocalRun
@@ -45,6 +47,14 @@ class StackedBackend(Backend):
         self, weights: list[Tensor], buffers: list[Tensor], batch: Batch
     ) -> tuple[Tensor, Sequence[Gradient]]:
         """The same, for one of the `groups`."""
+
+    def replayable(self, batch: Batch) -> Hashable | None:
+        """What decides the kernels of `gradients` beside the shapes, if nothing else does."""
+        return None
+
+    @cached_property
+    def replay(self) -> Replay:
+        return Replay(self.model.device)
 
     def groups(self, batch: Batch) -> list[Integers]:
         """The clients that must run apart from the others, and without padding, if any must."""

@@ -46,6 +46,7 @@ class StackedExecutor(Executor):
             curvature=curvature,
             offset=[] if offset is None else packing.split(offset.expand_as(start)),
             loss_sum=run.work.loss_sum.clone(),
+            lr=start.new_full((), run.lr),
         )
 
     def retain(self, rows: Integers) -> None:
@@ -55,10 +56,19 @@ class StackedExecutor(Executor):
         self._stack = stack.of(rows)
 
     def epoch(self, rows: Integers, epoch: int) -> None:
-        active = self._stack
+        is_held, active, backend = False, self._stack, self._backend
+        # A strategy's own functions hold tensors of this round, and may do anything.
+        may_replay = self.result.is_cuda and not (self._rule or self._penalty)
         for batch in self._run.stacked_batches(rows, epoch):
+            variant = backend.replayable(batch) if may_replay else None
+            if variant and not is_held:
+                active = self._stack = backend.replay.hold(self._stack)
+                is_held = True
             active = active.first(len(batch.counts))
-            self._train_on(batch, active)
+            if variant:
+                backend.replay.run(self._train_on, batch, active, (variant, *self._trained))
+            else:
+                self._train_on(batch, active)
 
     def gradient_norms(self, rows: Integers, keeps: bool) -> Norms:
         stack = self._stack
@@ -103,7 +113,7 @@ class StackedExecutor(Executor):
             if slices[0] == 1 and (shares == 1).all():
                 return values[0], values[1:]
             totals = totals or [torch.zeros_like(value) for value in values]
-            factors = uploaded(shares, losses.device, self.result.dtype)
+            factors = uploaded(shares, losses.device, stack.lr.dtype)
             for total, value in zip(totals, values, strict=True):
                 total[: len(active)].addcmul_(per_client(factors, value), value)
         return totals[0], totals[1:]
@@ -140,7 +150,7 @@ class StackedExecutor(Executor):
 
     def _step(self, stack: Stack, gradients: Sequence[Gradient]) -> None:
         own = list(compress(gradients, self._trained))
-        optimizers.step(self._backend.settings, self._run.lr, stack.part(self._trained), own)
+        optimizers.step(self._backend.settings, stack.part(self._trained), own)
 
     def _with_penalty(self, gradients: list[Tensor], stack: Stack) -> list[Tensor]:
         """A strategy's own function always sees the whole cohort, with those who have finished."""

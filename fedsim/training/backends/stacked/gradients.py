@@ -20,7 +20,8 @@ def dense(gradient: Gradient) -> Tensor:
     return torch.bmm(*gradient) if isinstance(gradient, Product) else gradient
 
 
-def add_to(target: Tensor, gradient: Gradient, factor: float) -> Tensor:
+def subtract_from(target: Tensor, gradient: Gradient, factor: Tensor) -> None:
     if isinstance(gradient, Product):
-        return target.baddbmm_(*gradient, alpha=factor)
-    return target.add_(gradient, alpha=factor)
+        target.baddbmm_(gradient.left * factor, gradient.right, alpha=-1)
+    else:
+        target.addcmul_(gradient, factor, value=-1)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fedsim.training.backends.stacked.gradients import Gradient, add_to, dense
+from fedsim.training.backends.stacked.gradients import Gradient, dense, subtract_from
 from fedsim.training.backends.stacked.stack import Stack, norms, per_client
 from fedsim.training.settings import ADAM_BETAS, ADAM_EPSILON, CLIP_EPSILON, ClientSettings
 
@@ -21,10 +21,10 @@ def initial_moments(settings: ClientSettings, weights: list[Tensor]) -> list[Ten
     return [torch.zeros_like(weight) for weight in weights] if settings.momentum else []
 
 
-def step(settings: ClientSettings, lr: float, stack: Stack, gradients: Sequence[Gradient]) -> None:
+def step(settings: ClientSettings, stack: Stack, gradients: Sequence[Gradient]) -> None:
     """Move the stack's weights in place, given the gradients of the data's loss."""
     if settings.is_plain_sgd:
-        _plain_sgd(lr, stack, gradients)
+        _plain_sgd(stack, gradients)
         return
     totals = stack.with_terms([dense(gradient) for gradient in gradients])
     if settings.clip_norm is not None:
@@ -32,8 +32,8 @@ def step(settings: ClientSettings, lr: float, stack: Stack, gradients: Sequence[
         totals = [total * per_client(factors, total) for total in totals]
     if settings.optimizer != "sgd":
         for weight in stack.weights if settings.decoupled_decay else ():
-            weight.mul_(1 - lr * settings.decoupled_decay)
-        _adam(lr, stack, totals)
+            weight.mul_(1 - stack.lr * settings.decoupled_decay)
+        _adam(stack, totals)
         return
     if settings.momentum:
         totals = [
@@ -41,25 +41,26 @@ def step(settings: ClientSettings, lr: float, stack: Stack, gradients: Sequence[
             for total, velocity in zip(totals, stack.moments, strict=True)
         ]
     for weight, total in zip(stack.weights, totals, strict=True):
-        weight.sub_(total, alpha=lr)
+        subtract_from(weight, total, stack.lr)
 
 
-def _plain_sgd(lr: float, stack: Stack, gradients: Sequence[Gradient]) -> None:
+def _plain_sgd(stack: Stack, gradients: Sequence[Gradient]) -> None:
     """u <- u - lr (c u + o + g), term by term, so that no gradient has to be stored."""
+    shrinkage = None if stack.curvature is None else stack.lr * stack.curvature
     for index, (weight, gradient) in enumerate(zip(stack.weights, gradients, strict=True)):
-        if stack.curvature is not None:
-            weight.addcmul_(per_client(stack.curvature, weight), weight, value=-lr)
+        if shrinkage is not None:
+            subtract_from(weight, weight, per_client(shrinkage, weight))
         if stack.offset:
-            weight.sub_(stack.offset[index], alpha=lr)
-        add_to(weight, gradient, -lr)
+            subtract_from(weight, stack.offset[index], stack.lr)
+        subtract_from(weight, gradient, stack.lr)
 
 
-def _adam(lr: float, stack: Stack, gradients: list[Tensor]) -> None:
+def _adam(stack: Stack, gradients: list[Tensor]) -> None:
     steps, *moments = stack.moments
     steps += 1
     first, second = ADAM_BETAS
     dtype = gradients[0].dtype
-    rate = (lr / (1 - first**steps)).to(dtype)
+    rate = (stack.lr / (1 - first**steps)).to(dtype)
     correction = (1 - second**steps).sqrt().to(dtype)
     means, squares = moments[: len(gradients)], moments[len(gradients) :]
     for weight, gradient, mean, square in zip(

@@ -1,6 +1,6 @@
 """Everything that the clients still training hold, with a leading client axis."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
 
@@ -25,6 +25,8 @@ class Stack:
     """With `curvature`, the gradient `curvature * weight + offset` of the objective's own terms."""
     loss_sum: Tensor
     """Of the steps' batch losses."""
+    lr: Tensor
+    """One for all. A CUDA graph would keep a Python number for ever."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -33,21 +35,36 @@ class Stack:
         """These of its clients: views if they lie side by side, and copies otherwise."""
         if np.array_equal(rows, self.rows):
             return self
-        return self._at(places_of(rows, self.rows, self.loss_sum.device), rows)
+        return self._at(places_of(rows, self.rows, self.lr.device), rows)
 
     def first(self, count: int) -> "Stack":
         return self if count == len(self) else self._at(slice(count), self.rows[:count])
 
     def _at(self, places: slice | Tensor, rows: Integers) -> "Stack":
+        chosen = self.mapped(lambda _, values: values[places] if values.dim() else values)
+        return replace(chosen, rows=rows)
+
+    def mapped(self, change: Callable[[Hashable, Tensor], Tensor]) -> "Stack":
+        """With each tensor changed. The function also gets a key that tells them apart."""
+
+        def changed(role: str, tensors: list[Tensor]) -> list[Tensor]:
+            return [change((role, place), values) for place, values in enumerate(tensors)]
+
         return Stack(
-            rows=rows,
-            weights=[weight[places] for weight in self.weights],
-            buffers=[buffer[places] for buffer in self.buffers],
-            moments=[moment[places] for moment in self.moments],
-            curvature=None if self.curvature is None else self.curvature[places],
-            offset=[offset[places] for offset in self.offset],
-            loss_sum=self.loss_sum[places],
+            rows=self.rows,
+            weights=changed("weights", self.weights),
+            buffers=changed("buffers", self.buffers),
+            moments=changed("moments", self.moments),
+            curvature=None if self.curvature is None else change("curvature", self.curvature),
+            offset=changed("offset", self.offset),
+            loss_sum=change("loss_sum", self.loss_sum),
+            lr=change("lr", self.lr),
         )
+
+    @property
+    def form(self) -> Hashable:
+        """Which of the objective's terms it has."""
+        return self.curvature is None, not self.offset
 
     def part(self, chosen: Sequence[bool]) -> "Stack":
         """With only these of the weights, and not copied."""
