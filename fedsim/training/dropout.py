@@ -7,6 +7,7 @@ depends on that key and on the value's place in the mask, counted row by row.
 import math
 from collections.abc import Callable, Sequence
 from itertools import count
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,12 @@ MASK_BITS = 24
 
 # Those that drop whole channels, with the number of axes of their batches.
 _OF_CHANNELS = {functional.dropout1d: 3, functional.dropout2d: 4, functional.dropout3d: 5}
+# PyTorch's function, but not handing itself to our mode again, which then sees its dropout.
+_OPEN_ATTENTION = FunctionType(
+    functional.multi_head_attention_forward.__code__,
+    vars(functional) | {"has_torch_function": lambda _: False},
+    argdefs=functional.multi_head_attention_forward.__defaults__,
+)
 
 
 def threshold_and_scale(rate: float) -> tuple[int, float]:
@@ -96,9 +103,9 @@ class HashedDropout(TorchFunctionMode):
             )
         if func is functional.scaled_dot_product_attention:
             return self._attention(*args, **kwargs)
-        if func is functional.multi_head_attention_forward and _can_look_inside():
+        if func is functional.multi_head_attention_forward:
             with self:
-                return torch.overrides.redispatch_function(func, types, args, kwargs)
+                return _OPEN_ATTENTION(*args, **kwargs)
         return func(*args, **kwargs)
 
     def _dropout(
@@ -138,8 +145,3 @@ class HashedDropout(TorchFunctionMode):
             query, key, value, attn_mask, 0.0, is_causal, **options
         )
         return self._dropout(weights, weights.shape, dropout_p) @ value
-
-
-def _can_look_inside() -> bool:
-    """An older PyTorch cannot, and then attention's dropout sends the module to the loop."""
-    return hasattr(torch.overrides, "redispatch_function")

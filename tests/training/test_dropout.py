@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from scipy import stats
-from support import NEEDS_NEW_VMAP, assert_agree, blobs
+from support import assert_agree, blobs
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
@@ -68,7 +68,7 @@ def images():
 
 @pytest.mark.parametrize(
     ("build", "backends"),
-    [(chain, ["compiled", "fused", "vmap"]), pytest.param(encoder, ["vmap"], marks=NEEDS_NEW_VMAP)],
+    [(chain, ["compiled", "fused", "vmap"]), (encoder, ["compiled", "fused", "vmap"])],
 )
 def test_every_back_end_draws_the_masks_of_the_loop(build, backends, run):
     live = {"model": build().double(), "data": images()}

@@ -14,6 +14,7 @@ from fedsim.data.samples import ClientData, SampleStore
 from fedsim.training.backends.base import Backend
 from fedsim.training.backends.loop.backend import LoopBackend
 from fedsim.training.comparison import Results, failure, first_difference, named, named_buffers
+from fedsim.training.layout import Packing
 from fedsim.training.local_training import LocalTraining
 from fedsim.training.model import Model
 from fedsim.training.objective import Terms
@@ -23,8 +24,9 @@ from fedsim.training.trainer import Trainer
 
 BackendFactory = Callable[[Model, ClientSettings], Backend]
 
-# A step moves the weights by this share of their norm: enough to matter in the next one.
-_STEP = 0.01
+# A step moves the weights by this share of their norm: enough to matter in the next one. It moves
+# no single tensor by more than the second share, or the trial would diverge.
+_STEP, _STEP_OF_A_TENSOR = 0.01, 0.3
 # In the first a step runs as usual, in the second it is captured, and in the third only replayed.
 _EPOCHS_ON_A_GPU = 3.0
 
@@ -113,7 +115,7 @@ class Trial:
         with backend.process_settings(), seeded(0, "probe", device=model.device):
             if self.lr is None:
                 gradient = training.gradient(start)
-                lr = _STEP * float(start.norm()) / (float(gradient.norm()) or 1)
+                lr = _rate(layout.parameters, start, gradient) / epochs[0]
                 training.plan = replace(training.plan, lr=lr)
                 results = named("gradient", layout, gradient)
             step = training.descend(start, Terms(), None) - start
@@ -127,3 +129,10 @@ class Trial:
             results["the evaluation"] = start.new_tensor(scores["loss"])
             results["the loss"] = training.work.loss_sum.to(layout.dtype)
         return results
+
+
+def _rate(packing: Packing, start: Tensor, gradient: Tensor) -> float:
+    pairs = zip(packing.split(start), packing.split(gradient), strict=True)
+    limits = [_STEP_OF_A_TENSOR * weights.norm() / slopes.norm() for weights, slopes in pairs]
+    whole = _STEP * float(start.norm()) / (float(gradient.norm()) or 1)
+    return min(whole, *map(float, limits))
