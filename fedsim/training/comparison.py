@@ -11,6 +11,7 @@ Results = dict[str, Tensor]
 
 # The largest difference allowed: as a share of a tensor's own norm, and of all its kind's.
 _TOLERANCES = {torch.float64: (1e-7, 1e-10), torch.float32: (1e-3, 1e-5)}
+_ROUNDINGS = 2
 
 
 def failure(action: Callable[[], object]) -> str | None:
@@ -22,14 +23,21 @@ def failure(action: Callable[[], object]) -> str | None:
     return None
 
 
-def first_difference(found: Results, wanted: Results, slack: float = 1) -> str | None:
-    """A tensor that should be zero holds rounding errors, which are judged by its kind's norm."""
+def first_difference(
+    found: Results, wanted: Results, slack: float = 1, starts: Results | None = None
+) -> str | None:
+    """A tensor that should be zero holds rounding errors, which are judged by its kind's norm.
+
+    One that is a change from its entry in `starts` also holds the rounding errors of that.
+    """
     norms = {name: float(value.norm()) for name, value in wanted.items()}
     for name, value in wanted.items():
         own, shared = _TOLERANCES[value.dtype]
         kind = name.partition("'")[0]
         largest = max(norm for other, norm in norms.items() if other.startswith(kind))
         allowed = slack * (own * norms[name] + shared * largest)
+        if starts and name in starts:
+            allowed += _ROUNDINGS * torch.finfo(value.dtype).eps * float(starts[name].norm())
         if not float((found[name] - value).norm()) <= allowed:
             return name
     return None

@@ -102,7 +102,8 @@ class Trial:
             warnings.filterwarnings("error", message="There is a performance drop")
             if reason := failure(lambda: results.update(self._results(build))):
                 return f"it fails on this module or loss ({reason})"
-        name = first_difference(results, self.expected, slack)
+        starts = named("training step", self.model.layout, self.start)
+        name = first_difference(results, self.expected, slack, starts)
         return f"it differs from plain PyTorch in {name}" if name else None
 
     def _results(self, build: BackendFactory) -> Results:
