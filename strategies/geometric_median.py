@@ -1,3 +1,4 @@
+import torch
 from pydantic import PositiveFloat, PositiveInt
 
 from fedsim import Aggregate, Replies, Server
@@ -5,6 +6,7 @@ from fedsim import Aggregate, Replies, Server
 from .neighbour_mixing import RobustRule
 
 _SETTLED = 1e-7
+_EXACT = "donot_use_mm_for_euclid_dist"
 
 
 class GeometricMedian(RobustRule):
@@ -29,8 +31,8 @@ class GeometricMedian(RobustRule):
         steps = self.steps(replies)
         v = steps.mean(dim=0)
         for _ in range(self.iterations):
-            distances = (steps - v).norm(dim=1).clamp(min=self.smoothing)
-            weights = distances.reciprocal()
+            distances = torch.cdist(steps, v[None], compute_mode=_EXACT)[:, 0]
+            weights = distances.clamp_(min=self.smoothing).reciprocal()
             before, v = v, weights @ steps / weights.sum()
             if (v - before).norm() <= _SETTLED * distances.min():
                 break

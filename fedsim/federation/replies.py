@@ -40,11 +40,11 @@ class Replies:
 
     def mean(self, name: str) -> Tensor:
         """The mean over these clients, weighted by their samples, in float64."""
-        return self._weighted(name) / self._weight
+        return self._weighted(name, self._weight)
 
     def sum(self, name: str) -> Tensor:
         """The sum over these clients, each times its share of *all* samples, in float64."""
-        return self._weighted(name) / self._total_samples
+        return self._weighted(name, self._total_samples)
 
     def each(self, name: str) -> Tensor:
         """A row for each of `clients`, in the model's precision. Needs `single_updates`."""
@@ -53,12 +53,14 @@ class Replies:
         rows = torch.cat([report.singles[name] for report in self._reports])
         return rows if (np.diff(self._order) > 0).all() else rows[self._order]
 
-    def _weighted(self, name: str) -> Tensor:
-        return reduce(Tensor.add_, (_weighted_sum(report, name) for report in self._reports))
+    def _weighted(self, name: str, total: int) -> Tensor:
+        parts = (_weighted_sum(report, name, total) for report in self._reports)
+        return reduce(Tensor.add_, parts)
 
 
-def _weighted_sum(report: Report, name: str) -> Tensor:
+def _weighted_sum(report: Report, name: str, total: int) -> Tensor:
     if name in report.means:
-        return report.means[name].to(torch.float64, copy=True).mul_(report.weight)
-    sizes = torch.from_numpy(report.sizes[report.accepted]).double()
-    return torch.einsum("i,i...", sizes, report.singles[name].double())
+        mean = report.means[name].to(torch.float64, copy=True)
+        return mean if report.weight == total else mean.mul_(report.weight / total)
+    shares = torch.from_numpy(report.sizes[report.accepted] / total)
+    return torch.einsum("i,i...", shares, report.singles[name].double())

@@ -9,7 +9,8 @@ CLIENTS = 7
 
 
 @pytest.mark.parametrize(
-    "name", ["geometric-median", "centred-clipping", "flwr:FedMedian", "flwr:Krum"]
+    "name",
+    ["median", "krum", "geometric-median", "centred-clipping", "flwr:FedMedian", "flwr:Krum"],
 )
 def test_a_poisoned_client_does_not_move_the_statistics(name, run):
     inputs = torch.randn(CLIENTS, 8, 3, generator=torch.Generator().manual_seed(0)).double()

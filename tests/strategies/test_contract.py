@@ -20,7 +20,7 @@ ROUNDS = {"fedadam": 150, "fedyogi": 150, "langevin-ensemble": 300, "flwr:FedAda
 ROUNDS["fedasync"] = 300
 # Each of these is close to one that the quick tier checks.
 SLOW = {*ROUNDS, "fednova", "feddyn", "fedsam", "moon", "fedper", "fedavg-finetune", "ifca"}
-SLOW |= {"geometric-median", "centred-clipping", "power-of-choice"}
+SLOW |= {"median", "krum", "geometric-median", "centred-clipping", "power-of-choice"}
 SLOW |= {"fedprox", "fedavgm", "fedadmm", "fedadmm-in", "easgd", "langevin-nonreversible", "fedbn"}
 SLOW |= {"centralized", "local-only", "langevin-preconditioned", "ffa-lora"}
 

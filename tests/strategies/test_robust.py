@@ -4,7 +4,7 @@ import pytest
 import torch
 from fedsim.strategies.centred_clipping import CentredClipping
 from fedsim.strategies.neighbour_mixing import mixed
-from support import QUADRATIC, Point, by_client, quadratics
+from support import QUADRATIC, Point, assert_agree, blobs, by_client, quadratics
 from torch import nn
 
 from fedsim import Update
@@ -32,6 +32,32 @@ def test_the_geometric_median_of_a_triangle(run):
 def test_the_geometric_median_shakes_off_a_huge_outlier(run):
     found = moved_to(run, {"strategy.name": "geometric-median"}, [1, 2, 3, 1e30, 1e30])
     assert found == pytest.approx(3, abs=1e-3)
+
+
+@pytest.mark.parametrize("clients", [7, 8])
+@pytest.mark.parametrize(
+    ("ours", "flowers"),
+    [
+        ({"name": "median"}, {"name": "flwr:FedMedian"}),
+        ({"name": "krum", "hostile": 2}, {"name": "flwr:Krum", "num_malicious_nodes": 2}),
+        (
+            {"name": "krum", "hostile": 2, "chosen": 3},
+            {"name": "flwr:MultiKrum", "num_malicious_nodes": 2, "num_nodes_to_select": 3},
+        ),
+    ],
+)
+def test_the_median_and_krum_are_flowers(ours, flowers, clients, run):
+    keys = {"rounds": 3, "partition.clients": clients, "data.test_fraction": 0}
+    keys |= {"adversary.kind": "sign-flip", "adversary.clients": [1, 4]}
+    live = {"model": nn.Linear(5, 3).double(), "data": blobs(56)}
+    runs = [run(keys, {"strategy": strategy}, **live) for strategy in (ours, flowers)]
+    assert_agree(runs[0].folder, runs[1].folder, 1e-12)
+
+
+@pytest.mark.parametrize("name", ["median", "krum"])
+def test_a_huge_outlier_and_a_lone_client(name, run):
+    assert moved_to(run, {"strategy.name": name}, [3, 3, 3, 2, 1e30]) == pytest.approx(3)
+    assert moved_to(run, {"strategy.name": name}, [3]) == pytest.approx(3)
 
 
 def test_centred_clipping_remembers_its_centre(run):

@@ -89,6 +89,7 @@ class UpdateAccumulator:
         self._chunks.append(replace(chunk, means={}))
 
     def report(self) -> Report:
+        """Call it once, at the end."""
         chunks, counted = self._chunks, [chunk for chunk in self._chunks if chunk.accepted.any()]
         clients, sizes, accepted, late = (
             np.concatenate([np.empty(0, kind), *(getattr(chunk, name) for chunk in chunks)])
@@ -101,7 +102,7 @@ class UpdateAccumulator:
             *(clients, sizes, accepted, late),
             work=_joined(chunk.work for chunk in chunks),
             logs=_joined(chunk.logs for chunk in chunks),
-            means={n: (total / weight).to(self._dtypes[n]) for n, total in self._totals.items()},
+            means={n: total.div_(weight).to(self._dtypes[n]) for n, total in self._totals.items()},
             singles=_joined(chunk.singles for chunk in chunks),
             buffers=Buffers(floats, integers.amax(dim=0)),
             attachments={name: value for c in chunks for name, value in c.attachments.items()},

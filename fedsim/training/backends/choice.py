@@ -223,6 +223,7 @@ class Chooser:
         if that is cheap, it makes the graphs that the run will use.
         """
         width = self._trial_width(_CAPTURED_TRIAL_BYTES)
+        width = width if width == self.settings.batch_size else _NARROWEST_TRIAL
         settings = ClientSettings(batch_size=width)
         trial = Trial.of_two_clients(self.model, self.examples, width, settings=settings)
         return trial.disagreement(build, self._slack) or BackendChoice(name, reason, build)

@@ -147,7 +147,7 @@ class NoisySum(Replies):
     ) -> None:
         super().__init__(reports, len(federation.sizes))
         self._cohort_size = federation.cohort_size
-        total = super()._weighted(STEP) if self._reports else torch.zeros_like(federation.start)
+        total = super()._weighted(STEP, 1) if self._reports else torch.zeros_like(federation.start)
         self._total = mechanism.noised_sum(total, federation.seed, round)
 
     def __bool__(self) -> bool:
@@ -157,12 +157,12 @@ class NoisySum(Replies):
         return name == STEP
 
     def mean(self, name: str) -> Tensor:
-        return self._weighted(name) / self._cohort_size
+        return self._weighted(name, self._cohort_size)
 
-    def _weighted(self, name: str) -> Tensor:
+    def _weighted(self, name: str, total: int) -> Tensor:
         if name != STEP:
             raise KeyError(name)
-        return self._total
+        return self._total / total
 
 
 class NoisySumOfSecretCohort(NoisySum):

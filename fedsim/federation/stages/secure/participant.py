@@ -2,8 +2,9 @@
 
 import hashlib
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Container
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -70,7 +71,15 @@ class Participant:
         self._sealing_keys: dict[int, bytes] = {}
         self._has_masked = False
 
-    def share(self, request: protocol.Share) -> protocol.SealedShares:
+    def sealing_key(self, peer: int, public: protocol.PublicKeys) -> bytes | None:
+        """The one that it has agreed on with the owner of these keys, if it has."""
+        is_known = self._shared is not None and self._shared[0].keys.get(peer) == public
+        return self._sealing_keys[peer] if is_known else None
+
+    def share(
+        self, request: protocol.Share, agreed: Callable[[int], bytes | None] = lambda _: None
+    ) -> protocol.SealedShares:
+        """`agreed` may have the sealing key for a peer on the same node."""
         if self._shared is None:
             _require(request.keys.get(self._client) == self.keys, "the cohort lacks its keys")
             is_majority = request.threshold >= protocol.threshold_of(len(request.keys))
@@ -80,7 +89,7 @@ class Participant:
                 for secret in (self._seed, self._masking.private_bytes_raw())
             )
             self._sealing_keys = {
-                peer: masks.agreed_key(self._sealing, public.sealing, b"shares")
+                peer: agreed(peer) or masks.agreed_key(self._sealing, public.sealing, b"shares")
                 for peer, public in request.keys.items()
             }
             nonce = _nonce(self._client)
@@ -93,16 +102,25 @@ class Participant:
         return self._shared[1]
 
     def mask(
-        self, ring: Ring, values: NDArray[np.float64], weight: int, peers: Collection[int]
+        self,
+        ring: Ring,
+        values: NDArray[np.float64],
+        weight: int,
+        peers: Collection[int],
+        summed_with: Container[int] = (),
     ) -> tuple[Residues, ShareHolder]:
-        """`peers` are those that have shared their secrets."""
+        """`peers` are those that have shared their secrets.
+
+        A simulated node sends one sum of its clients' y. The masks between those who are
+        `summed_with` one another would cancel in it to the last bit, and so are not drawn.
+        """
         if self._shared is None or self._has_masked:
             raise ProtocolError("it has no unused masks")
         terms = self._shared[0]
         _require_majority(self._client, frozenset(peers), terms.keys, terms.threshold)
         _require(weight <= terms.total_weight, "its weight is more than the cohort's")
         self._has_masked = True
-        public = {peer: terms.keys[peer].masking for peer in peers}
+        public = {peer: terms.keys[peer].masking for peer in peers if peer not in summed_with}
         masked = masks.pairwise_masks(self._client, self._masking, public, ring)
         ring.add(masked, masks.expand(self._seed, ring.words))
         ring.add(masked, ring.encode(values, weight / terms.total_weight))
@@ -131,7 +149,8 @@ class Participants:
                 self._participants[client] = Participant(client, request.session)
             return self._participants[client].keys.to_bytes()
         if isinstance(request, protocol.Share):
-            return self._participant(client, request.session).share(request).to_bytes()
+            agreed = partial(self._sealing_key, request, client)
+            return self._participant(client, request.session).share(request, agreed).to_bytes()
         holder = self._holder(client, request.session).bound_to(client, request.survivors)
         self._keep(client, holder)
         return holder.reveal(request.by_owner).to_bytes()
@@ -144,8 +163,10 @@ class Participants:
         values: NDArray[np.float64],
         weight: int,
         peers: Collection[int],
+        summed_with: Container[int] = (),
     ) -> Residues:
-        masked, holder = self._participant(client, session).mask(ring, values, weight, peers)
+        participant = self._participant(client, session)
+        masked, holder = participant.mask(ring, values, weight, peers, summed_with)
         self._keep(client, holder)
         return masked
 
@@ -153,6 +174,12 @@ class Participants:
         for kept in (self._participants, self._holders):
             for client in kept.keys() - clients:
                 del kept[client]
+
+    def _sealing_key(self, request: protocol.Share, client: int, peer: int) -> bytes | None:
+        known = self._participants.get(peer)
+        if known is None or known.keys != request.keys[peer]:
+            return None
+        return known.sealing_key(client, request.keys[client])
 
     def _participant(self, client: int, session: int) -> Participant:
         participant = self._participants.get(client)

@@ -61,10 +61,13 @@ class _Masking(ClientHalf):
             peers = broadcast.extras[protocol.PEERS].tolist()
             session = int(broadcast.extras[protocol.SESSION])
             clients, weights = report.clients[report.accepted], report.sizes[report.accepted]
+            summed = frozenset(clients.tolist())
             for row, client in enumerate(clients.tolist()):
                 values = form.join({name: rows[row] for name, rows in report.singles.items()})
                 weight = int(weights[row])
-                masked = self.participants.mask(client, session, ring, values, weight, peers)
+                masked = self.participants.mask(
+                    client, session, ring, values, weight, peers, summed
+                )
                 ring.add(total, masked)
             self.participants.forget_all_but(peers)
         return replace(report, means=form.split_masked(total), singles={})
