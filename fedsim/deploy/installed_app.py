@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 from fedsim.core.errors import InputError, RefusalError
-from fedsim.core.noise import FRESH_NOISE
 from fedsim.core.randomness import Integers
 from fedsim.data.augmentation import Augmentation
 from fedsim.data.client_splits import hold_out_by_client
@@ -29,6 +28,7 @@ from fedsim.runtimes.superlink import apps, shares
 from fedsim.runtimes.superlink.device_bundle import DeviceSettings
 from fedsim.runtimes.superlink.enrolment import Enrolment, frozen_checksum
 from fedsim.runtimes.superlink.portable import write_files
+from fedsim.training.noise import FRESH_NOISE
 
 
 @dataclass(frozen=True)

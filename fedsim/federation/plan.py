@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from fedsim.core.noise import NoiseSource
 from fedsim.core.options import Options
 from fedsim.data.samples import ClientData
 from fedsim.data.spec import DataSpec
 from fedsim.federation.requirements import Requirements
 from fedsim.federation.settings import ServerSettings
 from fedsim.federation.strategy import Federation, Strategy
+from fedsim.training.noise import NoiseSource
 from fedsim.training.sharing import Sharing
 
 

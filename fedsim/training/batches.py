@@ -132,6 +132,14 @@ class Batcher:
         inputs, targets = (values.unflatten(0, rows.shape) for values in (inputs, targets))
         return Batch(inputs, targets, counts, shares, MaskKeys(seeds), True)
 
+    def selected(self, rows: Integers, counts: Integers, seeds: Seeds) -> StepSamples:
+        """The same for the kernels. Samples that are ready are not copied."""
+        if isinstance(store := self.data.samples, Samples) and self.is_resident:
+            return StepSamples(*store.tensors, np.ascontiguousarray(rows), counts, seeds[:, 0])
+        batch, places = self.stacked_singly(rows, counts, seeds), np.arange(rows.size)
+        inputs, targets = batch.inputs.flatten(0, 1), batch.targets.flatten(0, 1)
+        return StepSamples(inputs, targets, places.reshape(rows.shape), counts, seeds[:, 0])
+
     def one_pass(
         self, clients: Integers, steps: Integers, width: int, seeds: Seeds, training: bool
     ) -> Iterator[Batch]:

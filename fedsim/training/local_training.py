@@ -18,6 +18,7 @@ from fedsim.training.local_run import LocalProblem, LocalRun, Work
 from fedsim.training.objective import Terms
 from fedsim.training.own_loop import Loop, run_own_loop
 from fedsim.training.parts import Part
+from fedsim.training.process import share_rows
 from fedsim.training.settings import whole_steps
 from fedsim.training.sharing import Kept
 from fedsim.training.trainer import Trainer
@@ -216,11 +217,15 @@ class LocalTraining:
         return whole
 
     def _random(self, purpose: str, fill: Callable[..., Tensor]) -> Tensor:
-        size, generator = self.layout.parameters.size, torch.Generator()
-        rows = torch.empty(len(self.clients), size, dtype=self.layout.dtype)
-        seeds = hashed(self.trainer.seed, purpose, self.round, self.clients)
-        for row, seed in zip(rows, seeds.tolist(), strict=True):
-            fill(row, generator=seed_generator(generator, seed))
+        rows = torch.empty(len(self.clients), self.layout.parameters.size, dtype=self.layout.dtype)
+        seeds = hashed(self.trainer.seed, purpose, self.round, self.clients).tolist()
+
+        def draw(places: list[int]) -> None:
+            generator = torch.Generator()
+            for place in places:
+                fill(rows[place], generator=seed_generator(generator, seeds[place]))
+
+        share_rows(draw, rows)
         return rows.to(self.trainer.device)
 
     def _batch_seeds(self) -> NDArray[np.uint64]:

@@ -2,15 +2,19 @@
 
 import ctypes
 import platform
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, Literal
 
+import numpy as np
 import torch
 import torch.utils.deterministic
+from torch import Tensor
 
 # The numbers of mallopt's parameters, and their values.
 _MALLOC = {"M_TRIM_THRESHOLD": (-1, 256 * 2**20), "M_MMAP_THRESHOLD": (-3, 32 * 2**20)}
+_WORTH_A_THREAD = 2**18
 
 
 def allocated_cpus() -> int:
@@ -18,6 +22,16 @@ def allocated_cpus() -> int:
     import joblib
 
     return int(joblib.cpu_count())
+
+
+def share_rows(work: Callable[[list[int]], None], rows: Tensor) -> None:
+    """Give each of PyTorch's cores some of the rows' numbers, for work that releases the GIL."""
+    threads = max(1, min(torch.get_num_threads(), len(rows), rows.numel() // _WORTH_A_THREAD))
+    own, *others = (part.tolist() for part in np.array_split(np.arange(len(rows)), threads))
+    with ThreadPoolExecutor() as pool:
+        started = pool.map(work, others)
+        work(own)
+        list(started)
 
 
 @contextmanager

@@ -6,8 +6,8 @@ from fedsim.attacks import infer_membership
 from fedsim.attacks.canaries.bound import epsilon_lower_bound
 from fedsim.attacks.canaries.experiment import empirical_epsilon
 
-from fedsim.core.noise import SeededNoise
 from fedsim.experiments.run_folder import RunFolder
+from fedsim.training.noise import SeededNoise
 
 SMALL = {"rounds": 2, "data.train_size": 200, "partition.clients": 4, "privacy.epsilon": 3}
 SMALL |= {"privacy.noise_seed": 0}

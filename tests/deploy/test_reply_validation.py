@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 import torch
 
-from fedsim.core.noise import FRESH_NOISE
 from fedsim.deploy.reply_validation import fault_in_report, fault_in_scores
 from fedsim.federation.messages import SUMMED, Report
 from fedsim.training.layout import Buffers
+from fedsim.training.noise import FRESH_NOISE
 
 LOGS = dict.fromkeys(SUMMED, torch.ones(1))
 BUFFERS = Buffers(torch.zeros(2), torch.zeros(1, dtype=torch.int64))

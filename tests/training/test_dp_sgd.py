@@ -13,8 +13,8 @@ from torch import nn
 
 import fedsim
 from fedsim import InputError
-from fedsim.core.noise import FRESH_NOISE, SeededNoise
 from fedsim.training.backends.private.mechanism import DPSGD
+from fedsim.training.noise import FRESH_NOISE, NoiseSource, SecretNoise, SeededNoise
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:opacus", "ignore:Full backward hook")
 
@@ -40,7 +40,7 @@ def client_rows(result):
         return [{name: float(cell) for name, cell in row.items()} for row in csv.DictReader(file)]
 
 
-@pytest.mark.parametrize("backend", ["fused", "vmap", "loop"])
+@pytest.mark.parametrize("backend", ["compiled", "fused", "vmap", "loop"])
 def test_the_steps_are_those_of_opacus(backend, run):
     model = convolutional()
     inputs, labels = torch.randn(12, 1, 8, 8).double(), torch.arange(12) % 10
@@ -66,6 +66,10 @@ def test_the_steps_are_those_of_opacus(backend, run):
 @pytest.mark.parametrize(
     ("backend", "more", "keys"),
     [
+        ("compiled", [nn.GroupNorm(2, 12), nn.Dropout(0.3)], {"data.augment": ["crop"]}),
+        ("compiled", [nn.Dropout(0.3)], {"strategy.name": "fedper", "client.optimizer": "adam"}),
+        ("compiled", [], {"strategy.name": "scaffold", "client.batch_size": 1}),
+        ("compiled", [], {"strategy.name": "fedadmm-insa", "strategy.criterion": "estimate"}),
         ("fused", [nn.Dropout(0.3)], {"data.augment": ["crop"]}),
         ("fused", [], {"strategy.name": "fedper", "client.optimizer": "adam"}),
         ("fused", [], {"strategy.name": "fedadmm-insa", "strategy.criterion": "estimate"}),
@@ -80,6 +84,35 @@ def test_a_batched_back_end_gives_the_loops_model(backend, more, keys, run):
         for name in (backend, "loop")
     )
     torch.testing.assert_close(fast, plain)
+
+
+class Bag(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(6, 5, padding_idx=0), nn.Linear(5, 3)
+        self.gru = nn.GRU(5, 5, batch_first=True)
+
+    def forward(self, tokens):
+        return self.head(self.gru(self.embed(tokens))[0].mean(1))
+
+
+@pytest.mark.parametrize("backend", ["compiled", "fused"])
+def test_repeated_tokens_and_shared_weights_are_clipped_as_in_the_loop(backend, run):
+    torch.manual_seed(0)
+    live = {"model": Bag().double(), "data": (torch.randint(6, (30, 7)), torch.arange(30) % 3)}
+    keys = PRIVATE | {"rounds": 1, "partition.clients": 2, "client.batch_size": 4}
+    fast, plain = (weights(run(keys | {"runtime.backend": b}, **live)) for b in (backend, "loop"))
+    torch.testing.assert_close(fast, plain)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("width", [1, 2, 15, 16, 17, 33, 5001])
+def test_the_kernel_adds_the_noise_of_the_plain_form(width, dtype):
+    torch.manual_seed(0)
+    source, labels = SecretNoise("ab" * 32), np.arange(3, dtype=np.uint64)
+    rows, deviations = torch.randn(3, width, dtype=dtype), 1 + torch.rand(width).double()
+    wanted = NoiseSource.add_to(source, rows.clone(), deviations, labels)
+    assert torch.equal(source.add_to(rows, deviations, labels), wanted)
 
 
 def counting(clients=1, samples=400):
@@ -157,7 +190,7 @@ class Fragile(nn.Module):
         return outputs + torch.where(inputs < 0, 0, inputs.sqrt() * outputs[:, :1])[:, :2]
 
 
-@pytest.mark.parametrize("backend", ["vmap", "loop"])
+@pytest.mark.parametrize("backend", ["compiled", "fused", "vmap", "loop"])
 def test_a_sample_without_a_finite_gradient_counts_as_zero(backend, run):
     torch.manual_seed(0)
     model, inputs, labels = Fragile(), torch.rand(400, 3).double(), torch.arange(400) % 2
@@ -182,7 +215,6 @@ def test_a_sample_without_a_finite_gradient_counts_as_zero(backend, run):
         ({"strategy.name": "ditto"}, "trains more than once a round"),
         ({"strategy.name": "power-of-choice"}, "polls its clients"),
         ({"privacy.noise_at": "server"}, "Leave privacy.noise_at out"),
-        ({"runtime.backend": "compiled"}, "do not clip each sample's gradient"),
         ({"incentive": {}}, "which efforts would change"),
     ],
 )

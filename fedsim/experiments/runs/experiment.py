@@ -13,7 +13,6 @@ import torch
 from fedsim.core import user_code
 from fedsim.core.errors import blame_input
 from fedsim.core.limits import within_memory
-from fedsim.core.noise import NoiseSource
 from fedsim.core.randomness import Integers
 from fedsim.data.augmentation import Augmentation
 from fedsim.data.client_splits import hold_out_by_client, with_supplied_parts
@@ -46,6 +45,7 @@ from fedsim.models.stored_weights import StoredWeights
 from fedsim.runtimes.superlink.apps import Blueprint
 from fedsim.training.backends.choice import Chooser
 from fedsim.training.backends.private.mechanism import DPSGD
+from fedsim.training.noise import NoiseSource
 
 logger = logging.getLogger(__name__)
 

@@ -3,7 +3,6 @@
 import re
 
 from fedsim.core.errors import InputError, abridge
-from fedsim.core.noise import FRESH_NOISE, NoiseSource, SecretNoise, SeededNoise
 from fedsim.core.storage.atomic import write_secret
 from fedsim.core.storage.text_files import read_text
 from fedsim.data.coresets.settings import Selection
@@ -13,6 +12,7 @@ from fedsim.experiments.scenario.scenario import Scenario
 from fedsim.federation.server.evaluator import Evaluator
 from fedsim.federation.stages.privacy.public_buffers import changing_buffers
 from fedsim.models.constructions.models import Construction
+from fedsim.training.noise import FRESH_NOISE, NoiseSource, SecretNoise, SeededNoise
 
 
 def noise_source(scenario: Scenario, on_devices: bool, key: str | None) -> NoiseSource:

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from fedsim.core.errors import InputError, RunError, explain
-from fedsim.core.noise import SecretNoise
 from fedsim.core.storage.disk_space import UNWRITABLE, cannot_write
 from fedsim.experiments.run_folder import FINISHED, RunFolder
 from fedsim.experiments.runs.display import Display
@@ -22,6 +21,7 @@ from fedsim.experiments.runs.signals import Signals
 from fedsim.experiments.runs.tensorboard import Board
 from fedsim.federation.server.nodes import Nodes
 from fedsim.federation.stages.privacy.ledger import BudgetSpentError
+from fedsim.training.noise import SecretNoise
 
 logger = logging.getLogger(__name__)
 

@@ -7,7 +7,6 @@ from typing import Literal
 
 from torch import Tensor
 
-from fedsim.core.noise import NoiseSource
 from fedsim.data.augmentation import Augmentation
 from fedsim.data.samples import ClientData, SampleStore
 from fedsim.federation.node.kept_state import kept_as_state
@@ -16,6 +15,7 @@ from fedsim.federation.strategy import Strategy
 from fedsim.federation.strategy_kinds import sharing_of
 from fedsim.training.backends.choice import BackendName
 from fedsim.training.model import Model
+from fedsim.training.noise import NoiseSource
 from fedsim.training.settings import ClientSettings
 from fedsim.training.sharing import Sharing
 

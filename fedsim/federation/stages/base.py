@@ -14,7 +14,6 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from fedsim.core.errors import InputError
-from fedsim.core.noise import NoiseSource
 from fedsim.core.randomness import Integers
 from fedsim.federation.cohort import Cohort, Descent
 from fedsim.federation.messages import Assignment, Broadcast, Report
@@ -28,6 +27,7 @@ from fedsim.federation.strategy import Update
 from fedsim.training.backends.private.mechanism import DPSGD
 from fedsim.training.layout import Layout
 from fedsim.training.local_training import LocalTraining
+from fedsim.training.noise import NoiseSource
 
 StageTerms = dict[str, Any]
 """What a server half tells its client halves before round 1: tensors, and values of JSON."""

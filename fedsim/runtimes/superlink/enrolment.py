@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 from fedsim.core import user_code
 from fedsim.core.errors import InputError
-from fedsim.core.noise import FRESH_NOISE, SecretNoise, SeededNoise
 from fedsim.core.randomness import Integers
 from fedsim.core.tensor_groups import flatten, group
 from fedsim.federation.messages import from_record, to_record
@@ -22,6 +21,7 @@ from fedsim.federation.stages.base import StageTerms
 from fedsim.federation.stages.recording.settings import RecordSettings
 from fedsim.runtimes.superlink.apps import App, Blueprint
 from fedsim.training.layout import Buffers
+from fedsim.training.noise import FRESH_NOISE, SecretNoise, SeededNoise
 from fedsim.training.settings import ClientSettings
 
 RECORD = "enrolment"

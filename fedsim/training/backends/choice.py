@@ -13,9 +13,11 @@ from fedsim.data.samples import ClientData, Samples, SampleStore
 from fedsim.training.backends.base import Backend
 from fedsim.training.backends.compiled.backend import CompiledBackend, Compilers
 from fedsim.training.backends.compiled.compiler import Routine
+from fedsim.training.backends.compiled.machine import bytes_read
 from fedsim.training.backends.fused.backend import FusedBackend
 from fedsim.training.backends.loop.backend import LoopBackend, StrictLoop, with_channels_last
 from fedsim.training.backends.loop.offloaded import OffloadedBackend
+from fedsim.training.backends.private.compiled import PrivateCompiled
 from fedsim.training.backends.private.loop import PrivateLoop
 from fedsim.training.backends.private.mechanism import DPSGD
 from fedsim.training.backends.private.stacked import PrivateFused, PrivateVmap
@@ -24,6 +26,7 @@ from fedsim.training.backends.vmap.backend import VmapBackend
 from fedsim.training.backends.vmap.exact_operations import EXACT_UNDER_VMAP
 from fedsim.training.comparison import failure
 from fedsim.training.graphs.steps import CapturedSteps
+from fedsim.training.graphs.tracer import is_exact
 from fedsim.training.model import Model
 from fedsim.training.module_with_loss import ModuleWithLoss
 from fedsim.training.position_tasks import PositionTask
@@ -48,6 +51,7 @@ _MOST_TRAINED_BYTES, _MOST_FROZEN_BYTES = 2**28, 2**25
 # The kernels give a client one core, which is too little for steps that keep this many bytes.
 _HEAVY_STEP_BYTES, _CORES_FOR_A_HEAVY_STEP = 2**23, 4
 _CAPTURED_TRIAL_BYTES = 2**26
+_MOST_BYTES_FOR_A_SAMPLE = 2**20
 
 
 @dataclass(frozen=True)
@@ -83,9 +87,7 @@ class Chooser:
             if isinstance(attempt := self._attempt(name), str):
                 raise InputError(f'runtime.backend: "{name}" cannot serve: {attempt}. Use "auto".')
             return attempt
-        attempt = (
-            "it would leave cores idle" if self._needs_all_cores else self._attempt("compiled")
-        )
+        attempt = self._why_kernels_are_slower() or self._attempt("compiled")
         if isinstance(attempt, str) and self._is_too_heavy and not self._obstacle_to_batching():
             return self._loop(f"not compiled: {attempt}; and {_TOO_HEAVY}")
         for slower in ("fused", "vmap"):
@@ -132,12 +134,16 @@ class Chooser:
         is_heavy = self.model.traits.convolution_work > _HEAVY_CONVOLUTIONS
         return is_heavy and self.model.device.type == "cpu" and self.dp_sgd is None
 
-    @property
-    def _needs_all_cores(self) -> bool:
-        batch = _WIDEST_TRIAL if self.settings.batch_size == "full" else self.settings.batch_size
-        is_heavy = batch * self.model.traits.bytes_per_example > _HEAVY_STEP_BYTES
+    def _why_kernels_are_slower(self) -> str | None:
+        traits, batch = self.model.traits, self.settings.batch_size
+        if self.dp_sgd is not None and bytes_read(self.model.module) > max(
+            _MOST_BYTES_FOR_A_SAMPLE, traits.bytes_per_example
+        ):
+            return "each sample would read all the weights from memory"
+        step_bytes = (_WIDEST_TRIAL if batch == "full" else batch) * traits.bytes_per_example
         most = torch.get_num_threads() // _CORES_FOR_A_HEAVY_STEP
-        return is_heavy and self.cohort_size is not None and self.cohort_size <= most
+        is_few = self.cohort_size is not None and self.cohort_size <= most
+        return "it would leave cores idle" if is_few and step_bytes > _HEAVY_STEP_BYTES else None
 
     def _attempt(self, name: str) -> Attempt:
         if self.settings.autocast:
@@ -180,14 +186,14 @@ class Chooser:
         return self._obstacle_to_repeating()
 
     def _compiled(self) -> Attempt:
-        if self.dp_sgd is not None:
-            return "its kernels do not clip each sample's gradient"
         if self.model.device.type != "cpu":
             return "it runs on a CPU, not on a GPU"
         if is_windows():
             return "its kernels are not made for Windows"
         if obstacle := self._obstacle_to_capture():
             return obstacle
+        if self.dp_sgd is not None:
+            return self._private_kernels()
         if self.model.with_loss not in _COMPILED:  # a server and a node in one process share it
             _COMPILED[self.model.with_loss] = self._tried_kernels()
         attempt = _COMPILED[self.model.with_loss]
@@ -203,6 +209,21 @@ class Chooser:
         build = partial(CompiledBackend, compilers=Compilers(steps))
         return self._tried("compiled", "kernels for this processor", build)
 
+    def _private_kernels(self) -> Attempt:
+        if obstacle := self._obstacle_to_batching() or self._obstacle_to_clipping():
+            return obstacle
+        if isinstance(steps := self._steps(), str):
+            return steps
+        return self._private("compiled", partial(PrivateCompiled, compilers=Compilers(steps)))
+
+    def _obstacle_to_clipping(self) -> str | None:
+        if not self.model.task.per_example:
+            return "under DP-SGD it takes only the built-in losses"
+        samples = None if self.data is None else self.data.samples
+        if isinstance(samples, Samples) and not all(map(is_exact, samples.tensors)):
+            return "its samples have integers beyond 16 million"
+        return None
+
     def _fused(self) -> Attempt:
         if isinstance(steps := self._obstacle_to_capture() or self._steps(), str):
             return steps
@@ -210,9 +231,9 @@ class Chooser:
             return self._tried(
                 "fused", "one graph across clients", partial(FusedBackend, steps=steps)
             )
-        if not self.model.task.per_example:
-            return "under DP-SGD it takes only the built-in losses"
-        return self._private("fused", partial(PrivateFused, steps=steps))
+        return self._obstacle_to_clipping() or self._private(
+            "fused", partial(PrivateFused, steps=steps)
+        )
 
     def _steps(self) -> CapturedSteps | str:
         made: list[CapturedSteps] = []
@@ -250,14 +271,16 @@ class Chooser:
         )
 
     def _private(self, name: BackendName, build: "partial[Any]") -> Attempt:
-        settings = ClientSettings(batch_size=2) if name == "fused" else None
+        settings = ClientSettings(batch_size=2) if name != "vmap" else None
         for mechanism in _PRIVATE_TRIALS:
             loop, lr = partial(PrivateLoop, mechanism=mechanism), 0.01 / min(1, mechanism.clip_norm)
             trial = Trial.of_two_clients(self.model, self.examples, 2, loop, lr, settings)
             slack = self._slack if settings else 1
             if obstacle := trial.disagreement(partial(build, mechanism=mechanism), slack):
                 return obstacle
-        reason = "DP-SGD, across clients and samples"
+        reason = (
+            f"DP-SGD, {'sample by sample' if name == 'compiled' else 'across clients and samples'}"
+        )
         return BackendChoice(name, reason, partial(build, mechanism=self.dp_sgd))
 
     def _loop(self, why: str) -> BackendChoice:

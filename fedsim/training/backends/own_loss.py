@@ -1,6 +1,6 @@
 """Training on a strategy's own loss: under `vmap` where that is shown to be exact, or in the loop.
 
-Compiled and fused layers know only the built-in losses.
+The function holds tensors of one round, so a captured graph of it would not serve the next.
 """
 
 import logging
@@ -69,7 +69,7 @@ class _Batched(VmapBackend):
 
     def groups(self, batch: Batch) -> list[Integers]:
         """The function would count padding, and the chunk may be sized for another back end."""
-        most = max(1, self.chunk_bytes // self.bytes_per_client(0, batch.inputs.shape[1], 0))
+        most = max(1, 2 * self.chunk_bytes // self.bytes_per_client(0, batch.inputs.shape[1], 0))
         alike = (np.flatnonzero(batch.counts == count) for count in np.unique(batch.counts))
         return [piece for rows in alike for piece in np.array_split(rows, -(-len(rows) // most))]
 

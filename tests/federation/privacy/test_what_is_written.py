@@ -13,9 +13,9 @@ from support import assert_identical, blobs, invoke, on_quadratic, sets, weights
 from torch import nn
 
 import fedsim
-from fedsim.core.noise import FRESH_NOISE, SecretNoise, SeededNoise
 from fedsim.data.private_checksum import is_same_data
 from fedsim.federation.stages.privacy.accounting import epsilon
+from fedsim.training.noise import FRESH_NOISE, SecretNoise, SeededNoise
 
 NOISE = {"privacy.noise_multiplier": 0.1, "rounds": 3, "partition.clients": 4}
 PLACES = {

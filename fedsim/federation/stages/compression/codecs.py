@@ -69,14 +69,14 @@ class Quantize(Codec):
 
     def encode(self, rows: Tensor, uniform: Callable[[], Tensor]) -> Code:
         buckets = _in_buckets(rows)
-        scales = buckets.abs().amax(dim=2, keepdim=True)
-        exact = buckets / torch.where(scales > 0, scales, 1) * self._levels
-        levels = exact.add_(_in_buckets(uniform())).floor_().clamp_(max=self._levels)
-        codes = levels.nan_to_num_().add_(self._levels).flatten(1)[:, : rows.shape[1]]
+        scales = torch.maximum(buckets.amax(2, keepdim=True), -buckets.amin(2, keepdim=True))
+        exact = buckets.div_(torch.where(scales > 0, scales, 1)).mul_(self._levels)
+        levels = exact.flatten(1)[:, : rows.shape[1]].add_(uniform())
+        codes = levels.floor_().clamp_(max=self._levels).nan_to_num_().add_(self._levels)
         return {"codes": codes.to(torch.uint8), "scales": scales}
 
     def decode(self, code: Code, like: Tensor) -> Tensor:
-        levels = _in_buckets(code["codes"].to(like.dtype) - self._levels)
+        levels = _in_buckets(code["codes"]).to(like.dtype).sub_(self._levels)
         return levels.mul_(code["scales"] / self._levels).flatten(1)[:, : len(like)]
 
     def size(self, like: Tensor) -> int:
@@ -143,4 +143,5 @@ def codec_of(section: dict[str, Any]) -> Codec:
 
 
 def _in_buckets(rows: Tensor) -> Tensor:
+    """A copy."""
     return functional.pad(rows, (0, -rows.shape[1] % _BUCKET)).view(len(rows), -1, _BUCKET)

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from fedsim.core.errors import InputError
-from fedsim.core.noise import FRESH_NOISE
 from fedsim.federation.cohort import Cohort, Descent
 from fedsim.federation.messages import COUNTS_OF_WORK, TRUTH, UPDATE, counts_of_work
 from fedsim.federation.stages.base import ClientHalf, Outgoing, Restrictions
@@ -21,6 +20,7 @@ from fedsim.federation.stages.privacy.risk import RELATIVE_ENTROPY, RiskEstimate
 from fedsim.federation.strategy import Tensors, Update
 from fedsim.training.backends.private.mechanism import DPSGD
 from fedsim.training.local_training import LocalTraining
+from fedsim.training.noise import FRESH_NOISE
 
 _ATTACHMENTS = {
     UPDATE: Disclosure.RECORDED_UPDATES,

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from fedsim.core.errors import InputError, RunError
-from fedsim.core.noise import FRESH_NOISE, SecretNoise
 from fedsim.core.randomness import Integers
 from fedsim.core.storage.atomic import write_atomically
 from fedsim.core.storage.line_logs import append_entry, whole_lines
 from fedsim.data.tables.writer import to_csv
 from fedsim.federation.stages.privacy.accounting import Exposure
 from fedsim.federation.stages.privacy.plan import PrivacyPlan, exposure_of
+from fedsim.training.noise import FRESH_NOISE, SecretNoise
 
 
 class BudgetSpentError(RunError):

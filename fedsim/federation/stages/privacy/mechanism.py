@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from fedsim.core.errors import InputError, suggest
-from fedsim.core.noise import NoiseSource
 from fedsim.core.randomness import hashed
 from fedsim.core.storage.tensor_files import load_tensors
 from fedsim.federation.cohort import Descent
 from fedsim.federation.stages.privacy.settings import PrivacySettings
 from fedsim.training.layout import Packing
+from fedsim.training.noise import NoiseSource
 
 NOISE_PURPOSE = "privacy"
 

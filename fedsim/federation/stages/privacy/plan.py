@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedsim.core.noise import SeededNoise
 from fedsim.core.randomness import Integers
 from fedsim.data.spec import DataSpec, Scaling
 from fedsim.federation.plan import Plan
@@ -21,6 +20,7 @@ from fedsim.federation.stages.privacy.settings import PrivacySettings
 from fedsim.federation.stages.recording.settings import RecordSettings
 from fedsim.federation.stages.secure.fixed_point import NARROW
 from fedsim.federation.stages.secure.stage import refusal
+from fedsim.training.noise import SeededNoise
 
 logger = logging.getLogger(__name__)
 

@@ -43,25 +43,33 @@ class Compilers:
 
     def __init__(self, steps: CapturedSteps, target: Target | None = None) -> None:
         self.steps, self._target = steps, target or Target.of_host()
-        self._made: dict[frozenset[str], Compiler] = {}
+        self._made: dict[object, Compiler] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Programs hold addresses, so a copy is built anew, for the processor where it arrives."""
         return type(self), (self.steps,)
 
-    def of(self, trained: frozenset[str] | None) -> Compiler:
-        trained = trained or frozenset(self.steps.model.layout.parameters.names)
-        made = self._made.get(trained) or Compiler(self.steps, self._target, trained)
-        return self._made.setdefault(trained, made)
+    def of(self, trained: frozenset[str] | None, clip_norm: float | None) -> Compiler:
+        key = trained or frozenset(self.steps.model.layout.parameters.names), clip_norm
+        made = self._made.get(key) or Compiler(self.steps, self._target, *key)
+        return self._made.setdefault(key, made)
 
 
 class CompiledBackend(Backend):
     """Work that would need too many programs goes to the plain loop."""
 
-    def __init__(self, model: Model, settings: ClientSettings, compilers: Compilers) -> None:
+    def __init__(
+        self,
+        model: Model,
+        settings: ClientSettings,
+        compilers: Compilers,
+        clip_norm: float | None = None,
+    ) -> None:
         super().__init__(model, settings)
         self._compilers, self._steps = compilers, compilers.steps
-        self._machine_for = cache(lambda trained: Machine(compilers.of(trained), settings))
+        self._machine_for = cache(
+            lambda trained: Machine(compilers.of(trained, clip_norm), settings)
+        )
         self._machine = self._machine_for(None)
         self._loop = LoopBackend(model, settings)
         self._obstacles: dict[tuple[int, Routine], tuple[ClientData, str | None]] = {}

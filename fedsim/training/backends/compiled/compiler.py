@@ -24,6 +24,7 @@ from fedsim.training.backends.compiled.program import (
 from fedsim.training.backends.compiled.schedule import Schedule
 from fedsim.training.backends.compiled.workspace import Workspace, outside
 from fedsim.training.graphs.capture import Graph
+from fedsim.training.graphs.clipping import clipped
 from fedsim.training.graphs.steps import CapturedSteps
 from fedsim.training.graphs.views import View
 from fedsim.training.settings import ClientSettings
@@ -51,8 +52,11 @@ class Routine(Enum):
 class Compiler:
     """Threads and back ends share it. Each program is made when it is first needed."""
 
-    def __init__(self, steps: CapturedSteps, target: Target, trained: frozenset[str]) -> None:
-        self.steps, self.trained = steps, trained
+    def __init__(
+        self, steps: CapturedSteps, target: Target, trained: frozenset[str], clip_norm: float | None
+    ) -> None:
+        """With a `clip_norm`, it trains on single samples, whose gradients are clipped."""
+        self.steps, self.trained, self._clip_norm = steps, trained, clip_norm
         self.space = Workspace(steps.model, trained, target)
         self.library = library_for(target, 8 * self.space.dtype.itemsize)
         self.lock = threading.RLock()
@@ -95,13 +99,15 @@ class Compiler:
         return Program(calls, self.library, self.space.dtype.itemsize)
 
     def _slice(self, graph: Graph, routine: Routine, size: int) -> list[KernelCall]:
+        if self._clip_norm is not None and routine.is_training:
+            graph = clipped(graph, self._clip_norm)
         space, schedule = self.space, Schedule(self.space, size)
         given = {"weight": space.weight, "shares": schedule.new((size,))}
         for name, values in self.steps.examples.whole()._asdict().items():
             if name == "inputs" or routine is not Routine.PREDICT:
                 given[name] = self._take(schedule, name, values, size)
         weights = space.weight, Field("share"), Field("slice_weight"), space.rate, Field("minus_lr")
-        step = space.step, Field("seed"), Field("position")
+        step = space.step, Field("seed"), Field("position"), Field("seeds"), Field("done")
         schedule.call(
             memory.begin_slice(given["shares"], size, BATCH, *weights, *step), [given["shares"]]
         )

@@ -133,15 +133,20 @@ class CompiledExecutor(Executor):
                 work.loss_sum.numpy()[rows] += jobs["loss"]
             return gradients
 
-        weights = self._result[_as_slice(rows)]
-        gradients, further = apply_rule(rule, rows, weights, differentiate)
+        gradients, further = apply_rule(rule, rows, self._result[_as_slice(rows)], differentiate)
         work.step_examples[rows] += further * selection.counts
+        self._step(rows, gradients)
+
+    def _step(self, rows: Integers, gradients: Tensor) -> None:
+        """From the weights in `result`."""
         if self._is_bare_sgd:  # one pass over the weights, where a job would take four
-            self._result[_as_slice(rows)] = weights.sub_(gradients, alpha=self._run.lr)
+            self._result[_as_slice(rows)] = self._result[_as_slice(rows)].sub_(
+                gradients, alpha=self._run.lr
+            )
             self._taken[rows] += 1
         else:
             gradients = _by_rows(gradients, gradients.shape)
-            self._step_along(addresses(gradients, places), rows)
+            self._step_along(addresses(gradients, np.arange(len(rows))), rows)
 
     def _step_along(self, gradients: Memory, rows: Integers) -> None:
         jobs = self._jobs(rows)

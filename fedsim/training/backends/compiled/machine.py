@@ -42,7 +42,7 @@ class Machine:
         self.moments = compiler.moments(settings).size
         """How many numbers the optimiser keeps for a client."""
         most = max(1, _MOST_ACTIVATION_BYTES // traits.bytes_per_example)
-        wanted = max(_SLICE_BYTES, _bytes_read(compiler.steps.model.module)) // traits.widest_bytes
+        wanted = max(_SLICE_BYTES, bytes_read(compiler.steps.model.module)) // traits.widest_bytes
         self.slice = self.capacity = max(1, min(wanted, _MOST_SAMPLES, most))
         if (batch := settings.batch_size) != "full":
             fits = batch <= min(most, _SLICES_IN_A_BATCH * self.slice)
@@ -153,7 +153,7 @@ class Machine:
         return [address for _, address in self._workspaces[:threads]]
 
 
-def _bytes_read(module: nn.Module) -> int:
+def bytes_read(module: nn.Module) -> int:
     """Each slice reads all weights but embeddings, so it may as well be as large as they are."""
     layers = [layer for layer in module.modules() if not isinstance(layer, nn.Embedding)]
     return sum(value.nbytes for layer in layers for value in layer.parameters(recurse=False))

@@ -20,6 +20,7 @@ _FIELDS = {
     "inputs": "i8",  # the samples, a row each
     "targets": "i8",
     "rows": "i8",  # which of them to take, in order
+    "seeds": "i8",  # one for each of them, in place of the step's
     "outputs": "i8",  # where predictions go
     "start": "i8",  # this and the next five are vectors of parameters, in PyTorch's order
     "result": "i8",

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedsim.core.accelerators import uploaded
-from fedsim.core.noise import NoiseSource, SeededNoise
 from fedsim.core.randomness import Integers, hashed, uniform_from
 from fedsim.data.samples import Seeds
 from fedsim.training.local_run import LocalProblem, LocalRun
+from fedsim.training.noise import NoiseSource, SeededNoise
 from fedsim.training.settings import CLIP_EPSILON
 
 _FOR_TRIALS = SeededNoise(0)

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedsim.core.accelerators import uploaded
 from fedsim.core.randomness import Integers
 from fedsim.training.backends.base import Backend
 from fedsim.training.backends.stacked.executor import StackedExecutor
 from fedsim.training.backends.stacked.gradients import Gradient, dense
 from fedsim.training.backends.stacked.replay import Replay
+from fedsim.training.backends.stacked.stack import places_of
 from fedsim.training.batches import Batch
 from fedsim.training.descent import drive
 from fedsim.training.local_run import LocalProblem, LocalRun
@@ -34,7 +34,7 @@ class StackedBackend(Backend):
         gradients = [torch.empty_like(weight) for weight in weights]
         for rows in groups:
             group = batch.select(rows, int(batch.counts[rows[0]]))
-            index = uploaded(rows, losses.device)
+            index = places_of(rows, np.arange(len(losses)), losses.device)
             own_buffers = [buffer[index] for buffer in buffers]
             loss, parts = self.gradients_at_once([w[index] for w in weights], own_buffers, group)
             found = [loss, *map(dense, parts), *own_buffers]

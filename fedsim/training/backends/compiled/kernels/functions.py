@@ -80,7 +80,7 @@ def log(k: Emitter, x: Value) -> Value:
     bits = k.where(is_subnormal, x * 2.0**digits, x).bits_as(integer)
     mantissa = ((bits & (2**digits - 1)) | (bias << digits)).bits_as(k.real)
     is_high = mantissa > math.sqrt(2)
-    whole = ((bits >> digits) - bias).to(k.real) + k.where(is_high, 1, 0)
+    whole = ((bits >> digits) - bias).to(WORD).to(k.real) + k.where(is_high, 1, 0)
     whole -= k.where(is_subnormal, digits, 0)
     mantissa = k.where(is_high, 0.5 * mantissa, mantissa)
     ratio = (mantissa - 1) / (mantissa + 1)

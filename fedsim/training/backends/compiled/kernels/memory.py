@@ -87,6 +87,8 @@ def begin_slice(
     step: Array,
     seed: Value,
     position: Value,
+    seeds: Value,
+    done: Value,
 ) -> None:
     """Put what a graph reads of the job into the workspace. `step` gets two integers."""
     for sample in k.range(0, size):
@@ -95,6 +97,8 @@ def begin_slice(
     rate[0] = minus_lr.to(k.real)
     integers = Array(k, step.raw, LONG)
     integers[0], integers[1] = seed, position
+    with k.when(~seeds.equals(0)):
+        integers[0], integers[1] = k.array(seeds, LONG)[done], 0
 
 
 @kernel

@@ -19,6 +19,8 @@ from fedsim.training.backends.compiled.llvm.emitter import (
 )
 from fedsim.training.backends.compiled.program import kernel
 
+_UNROLLED = 4
+
 
 class Tile(NamedTuple):
     height: int
@@ -76,7 +78,7 @@ def product(
                         ends = ([x.vector(in_vectors, last) for x in xs] for xs in (lefts, rights))
                         _add_terms(k, sums, *ends)
                 else:
-                    for t in k.range(0, terms):
+                    for t in _unrolled(k, terms):
                         # Lanes past the last column read whatever follows, and are never stored.
                         panel, term = right + n + b_lines[t], a_terms[t]
                         vectors = [panel.vector(j * unit) for j in range(form.width)]
@@ -91,6 +93,13 @@ def product(
                         else:
                             value = k.fma(factor, total.value, added.vector(j * unit))
                             (target + j * unit).store(value, last if j == form.width - 1 else None)
+
+
+def _unrolled(k: Emitter, count: Value) -> Iterable[Value]:
+    whole = count & -_UNROLLED
+    for first in k.range(0, whole, _UNROLLED):
+        yield from (first + n for n in range(_UNROLLED))
+    yield from k.range(whole, count)
 
 
 def _add_terms(

@@ -14,7 +14,8 @@ from llvmlite import ir
 
 Operand: TypeAlias = "Value | float"
 
-BOOL, WORD, LONG, DOUBLE = ir.IntType(1), ir.IntType(32), ir.IntType(64), ir.DoubleType()
+BOOL, WORD, LONG = ir.IntType(1), ir.IntType(32), ir.IntType(64)
+SINGLE, DOUBLE = ir.FloatType(), ir.DoubleType()
 POINTER = ir.PointerType()
 _KERNEL = ir.FunctionType(ir.VoidType(), [POINTER, LONG])
 
@@ -371,7 +372,7 @@ def emit_kernel(
 
     It also takes the address of a workspace, from which an `Array` argument counts its bytes.
     """
-    module, real = ir.Module(), DOUBLE if real_bits == 64 else ir.FloatType()
+    module, real = ir.Module(), DOUBLE if real_bits == 64 else SINGLE
     function = ir.Function(module, _KERNEL, name)
     emitter = Emitter(function, real, vector_bits // real_bits, registers)
     given = Rest(emitter, function.args[0], Value(emitter, function.args[1]))

@@ -21,6 +21,7 @@ from fedsim.training.backends.compiled.llvm.target import Target
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _LOCK = threading.RLock()
+_KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
 
 
 class Kernel(NamedTuple):
@@ -60,6 +61,11 @@ class Library:
                     description, emit
                 )
         return self._addresses[kernel]
+
+    def call(self, kernel: Kernel, arguments: list[int]) -> None:
+        """On this thread, without the GIL."""
+        words = np.array(arguments, np.int64)
+        _KERNEL(self.address(kernel))(words.ctypes.data, 0)
 
     def call_in_parallel(self, kernel: Kernel, arguments: list[list[int]]) -> None:
         """Once for each list of arguments, on PyTorch's threads and without the GIL.
