@@ -70,6 +70,7 @@ bench: install .venv-pfl
 	$(BIN)/python benchmarks/gpu.py --pfl .venv-pfl/bin/python $(ARGS)
 	$(BIN)/python benchmarks/limit.py $(ARGS)
 	$(BIN)/python benchmarks/models.py
+	$(BIN)/python benchmarks/features.py $(ARGS)
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/flower_app.py
 	$(BIN)/python benchmarks/deployment.py

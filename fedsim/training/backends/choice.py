@@ -1,7 +1,7 @@
 """Choosing a back end. A fast one must accept the module's structure, and then match the loop."""
 
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
@@ -87,12 +87,18 @@ class Chooser:
             if isinstance(attempt := self._attempt(name), str):
                 raise InputError(f'runtime.backend: "{name}" cannot serve: {attempt}. Use "auto".')
             return attempt
-        attempt = self._why_kernels_are_slower() or self._attempt("compiled")
-        if isinstance(attempt, str) and self._is_too_heavy and not self._obstacle_to_batching():
-            return self._loop(f"not compiled: {attempt}; and {_TOO_HEAVY}")
-        for slower in ("fused", "vmap"):
-            attempt = self._attempt(slower) if isinstance(attempt, str) else attempt
-        return self._loop(f"not vmap: {attempt}") if isinstance(attempt, str) else attempt
+        first = "compiled" if self.model.device.type == "cpu" else "fused"
+        attempt = (first == "compiled" and self._why_kernels_are_slower()) or self._attempt(first)
+        if not isinstance(attempt, str):
+            return attempt
+        obstacle = attempt
+        if self._is_too_heavy and not self._obstacle_to_batching():
+            return self._loop(f"not {first}: {obstacle}; and {_TOO_HEAVY}")
+        for slower in ("fused", "vmap")[first == "fused" :]:
+            if not isinstance(attempt := self._attempt(slower), str):
+                return replace(attempt, reason=f"{attempt.reason}; not {first}: {obstacle}")
+        more = "" if attempt == obstacle else f"; not vmap: {attempt}"
+        return self._loop(f"not {first}: {obstacle}{more}")
 
     def offloaded(self, accelerator: torch.device) -> BackendChoice:
         """The accelerator must give the CPU's gradient, step and buffers, or the run is refused."""
@@ -204,7 +210,7 @@ class Chooser:
         return backend.obstacle(self.data, Routine.TRAIN) or attempt
 
     def _tried_kernels(self) -> Attempt:
-        if isinstance(steps := self._steps(), str):
+        if isinstance(steps := self._steps, str):
             return steps
         build = partial(CompiledBackend, compilers=Compilers(steps))
         return self._tried("compiled", "kernels for this processor", build)
@@ -212,7 +218,7 @@ class Chooser:
     def _private_kernels(self) -> Attempt:
         if obstacle := self._obstacle_to_batching() or self._obstacle_to_clipping():
             return obstacle
-        if isinstance(steps := self._steps(), str):
+        if isinstance(steps := self._steps, str):
             return steps
         return self._private("compiled", partial(PrivateCompiled, compilers=Compilers(steps)))
 
@@ -225,7 +231,7 @@ class Chooser:
         return None
 
     def _fused(self) -> Attempt:
-        if isinstance(steps := self._obstacle_to_capture() or self._steps(), str):
+        if isinstance(steps := self._obstacle_to_capture() or self._steps, str):
             return steps
         if self.dp_sgd is None:
             return self._tried(
@@ -235,6 +241,7 @@ class Chooser:
             "fused", partial(PrivateFused, steps=steps)
         )
 
+    @cached_property
     def _steps(self) -> CapturedSteps | str:
         made: list[CapturedSteps] = []
         return failure(lambda: made.append(CapturedSteps(self.model, self.examples))) or made[0]

@@ -101,7 +101,7 @@ class Trial:
             # vmap warns when it has to loop over an operator, which is slower than our loop.
             warnings.filterwarnings("error", message="There is a performance drop")
             if reason := failure(lambda: results.update(self._results(build))):
-                return f"it fails on this module or loss ({reason})"
+                return f"it cannot run this module or loss ({reason})"
         starts = named("training step", self.model.layout, self.start)
         name = first_difference(results, self.expected, slack, starts)
         return f"it differs from plain PyTorch in {name}" if name else None

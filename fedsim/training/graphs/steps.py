@@ -12,6 +12,7 @@ from fedsim.core.randomness import Integers
 from fedsim.data.samples import Collated, Samples, SampleStore
 from fedsim.training.dropout import HashedDropout
 from fedsim.training.graphs.capture import Graph, capture_gradient, capture_predictions, repeated
+from fedsim.training.graphs.nodes import NotCapturedError
 from fedsim.training.graphs.rows import Rows
 from fedsim.training.model import Model
 from fedsim.training.position_tasks import PositionTask
@@ -36,7 +37,7 @@ class CapturedSteps:
         if isinstance(task := self.model.task, PositionTask):
             self.model.with_loss.task = replace(task, keeps_shapes=True)
         self._lock = threading.RLock()
-        self._graphs: dict[bool, dict[Any, Graph]] = {True: {}, False: {}}
+        self._graphs: dict[bool, dict[Any, Graph | str]] = {True: {}, False: {}}
         self._calls: dict[bool, object] = {}
         self._by_size: dict[bool, dict[int, object]] = {True: {}, False: {}}
 
@@ -92,8 +93,13 @@ class CapturedSteps:
     def _cached(self, training: bool, key: object, capture: Callable[[], Graph]) -> Graph:
         with self._lock:
             if key not in self._graphs[training]:
-                self._graphs[training][key] = capture()
-            return self._graphs[training][key]
+                try:
+                    self._graphs[training][key] = capture()
+                except NotCapturedError as error:  # which may have taken seconds to find
+                    self._graphs[training][key] = str(error)
+            if isinstance(graph := self._graphs[training][key], str):
+                raise NotCapturedError(graph)
+            return graph
 
     @torch.no_grad()
     def _calls_in(self, training: bool, size: int, with_shapes: bool) -> object:

@@ -26,8 +26,8 @@ from fedsim.training.graphs.nodes import (
 from fedsim.training.graphs.rules import RULES, truth
 from fedsim.training.graphs.views import View
 
-# A capture and its lowering take about 0.1 ms for each operator.
-MOST_OPERATORS = 20_000
+# The captures of a run and their lowering take about 0.5 ms for each operator.
+MOST_OPERATORS = 15_000
 LARGEST_INTEGER = 2**24
 
 _UNMARKED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "is_same_size"}

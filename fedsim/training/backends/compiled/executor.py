@@ -16,7 +16,7 @@ from fedsim.training.settings import ClientSettings
 
 # Under a strategy's rule, clients step in groups whose weights take this much, so that the few
 # tensors of a step stay in the cache between the kernels and the rule.
-_GROUP_BYTES = 4 * 2**20
+_GROUP_BYTES = 16 * 2**20
 
 
 class CompiledExecutor(Executor):
