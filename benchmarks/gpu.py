@@ -14,7 +14,7 @@ from compare import RIVALS, export, exported, fedsim
 from rivals.workloads import WORKLOADS
 from timing import header, row, timed
 
-ROUNDS = 60
+ROUNDS = 30
 
 
 def compare(options, name, folder):

@@ -57,6 +57,12 @@ def pictures_only_where_wanted(request, monkeypatch):
             monkeypatch.setattr(f"fedsim.experiments.runs.result.{name}", lambda *_: None)
 
 
+@pytest.fixture(autouse=True)
+def no_gpu_where_marked(request, monkeypatch):
+    if request.node.get_closest_marker("cpu"):
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+
+
 @pytest.fixture
 def run(tmp_path):
     """`fedsim.run` into a fresh folder, with dotted keys over the defaults."""

@@ -49,6 +49,7 @@ def test_the_wire_carries_the_code_in_the_bytes_that_are_counted(codec, length):
     assert torch.equal(decoded, codec.decode(code, rows[0]))
 
 
+@pytest.mark.cpu
 def test_error_feedback_follows_its_equations(run):
     curvatures, lr = torch.tensor([1.0, 3.0], dtype=torch.float64), 0.2
     x, residual = torch.zeros(2, dtype=torch.float64), 0

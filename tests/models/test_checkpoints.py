@@ -153,6 +153,7 @@ def test_a_masked_model_keeps_its_head_for_labels_that_are_tokens(run):
     assert_took_one_step(run(ONE_STEP | {"model.name": name}, data=samples), model, batch)
 
 
+@pytest.mark.cpu
 def test_a_masked_model_gets_its_texts_masked_as_bert_did(run, monkeypatch):
     from transformers import BertForMaskedLM
 

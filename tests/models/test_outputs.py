@@ -216,6 +216,7 @@ def test_label_flipping_keeps_binary_targets_labels(targets, flipped, loss, run)
     torch.testing.assert_close(attacked.model.weight, honest.model.weight, rtol=0, atol=0)
 
 
+@pytest.mark.cpu
 def test_two_features_are_not_taken_for_two_scores(trained):
     head = torch.tensor([[1.0, -0.2], [-0.1, 0.1]])
     assert "test_accuracy" not in trained(Then(2), YES, lambda h, t: ce(h @ head, t))[0]

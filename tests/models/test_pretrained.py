@@ -106,6 +106,7 @@ def test_a_label_for_each_token_gets_a_tagging_head(run):
     assert result.summary["test_accuracy"] == 1
 
 
+@pytest.mark.cpu
 def test_frozen_weights_are_in_no_file_and_held_once(run):
     addresses = set()
 

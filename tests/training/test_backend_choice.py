@@ -61,6 +61,7 @@ def repeated():
         (Recurrent, "compiled"),
     ],
 )
+@pytest.mark.cpu
 def test_the_chosen_back_end_is_named_and_equals_the_loop(build, backend, run, capsys):
     scenario = {"rounds": 2, "partition": {"kind": "quantity", "clients": 4}}
     live = {"model": build(), "data": blobs()}

@@ -9,6 +9,8 @@ from torch.nn import functional
 import fedsim
 from fedsim.training.graphs import tracer
 
+pytestmark = pytest.mark.cpu
+
 KEYS = {"rounds": 2, "partition.kind": "quantity", "partition.clients": 3, "client.batch_size": 4}
 
 

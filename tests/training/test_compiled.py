@@ -125,6 +125,7 @@ SMALL = {"rounds": 2, "data.train_size": 90, "partition.kind": "quantity", "part
     "build",
     [Example, SteeperInTraining, ClampingTensors, ClampingWhenCalled, ClampingWithoutGradients],
 )
+@pytest.mark.cpu
 def test_each_mode_of_a_users_class_is_compiled_as_it_runs(build, run, capsys):
     model = build().double()
     chosen = fedsim.run({}, overrides=SMALL, model=model, out="chosen")
@@ -193,6 +194,7 @@ def test_a_client_that_overflows_leaves_nothing_behind_for_the_next(keys, run):
     assert_agree(both.folder, alone.folder, 0)
 
 
+@pytest.mark.cpu
 def test_threads_that_share_a_chunk_give_the_bits_of_one(run, monkeypatch):
     monkeypatch.setattr(machine, "_WORTH_A_THREAD", 1)
     monkeypatch.setattr("fedsim.training.process.allocated_cpus", lambda: 3)
@@ -260,6 +262,7 @@ def test_asking_for_the_kernels_keeps_a_run_off_the_gpu(monkeypatch):
     assert LocalRuntime(backend="compiled").device_here() == CPU
 
 
+@pytest.mark.cpu
 def test_the_environment_can_narrow_the_vectors(monkeypatch):
     monkeypatch.setenv("FEDSIM_VECTOR_BITS", "256")
     assert Target.of_host().vector_bits <= 256

@@ -84,6 +84,7 @@ def unbalanced():
         ("auto", lambda scores, y: functional.nll_loss(scores.log_softmax(1), y, WEIGHTS)),
     ],
 )
+@pytest.mark.cpu
 def test_weights_that_balance_the_classes_give_the_plain_step(backend, loss, run):
     model, (inputs, labels) = linear(), unbalanced()
     keys = one_client(1e6) | {"runtime.backend": backend}

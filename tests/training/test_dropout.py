@@ -104,6 +104,7 @@ class SharingAMask(nn.Linear):
         return outputs + (first - functional.dropout(outputs, 0.5, self.training))
 
 
+@pytest.mark.cpu
 def test_a_module_that_draws_one_mask_twice_gets_it_twice(run):
     sharing, plain = SharingAMask(5, 3).double(), nn.Linear(5, 3).double()
     plain.load_state_dict(sharing.state_dict())

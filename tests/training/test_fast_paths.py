@@ -35,6 +35,7 @@ SMALL = {"rounds": 2, "data.train_size": 90, "partition.kind": "quantity", "part
         (lambda: nn.Sequential(nn.Conv2d(1, 3, 3), nn.Conv2d(3, 10, 6), nn.Flatten()), True),
     ],
 )
+@pytest.mark.cpu
 def test_channels_last_changes_nothing_and_is_left_out_where_it_fails(
     build, channels_last, run, monkeypatch
 ):

@@ -49,7 +49,7 @@ def test_a_part_trains_alone_under_momentum_decay_and_a_pull(part, backend, run)
     )
 
     def how(cohort, z):
-        start = z + cohort.clients[:, None] / 10
+        start = z + (cohort.clients[:, None] / 10).to(z.device)
         u = cohort.descend(start, Pull(0 * z, 0.3), part=Part(part), steps=3)
         assert torch.equal(u[:, ~inside], start[:, ~inside])
         return u
@@ -71,7 +71,7 @@ def test_a_part_trains_alone_under_momentum_decay_and_a_pull(part, backend, run)
 )
 def test_all_back_ends_agree_on_a_rule_and_a_stopping_test_on_a_part(options, run):
     def how(cohort, z):
-        scales = 1 + cohort.clients[:, None].double()
+        scales = 1 + cohort.clients[:, None].to(z)
 
         def rule(step):
             return step.gradient(step.parameters + step.gradient()) / scales[step.rows]
@@ -194,6 +194,7 @@ def test_a_loop_that_changes_a_frozen_weight_is_stopped(run):
         run(ONE_ROUND, model=model, data=DATA, strategy=strategy)
 
 
+@pytest.mark.cpu
 def test_each_clients_loss_at_a_model_of_its_own(run):
     model = network()
 

@@ -329,6 +329,7 @@ def test_a_second_descent_has_buffers_of_its_own(federated):
     assert_same(result, plain_round(chain("batch_norm"), {}))
 
 
+@pytest.mark.cpu
 def test_a_network_inside_a_loss_stays_in_evaluation_mode_and_untrained(federated):
     class Perceptual(nn.Module):
         def __init__(self):

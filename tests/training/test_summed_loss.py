@@ -36,4 +36,4 @@ def test_its_full_gradient_is_that_of_a_batch_and_its_metric_a_mean(
     mean = nn.functional.cross_entropy(model(inputs), labels)
     assert result.summary["train_loss"] == pytest.approx(mean.item())
     wanted = parameters_to_vector(torch.autograd.grad(4 * mean, list(model.parameters())))
-    torch.testing.assert_close(gradients[-1][0], wanted)
+    torch.testing.assert_close(gradients[-1][0].cpu(), wanted)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import secrets
 import signal
 import socket
 import subprocess
@@ -17,6 +18,7 @@ from fedsim.core.logs import rotating_log
 # The pipe on standard input closes however this process ends, and the child's group is then told.
 _WATCHDOG = 'exec 3<&0; (read -r _ <&3; kill 0) >/dev/null 2>&1 & exec "$@" </dev/null 3<&-'
 _GRACE_SECONDS = 15
+_PORTS = range(20_000, 32_768)
 
 
 class Child:
@@ -75,5 +77,8 @@ class Child:
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return int(listener.getsockname()[1])
+    """Below those that the system hands out by itself, as it might before this one is bound."""
+    while True:
+        port = secrets.choice(_PORTS)
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
