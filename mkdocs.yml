@@ -64,6 +64,7 @@ nav:
   - How to audit and protect privacy:
       - how-to/attacks.md
       - how-to/membership.md
+      - how-to/lying-server.md
       - how-to/privacy.md
       - how-to/secure-aggregation.md
   - How to deploy:

@@ -15,6 +15,7 @@ from fedsim.core.errors import InputError, suggest
 from fedsim.core.limits import require_disk
 from fedsim.core.randomness import seeded
 from fedsim.core.storage.folders import require_empty, unused_path
+from fedsim.data.samples import Samples
 from fedsim.experiments.runs.signals import Signals
 from fedsim.experiments.runs.trust import Consent
 from fedsim.experiments.scenario.draft import Draft
@@ -23,31 +24,36 @@ from fedsim.experiments.scenario.unused import unused_option_notices
 from fedsim.training.process import training_process
 from fedsim.training.tasks import Loss
 
-from .attack_folder import write_reconstruction, write_text, writing_results
-from .cases import Case, RecordedRun, recorded_case
-from .cohort_sum import summed_case
-from .device import tensors_on
-from .external import external_case
+from .cases.case import Case, UnattackableError, combined
+from .cases.choice import Rounds, chosen_series, only_series
+from .cases.external import external_case
+from .cases.recorded import RecordedRun
 from .methods import METHODS
 from .methods.method import Method
-from .progress import progress_of
-from .search import Search
-from .text_attack import read_text
-from .threat import NO_PROOF, general_caveats, threat_model
+from .optimisation.device import tensors_on
+from .optimisation.progress import progress_of
+from .optimisation.search import Search
+from .reporting.attack_folder import write_reconstruction, write_text, writing_results
+from .reporting.threat import (
+    NO_PROOF,
+    assumed_settings,
+    general_caveats,
+    known_settings,
+    threat_model,
+)
+from .results import AttackResult, add
+from .text.attack import read_text
 
 logger = logging.getLogger(__name__)
 
 _PICTURE_BYTES = 100_000
 
 
-class UninformativeError(InputError):
-    """An update that tells nothing."""
-
-
 def attack(
     source: str | os.PathLike[str],
     *,
     round: int | None = None,
+    rounds: Rounds | None = None,
     client: int | None = None,
     method: str = "auto",
     labels: Literal["infer", "known"] = "infer",
@@ -61,12 +67,14 @@ def attack(
     trust_code: bool = False,
     accept_changes: bool = False,
     device: str = "auto",
-) -> dict[str, Any]:
+) -> AttackResult:
     """Reconstruct a client's samples from its update, and return the content of result.json.
 
     Args:
         source: A run folder with recorded updates, or a TOML file that describes another's.
         round: With `client`, which update. Either may be left out if that leaves one.
+        rounds: Several of one client's updates, which are combined: numbers, or a text such as
+            "1-20" or "all".
         client: See `round`.
         method: An attack of `fedsim list attacks`.
         labels: "known" tells the attacker the labels, from the recorded truth.
@@ -93,31 +101,37 @@ def attack(
     live = {name: value for name, value in (("model", model), ("loss", loss)) if value is not None}
     consent = Consent(trust_code, accept_changes)
     with signals.handled(), training_process(), seeded(seed, "attack"):
-        if cohort_sum:
-            case = summed_case(RecordedRun(path, live, consent), round, client)
-        elif path.is_file():
+        if path.is_file():
             case = external_case(path, live, consent)
         else:
-            case = recorded_case(path, round, client, live, consent)
+            found = chosen_series(path, round, rounds, client, cohort_sum)
+            series = only_series(path, found, combines_rounds=rounds is not None)
+            case = combined(list(series.cases(RecordedRun(path, live, consent))))
         stem = f"{case.default_folder}-{method}"
         folder = unused_path(stem) if out is None else Path(out).expanduser()
         require_empty(folder)
         for notice in unused_option_notices("", chosen, chosen.unused_on(case.view)).values():
             logger.warning("%s", notice)
-        _require_attackable(case, labels == "known")
-        result: dict[str, Any] = {
-            **case.origin,
+        _require_attackable(case, chosen, method, labels == "known")
+        is_text = case.view.space.is_text
+        unmodelled = ([] if is_text else chosen.unmodelled(case.view)) + general_caveats(case.view)
+        result: AttackResult = {
             "method": method,
             "options": chosen.model_dump(),
             "seed": seed,
             "labels": labels,
-            "threat_model": threat_model(case.view, labels),
-            "settings": case.view.settings.model_dump(exclude_none=True)
-            | {"samples": case.view.samples, "steps": case.view.steps},
-            "caveats": [*chosen.caveats(case.view), *general_caveats(case.view), NO_PROOF],
+            "status": "stopped",
+            "findings": [],
+            "threat_model": threat_model(case, labels),
+            "settings": known_settings(case.view),
+            "unmodelled": unmodelled,
+            "caveats": [*unmodelled, NO_PROOF],
             "folder": str(folder),
         }
-        if case.view.space.spec.kind == "tokens":
+        add(result, case.origin)
+        if assumed := assumed_settings(case.view):
+            result["assumed_settings"] = assumed
+        if is_text:
             _attack_text(case, folder, result)
         else:
             _reconstruct(chosen, case, folder, result, signals, quiet, place)
@@ -136,23 +150,28 @@ def choose_method(name: str, options: dict[str, Any]) -> Method:
     return method
 
 
-def _require_attackable(case: Case, labels_known: bool) -> None:
+def _require_attackable(case: Case, method: Method, name: str, labels_known: bool) -> None:
+    if len(case.views) > 1 and not (method.combines_rounds or case.view.space.is_text):
+        raise InputError(f"{name} attacks one round. Give --round, or use --method auto or awa.")
     if labels_known and case.labels is None:
         raise InputError(
             "--labels known: the labels were not kept. Use --labels infer, or run the scenario "
             "with record.truth = true."
         )
     if not case.view.is_informative:
-        raise UninformativeError(
-            "This update is zero or not finite, and tells nothing. Attack another."
+        raise UnattackableError(
+            "This update is zero or not finite, and tells nothing. "
+            + (case.view.rounding or "Attack another.")
         )
 
 
-def _attack_text(case: Case, folder: Path, result: dict[str, Any]) -> None:
-    found = read_text(case, torch.Generator().manual_seed(result["seed"]))
-    threat = threat_model(case.view, "infer" if "labels" in found else None)
-    result |= {"method": "embedding rows", "options": {}, "labels": "infer"}
-    result |= {"threat_model": threat, "status": "completed"}
+def _attack_text(case: Case, folder: Path, result: AttackResult) -> None:
+    started = time.perf_counter()
+    found = read_text(case.views, case.public, torch.Generator().manual_seed(result["seed"]))
+    result["method"], result["options"], result["labels"] = found.method, {}, "infer"
+    result["threat_model"] = threat_model(case, None if found.labels is None else "infer")
+    result["unmodelled"][:0] = result["caveats"][:0] = found.unmodelled
+    result["status"], result["seconds"] = "completed", time.perf_counter() - started
     with writing_results(folder):
         write_text(folder, case, found, result)
 
@@ -161,7 +180,7 @@ def _reconstruct(
     method: Method,
     case: Case,
     folder: Path,
-    result: dict[str, Any],
+    result: AttackResult,
     signals: Signals,
     quiet: bool,
     device: torch.device,
@@ -170,23 +189,32 @@ def _reconstruct(
         # The search gets only the observation, and the labels if the attacker is told them.
         told = case.labels if result["labels"] == "known" else None
         generator = torch.Generator(device).manual_seed(result["seed"])
-        search = Search(case.view.to(device), None if told is None else told.to(device), generator)
+        public = (
+            None if case.public is None else Samples(*(t.to(device) for t in case.public.tensors))
+        )
+        search = Search(
+            case.views_on(device), None if told is None else told.to(device), generator, public
+        )
         search.best = search.initial_guess(0)  # refuses labels that cannot be inferred
     needed = search.best.inputs.nbytes + _PICTURE_BYTES
     require_disk(needed, folder, "The reconstruction", "Make room, or give another --out.")
     with writing_results(folder):
         started = time.perf_counter()
+
+        def write() -> None:
+            assert search.best is not None
+            add(result, search.diagnostics)
+            result["seconds"], result["evaluations"] = time.perf_counter() - started, search.done
+            result["device"] = device.type
+            with signals.deferred():
+                write_reconstruction(folder, case, search.best, result)
+
         try:
             with tensors_on(device), progress_of(search, result["method"], quiet):
                 search.best = method.reconstruct(search)
-            result["status"] = "completed"
         except KeyboardInterrupt:
-            result["status"] = "stopped"
             logger.warning("Stopped. The best reconstruction so far is in %s.", folder)
+            write()
             raise
-        finally:
-            if "status" in result:
-                spent = {"seconds": time.perf_counter() - started, "evaluations": search.done}
-                result |= search.diagnostics | spent | {"device": device.type}
-                with signals.deferred():
-                    write_reconstruction(folder, case, search.best, result)
+        result["status"] = "completed"
+        write()

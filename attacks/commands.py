@@ -1,7 +1,7 @@
 """`fedsim attack`."""
 
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,10 +10,15 @@ import typer
 from fedsim.cli.common import AcceptChanges, TrustCode, parse_overrides, print_table
 from fedsim.core.errors import abridge
 
+_SHOWN_TEXTS = 10
+
 MethodName = Annotated[str, typer.Option(metavar="NAME", help="See `fedsim list attacks`.")]
 Iterations = Annotated[int | None, typer.Option(metavar="N", help="The attack's iterations.")]
 CohortSum = Annotated[
     bool, typer.Option("--sum", help="Take the sum of a round's updates, not one by one.")
+]
+Rounds = Annotated[
+    str | None, typer.Option(metavar="1-20|all", help="Combine a client's updates of these rounds.")
 ]
 Device = Annotated[
     str, typer.Option(metavar="auto|cpu|cuda", help="Where to compute. auto prefers CUDA.")
@@ -31,6 +36,7 @@ def attack(
         ),
     ],
     round: Annotated[int | None, typer.Option(metavar="R", help="The recorded round.")] = None,
+    rounds: Rounds = None,
     client: Annotated[int | None, typer.Option(metavar="C", help="The recorded client.")] = None,
     cohort_sum: CohortSum = False,
     method: MethodName = "auto",
@@ -61,6 +67,7 @@ def attack(
     given = parse_overrides(options) | without_none(iterations=iterations, trials=trials)
     choices: dict[str, Any] = {"labels": labels, "seed": seed, "model": model, "out": out}
     choices |= {
+        "rounds": rounds,
         "cohort_sum": cohort_sum,
         "device": device,
         "trust_code": trust_code,
@@ -80,10 +87,10 @@ def print_paragraphs(*paragraphs: str) -> None:
         print(textwrap.fill(paragraph, 100), end="\n\n")
 
 
-def _print_result(result: dict[str, Any]) -> None:
+def _print_result(result: Mapping[str, Any]) -> None:
     from fedsim.experiments.reports.attack_results import column_rows, score_rows
 
-    print_paragraphs(" ".join(result["findings"]), result["threat_model"])
+    print_paragraphs(" ".join(result["findings"] + result["unmodelled"]), result["threat_model"])
     for header, rows in (
         (["", result["method"], "blind guess"], score_rows(result)),
         (["column", "", result["method"], "blind guess"], column_rows(result)),
@@ -92,10 +99,10 @@ def _print_result(result: dict[str, Any]) -> None:
             print_table([header, *rows])
             print()
     print_table(list(_details(result)))
-    print("", *result["caveats"], sep="\n")
+    print("", *(text for text in result["caveats"] if text not in result["unmodelled"]), sep="\n")
 
 
-def _details(result: dict[str, Any]) -> Iterator[list[str]]:
+def _details(result: Mapping[str, Any]) -> Iterator[list[str]]:
     if each := sorted(result.get("each_sample", []), key=lambda scores: scores["mse"]):
         name, form = ("psnr", ".1f") if "psnr" in result else ("mse", ".2g")
         exact = [f"{result['exact']} exact"] if result.get("exact") else []
@@ -106,10 +113,12 @@ def _details(result: dict[str, Any]) -> Iterator[list[str]]:
         yield ["labels", abridge(counts, 12)]
     if "words" in result:
         label, found = ("words", "text") if "text" in result else ("token ids", "words")
-        yield [label, abridge(result[found], 20)]
+        yield [label, abridge(map(repr, result[found]), 20)]
     if "ordered_words" in result:
         ordered = result.get("ordered_text") or " ".join(map(str, result["ordered_words"]))
         yield ["in order", textwrap.shorten(ordered, 400)]
+    for text in result.get("texts", [])[:_SHOWN_TEXTS]:
+        yield ["text", repr(textwrap.shorten(text, 200))]
     if "approach" in result:
         yield ["approach", result["approach"]]
     yield ["folder", result["folder"]]

@@ -2,7 +2,7 @@
 
     python benchmarks/reconstruction.py SUITE [--cifar FOLDER] [--clients N] [--seed N]
 
-FOLDER holds train/CLASS/*.jpg of CIFAR-10, for the suites on untrained networks. The others train
+FOLDER holds train/CLASS/*.jpg of CIFAR-10, for all suites but mlp and lenet, which train
 on Fashion-MNIST. Attacks run side by side, each on one thread.
 """
 
@@ -17,6 +17,8 @@ from statistics import median
 
 AUTO = {"auto": {}}
 KNOWN = {"labels": "known"}
+MOMENTUM = {"client.momentum": 0.9, "client.batch_size": 8}
+FLOWER = f"{Path(__file__).with_name('rivals') / 'zoo.py'}:flower_quickstart"
 
 
 @dataclass
@@ -31,7 +33,7 @@ class Case:
 
 
 def trained(model, rounds=20, **keys):
-    """Twenty clients on Fashion-MNIST, recorded in the last round."""
+    """Twenty clients, by default on Fashion-MNIST, recorded in the last round."""
     scenario = {"rounds": rounds, "data.name": "fashion-mnist", "model.name": model}
     return scenario | {"partition.clients": 20, "client.lr": 0.05, "client.batch_size": 10} | keys
 
@@ -46,40 +48,58 @@ def rival(method, **options):
     return KNOWN | {"method": method, "options": options}
 
 
+RIVALS = {
+    "auto": rival("auto", iterations=300),
+    "awa": rival("awa", iterations=300),
+    "awa, plain": rival("awa", plain=True, iterations=300, trials=0),
+    "sme": rival("sme", iterations=300),
+    "inverting-gradients": rival("inverting-gradients", iterations=300),
+}
+WEIGHTS = {
+    "equal": rival("awa", iterations=300),
+    "tuned": rival("awa", iterations=300, trials=12),
+    "plain, equal": rival("awa", plain=True, iterations=300, trials=0),
+    "plain, tuned": rival("awa", plain=True, iterations=300, trials=12),
+}
 SUITES = {
     "mlp": [
         Case("FedAvg", 30, trained("mlp")),
         Case("FedADMM-InSa", 30, trained("mlp", **{"strategy.name": "fedadmm-insa"})),
     ],
-    "lenet": [Case(f"round {rounds}", 8, trained("lenet", rounds)) for rounds in (20, 400)],
+    "lenet": [
+        Case("round 20", 8, trained("lenet")),
+        Case("momentum", 16, trained("lenet", **MOMENTUM)),
+    ],
+    "flower": [Case("momentum", 32, trained(FLOWER, **MOMENTUM, **{"data.name": "folder"}))],
     "resnet-8": [Case("BatchNorm training", 1, untrained("resnet", 1, 1, **{"model.depth": 8}))],
     "resnet-18": [Case("BatchNorm frozen", 4, untrained("resnet", 2, 2), frozen_depth=18)],
-    "cnn": [
-        Case("2 epochs of 2 batches", 4, untrained("cnn", 2, 2)),
-        Case("10 epochs of 2 batches", 10, untrained("cnn", 10, 5, lr=0.01)),
-    ],
     "rivals": [
-        Case(
-            "2 epochs of 2 batches",
-            4,
-            untrained("cnn", 2, 2),
-            {
-                "awa, unweighted": rival("awa", iterations=200, trials=0),
-                "the same with a prior": rival(
-                    "awa", iterations=200, trials=0, total_variation=0.08
-                ),
-                "sme": rival("sme", iterations=200),
-                "inverting-gradients": rival("inverting-gradients", iterations=200),
-            },
-        )
+        Case("4 images, 2 epochs of 2 batches", 4, untrained("cnn", 2, 2), RIVALS),
+        Case("10 images, 10 epochs of 2 batches", 10, untrained("cnn", 10, 5, lr=0.01), RIVALS),
+        Case("50 images, 20 epochs of 5 batches", 50, untrained("cnn", 20, 10, lr=0.01), RIVALS),
+    ],
+    "weights": [
+        Case("cnn, 2 epochs of 2 batches", 4, untrained("cnn", 2, 2), WEIGHTS),
+        Case("ResNet-8, 4 images", 4, untrained("resnet", 1, 4, **{"model.depth": 8}), WEIGHTS),
     ],
 }
 
 
 def live_model(case):
-    from awa_weights import resnet
+    import torch
 
-    return {"model": resnet(case.frozen_depth, frozen=True)} if case.frozen_depth else {}
+    from fedsim.data.spec import DataSpec
+    from fedsim.models.resnet import ResNet
+
+    if not case.frozen_depth:
+        return {}
+    torch.manual_seed(0)
+    spec = DataSpec(kind="image", input_shape=(3, 32, 32), classes=tuple("0123456789"))
+    model = ResNet(depth=case.frozen_depth).build(spec)
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.eval()
+    return {"model": model}
 
 
 def record(case, arguments, out):
@@ -120,6 +140,7 @@ def main():
     parser.add_argument("--cifar")
     parser.add_argument("--clients", type=int, default=5)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--attacks", nargs="+", help="some of a suite's; default: all")
     parser.add_argument("--workers", type=int)
     arguments = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"
@@ -132,6 +153,8 @@ def main():
         for number, case in enumerate(SUITES[arguments.suite]):
             run = pool.submit(record, case, arguments, Path(root, str(number))).result()
             for name, how in case.attacks.items():
+                if arguments.attacks and name not in arguments.attacks:
+                    continue
                 jobs = [pool.submit(attack, case, run, c, how) for c in range(arguments.clients)]
                 results = [job.result() for job in jobs]
                 cells = [f"{median(map(column, results)):.4g}" for column in COLUMNS.values()]

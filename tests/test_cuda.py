@@ -2,6 +2,7 @@
 
 import warnings
 from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
 import torch
@@ -270,6 +271,29 @@ def test_attacks_run_on_the_gpu(model, method, run):
     assert result["device"] == "cuda"
     assert result["psnr"] > result["blind_guess"]["psnr"]
     assert infer_membership(folder, quiet=True)["auc"] > 0.9
+
+
+def test_rounds_of_adam_on_a_table_are_attacked_on_the_gpu(run):
+    rows = (f"{n * 7 % 31},{n * 3 % 11},{'xyz'[n % 3]},{'ab'[n % 2]}\n" for n in range(200))
+    Path("t.csv").write_text("age,dose,ward,label\n" + "".join(rows))
+    keys = {"rounds": 2, "data": {"name": "table", "path": "t.csv", "train_size": 4}}
+    keys |= {"partition.clients": 2, "client": {"optimizer": "adam", "lr": 0.001, "batch_size": 1}}
+    folder = run(keys | {"record": {"clients": [0], "last": True, "truth": True}}).folder
+    result = attack(folder, rounds="all", options={"iterations": 40}, quiet=True)
+    assert (result["device"], result["approach"]) == ("cuda", "matching rows")
+    assert result["mse"] < result["blind_guesses"]["the data's mean"]["mse"]
+    assert infer_membership(folder, quiet=True)["members"] == 2
+
+
+def test_the_decoder_is_fitted_on_the_gpu(run):
+    torch.manual_seed(0)
+    features = nn.Conv2d(1, 3, 3, stride=2, padding=1), nn.ReLU(), nn.Flatten()
+    model = nn.Sequential(*features, nn.Linear(48, 64), nn.ReLU(), nn.Linear(64, 10))
+    keys = {"rounds": 1, "data.train_size": 18, "partition.clients": 2, "client.batch_size": 5}
+    folder = run(keys | {"record": {"clients": [0], "truth": True}}, model=model).folder
+    result = attack(folder, model=model, options={"iterations": 100}, quiet=True)
+    assert (result["device"], result["approach"][-9:]) == ("cuda", "a decoder")
+    assert result["psnr"] > result["blind_guess"]["psnr"]
 
 
 def test_an_attack_can_be_kept_on_the_cpu(run):

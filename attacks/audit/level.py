@@ -1,30 +1,23 @@
 """All that an audit measures of one run."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from fedsim.core.errors import InputError
-from fedsim.core.progress import announce
-from fedsim.core.storage.documents import read_document
-from fedsim.core.storage.folders import unused_path
 from fedsim.experiments.run_folder import RunFolder
-from fedsim.federation.stages.recording.store import recorded
 
-from ..api import UninformativeError, attack
-from ..canaries.experiment import empirical_epsilon
-from ..membership.api import infer_membership
+from ..canaries.experiment import is_ceiling
 
-Result = dict[str, Any]
+Result = Mapping[str, Any]
 
 UTILITY = ("test_accuracy", "test_rmse", "train_accuracy", "train_rmse", "test_loss", "train_loss")
 QUALITY = ("psnr_capped", "mse", "word_recall")
-_SCORES = ("psnr", "ssim", *QUALITY, "label_accuracy", "word_precision", "word_order")
-_MOST_PHASES = 5
+_SCORES = (
+    *("psnr", "ssim", *QUALITY, "label_accuracy"),
+    *("word_precision", "word_order", "rouge_1", "rouge_2"),
+)
 
 
 @dataclass(frozen=True)
@@ -32,8 +25,11 @@ class Level:
     run: RunFolder
     noise: float
     summary: Result
+    is_secure: bool
+    """Whether the server sees only the sums of updates."""
     attacks: list[Result]
     membership: Result | None
+    planting: Result | None
     empirical_epsilon: float | None
     untested: list[str]
     """Why some attack could not be made."""
@@ -43,6 +39,11 @@ class Level:
         return math.inf if self.summary["epsilon"] is None else float(self.summary["epsilon"])
 
     @property
+    def is_at_ceiling(self) -> bool:
+        """Whether the canaries have shown all that so many can."""
+        return is_ceiling(self.empirical_epsilon or 0)
+
+    @property
     def utility(self) -> dict[str, float]:
         names = [name for name in UTILITY if name in self.summary][:1]
         return {n: self.summary[n] for n in names if self.summary["status"] == "completed"}
@@ -50,95 +51,91 @@ class Level:
     @property
     def defence(self) -> str:
         terms = self.summary["privacy"]
-        return "DP-SGD" if terms.get("unit") == "sample" else f"noise at the {terms['noise_at']}"
+        noise = "DP-SGD" if terms.get("unit") == "sample" else f"noise at the {terms['noise_at']}"
+        return "secure aggregation and " * self.is_secure + noise
+
+    @property
+    def strongest(self) -> list[Result]:
+        """One attack on each client or cohort, so that no sample counts twice."""
+        best: list[Result] = []
+        for result in sorted(self.attacks, key=_strength, reverse=True):
+            if not any(owners_of(result) & owners_of(other) for other in best):
+                best.append(result)
+        return best
 
     @property
     def figures(self) -> dict[str, float]:
-        """The row of audit.csv. The attacks' figures are over all recorded updates."""
+        """The row of audit.csv."""
         figures = {"noise": self.noise, "epsilon": self.epsilon} | self.utility
-        figures |= self.attack_figures()
+        figures |= _attack_figures(self.strongest)
         if self.membership is not None:
+            figures["membership_auc"] = self.membership["auc"]
             figures["tpr_at_1_percent"] = self.membership["tpr_at_1_percent"]
             if "final_model" in self.membership:
                 figures["final_model_auc"] = self.membership["final_model"]["auc"]
+        if self.planting is not None:
+            figures["planted_recovered"] = self.planting["recovered"]
+            figures["planted_blind_recovered"] = self.planting["blind_scores"]["recovered"]
+            figures["planted_samples"] = self.planting["samples"]
         shown = self.empirical_epsilon
         return figures | ({} if shown is None else {"empirical_epsilon": shown})
 
     @property
-    def phases(self) -> dict[str, list[int]]:
-        """The recorded rounds: one by one if they are few, and otherwise by halves of the run."""
-        rounds = sorted({round for round, _ in recorded(self.run.path)})
-        groups = [[round] for round in rounds]
-        if len(rounds) > _MOST_PHASES or "rounds" not in self.run.read_scenario()["record"]:
-            middle = self.summary["rounds"] / 2
-            groups = [list(half) for _, half in groupby(rounds, lambda round: round > middle)]
-        return {f"rounds {g[0]} to {g[-1]}" if g[1:] else f"round {g[0]}": g for g in groups}
+    def phases(self) -> dict[str, list[Result]]:
+        """The attacks, by which of a client's updates they saw."""
+        phases: dict[str, list[Result]] = {}
+        for result in self.attacks:
+            alone = [other for other in self.attacks if "rounds" not in other]
+            rounds = [other["round"] for other in alone if owners_of(other) == owners_of(result)]
+            if "rounds" in result:
+                name = "all updates"
+            else:
+                name = "first update" if result["round"] == min(rounds) else "last update"
+            phases.setdefault(name, []).append(result)
+        return phases
 
-    def attack_figures(
-        self, rounds: list[int] | None = None, client: int | None = None
-    ) -> dict[str, float]:
-        def keep(result: Result) -> bool:
-            in_rounds = rounds is None or result["round"] in rounds
-            return in_rounds and client in (None, result["client"])
-
-        results = [result for result in self.attacks if keep(result)]
-        figures = {
-            name: fmean(result[name] for result in results)
-            for name in _SCORES
-            if results and all(name in result for result in results)
-        }
-        figures |= {
-            f"blind_{name}": fmean(result["blind_scores"][name] for result in results)
-            for name in figures
-            if name in results[0]["blind_scores"]
-        }
-        if "mse" in figures:
-            figures["recovered"] = sum(result["recovered"] for result in results)
-            figures["samples"] = sum(result["settings"]["samples"] for result in results)
-        if tests := [test for test in (self.membership or {}).get("updates", []) if keep(test)]:
-            figures["membership_auc"] = fmean(
-                [t["auc"] for t in tests], [t["members"] for t in tests]
-            )
+    def figures_of(self, results: Sequence[Result]) -> dict[str, float]:
+        """Of these attacks, and of the membership tests of the same updates."""
+        figures, membership = _attack_figures(results), self.membership or {}
+        tests = {_key(t): t for kind in ("updates", "combined") for t in membership.get(kind, [])}
+        if own := [tests[key] for key in map(_key, results) if key in tests]:
+            figures["membership_auc"] = fmean([t["auc"] for t in own], [t["members"] for t in own])
         return figures
 
     def update_rows(self) -> Iterator[dict[str, float]]:
-        for round, client in recorded(self.run.path):
-            own = self.attack_figures([round], client)
-            yield {"noise": self.noise, "round": round, "client": client} | own
+        for result in self.attacks:
+            which = {"round": result["round"], "rounds": len(result.get("rounds", [0]))}
+            which |= {"client": result["client"]} if "client" in result else {}
+            yield {"noise": self.noise} | which | self.figures_of([result])
 
 
-def measure(
-    run: RunFolder, noise: float, method: str, options: dict[str, Any], device: str
-) -> Level:
-    attacks, untested = [], []
-    for round, client in recorded(run.path):
-        stem = run.attacks / f"round-{round}-client-{client}-{method}"
-        if (result := _earlier(stem, options)) is None:
-            announce(f"Attacking round {round}, client {client} at noise {noise:g}.")
-            which: Result = {"round": round, "client": client, "out": unused_path(stem)}
-            which["device"] = device
-            try:
-                result = attack(run.path, method=method, options=options, quiet=True, **which)
-            except UninformativeError:
-                untested.append(f"Client {client}'s update in round {round} is zero or not finite.")
-                continue
-        attacks.append(result)
-    if (membership := _earlier(run.attacks / "membership", {})) is None:
-        announce(f"Testing membership and canaries at noise {noise:g}.")
-        try:
-            membership = infer_membership(run.path, quiet=True, device=device)
-        except InputError as error:
-            untested.append(f"Membership: {error}")
-    shown = membership.get("empirical_epsilon") if membership else empirical_epsilon(run, 0)
-    return Level(run, noise, run.read_summary(), attacks, membership, shown, untested)
+def owners_of(result: Result) -> frozenset[int]:
+    return frozenset(result.get("clients") or [result["client"]])
 
 
-def _earlier(stem: Path, options: dict[str, Any]) -> Result | None:
-    """A completed result with these options, that was scored as it would be now."""
-    for path in sorted(stem.parent.glob(f"{stem.name}*/result.json")):
-        result = read_document(path)
-        is_whole = result["status"] == "completed" and "findings" in result
-        is_default = (result["seed"], result.get("labels", "infer")) == (0, "infer")
-        if is_whole and is_default and result.get("options", {}) in (options, {}):
-            return result | {"folder": str(path.parent)}
-    return None
+def _key(result: Result) -> tuple[frozenset[int], tuple[int, ...]]:
+    return owners_of(result), tuple(result.get("rounds") or [result["round"]])
+
+
+def _strength(result: Result) -> tuple[float, float]:
+    if "word_recall" in result:
+        return result["word_recall"] * result["word_precision"], result.get("rouge_2", 0)
+    return result["recovered"], result.get("psnr_capped", -result["mse"])
+
+
+def _attack_figures(results: Sequence[Result]) -> dict[str, float]:
+    figures = {
+        name: fmean(result[name] for result in results)
+        for name in _SCORES
+        if results and all(name in result for result in results)
+    }
+    figures |= {
+        f"blind_{name}": fmean(result["blind_scores"][name] for result in results)
+        for name in figures
+        if name in results[0]["blind_scores"]
+    }
+    if "mse" in figures:
+        figures["recovered"] = sum(result["recovered"] for result in results)
+        figures["blind_recovered"] = sum(result["blind_scores"]["recovered"] for result in results)
+        figures["samples"] = sum(result["settings"]["samples"] for result in results)
+    return figures

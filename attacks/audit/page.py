@@ -1,14 +1,14 @@
 """audit.html."""
 
 from pathlib import Path
-from typing import Any
 
 from fedsim.core.storage.atomic import write_atomically
 from fedsim.experiments.reports.attack_results import Attack
 from fedsim.experiments.reports.templating import page_environment
 
+from ..cases.case import rounds_in_words
 from . import tables
-from .level import Level
+from .level import Level, Result
 
 
 def write_page(name: str, levels: list[Level], findings: list[str], out: Path) -> None:
@@ -21,6 +21,7 @@ def write_page(name: str, levels: list[Level], findings: list[str], out: Path) -
         overview=out / "audit.png",
         runs=tables.run_table(levels),
         phases=tables.phase_table(levels),
+        classes=tables.class_table(levels),
         updates=tables.update_table(levels),
         evidence=[(level.noise, _evidence(level)) for level in levels],
     )
@@ -28,11 +29,14 @@ def write_page(name: str, levels: list[Level], findings: list[str], out: Path) -
 
 
 def _evidence(level: Level) -> list[Attack]:
-    def shown(title: str, result: dict[str, Any], picture: str) -> Attack:
+    def shown(title: str, result: Result, picture: str) -> Attack:
         return Attack(title, result, Path(result["folder"], picture))
 
     test = [shown("Membership", level.membership, "roc.png")] if level.membership else []
-    return test + [
-        shown(f"Round {result['round']}, client {result['client']}", result, "reconstruction.png")
-        for result in level.attacks
-    ]
+    lie = [shown("A lying server", level.planting, "reconstruction.png")] if level.planting else []
+    return [*test, *lie, *(shown(_title(r), r, "reconstruction.png") for r in level.attacks)]
+
+
+def _title(result: Result) -> str:
+    rounds = rounds_in_words(result.get("rounds", [result["round"]])).capitalize()
+    return f"{rounds}, client {result['client']}" if "client" in result else f"{rounds}, the sum"

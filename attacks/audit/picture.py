@@ -12,9 +12,9 @@ from torch.nn import functional
 from fedsim.core.figures import COLOURS, panels
 from fedsim.core.storage.tensor_files import load_tensors
 
-from ..cases import RecordedRun
-from ..pictures import show_image
-from .level import QUALITY, UTILITY, Level
+from ..cases.recorded import RecordedRun
+from ..reporting.pictures import show_image
+from .level import QUALITY, UTILITY, Level, owners_of
 from .tables import label
 
 _SHOWN_IMAGES = 4
@@ -54,41 +54,52 @@ def _epsilons(levels: list[Level], axes: Any) -> None:
     proven, shown = [x.epsilon for x in levels], [x.empirical_epsilon for x in levels]
     finite = [0.0, *(value for value in (*proven, *shown) if value and value < math.inf)]
     _plot(axes, levels, [*proven], color=COLOURS[0], label="proven: at most")
-    _plot(axes, levels, shown, color=COLOURS[1], label="canaries: at least")
+    measured = [None if x.is_at_ceiling else x.empirical_epsilon for x in levels]
+    ceilings = [x.empirical_epsilon if x.is_at_ceiling else None for x in levels]
+    _plot(axes, levels, measured, color=COLOURS[1], label="canaries: at least")
+    arrows = {"marker": "^", "fillstyle": "none", "linestyle": ""}
+    _plot(axes, levels, ceilings, color=COLOURS[-1], label="more than canaries can show", **arrows)
     axes.set(yscale="symlog", ylabel="Epsilon (simulated)", ylim=(0, 2 * max(1, *finite)))
     axes.yaxis.set_major_formatter("{x:g}")
     axes.legend()
 
 
 def _by_phase(levels: list[Level], name: str, axes: Any) -> None:
-    for (phase, rounds), colour in zip(levels[0].phases.items(), COLOURS, strict=False):
-        values = [level.attack_figures(rounds).get(name) for level in levels]
+    phases = dict.fromkeys(phase for level in levels for phase in level.phases)
+    for phase, colour in zip(phases, COLOURS, strict=False):
+        values = [level.figures_of(level.phases.get(phase, [])).get(name) for level in levels]
         _plot(axes, levels, values, color=colour, label=phase)
+    if name == "recovered":
+        lies = [level.figures.get("planted_recovered") for level in levels]
+        _plot(axes, levels, lies, color=COLOURS[3], marker="s", label="a lying server")
     blind = [level.figures.get(f"blind_{name}") for level in levels]
     if name == "membership_auc":
         final = [level.figures.get("final_model_auc") for level in levels]
         _plot(axes, levels, final, color=COLOURS[-2], marker="s", label="final model")
         blind = [0.5] * len(levels)
     _plot(axes, levels, blind, label="blind guess", **_BLIND)
-    axes.set_ylabel("Samples recovered" if name == "recovered" else label(name))
+    axes.set_ylabel(label(name))
     axes.legend()
 
 
 def _examples(levels: list[Level], axes: Any) -> None:
     """Some images of the last attacked update, and their partners at each level."""
     last = next(level for level in levels if level.attacks)
-    round, client = (last.attacks[-1][key] for key in ("round", "client"))
+    shown = last.attacks[-1]
+    round, client = shown["round"], min(owners_of(shown))
     truth = RecordedRun(last.run.path, {}).truth(round, client)
     assert truth is not None
     strips = {"true": truth.inputs[:_SHOWN_IMAGES]}
     for level in levels:
-        for result in level.attacks:
-            if (result["round"], result["client"]) == (round, client):
+        for result in level.strongest:
+            if owners_of(result) == owners_of(shown):
                 path = Path(result["folder"], "reconstruction.safetensors")
-                partners = [sample["guess"] for sample in result["each_sample"][:_SHOWN_IMAGES]]
+                partners = [
+                    sample["guess"] for sample in result["each_sample"][: len(strips["true"])]
+                ]
                 found = load_tensors(path, "Remove its folder.")["inputs"]
                 strips[f"noise {level.noise:g}"] = found[partners]
     framed = [functional.pad(images, (0, 1, 0, 1), value=1) for images in strips.values()]
     show_image(axes, torch.cat([torch.cat(list(images), dim=2) for images in framed], dim=1))
     axes.set_yticks([(n + 0.5) * framed[0].shape[2] - 1 for n in range(len(strips))], list(strips))
-    axes.set_xlabel(f"Client {client} in round {round}")
+    axes.set_xlabel(f"Client {client}, under the strongest attack")

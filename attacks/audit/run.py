@@ -8,19 +8,21 @@ from fedsim.core.storage.atomic import write_atomically
 from fedsim.data.tables.writer import to_csv
 from fedsim.experiments.run_folder import FINISHED, RunFolder
 from fedsim.experiments.runs.stored_run import open_run
-from fedsim.experiments.runs.trust import Consent
+from fedsim.experiments.runs.trust import NO_CONSENT, Consent
 from fedsim.experiments.scenario.draft import Draft
 from fedsim.experiments.sweeps.sweep import Sweep
+from fedsim.federation.stages.recording.settings import evenly_spaced
 
 from ..api import choose_method
 from .findings import findings
-from .level import Level, measure
+from .level import Level
+from .measurement import Measurement
 from .page import write_page
 from .picture import draw_audit
 
 _NOISE = "privacy.noise_multiplier"
 _DEFAULT_LEVELS = [0, 0.003, 0.01, 0.1, 1]
-_DEFAULT_CLIENTS = 3
+_DEFAULT_CLIENTS, _DEFAULT_ROUNDS = 3, 20
 
 
 def run_audit(
@@ -30,7 +32,7 @@ def run_audit(
     out: Path | None,
     method: str,
     options: dict[str, Any],
-    consent: Consent,
+    consent: Consent = NO_CONSENT,
 ) -> tuple[list[Level], Path]:
     """Return the levels, and the folder. A rerun does only what is missing."""
     options = choose_method(method, options).model_dump()
@@ -43,7 +45,7 @@ def run_audit(
         "privacy.epsilon": None,
         _NOISE: 0,
         f"sweep.over.{_NOISE}": noises or _DEFAULT_LEVELS,
-        **_recording(draft.values.get("record", {}), out),
+        **_recording(draft, out),
     }
     forced |= (
         {} if "noise_at" in draft.values.get("privacy", {}) else {"privacy.noise_at": "client"}
@@ -56,7 +58,9 @@ def run_audit(
         open_run(out / cell.folder, consent).model_scenario({})  # it may be somebody else's
     device = "cpu" if draft.values.get("runtime", {}).get("device") == "cpu" else "auto"
     levels = [
-        measure(RunFolder(out / cell.folder), cell.point[_NOISE], method, options, device)
+        Measurement(
+            RunFolder(out / cell.folder), cell.point[_NOISE], method, options, device
+        ).level()
         for cell in cells
     ]
     write_atomically(out / "audit.csv", to_csv(level.figures for level in levels))
@@ -68,15 +72,20 @@ def run_audit(
     return levels, out
 
 
-def _recording(record: dict[str, Any], out: Path) -> dict[str, Any]:
-    """Unless the scenario says otherwise: a few clients, as they first and last take part."""
-    forced: dict[str, Any] = {"record.truth": True}
-    if "rounds" in record:
-        return forced
-    runs = (RunFolder(path.parent) for path in out.glob("*/run.json"))
-    if any("last" not in run.read_scenario().get("record", {}) for run in runs):
-        # The folder is an earlier release's audit, whose runs stand as they were recorded.
-        return forced | ({} if "clients" in record else {"record.clients": [0]})
-    forced |= {} if "last" in record else {"record.last": True}
-    is_chosen = {"clients", "most_clients"} & set(record)
-    return forced | ({} if is_chosen else {"record.most_clients": _DEFAULT_CLIENTS})
+def _recording(draft: Draft, out: Path) -> dict[str, Any]:
+    """Unless the scenario says otherwise: a few clients, in up to twenty of their rounds."""
+    record = draft.values.get("record", {}) | {"truth": True}
+    if (begun := next(out.glob("*/run.json"), None)) is not None:
+        # The runs that are there stand as they were recorded.
+        record = RunFolder(begun.parent).read_scenario().get("record", {}) | record
+    elif "rounds" not in record and "last" not in record:
+        record.setdefault("participations", _DEFAULT_ROUNDS)
+    if draft.values.get("server", {}).get("secure_aggregation"):  # a sum takes the whole cohort
+        every = range(1, draft.values.get("rounds", _DEFAULT_ROUNDS) + 1)
+        record = {
+            "rounds": record.get("rounds") or evenly_spaced(every, _DEFAULT_ROUNDS),
+            "truth": True,
+        }
+    elif not {"rounds", "clients", "most_clients"} & record.keys():
+        record["most_clients"] = _DEFAULT_CLIENTS
+    return {"record": record}

@@ -5,6 +5,7 @@ from typing import Any
 
 from fedsim.experiments.reports.labels import metric_label
 
+from ..reporting.findings import added_by_class
 from .level import QUALITY, Level
 
 LABELS = {
@@ -18,6 +19,9 @@ LABELS = {
     "mse": "Squared error",
     "blind_mse": "Blind error",
     "blind_word_recall": "Blind recall",
+    "recovered": "Samples recovered",
+    "blind_recovered": "Blind count",
+    "planted_recovered": "Read by a lying server",
 }
 
 
@@ -26,32 +30,43 @@ def label(name: str) -> str:
 
 
 def run_table(levels: list[Level]) -> list[list[str]]:
-    of_runs = (
-        "epsilon",
-        "empirical_epsilon",
-        "membership_auc",
-        "tpr_at_1_percent",
-        "final_model_auc",
-    )
-    return _table(
-        {"noise": level.noise} | level.utility | _among(level.figures, of_runs) for level in levels
-    )
+    return _table(map(_of_run, levels))
 
 
 def phase_table(levels: list[Level]) -> list[list[str]]:
     return _table(
-        {"noise": level.noise, "updates": name} | _headline(level.attack_figures(rounds))
+        {"noise": level.noise, "attacked": name} | _headline(level.figures_of(results))
         for level in levels
-        for name, rounds in level.phases.items()
+        for name, results in level.phases.items()
+    )
+
+
+def class_table(levels: list[Level]) -> list[list[str]]:
+    return _table(
+        {"noise": level.noise, "class": name, **own}
+        for level in levels
+        for name, own in added_by_class(r.get("by_class", {}) for r in level.strongest).items()
     )
 
 
 def update_table(levels: list[Level]) -> list[list[str]]:
     return _table(
-        _among(row, ("noise", "round", "client")) | _headline(row)
+        _among(row, ("noise", "round", "rounds", "client")) | _headline(row)
         for level in levels
         for row in level.update_rows()
     )
+
+
+def _of_run(level: Level) -> dict[str, Any]:
+    figures = level.figures
+    tests = "epsilon", "empirical_epsilon", "membership_auc", "tpr_at_1_percent", "final_model_auc"
+    row = {"noise": level.noise} | level.utility | _among(figures, tests)
+    if level.is_at_ceiling:
+        row["empirical_epsilon"] = f"{level.empirical_epsilon:.3g} (the ceiling)"
+    if (lie := level.planting) is not None:
+        blind = lie["blind_scores"]["recovered"]
+        row["planted_recovered"] = f"{lie['recovered']:,} of {lie['samples']:,} (blind {blind:,})"
+    return row
 
 
 def _headline(figures: dict[str, float]) -> dict[str, Any]:
@@ -59,6 +74,7 @@ def _headline(figures: dict[str, float]) -> dict[str, Any]:
     shown = _among(figures, ("membership_auc", quality, f"blind_{quality}"))
     if "recovered" in figures:
         shown["recovered"] = f"{figures['recovered']:,} of {figures['samples']:,}"
+        shown["blind_recovered"] = figures["blind_recovered"]
     return shown
 
 

@@ -30,6 +30,7 @@ _CANARIES, _MOST_CANARIES = 2000, 4000
 # A run that is cut short tells no more than the whole, so the bound stays valid.
 _MOST_ROUNDS, _MOST_STEPS = 300, 4000
 _STEEPNESS = 1e6
+_NEARLY_ALL_TOLD_APART = 5.0  # with every canary found and no false alarm, the bound is about 5.2
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,11 @@ def empirical_epsilon(folder: RunFolder, seed: int) -> float | None:
     else:
         scores = _summed_steps(scenario, present)
     return epsilon_lower_bound(scores[present], scores[~present], section["delta"])
+
+
+def is_ceiling(bound: float) -> bool:
+    """Whether nearly all canaries were told apart, so that only more of them could show more."""
+    return bound > _NEARLY_ALL_TOLD_APART
 
 
 def _mechanism_of(folder: RunFolder) -> _Mechanism:

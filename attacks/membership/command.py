@@ -1,18 +1,19 @@
 """`fedsim membership`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from fedsim.cli.common import AcceptChanges, TrustCode, print_table
 
-from ..commands import CohortSum, Device, MovedModel, print_paragraphs
+from ..commands import CohortSum, Device, MovedModel, Rounds, print_paragraphs
 
 
 def membership(
     source: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")],
     round: Annotated[int | None, typer.Option(metavar="R", help="Default: all recorded.")] = None,
+    rounds: Rounds = None,
     client: Annotated[int | None, typer.Option(metavar="C", help="Default: all recorded.")] = None,
     cohort_sum: CohortSum = False,
     seed: Annotated[int, typer.Option(metavar="N", min=0, help="For the canaries.")] = 0,
@@ -30,6 +31,7 @@ def membership(
     result = infer_membership(
         source,
         round=round,
+        rounds=rounds,
         client=client,
         cohort_sum=cohort_sum,
         seed=seed,
@@ -40,7 +42,7 @@ def membership(
         accept_changes=accept_changes,
     )
     print_paragraphs(" ".join(result["findings"]), result["threat_model"])
-    tests = {result["source"]: result, "the final model": result.get("final_model")}
+    tests: dict[str, Any] = {result["source"]: result, "the final model": result.get("final_model")}
     rows = [
         [name, f"{own['auc']:.3f}", f"{own['tpr_at_1_percent']:.3f}"]
         + [f"{own[count]:,}" for count in ("members", "non_members")]

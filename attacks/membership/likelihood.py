@@ -18,7 +18,8 @@ from torch import Tensor
 
 from fedsim.data.samples import Samples
 
-from .sample_gradients import Factors, SampleGradients
+from ..client.factors import Factors
+from .sample_gradients import SampleGradients
 
 _WIDEST, _MOST_ROTATION_WORK = 4100, 3e7  # beyond these a factor keeps its own axes
 _FITTED_ENTRIES = 100_000
@@ -50,7 +51,7 @@ def log_likelihood_ratios(
     moments = [matrix.new_zeros(2, *matrix.shape) for matrix in observed]
     for layers in batches(public):
         for moment, factors in zip(moments, layers, strict=True):
-            moment.add_(factors.sums(), alpha=1 / len(public))
+            moment += torch.stack([factors.sum(), factors.sum_of_squares()]) / len(public)
     spreads = [(square - mean.square()).clamp(min=0) / samples for mean, square in moments]
     # An entry that no public sample moved may still move for the next.
     spreads = [spread + spread.mean() / len(public) for spread in spreads]

@@ -6,15 +6,20 @@ from torch import Tensor
 from fedsim.data.samples import Samples
 from fedsim.training.model import Model
 
+from ..cases.space import InputSpace
+
 
 @torch.no_grad()
-def negative_losses(model: Model, samples: Samples) -> Tensor:
+def negative_losses(model: Model, space: InputSpace, samples: Samples) -> Tensor:
     """Members tend to have the lower loss (Yeom et al., CSF 2018)."""
-    task = model.task
-    if not task.per_example:
-        model.evaluation_batch_size = 1
-    each = (
-        task.losses(*task.scored_pairs(*batch)) if task.per_example else task.batch_loss(*batch)
-        for batch in model.predictions(samples)
-    )
-    return -torch.cat([losses.reshape(-1) for losses in each])
+    task, each = model.task, []
+    is_batched = task.per_example and not space.spec.positions
+    size = model.evaluation_size if is_batched else 1
+    model.set_mode(False, size)
+    for inputs, targets in zip(*(part.split(size) for part in samples.tensors), strict=True):
+        outputs = task.call(model.module, space.to_model(inputs.clone()), targets)
+        if is_batched:
+            each.append(task.losses(*task.scored_pairs(outputs, targets)))
+        else:
+            each.append(task.batch_loss(outputs, targets).reshape(1))
+    return -torch.cat(each)

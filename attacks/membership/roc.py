@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..results import TestFigures
+
 _NORMAL_QUANTILE = 1.645  # one-sided, 95%
 
 
@@ -59,7 +61,7 @@ class Ranks:
         found = counts.cumsum(dim=0) / len(self.above)
         return {"fpr": [0.0, *rates.tolist(), 1.0], "tpr": [0.0, *found.tolist(), 1.0]}
 
-    def figures(self) -> dict[str, float]:
+    def figures(self) -> TestFigures:
         return {
             "auc": self.auc,
             "tpr_at_1_percent": self.true_positive_rate(0.01),

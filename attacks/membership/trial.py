@@ -1,6 +1,5 @@
 """A membership test's candidates: the members, and non-members that are like them."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 from fedsim.core.errors import InputError
 from fedsim.data.samples import Samples
 
-from ..reference import Reference
+from ..cases.reference import Reference
 from .roc import Ranks
 
 _MOST_NON_MEMBERS, _LEAST_NON_MEMBERS = 1000, 4
@@ -48,13 +47,24 @@ class MembershipTrial:
             )
         return cls(members, others[:count], others[count:], weights)
 
-    def ranks(self, score: Callable[[Samples], Tensor], generator: torch.Generator) -> Ranks:
-        """The candidates are shuffled, so that their batches cannot tell members apart."""
+    def shuffled(self, generator: torch.Generator) -> tuple[Samples, Tensor]:
+        """The candidates, so that their batches cannot tell members apart, and their order."""
         both = zip(self.members.tensors, self.non_members.tensors, strict=True)
-        count = len(self.members)
-        order = torch.randperm(count + len(self.non_members), generator=generator)
-        scores = score(Samples(*(torch.cat(pair)[order] for pair in both))).cpu()[order.argsort()]
+        order = torch.randperm(len(self.members) + len(self.non_members), generator=generator)
+        return Samples(*(torch.cat(pair)[order] for pair in both)), order
+
+    def ranks(self, scores: Tensor, order: Tensor) -> Ranks:
+        scores, count = scores.cpu()[order.argsort()], len(self.members)
         return Ranks.of(scores[:count], scores[count:], self.weights)
+
+    def ranks_by_class(self, scores: Tensor, order: Tensor) -> dict[int, Ranks]:
+        """Each class's members, among the non-members of that class."""
+        own, others = scores.cpu()[order.argsort()].split([len(self.members), len(self.weights)])
+        return {
+            label: Ranks.of(own[self.members.targets == label], others[alike], self.weights[alike])
+            for label in self.members.targets.unique().tolist()
+            if (alike := self.non_members.targets == label).sum() >= _LEAST_NON_MEMBERS
+        }
 
 
 def _are_among(samples: Tensor, members: Tensor) -> Tensor:

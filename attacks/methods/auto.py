@@ -1,19 +1,25 @@
 import math
-from typing import Any
+from dataclasses import replace
+from typing import Any, ClassVar
 
 from pydantic import NonNegativeFloat, PositiveInt, model_validator
 from torch import nn
 
-from ..layers import layers_of
-from ..matching import Matching
-from ..observation import Observation
-from ..search import Guess, Search
+from fedsim.data.samples import Samples
+
+from ..cases.observation import Observation
+from ..client.layers import layers_of
+from ..optimisation.decoder import LEAST_PUBLIC_IMAGES
+from ..optimisation.matching import Matching
+from ..optimisation.rows import RowMatching
+from ..optimisation.search import Guess, Search
 from ..span.features import Features, recover_features
 from ..span.first_layer import FirstLayer
-from ..span.inversion import invert
+from ..span.inversion import decode, invert
 from ..span.row_space import RowSpace, row_spaces
 from ..span.targets import with_targets
-from .method import Method
+from .awa import points_along
+from .method import Method, left_to_chance
 
 _WITHIN_SPAN_SHARE, _INVERSION_SHARE = 1.25, 0.375
 _CLOSE_FOR_FEATURES, _CLOSE_FOR_ROWS = 0.05, 0.001  # mismatches below which matching is trusted
@@ -26,10 +32,12 @@ class Auto(Method):
     inputs if it has enough live outputs.
 
     1. If a dense first layer gives that span, the samples are sought inside it.
-    2. If a hidden layer does, each sample's features are unmixed from it, and inverted.
-    3. Otherwise whitened gradients are matched, under a prior of total variation:
+    2. If a hidden layer does, each sample's features are unmixed from it, and inverted. Where
+       they are fewer than the pixels, a decoder that is fitted to public images does that.
+    3. Otherwise a model u of the client's SGD or Adam is matched to the whitened update g, in
+       every round. Images have a prior of total variation, and rows that of the public ones:
 
-        minimise sum_l q_l sqrt(1 - cos(W_l grad_l f(w0 + a D; x), W_l g_l)) + prior TV(x)
+        minimise sum_l q_l sqrt(1 - cos(W_l u_l(x), W_l g_l)) + prior(x)
 
     The span follows Dimitrov et al., "SPEAR", NeurIPS 2024; its unmixing follows Kariyappa et al.,
     "Cocktail Party Attack", ICML 2023. Neither paper's algorithm is used as published.
@@ -44,6 +52,8 @@ class Auto(Method):
     use_span: bool = True
     """False matches gradients even where a layer gives its inputs' span away."""
 
+    combines_rounds: ClassVar[bool] = True
+
     @model_validator(mode="before")
     @classmethod
     def _given_iterations_are_the_budget(cls, given: Any) -> Any:
@@ -54,20 +64,24 @@ class Auto(Method):
         unused = super().unused_on(view)
         return {name: why for name, why in unused.items() if name != "converge"}  # it is implied
 
-    def caveats(self, view: Observation) -> list[str]:
-        if view.settings.optimizer != "sgd":
-            return ["Adam is not replayed. Its update is matched as the gradient's softened signs."]
-        return []
+    def unmodelled(self, view: Observation) -> list[str]:
+        return left_to_chance(view)
 
     def reconstruct(self, search: Search) -> Guess:
         view = search.view
-        spans = row_spaces(view, search.generator) if self.use_span else []
+        spans = row_spaces(search.views, search.generator) if self.use_span else []
         if first := next((span for span in spans if span.sees_inputs and span.is_affine), None):
             return self._within_span(search, first)
-        if features := recover_features(view, spans, search.generator):
+        if view.space.spec.kind == "table":
+            search.diagnostics["approach"] = "matching rows"
+            return RowMatching(search).reconstruct(self.iterations)
+        if features := recover_features(view, spans, search.generator, search.public):
             return self._from_features(search, features, spans)
         search.diagnostics["approach"] = "gradient matching"
-        return Matching(search, self.iterations, self.prior).reconstruct(self.converge)
+        return self._matching(search).reconstruct(self.converge)
+
+    def _matching(self, search: Search) -> Matching:
+        return Matching(search, self.iterations, self.prior, points_along(search.view))
 
     def _within_span(self, search: Search, span: RowSpace) -> Guess:
         search.diagnostics["approach"] = "the first layer's span"
@@ -80,7 +94,16 @@ class Auto(Method):
     def _from_features(self, search: Search, features: Features, spans: list[RowSpace]) -> Guess:
         search.diagnostics["approach"] = "a hidden layer's span"
         iterations = math.ceil(_INVERSION_SHARE * self.iterations)
-        inverted = invert(search, features, spans, iterations, self.prior, self.converge)
+        if (public := search.public) is not None and _needs_decoder(search, features, public):
+            search.diagnostics["approach"] = "a hidden layer's span, and a decoder"
+            inverted = decode(search, features, public.inputs, iterations)
+            if (
+                inverted.inputs.shape[1] > 1
+            ):  # on photographs both are rough, and their errors differ
+                smooth = invert(search, features, spans, iterations, self.prior, converge=False)
+                inverted = replace(inverted, inputs=(inverted.inputs + smooth.inputs) / 2)
+        else:
+            inverted = invert(search, features, spans, iterations, self.prior, self.converge)
         found = with_targets(search, inverted)
         if not _gradients_say_more(search.view, features):
             return found
@@ -88,7 +111,7 @@ class Auto(Method):
 
     def _unless_matched(self, search: Search, found: Guess, close: float) -> Guess:
         """A loose match says little about the samples, so only a close one counts."""
-        matching = Matching(search, self.iterations, self.prior)
+        matching = self._matching(search)
         try:
             matched = matching.reconstruct(self.converge)
         finally:
@@ -96,7 +119,14 @@ class Auto(Method):
         if matching.mismatch(matched) > min(close, matching.mismatch(found)):
             return found
         search.diagnostics["approach"] = "gradient matching"
+        search.diagnostics.pop("sure", None)
         return matched
+
+
+def _needs_decoder(search: Search, features: Features, public: Samples) -> bool:
+    is_ambiguous = features.values.shape[1] < public.inputs[0].numel()
+    can_fit = search.view.space.is_image and len(public) >= LEAST_PUBLIC_IMAGES
+    return is_ambiguous and can_fit and features.span.is_affine
 
 
 def _gradients_say_more(view: Observation, features: Features) -> bool:

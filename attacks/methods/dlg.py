@@ -1,8 +1,8 @@
 from torch import Tensor
 
-from ..distances import relative_squared
-from ..search import Guess, Search
-from ..simulation import gradient_at, weights_along
+from ..client.simulation import gradient_at, weights_along
+from ..optimisation.distances import relative_squared
+from ..optimisation.search import Guess, Search
 from .method import Method
 
 

@@ -1,9 +1,9 @@
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
-from ..distances import cosine
-from ..search import Guess, Search, step_decay
-from ..simulation import gradient_at, weights_along
+from ..client.simulation import gradient_at, weights_along
+from ..optimisation.distances import cosine
+from ..optimisation.search import Guess, Search, step_decay
 from .method import Method
 
 

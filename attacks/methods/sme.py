@@ -1,6 +1,6 @@
 from torch import Tensor
 
-from ..search import Guess, Search, step_decay
+from ..optimisation.search import Guess, Search, step_decay
 from .inverting_gradients import InvertingGradients
 
 _SHARE_RATE = 0.001

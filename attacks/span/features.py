@@ -3,19 +3,23 @@
 import math
 import warnings
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..layers import window
-from ..observation import Observation
+from fedsim.data.samples import Samples
+
+from ..cases.observation import Observation
+from ..client.layers import inputs_of, window
 from .row_space import RowSpace
 from .sparse_vectors import sparsest_basis
 
 _LEAST_SIZE = 1 / 8  # of the model's input: fewer features say too little about it
-_MOST_SAMPLES = 100
+_FEW_SAMPLES, _MOST_SAMPLES = 8, 100
+_PUBLIC_STARTS, _BATCH = 2000, 250
 _MOST_TRIED = 3
 _EIGEN_ITERATIONS = 400
 _CLEAR_GAP = 0.4
@@ -29,7 +33,10 @@ class Features:
 
 
 def recover_features(
-    view: Observation, spans: list[RowSpace], generator: torch.Generator
+    view: Observation,
+    spans: list[RowSpace],
+    generator: torch.Generator,
+    public: Samples | None = None,
 ) -> Features | None:
     """Those of the earliest layer that gives them away."""
     least = _LEAST_SIZE * math.prod(view.space.spec.input_shape)
@@ -41,11 +48,23 @@ def recover_features(
         basis = span.basis[:, :-1] if dense else _feature_maps(span, view.samples, generator)
         if basis is None:
             continue
-        mix = basis.sum().sign().view(1, 1) if len(basis) == 1 else sparsest_basis(basis, generator)
+        alike = None
+        if dense and public is not None and view.samples > _FEW_SAMPLES:
+            alike = _features_of(view, span, public[:_PUBLIC_STARTS])
+        alone = basis.sum().sign().view(1, 1)
+        mix = alone if len(basis) == 1 else sparsest_basis(basis, generator, alike)
         if mix is not None:
             values = mix @ basis / (mix @ span.basis[:, -1:] if dense else 1)
             return Features(span, values.to(view.start))
     return None
+
+
+@torch.no_grad()
+def _features_of(view: Observation, span: RowSpace, samples: Samples) -> Tensor:
+    weights = view.split(view.start + view.middle * view.update)
+    batches = zip(*(part.split(_BATCH) for part in samples.tensors), strict=True)
+    layers = [span.layer.module]
+    return torch.cat([inputs_of(layers, partial(view.loss, weights, *own))[0] for own in batches])
 
 
 def _can_unmix(span: RowSpace) -> bool:

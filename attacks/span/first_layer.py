@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..assignment import nearest
-from ..search import Guess, Search
+from ..optimisation.assignment import nearest
+from ..optimisation.search import Guess, Search
 from .row_space import RowSpace
 from .sparse_vectors import random_starts, sparsify
 from .within_span import AffineSpan, match_within
@@ -43,6 +43,7 @@ class FirstLayer:
 
         def keep() -> Guess:
             search.diagnostics["certainly_exact"] = len(self.exact)
+            search.diagnostics["sure"] = list(range(len(self.exact)))
             left = 0.0 if len(self.exact) == count else loss
             search.best = Guess(found.view_as(blind.inputs), blind.targets, left)
             return search.best

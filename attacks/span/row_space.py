@@ -7,13 +7,14 @@ after any number of SGD steps and whatever the labels.
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
-from ..layers import AttackedLayer, forward_with_hook, layers_of
-from ..observation import Observation
+from ..cases.observation import Observation
+from ..client.layers import AttackedLayer, forward_with_hook, layers_of
 
 _NEGLIGIBLE = 1e-4
 _CLEAR_GAP = 0.2
@@ -57,8 +58,13 @@ class RowSpace:
         return distance
 
 
-def row_spaces(view: Observation, generator: torch.Generator) -> list[RowSpace]:
-    """Those of the layers whose update gives their inputs' span, in the order of their calls."""
+def row_spaces(views: Sequence[Observation], generator: torch.Generator) -> list[RowSpace]:
+    """Those of the layers whose update gives their inputs' span, in the order of their calls.
+
+    The first layer sees the same inputs in every round, so its rows add up over the rounds. For
+    the other layers only the last round counts.
+    """
+    view = views[-1]
     if view.settings.optimizer != "sgd":
         return []
     layers = {layer.module: layer for layer in layers_of(view) if layer.is_product}
@@ -70,7 +76,9 @@ def row_spaces(view: Observation, generator: torch.Generator) -> list[RowSpace]:
         if module in layers and times[module] == 1 and len(given) == len(inputs):
             centred = following is not None and _subtracts_batch_mean(following[0])
             first = given.shape == inputs.flatten(1).shape and given.equal(inputs.flatten(1))
-            found.append(_row_space(view, layers[module], given, first, centred))
+            found.append(
+                _row_space(views if first else [view], layers[module], given, first, centred)
+            )
     return [space for space in found if space is not None]
 
 
@@ -79,9 +87,14 @@ def _subtracts_batch_mean(module: nn.Module) -> bool:
 
 
 def _row_space(
-    view: Observation, layer: AttackedLayer, given: Tensor, sees_inputs: bool, centred: bool
+    views: Sequence[Observation],
+    layer: AttackedLayer,
+    given: Tensor,
+    sees_inputs: bool,
+    centred: bool,
 ) -> RowSpace | None:
-    matrix = layer.matrix(view.split(view.mean_gradient)).double()
+    view, each = views[-1], [layer.matrix(own.split(own.mean_gradient)).double() for own in views]
+    matrix = torch.cat([rows / rows.norm().clamp(min=1e-300) for rows in each])
     lengths = matrix.norm(dim=1)
     live = int((lengths > _NEGLIGIBLE * lengths.max()).sum())
     rank = (

@@ -8,7 +8,8 @@ from torch import Tensor
 
 _STARTS_PER_VECTOR, _MOST_STARTS = 16, 512
 _ITERATIONS = 40
-_LAST_SMOOTHING = 1e-3
+_NEAR_SMOOTHING, _LAST_SMOOTHING = 0.04, 1e-3
+_MOST_WORK = 2**32
 _NEGATIVE_WEIGHT = 10
 _BLOCK_VALUES = 2**22
 _INDEPENDENT = 0.15
@@ -39,10 +40,20 @@ def live_entries(basis: Tensor) -> Tensor:
     return lengths > 1e-3 * lengths.max()
 
 
-def sparsest_basis(basis: Tensor, generator: torch.Generator) -> Tensor | None:
-    """The coefficients of the sparsest independent vectors, or None if most are not sparse."""
+def sparsest_basis(
+    basis: Tensor, generator: torch.Generator, alike: Tensor | None = None
+) -> Tensor | None:
+    """The coefficients of the sparsest independent vectors, or None if most are not sparse.
+
+    From random starts, the sparsest few attract every descent. Vectors that are `alike` to those
+    sought give starts near the others.
+    """
     count = len(basis)
     candidates = sparsify(basis, random_starts(count, generator))
+    if alike is not None:
+        affordable = max(count, _MOST_WORK // (basis.numel() * count))
+        starts = alike[:affordable].to(basis) @ torch.linalg.pinv(basis)
+        candidates = torch.cat([candidates, sparsify(basis, starts, _NEAR_SMOOTHING)])
     vectors = _unit(candidates @ basis[:, live_entries(basis)])
     costs = (vectors.abs() + _ZERO).log() + _NEGATIVE_WEIGHT * (-vectors).relu()
     chosen: list[int] = []

@@ -5,11 +5,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from ..assignment import nearest
-from ..distances import relative_squared
-from ..layers import forward_with_hook, layers_of
-from ..search import Guess, Search, warm_cosine
-from ..simulation import gradient_at, weights_along
+from ..client.layers import forward_with_hook, layers_of
+from ..client.simulation import gradient_at, weights_along
+from ..optimisation.assignment import nearest
+from ..optimisation.distances import relative_squared
+from ..optimisation.search import Guess, Search, warm_cosine
 
 _FITTING_ITERATIONS, _FITTING_RATE = 100, 0.2
 _RIDGE = 1e-3
@@ -55,6 +55,6 @@ def _fitted(search: Search, start: Guess) -> Tensor:
     def objective(_: Tensor, targets: Tensor, __: float) -> Tensor:
         return relative_squared(gradient_at(view, weights, start.inputs, targets), observed)
 
-    aside = Search(view, None, search.generator)  # in which the targets are free
+    aside = Search((view,), None, search.generator)  # in which the targets are free
     fitted = aside.minimise(objective, start, _FITTING_ITERATIONS, _FITTING_RATE, warm_cosine)
     return fitted.targets

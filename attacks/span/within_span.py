@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from ..layers import AttackedLayer, layers_of
-from ..search import Search
-from ..soft_gates import SoftGates
-from ..whitening import Whitener
+from ..cases.observation import twice_differentiable
+from ..client.layers import AttackedLayer, layers_of
+from ..client.soft_gates import SoftGates
+from ..optimisation.search import Search
+from ..optimisation.whitening import Whitener
 
 _RATES = 0.3, 0.02  # of the inputs' coordinates, and of the errors
 _FIRST_GATE_WIDTH, _LAST_GATE_WIDTH = 0.3, 0.05
@@ -115,7 +116,8 @@ def _forward(
             calls[module] = by_module[module].patches(given[0])[:, 0], output
         return output.clone()  # the next layer may work in place
 
-    with ExitStack() as stack, SoftGates(gate_width, exact_gradient=False):
+    gates = SoftGates(gate_width, exact_gradient=False)
+    with ExitStack() as stack, twice_differentiable(model), gates:
         for module in by_module:
             stack.callback(module.register_forward_hook(hook).remove)
         outputs = model.module(space.to_model(inputs.reshape(-1, *space.spec.input_shape)))

@@ -138,6 +138,9 @@ class InstalledApp:
             )
         model.write(enrolment.start, enrolment.buffers)
         data, held_out = self.samples(enrolment.clients, terms.seed, model.layout.dtype)
+        # A refusal depends on the data, and so would pass by the device's own noise.
+        adds_noise = scenario.privacy is not None and scenario.privacy.noise_at == "client"
+        is_exempt = settings.simulated or adds_noise
         return NodeSetup(
             model=model,
             examples=assembled.examples,
@@ -155,5 +158,6 @@ class InstalledApp:
             held_out=held_out,
             device_folder=None if settings.simulated else folder,
             may_record_samples=settings.allow_recording_samples or settings.simulated,
+            refuses_planted_weights=settings.refuse_planted_weights and not is_exempt,
             augmentation=Augmentation.of(scenario.data.augment, self.spec, example),
         )

@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 import torch
 from fedsim.attacks import attack
-from fedsim.attacks.cases import RecordedRun, recorded_case
-from fedsim.attacks.cohort_sum import summed_case
+from fedsim.attacks.cases.cohort_sum import summed
+from fedsim.attacks.cases.recorded import RecordedRun
+from fedsim.attacks.client.norm_statistics import NormStatistics
 from fedsim.attacks.methods import METHODS
-from fedsim.attacks.norm_statistics import NormStatistics
 from safetensors.torch import load_file, save_file
 from support import COMMAND, invoke
 from torch import nn
@@ -113,6 +113,28 @@ def test_a_model_with_fused_attention_can_be_differentiated_twice(run):
     assert gain(attack(folder, model=model, method="sme", options={"iterations": 60})) > 0
 
 
+class Recurrent(nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        self.layer, self.head = kind(8, 32, batch_first=True), nn.Linear(256, 10)
+
+    def forward(self, images):
+        return self.head(self.layer(images[:, 0])[0].flatten(1))
+
+
+def encoder():
+    layer = nn.TransformerEncoderLayer(8, 2, 32, dropout=0.0, batch_first=True)
+    return nn.Sequential(nn.Flatten(1, 2), layer, nn.Flatten(), nn.Linear(64, 10))
+
+
+@pytest.mark.parametrize("build", [lambda: Recurrent(nn.LSTM), lambda: Recurrent(nn.GRU), encoder])
+def test_recurrent_layers_and_attention_under_the_default_attack(build, run):
+    torch.manual_seed(0)
+    model = build()
+    folder = run(SMALL | {"data.train_size": 2}, model=model).folder
+    assert gain(attack(folder, model=model, **QUICK)) > 1
+
+
 def test_frozen_batch_norm_gets_no_prior_for_withheld_statistics(run):
     namespace = {}
     exec(NET, namespace)
@@ -121,7 +143,7 @@ def test_frozen_batch_norm_gets_no_prior_for_withheld_statistics(run):
         model = namespace["net"]()
         model[1].train(training)
         keys = SMALL | {"privacy.noise_at": "client", "privacy.noise_multiplier": 0}
-        view = recorded_case(run(keys, model=model).folder, 1, 0, {"model": model}).view
+        view = RecordedRun(run(keys, model=model).folder, {"model": model}).case(1, 0).view
         distances.append(NormStatistics(view).distance(torch.zeros(4, 1, 8, 8)))
     assert distances[0] > 0 == distances[1]
 
@@ -136,25 +158,25 @@ def test_a_cohorts_sum_gives_all_its_images_away(strategy, run):
     assert (result["clients"], result["settings"]["samples"]) == ([0, 1, 2], 9)
     assert result["recovered"] >= 7
     assert "only the mean of the models that 3 clients returned" in result["threat_model"]
-    with pytest.raises(InputError, match="not a sum"):
-        attack(folder, cohort_sum=True, method="awa")
+    assert gain(attack(folder, cohort_sum=True, method="awa", **QUICK)) > 3
 
 
 def test_the_summed_update_is_the_servers_step(run):
     keys = {"rounds": 1, "partition": {"kind": "quantity", "clients": 3}, "record": {}}
     result = run(keys | {"data.train_size": 90})
-    view = summed_case(RecordedRun(result.folder, {}), None, None).view
+    view = summed([RecordedRun(result.folder, {}).case(1, client) for client in range(3)]).view
     torch.testing.assert_close(view.end, nn.utils.parameters_to_vector(result.model.parameters()))
 
 
-def test_adam_is_refused_by_replay_with_the_attack_to_use(run):
+def test_adam_is_modelled_except_by_the_papers_replay(run):
     folder = run(SMALL | {"client.optimizer": "adam", "client.batch_size": 4}).folder
-    with pytest.raises(InputError, match=r"used Adam\. Use --method auto"):
-        attack(folder, method="awa")
+    with pytest.raises(InputError, match="not Adam or a sum"):
+        attack(folder, method="awa", options={"plain": True})
     assert not (folder / "attacks").exists()
-    result = attack(folder, **QUICK)
-    assert "Adam is not replayed" in result["caveats"][0]
-    assert gain(result) > 2
+    for method in ("auto", "awa"):
+        result = attack(folder, method=method, **QUICK)
+        assert "Adam's one step is modelled by the signs" in result["unmodelled"][0]
+        assert gain(result) > 2
 
 
 ELSEWHERE = """
@@ -211,6 +233,8 @@ def test_an_update_from_a_plain_pytorch_loop():
         (["--labels=know"], "Did you mean 'known'"),
         (["--sum"], "has one recorded update"),
         (["--sum", "--client=0"], "Leave --client out"),
+        (["--rounds=3-1"], "names no rounds"),
+        (["--rounds=1", "--round=1"], "exclude each other"),
         (["--iterations=0"], "greater than 0"),
         (["--set=priors=1"], "Did you mean 'prior'"),
     ],

@@ -29,13 +29,14 @@ def test_an_audit_trades_accuracy_against_epsilon_and_the_attacks():
     assert noisy["test_accuracy"] < bare["test_accuracy"]
     assert noisy["psnr"] < noisy["blind_psnr"] + 0.5 < bare["psnr"] - 5
     assert noisy["membership_auc"] < 0.8 < 0.99 < bare["membership_auc"]
-    updates = [(row["round"], row["client"]) for row in rows_of("out/audit-updates.csv")]
-    assert updates == [(1, 0), (1, 1), (4, 0), (4, 1)] * 2
+    assert (bare["recovered"], bare["blind_recovered"], bare["samples"]) == (8, 0, 8)
+    attacked = [(r["client"], r["round"], r["rounds"]) for r in rows_of("out/audit-updates.csv")]
+    assert attacked == [(c, *rounds) for c in (0, 1) for rounds in ((1, 1), (4, 1), (4, 4))] * 2
     page, printed = Path("out/audit.html").read_text(), " ".join(result.stdout.split())
-    for words in ("in round 1 and round 4", "those after round 4", "Not tested", "no better"):
+    for words in ("in rounds 1 to 4", "those after round 4", "Not tested", "no better"):
         assert (words in page, words in printed) == (True, True)
     assert "<b>" not in page
-    assert page.count("data:image/png") == 11
+    assert page.count("data:image/png") == 15
     again = invoke(*arguments)
     assert (again.stdout, "Attacking" in again.stderr) == (result.stdout, False)
 
@@ -45,7 +46,28 @@ def test_it_says_that_noise_at_the_server_comes_after_the_update():
     options = "--noise=1", "--iterations=60", "--set=record.clients=[3]"
     printed = " ".join(invoke("audit", "a.toml", *options).stdout.split())
     assert "the attacks see each update before the noise" in printed
-    assert "recovered 4 of 4 samples from client 3 in round 2" in printed
+    assert (
+        "recovered 4 of 4 samples, and a blind guess 0, with 4 from client 3 in round 2" in printed
+    )
+
+
+def test_under_secure_aggregation_only_sums_are_attacked_and_the_server_also_lies():
+    Path("a.toml").write_text(SCENARIO + "server.secure_aggregation = true")
+    options = "--noise=0", "--iterations=10", "--set=client.lr=0.001", "--out=out"
+    result = invoke("audit", "a.toml", *options, "--set=client.optimizer=adam")
+    assert result.exit_code == 0, result.stderr
+    first_lines = " ".join(result.stdout.split("\n\n")[0].split())
+    assert ("only sums were attacked" in first_lines, "Adam" in first_lines) == (True, True)
+    (figures,) = rows_of("out/audit.csv")
+    assert figures["samples"] == figures["planted_samples"] == 24
+    assert figures["planted_recovered"] > figures["planted_blind_recovered"]
+    assert "client" not in rows_of("out/audit-updates.csv")[0]
+    assert "(the ceiling)" in result.stdout
+
+
+def test_participations_are_spread_from_the_first_to_the_last(run):
+    keys = {"rounds": 9, "record": {"clients": [1], "participations": 3}}
+    assert recorded(run(keys).folder) == [(1, 1), (5, 1), (9, 1)]
 
 
 def test_the_first_and_last_participations_are_recorded(run):

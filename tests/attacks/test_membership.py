@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from fedsim.attacks import infer_membership
-from fedsim.attacks.cases import recorded_case
+from fedsim.attacks.cases.recorded import RecordedRun
 from fedsim.attacks.membership.roc import Ranks
 from fedsim.attacks.membership.sample_gradients import by_layer
 from hypothesis import given, settings
@@ -44,7 +44,7 @@ def test_the_factors_give_each_samples_own_gradient(run):
     layers = nn.Conv2d(1, 3, 3, stride=2, padding=1), nn.ReLU(inplace=True), nn.Flatten()
     model = nn.Sequential(*layers, nn.Linear(48, 10, bias=False)).double()
     keys = {"rounds": 1, "record.rounds": [1], "client.batch_size": "full"}
-    case = recorded_case(run(KEYS | keys, model=model).folder, 1, 0, {"model": model})
+    case = RecordedRun(run(KEYS | keys, model=model).folder, {"model": model}).case(1, 0)
     ((convolution, dense),) = by_layer(case.view, case.truth).of(case.truth)
     inputs, labels = case.view.space.to_model(case.truth.inputs), case.truth.targets
     nn.functional.cross_entropy(model(inputs[3:4]), labels[3:4]).backward()

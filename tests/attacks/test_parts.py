@@ -4,14 +4,14 @@ import itertools
 import numpy as np
 import pytest
 import torch
-from fedsim.attacks.cases import recorded_case
-from fedsim.attacks.distances import cosine, relative_squared
-from fedsim.attacks.labels import infer_labels
-from fedsim.attacks.layer_weights import Weighting
-from fedsim.attacks.layers import AttackedLayer
-from fedsim.attacks.scoring import label_accuracy, score_inputs
-from fedsim.attacks.simulation import ReplayedTraining, gradient_at, weights_along
-from fedsim.attacks.soft_gates import SoftGates
+from fedsim.attacks.assessment.scoring import label_accuracy, score_inputs
+from fedsim.attacks.cases.recorded import RecordedRun
+from fedsim.attacks.client.labels import infer_labels
+from fedsim.attacks.client.layers import AttackedLayer
+from fedsim.attacks.client.simulation import ReplayedTraining, gradient_at, weights_along
+from fedsim.attacks.client.soft_gates import SoftGates
+from fedsim.attacks.optimisation.distances import cosine, relative_squared
+from fedsim.attacks.optimisation.layer_weights import Weighting
 from torch import nn
 
 
@@ -27,7 +27,7 @@ def case(run):
         model = model or network()
         keys = {"rounds": round, "data.train_size": 2 * samples, "partition.clients": 2} | keys
         keys["record"] = {"rounds": [round], "clients": [0], "truth": True}
-        return recorded_case(run(keys, model=model).folder, None, None, {"model": model})
+        return RecordedRun(run(keys, model=model).folder, {"model": model}).case(round, 0)
 
     return case
 
@@ -101,7 +101,7 @@ def test_label_counts_are_read_from_multi_step_updates(keys, bias, case):
     )
     space = found.view.space
     labels = infer_labels(
-        found.view, space.to_model(space.synthetic_inputs(64, torch.Generator().manual_seed(0)))
+        found.views, space.to_model(space.synthetic_inputs(64, torch.Generator().manual_seed(0)))
     )
     assert len(labels) == 20
     assert label_accuracy(labels, found.truth.targets) >= 0.9

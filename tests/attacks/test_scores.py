@@ -5,8 +5,9 @@ from statistics import median
 import pytest
 import torch
 from fedsim.attacks import attack
-from fedsim.attacks.assessment import assess, findings
-from fedsim.attacks.cases import recorded_case
+from fedsim.attacks.assessment import assess
+from fedsim.attacks.cases.recorded import RecordedRun
+from fedsim.attacks.reporting.findings import findings
 from safetensors.torch import load_file
 
 from fedsim.data.samples import Samples
@@ -16,7 +17,7 @@ SMALL |= {"client.lr": 0.01, "record.clients": [0], "record.truth": True}
 
 
 def test_one_exposed_image_is_not_hidden_by_the_mean(run):
-    case = recorded_case(run(SMALL).folder, 1, 0, {})
+    case = RecordedRun(run(SMALL).folder, {}).case(1, 0)
     inputs = torch.full_like(case.truth.inputs, 0.5)
     inputs[1] = case.truth.inputs[2]
     result = assess(case, Samples(inputs, case.truth.targets), case.truth) | {"labels": "infer"}
@@ -30,7 +31,7 @@ def test_one_exposed_image_is_not_hidden_by_the_mean(run):
 
 
 def test_class_means_count_as_no_leak(run):
-    case = recorded_case(run(SMALL).folder, 1, 0, {})
+    case = RecordedRun(run(SMALL).folder, {}).case(1, 0)
     inputs, labels = case.reference.samples.tensors
     assert not (inputs[:, None] == case.truth.inputs).flatten(2).all(dim=2).any()
     means = torch.stack([inputs[labels == label].mean(dim=0) for label in case.truth.targets])

@@ -1,7 +1,7 @@
 import pytest
 import torch
 from fedsim.attacks import attack
-from fedsim.attacks.cases import recorded_case
+from fedsim.attacks.cases.recorded import RecordedRun
 from fedsim.attacks.span.features import recover_features
 from fedsim.attacks.span.row_space import row_spaces
 from fedsim.attacks.span.sparse_vectors import sparsest_basis
@@ -15,7 +15,7 @@ RECORD["record"] = {"rounds": [3], "clients": [0], "truth": True}
 
 
 def spans_of(case):
-    return row_spaces(case.view, torch.Generator().manual_seed(0))
+    return row_spaces(case.views, torch.Generator().manual_seed(0))
 
 
 @pytest.mark.parametrize(
@@ -23,7 +23,7 @@ def spans_of(case):
 )
 def test_the_first_layers_rows_span_the_samples_and_nothing_else(keys, run):
     folder = run(RECORD | keys | {"data.train_size": 40, "client.epochs": 3}).folder
-    case = recorded_case(folder, 3, 0, {})
+    case = RecordedRun(folder, {}).case(3, 0)
     span = spans_of(case)[0]
 
     def distances(samples):
@@ -35,7 +35,7 @@ def test_the_first_layers_rows_span_the_samples_and_nothing_else(keys, run):
 
 def test_noise_hides_the_span(run):
     noise = {"privacy.noise_at": "client", "privacy.noise_multiplier": 0.1, "privacy.noise_seed": 0}
-    case = recorded_case(run(RECORD | noise | {"data.train_size": 40}).folder, 3, 0, {})
+    case = RecordedRun(run(RECORD | noise | {"data.train_size": 40}).folder, {}).case(3, 0)
     assert not [span for span in spans_of(case) if span.is_checked]
 
 
@@ -82,7 +82,7 @@ def test_a_hidden_layers_inputs_are_those_of_a_plain_forward_pass(build, run):
     model, depth, samples = build()
     keys = {"data.train_size": 4 * samples, "rounds": 1, "record.rounds": [1]}
     folder = run(RECORD | keys, model=model).folder
-    case = recorded_case(folder, 1, 0, {"model": model})
+    case = RecordedRun(folder, {"model": model}).case(1, 0)
     features = recover_features(case.view, spans_of(case), torch.Generator().manual_seed(0))
     true = model[:depth](case.view.space.to_model(case.truth.inputs)).flatten(1)
     cosines = functional.normalize(true) @ functional.normalize(features.values).T

@@ -190,6 +190,38 @@ def assert_sums_agree(site, folder):
         )
 
 
+PLANTING = """
+import torch
+from fedsim import Aggregate
+from fedsim.strategies.fedavg import FedAvg
+
+class Planting(FedAvg):
+    def aggregate(self, server, replies):
+        model = super().aggregate(server, replies).model.clone()
+        model[5 * 32 : 6 * 32] = -100  # the first layer's biases
+        return Aggregate(model)
+"""
+
+
+def test_a_device_refuses_planted_weights_unless_its_owner_allows_them(site):
+    (site.root / "planting.py").write_text(PLANTING)
+    keys = {"model.name": "mlp", "model.hidden": [32]}
+    keys |= {"strategy.name": f"{site.root}/planting.py:Planting"}
+    site.trust(keys)
+    result, folder = site.submit("planted", keys)
+    assert "looks built to copy its samples" in result.stderr
+    assert rounds_of(folder) == 1
+    files = [site.device(name) / "device.toml" for name in NAMES]
+    before = [file.read_text() for file in files]
+    try:
+        for file, text in zip(files, before, strict=True):
+            file.write_text(text.replace("planted_weights = true", "planted_weights = false"))
+        assert "completed" in site.submit("allowed", keys)[0].stdout
+    finally:
+        for file, text in zip(files, before, strict=True):
+            file.write_text(text)
+
+
 def test_an_owner_can_require_secure_aggregation(site):
     settings = site.device("south") / "device.toml"
     before = settings.read_text()

@@ -3,7 +3,7 @@
 import json
 import math
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -51,13 +51,13 @@ def read_versioned(path: Path) -> dict[str, Any]:
     return values
 
 
-def write_json(path: Path, values: dict[str, Any]) -> None:
+def write_json(path: Path, values: Mapping[str, Any]) -> None:
     write_atomically(path, json.dumps(json_safe(values), indent=2, ensure_ascii=False) + "\n")
 
 
 def json_safe(value: Any) -> Any:
     """JSON has no NaN or infinity; null stands for them."""
-    if isinstance(value, dict):
+    if isinstance(value, Mapping):
         return {key: json_safe(item) for key, item in value.items()}
     if isinstance(value, list):
         return [json_safe(item) for item in value]

@@ -18,13 +18,14 @@ from fedsim.core.options import Options, dotted
 from fedsim.core.storage.documents import read_document
 from fedsim.experiments.flower_apps.hosting import RunConfig, hosting_runtime
 from fedsim.experiments.flower_apps.node_count import NodeCount, find_node_count
+from fedsim.experiments.flower_apps.updates import RecordedUpdates
 from fedsim.experiments.scenario.draft import FLOWER_APP, FLOWER_PROJECT, Draft
 from fedsim.experiments.scenario.scenario import validate_section
 from fedsim.runtimes.runtime import HostingRuntime
 
 _App = TypeVar("_App")
 _CONFIG = f"{FLOWER_APP}.config."
-_OWN_KEYS = ("seed", "partition.clients", "runtime.kind")
+_OWN_KEYS = ("seed", "partition.clients", "runtime.kind", "record.clients", "record.rounds")
 
 
 class _Top(Options):
@@ -44,6 +45,7 @@ class Project:
     nodes: int
     origin_of_nodes: str
     runtime: HostingRuntime
+    record: RecordedUpdates | None
     document: dict[str, Any]
     """A scenario that repeats the run."""
 
@@ -67,19 +69,20 @@ class Project:
         partition = {"clients": count.count}
         nodes = validate_section(_Partition, "partition", partition, draft).clients
         seed = validate_section(_Top, "", {"seed": values.pop("seed", 0)}, draft).seed
-        section = _under("runtime.", values)
+        section, chosen = _under("runtime.", values), _under("record.", values)
+        record = validate_section(RecordedUpdates, "record", chosen, draft) if chosen else None
         config = _under("tool.flwr.app.config.", flower)
         for key, value in values.items():
-            if not key.startswith("runtime."):
+            if not key.startswith(("runtime.", "record.")):
                 _configure(config, key.removeprefix(_CONFIG), value)
         document = {
             "seed": seed,
             FLOWER_APP: {"path": str(folder), "config": config},
             "partition": partition,
             "runtime": {"kind": "local"} | section,
-        }
+        } | ({"record": chosen} if chosen else {})
         runtime = hosting_runtime(section)
-        return cls(folder, components, config, seed, nodes, count.origin, runtime, document)
+        return cls(folder, components, config, seed, nodes, count.origin, runtime, record, document)
 
     @contextmanager
     def imported(self) -> Iterator[tuple[ServerApp, ClientApp]]:

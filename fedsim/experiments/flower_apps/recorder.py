@@ -16,6 +16,7 @@ from fedsim.experiments.flower_apps.rounds import (
     columns_for,
     evaluating_phase,
 )
+from fedsim.experiments.flower_apps.updates import UpdateKeeper
 
 
 class Recorder:
@@ -27,6 +28,7 @@ class Recorder:
     def __init__(self, write: Callable[[dict[str, Any]], None], first_node: int) -> None:
         """`write` gets each row as its round ends. `rows` adds what became known later."""
         self._write, self._first_node = write, first_node
+        self.keeper: UpdateKeeper | None = None
         self.strategy: str | None = None
         """The name of its class."""
         self._rounds: list[Round] = []
@@ -73,6 +75,11 @@ class Recorder:
             gaps["server_metrics"] = "The metrics are means over all replies, not the strategies'."
         elif self._model is None:
             gaps["model"] = "No model is saved: no strategy of the app aggregated or returned one."
+        if self.keeper is not None and not self.keeper.kept:
+            gaps["updates"] = (
+                "No update is recorded: no chosen client answered a chosen round with one model "
+                "in plain arrays."
+            )
         is_unheard = "rounds" in gaps and evaluating_phase(self._all_metrics()) != SERVER
         if is_unheard or self._has_lost_metrics:
             gaps["server_metrics"] = (
@@ -137,6 +144,7 @@ class Recorder:
             return
         round = self._rounds[-1]
         round.bytes_down += sum(map(_bytes, training))
+        sent = {message.metadata.message_id: message for message in training}
         for reply in replies:
             phase = phases[reply.metadata.reply_to_message_id]
             client = reply.metadata.src_node_id - self._first_node
@@ -149,6 +157,9 @@ class Recorder:
                     self._first_failure = str(reply.error.reason).rstrip()
             elif phase in (TRAIN, EVALUATE):
                 round.add_reply(phase, reply)
+                if phase == TRAIN and self.keeper is not None:
+                    message = sent[reply.metadata.reply_to_message_id]
+                    self.keeper.keep(round.number, client, message, reply)
 
     def _continues(self, group: str) -> bool:
         """Whether training messages of this group belong to the round that is under way."""

@@ -46,12 +46,8 @@ class Round:
         return sum(self.has_trained.values())
 
     def add_reply(self, phase: str, reply: Message) -> None:
-        content = reply.content
-        # A NumPyClient's metrics travel as configuration.
-        older = [r for name, r in content.config_records.items() if name.endswith("res.metrics")]
-        records: list[Mapping[str, Any]] = [*content.metric_records.values(), *older]
-        values = {name: value for record in records for name, value in record.items()}
-        weight = next((values[name] for name in _WEIGHTS if is_number(values.get(name))), 1)
+        values, examples = _metrics_in(reply), examples_in(reply)
+        weight = 1 if examples is None else examples
         for name, value in _numbers(values).items():
             self._totals[phase, name] += weight * value
             self._weights[phase, name] += weight
@@ -98,6 +94,19 @@ def columns_for(metrics: Collection[Metric]) -> dict[str, Metric]:
 
 def evaluating_phase(metrics: Collection[Metric]) -> str:
     return SERVER if any(phase == SERVER for phase, _ in metrics) else EVALUATE
+
+
+def examples_in(reply: Message) -> float | None:
+    values = _metrics_in(reply)
+    return next((values[name] for name in _WEIGHTS if is_number(values.get(name))), None)
+
+
+def _metrics_in(reply: Message) -> dict[str, Any]:
+    content = reply.content
+    # A NumPyClient's metrics travel as configuration.
+    older = [r for name, r in content.config_records.items() if name.endswith("res.metrics")]
+    records: list[Mapping[str, Any]] = [*content.metric_records.values(), *older]
+    return {name: value for record in records for name, value in record.items()}
 
 
 def _numbers(values: Mapping[str, Any]) -> dict[str, float]:

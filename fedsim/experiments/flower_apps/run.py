@@ -2,12 +2,10 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
-from flwr.app import ArrayRecord
 from torch import Tensor, nn
 
 from fedsim.core.errors import InputError, RunError, explain
@@ -18,6 +16,7 @@ from fedsim.experiments.flower_apps.hosting import hosted
 from fedsim.experiments.flower_apps.project import Project
 from fedsim.experiments.flower_apps.recorder import Recorder
 from fedsim.experiments.flower_apps.strategy_hooks import listening
+from fedsim.experiments.flower_apps.updates import UpdateKeeper, tensors_of
 from fedsim.experiments.pictures.curves import draw_curves
 from fedsim.experiments.run_folder import RunFolder
 from fedsim.experiments.runs.display import Display
@@ -49,6 +48,8 @@ def run_app(draft: Draft, out: Path | None, request: Request) -> Result:
     ):
         folder.require_empty()  # again, now that no other run can take it
         recorder = Recorder(folder.append_metrics, FIRST_NODE_ID)
+        if project.record is not None:
+            recorder.keeper = UpdateKeeper(project.record, folder.path / "updates")
         grid.observer = recorder.observe
         overview = {
             "Flower app": str(project.folder),
@@ -69,7 +70,7 @@ def run_app(draft: Draft, out: Path | None, request: Request) -> Result:
             if has_failed and not isinstance(error, RunError):
                 raise RunError(f"The ServerApp failed: {explain(error)}") from error
             raise
-        if any(value.isnan().any() for value in _tensors(recorder.model).values()):
+        if any(value.isnan().any() for value in tensors_of(recorder.model).values()):
             _write_results(folder, "diverged", recorder, project)
             raise RunError("The run diverged: its model has NaN. Lower the app's learning rate.")
         return _write_results(folder, "completed", recorder, project)
@@ -77,7 +78,7 @@ def run_app(draft: Draft, out: Path | None, request: Request) -> Result:
 
 def _write_results(folder: RunFolder, status: str, recorder: Recorder, project: Project) -> Result:
     folder.write_metrics(recorder.rows())
-    rows, tensors, name = folder.read_metrics(), _tensors(recorder.model), project.folder.name
+    rows, tensors, name = folder.read_metrics(), tensors_of(recorder.model), project.folder.name
     summary = summarise_run(status, len(rows), rows)
     summary = {key: value for key, value in summary.items() if key not in _NOT_MEASURED}
     gaps = recorder.gaps()
@@ -97,12 +98,6 @@ def _write_results(folder: RunFolder, status: str, recorder: Recorder, project: 
     draw_curves(rows, name, folder.curves)
     folder.write_json(folder.summary, summary)
     return Result(folder.path, summary, rows, _holding(tensors))
-
-
-def _tensors(arrays: ArrayRecord | None) -> dict[str, Tensor]:
-    with suppress(TypeError):  # an app may send bytes of its own, or arrays of text
-        return {name: torch.tensor(array.numpy()) for name, array in (arrays or {}).items()}
-    return {}
 
 
 def _holding(tensors: dict[str, Tensor]) -> nn.Module:

@@ -1,7 +1,7 @@
 """Finding the attacks that were made on a study's runs."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,6 +28,8 @@ _SCORES = {
     "word_precision": "Word precision",
     "word_recall": "Word recall",
     "word_order": "Words in their place",
+    "rouge_1": "ROUGE-1",
+    "rouge_2": "ROUGE-2",
     "auc": "Area under the ROC curve",
     "tpr_at_1_percent": "Members found at 1% false alarms",
 }
@@ -36,7 +38,7 @@ _SCORES = {
 @dataclass(frozen=True)
 class Attack:
     title: str
-    result: dict[str, Any]
+    result: Mapping[str, Any]
     picture: Path
 
     @property
@@ -48,7 +50,7 @@ class Attack:
         return column_rows(self.result)
 
 
-def score_rows(result: dict[str, Any]) -> list[list[str]]:
+def score_rows(result: Mapping[str, Any]) -> list[list[str]]:
     """Each score's name, its value, and that of the blind guess."""
     blind = result.get("blind_scores") or result.get("blind_guess", {})
     return [
@@ -58,7 +60,7 @@ def score_rows(result: dict[str, Any]) -> list[list[str]]:
     ]
 
 
-def column_rows(result: dict[str, Any]) -> list[list[str]]:
+def column_rows(result: Mapping[str, Any]) -> list[list[str]]:
     """For each column of a table: its name, the kind of score, the score and the blind one."""
     return [
         [name, title, f"{scores[key]:.4g}", f"{scores[f'blind_{key}']:.4g}"]

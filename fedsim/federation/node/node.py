@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedsim.core.errors import InputError
+from fedsim.core.errors import InputError, RefusalError
 from fedsim.core.randomness import Integers, borrowed_global_generators, seeded
 from fedsim.core.tensor_groups import flatten
 from fedsim.federation.cohort import Cohort
@@ -37,6 +37,7 @@ from fedsim.federation.strategy import Update
 from fedsim.federation.strategy_kinds import SelectingStrategy
 from fedsim.federation.validation import checked_update, named_tensors
 from fedsim.training.chunk_threads import ChunkThreads
+from fedsim.training.planted_weights import sign_of_planting
 from fedsim.training.process import deterministic_kernels
 from fedsim.training.trainer import Trainer
 
@@ -61,6 +62,7 @@ class Node:
         self._strategy = setup.strategy
         self._requirements = Requirements.of(setup.strategy)
         self._halves = setup.client_halves()
+        self._refuses_planted_weights = setup.refuses_planted_weights
         self._restrictions = restrictions_of(self._halves)
         self.initial_model = setup.sharing.shared.read(setup.model.with_loss)
         self._splits = {"train": data.samples, **setup.held_out}
@@ -70,6 +72,8 @@ class Node:
         """Train the assigned clients chunk by chunk, and add up their updates."""
         down = traffic.bytes_down(broadcast, assignment)
         broadcast = broadcast.filled(*self.initial_model)
+        if self._refuses_planted_weights:
+            self._require_honest_model(broadcast)
         singles = self._requirements.single_updates or assignment.is_poll
         singles |= any(half.needs_single_updates for half in self._halves)
         sums = UpdateAccumulator(broadcast.buffers, singles, self._requirements.single_buffers)
@@ -136,6 +140,17 @@ class Node:
         """Its clients, their numbers of samples, and how it trains."""
         description = self.description if self._restrictions.describes_training else "withheld"
         return self.trainer.data.clients, self.trainer.data.sizes, description
+
+    def _require_honest_model(self, broadcast: Broadcast) -> None:
+        trainer = self.trainer
+        weights = trainer.sharing.whole_model(broadcast.parameters, broadcast.buffers)
+        with seeded(trainer.seed, "planted weights", device=trainer.device):
+            sign = sign_of_planting(trainer.model.at(*weights), trainer.data.samples)
+        if sign is not None:
+            raise RefusalError(
+                f"the model looks built to copy its samples: {sign}. If the model is honest, the "
+                "device's owner can set refuse_planted_weights = false"
+            )
 
     def _map(
         self,

@@ -45,6 +45,7 @@ class NodeSetup:
     augmentation: Augmentation | None = None
     device_folder: Path | None = None
     may_record_samples: bool = True
+    refuses_planted_weights: bool = False
 
     @cached_property
     def sharing(self) -> Sharing:

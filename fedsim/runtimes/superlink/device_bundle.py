@@ -28,6 +28,8 @@ data = {data}
 allow_recording_samples = false
 # Whether to refuse runs in which the server would see this device's own update.
 require_secure_aggregation = false
+# Whether to refuse a model that looks built to copy this device's samples into its update.
+refuse_planted_weights = true
 # Where this device trains: "cpu", "cuda", or "auto" for CUDA where there is one.
 device = "auto"
 """
@@ -38,6 +40,7 @@ class DeviceSettings(Options):
     data: Path = Path("data")
     allow_recording_samples: bool = False
     require_secure_aggregation: bool = False
+    refuse_planted_weights: bool = True
     device: DeviceName = "auto"
     simulated: bool = False
     """Seeded noise, and state that the server may read and replace. Never for real data."""

@@ -27,7 +27,7 @@ from fedsim.federation.stages.base import (
 )
 from fedsim.federation.stages.recording.reference import reference_samples
 from fedsim.federation.stages.recording.settings import RecordSettings
-from fedsim.federation.stages.recording.store import reference_path, save_records
+from fedsim.federation.stages.recording.store import as_truth, reference_path, save_records
 from fedsim.training.local_training import LocalTraining
 
 
@@ -38,18 +38,19 @@ class Recording(Stage):
     settings: RecordSettings
 
     def server_half(self, plan: Plan, scheduler: Scheduler, evaluator: Evaluator) -> ServerHalf:
-        if self.settings.truth and plan.spec.kind == "structured":
+        if self.settings.truth and plan.spec.kind == "structured" and not plan.spec.text_length:
             raise InputError(
-                "record.truth: only samples whose input is one tensor of one shape can be kept. "
-                "Set it to false."
+                "record.truth: only texts, and samples whose input is one tensor of one shape, "
+                "can be kept. Set it to false."
             )
         chosen = self.settings.plan(plan.federation, scheduler.participants, plan.rounds)
         clients, truth = set().union(*chosen.values()), self.settings.truth
         reference = reference_samples(plan, evaluator.held_out, clients) if truth else {}
-        return _Archive(chosen, truth, reference)
+        return _Archive(chosen, truth, reference, plan.spec.text_length)
 
     def client_half(self, terms: StageTerms, site: Site) -> ClientHalf:
-        return _Recorder(recorded_clients(terms), self.settings.truth and site.may_record_samples)
+        truth = self.settings.truth and site.may_record_samples
+        return _Recorder(recorded_clients(terms), truth, terms.get("text_length"))
 
 
 def recorded_clients(terms: StageTerms) -> dict[int, set[int]]:
@@ -62,9 +63,11 @@ class _Archive(ServerHalf):
     chosen: dict[int, set[int]]
     truth: bool
     reference: dict[str, Tensor]
+    text_length: int | None
 
     def terms(self, trial: TrialRound | None) -> StageTerms:
-        return {"clients": {str(round): sorted(own) for round, own in self.chosen.items()}}
+        clients = {str(round): sorted(own) for round, own in self.chosen.items()}
+        return {"clients": clients, "text_length": self.text_length}
 
     def notes(self) -> dict[str, str]:
         count, first = sum(map(len, self.chosen.values())), min(self.chosen)
@@ -86,6 +89,7 @@ class _Archive(ServerHalf):
 class _Recorder(ClientHalf):
     chosen: dict[int, set[int]]
     truth: bool
+    text_length: int | None
 
     def after_descent(self, descent: Descent, result: Tensor) -> Tensor:
         training = descent.training
@@ -100,8 +104,8 @@ class _Recorder(ClientHalf):
             if client in chosen:
                 parts = {f"{UPDATE}/{client}": self._update(descent, result, row)}
                 if self.truth:
-                    inputs, labels = training.trainer.data.share(np.array([client])).samples.whole()
-                    parts[f"{TRUTH}/{client}"] = {"inputs": inputs, "labels": labels}
+                    own = training.trainer.data.share(np.array([client])).samples.whole()
+                    parts[f"{TRUTH}/{client}"] = as_truth(own, self.text_length)
                 training.attachments |= flatten(**parts)
         return result
 

@@ -1,4 +1,4 @@
-"""Samples that no recorded client trained on: an audit's blind guesses and its non-members."""
+"""Samples that no recorded client trained on: an audit's public data and its non-members."""
 
 from collections.abc import Collection
 
@@ -9,6 +9,7 @@ from torch import Tensor
 from fedsim.core.randomness import Integers
 from fedsim.data.samples import ClientData, SampleStore
 from fedsim.federation.plan import Plan
+from fedsim.federation.stages.recording.store import as_truth
 
 _MOST_SAMPLES = 4000
 _MOST_BYTES = 32 * 2**20
@@ -18,16 +19,16 @@ def reference_samples(
     plan: Plan, held_out: dict[str, SampleStore], recorded: Collection[int]
 ) -> dict[str, Tensor]:
     """Prefer the server's held-out samples, then the clients', then other clients' own."""
-    data, seed = plan.data, plan.federation.seed
+    data = plan.data
     for split in ("test", "validation"):
         if (held := held_out.get(split)) is not None:
-            return _some(held, np.arange(len(held)), np.full(len(held), -1), False, seed)
+            return _some(held, np.arange(len(held)), np.full(len(held), -1), False, plan)
     if plan.on_devices:
         return {}
     for part in data.held_out.values():
-        return _some(part.samples, *_owned(part, part.clients), False, seed)
+        return _some(part.samples, *_owned(part, part.clients), False, plan)
     others = np.setdiff1d(data.clients, list(recorded))
-    return _some(data.samples, *_owned(data, others), True, seed)
+    return _some(data.samples, *_owned(data, others), True, plan)
 
 
 def _owned(data: ClientData, clients: Integers) -> tuple[Integers, Integers]:
@@ -36,12 +37,11 @@ def _owned(data: ClientData, clients: Integers) -> tuple[Integers, Integers]:
 
 
 def _some(
-    samples: SampleStore, rows: Integers, owners: Integers, trained_on: bool, seed: int
+    samples: SampleStore, rows: Integers, owners: Integers, trained_on: bool, plan: Plan
 ) -> dict[str, Tensor]:
     if not len(rows):
         return {}
     count = min(_MOST_SAMPLES, 1 + _MOST_BYTES // samples.sample_bytes)
-    chosen = np.random.default_rng(seed).permutation(len(rows))[:count]
-    inputs, labels = samples[rows[chosen]].whole().map(Tensor.cpu)
+    chosen = np.random.default_rng(plan.federation.seed).permutation(len(rows))[:count]
     about = {"owners": torch.from_numpy(owners[chosen]), "trained_on": torch.tensor(trained_on)}
-    return {"inputs": inputs, "labels": labels, **about}
+    return as_truth(samples[rows[chosen]].whole(), plan.spec.text_length) | about

@@ -1,7 +1,7 @@
 """The `[record]` section."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 from pydantic import NonNegativeInt, PositiveInt
@@ -25,11 +25,16 @@ class RecordSettings(Options):
     """Record at most so many clients: those that take part first."""
     last: bool | None = None
     """Without `rounds`: also record each of these clients' last participation."""
+    participations: PositiveInt | None = None
+    """Without `rounds`: record up to so many of each client's participations, evenly spaced from
+    its first to its last."""
     truth: bool = False
     """Also keep the clients' samples and labels, apart from the updates, for scoring attacks."""
 
     def unused_options(self) -> dict[str, str]:
-        return {"last": "record.rounds lists the rounds"} if self.rounds else {}
+        if self.rounds:
+            return dict.fromkeys(("last", "participations"), "record.rounds lists the rounds")
+        return {"last": "record.participations takes its place"} if self.participations else {}
 
     def plan(
         self, federation: Federation, online: Callable[[int], Integers | None], rounds: int
@@ -62,12 +67,8 @@ class RecordSettings(Options):
             taken = set().union(*first_ones.values())
             plan = {round: chosen for round in self.rounds if (chosen := trained(round) & taken)}
         taken = set().union(*plan.values())
-        if self.last and self.rounds is None:
-            backwards = range(rounds, 0, -1)
-            last = _first_participations(
-                lambda round: trained(round) & taken, backwards, len(taken)
-            )
-            plan |= {round: plan.get(round, set()) | chosen for round, chosen in last.items()}
+        if self.rounds is None and (count := self.participations or 1 + bool(self.last)) > 1:
+            plan = _spread({n: trained(n) & taken for n in range(1, rounds + 1)}, count)
         if not plan:
             first = (self.rounds or [1])[0]
             present = abridge(np.asarray(online(first)))
@@ -86,6 +87,24 @@ class RecordSettings(Options):
                 abridge(idle),
             )
         return plan
+
+
+def evenly_spaced(rounds: Sequence[int], most: int) -> list[int]:
+    """At most so many of them, from the first to the last."""
+    places = np.linspace(0, len(rounds) - 1, min(most, len(rounds))).round()
+    return [rounds[int(place)] for place in places]
+
+
+def _spread(cohorts: dict[int, set[int]], count: int) -> dict[int, set[int]]:
+    rounds_of: dict[int, list[int]] = {}
+    for round, cohort in cohorts.items():
+        for client in cohort:
+            rounds_of.setdefault(client, []).append(round)
+    plan: dict[int, set[int]] = {}
+    for client, rounds in rounds_of.items():
+        for round in evenly_spaced(rounds, count):
+            plan.setdefault(round, set()).add(client)
+    return plan
 
 
 def _first_participations(

@@ -1,0 +1,1 @@
+"""An attack's results for its reader: words, pictures and files."""

@@ -1,0 +1,1 @@
+"""Reading tokens and texts from updates."""
