@@ -88,6 +88,24 @@ class Observation:
         offset = torch.zeros_like(self.start) if offset is None else offset.reshape(-1)
         return 0.0 if curvature is None else float(curvature), offset
 
+    @property
+    def is_one_adam_step(self) -> bool:
+        return self.settings.optimizer != "sgd" and self.steps == self.clients == 1
+
+    @cached_property
+    def clipping_factor(self) -> float:
+        """What clipping multiplied the update by, where the update shows it, and otherwise 1.
+
+        Adam's first step moves most weights by the rate, besides their decay.
+        """
+        if self.defence is None or not self.is_one_adam_step or not self.is_informative:
+            return 1.0
+        decay = self.settings.decoupled_decay * self.start
+        unclipped = self.settings.lr * (self.update.sign() - decay)
+        factors = (self.update / unclipped)[self.update != 0]
+        # The largest factors are those of rounding and noise.
+        return float(factors.kthvalue(math.ceil(0.75 * len(factors))).values)
+
     @cached_property
     def mean_gradient(self) -> Tensor:
         """The data's gradient, as if it had been the same at every step.
@@ -98,7 +116,8 @@ class Observation:
         """
         if self.settings.optimizer != "sgd":
             decay = 1 - (1 - self.settings.lr * self.settings.decoupled_decay) ** self.steps
-            return (-self.update - decay * self.start) / (self.settings.lr * self.steps)
+            descent = -self.update / self.clipping_factor - decay * self.start
+            return descent / (self.settings.lr * self.steps)
         curvature, offset = self.affine()
         moved = velocity = 0.0
         for _ in range(self.steps):

@@ -124,18 +124,19 @@ def _whitening(view: Observation, layer: AttackedLayer, atoms: Tensor, shares: T
 def _learnt(view: Observation, layer: AttackedLayer) -> bool:
     """Whether it moved by more than weight decay and rounding explain."""
     moved, weights = (layer.matrix(view.split(flat)) for flat in (view.mean_gradient, view.start))
-    return bool(moved.norm() * view.settings.lr > torch.finfo(moved.dtype).eps * weights.norm())
+    rate = view.settings.lr * view.clipping_factor
+    return bool(moved.norm() * rate > torch.finfo(moved.dtype).eps * weights.norm())
 
 
 def _gradient_rows(view: Observation, layer: AttackedLayer) -> Tensor:
     """One step of Adam is g / (|g| + epsilon), which can be undone while g is not much larger."""
     rows = layer.matrix(view.split(view.mean_gradient))
-    if view.settings.optimizer == "sgd" or view.steps > 1 or view.clients > 1:
+    if not view.is_one_adam_step:
         return rows
-    if view.defence:  # clipping shrinks all steps alike, and the largest was about 1
-        rows = rows / view.mean_gradient.abs().max()
     weights = layer.matrix(view.split(view.start))
-    resolution = torch.finfo(rows.dtype).eps * weights.abs().mean() / view.settings.lr
+    rate = view.settings.lr * view.clipping_factor
+    resolution = torch.finfo(rows.dtype).eps * weights.abs().mean() / rate
+    resolution = resolution.maximum(rows.abs().max() - 1)  # only noise goes past 1
     if (short := 1 - rows.abs()).median() < 2 * resolution:
         return rows
     return ADAM_EPSILON * rows / short.clamp(min=resolution)

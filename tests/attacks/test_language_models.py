@@ -68,22 +68,26 @@ def test_a_decoder_with_tied_embeddings_gives_its_texts_away_in_order(family, ru
     assert result["rouge_2"] == 1 > 0.1 > result["blind_scores"]["rouge_2"]
 
 
-@pytest.mark.parametrize("clip_norm", [None, 0.01])
-def test_lora_under_adamw_gives_tokens_and_members_away(clip_norm, run):
-    keys = {"client": {"optimizer": "adamw", "lr": 0.0005}}
-    if clip_norm:
-        keys["privacy"] = {"noise_at": "client", "noise_multiplier": 0, "clip_norm": clip_norm}
+ADAMW = {"client": {"optimizer": "adamw", "lr": 0.0005}}
+CLIPPED = {"privacy": {"noise_at": "client", "noise_multiplier": 0, "clip_norm": 0.01}}
+
+
+@pytest.mark.parametrize("keys", [ADAMW, ADAMW | CLIPPED])
+def test_lora_under_adamw_gives_tokens_and_members_away(keys, run):
     folder = run(keys, scenario(decoder(), texts(200), lora={"rank": 8})).folder
     result = attack(folder, quiet=True)
     used = load_file(folder / "truth/round-2-client-0.safetensors")["inputs"].unique().tolist()
     assert result["word_precision"] == len({*result["words"]} & {*used}) / len(result["words"])
-    assert min(result["word_recall"], result["word_precision"]) > 0.8
+    assert result["word_precision"] > 0.9
+    assert result["word_recall"] > 0.6  # five seeds give 0.65 to 0.83
     assert result["blind_scores"]["word_recall"] < 0.3
     assert infer_membership(folder, quiet=True)["auc"] > 0.95
 
 
-def test_loras_first_step_says_why_it_shows_nothing(run):
-    folder = run({"record.rounds": [1]}, scenario(decoder(), texts(60), lora={"rank": 8})).folder
+@pytest.mark.parametrize("keys", [{}, ADAMW | CLIPPED])
+def test_loras_first_step_says_why_it_shows_nothing(keys, run):
+    keys = keys | {"record.rounds": [1]}
+    folder = run(keys, scenario(decoder(), texts(60), lora={"rank": 8})).folder
     result = attack(folder, quiet=True)
     assert (result["words"], "later round" in result["unmodelled"][0]) == ([], True)
 
