@@ -85,20 +85,28 @@ class Outcome:
         }
 
     def write(self, folder: Path, result: PlantingResult) -> None:
-        space, truth = self.case.view.space, self.truth
+        space = self.case.view.space
         tensors = {"inputs": space.to_original_units(self.claims), "rounds": self.claimed_in}
         save_tensors(folder / "reconstruction.safetensors", tensors)
         if len(self.claims):
-            partners = torch.cdist(truth.inputs.flatten(1), self.claims.flatten(1)).argmin(dim=1)
-            found = Samples(self.claims[partners], truth.targets)
-            scores = score_pairs(found.inputs, truth.inputs, space.is_image)
-            each = [own | {"guess": n, "exact": False} for n, own in enumerate(scores)]
-            picture = folder / "reconstruction.png"
-            draw_reconstruction(found, truth, each, space.spec, "Planted weights", picture)
+            self._draw(folder / "reconstruction.png")
             if space.spec.kind == "table":
                 rows = map(readable, as_rows(space, self.claims))
                 write_atomically(folder / "reconstruction.csv", to_csv(rows))
         write_json(folder / "result.json", result)
+
+    def _draw(self, path: Path) -> None:
+        """The samples that some claim is nearest to, so that no claim is shown twice."""
+        space = self.case.view.space
+        distances = torch.cdist(self.truth.inputs.flatten(1), self.claims.flatten(1))
+        nearest = distances.argmin(dim=0)
+        claimed = nearest.unique()
+        partners = distances[claimed].where(claimed[:, None] == nearest, torch.inf).argmin(dim=1)
+        truth = self.truth[claimed]
+        found = Samples(self.claims[partners], truth.targets)
+        scores = score_pairs(found.inputs, truth.inputs, space.is_image)
+        each = [own | {"guess": n, "exact": False} for n, own in enumerate(scores)]
+        draw_reconstruction(found, truth, each, space.spec, "Planted weights", path)
 
     @cached_property
     def _hits(self) -> Tensor:

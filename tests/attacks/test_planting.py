@@ -34,6 +34,15 @@ def test_images_are_read_from_the_secure_sums(keys, run):
     assert (distances.amin(dim=1) < 0.5 / 16).sum() >= 12
 
 
+def test_the_picture_shows_no_claim_twice(run, monkeypatch):
+    drawn = []
+    monkeypatch.setattr(
+        "fedsim.attacks.planting.outcome.draw_reconstruction", lambda found, *_: drawn.append(found)
+    )
+    result = plant(run(KEYS).folder, rounds=3, quiet=True)
+    assert 0 < result["recovered"] <= len(drawn[0]) <= result["claims"] < result["samples"]
+
+
 def test_noise_on_the_client_hides_them(run):
     noise = {"privacy": {"noise_at": "client", "noise_multiplier": 0.1, "noise_seed": 0}}
     result = invoke("plant", run(KEYS | noise).folder, "--rounds=2", "--out=out")
