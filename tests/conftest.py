@@ -39,13 +39,21 @@ def settings_out_of_the_home_folder(tmp_path_factory):
     os.environ["FLWR_HOME"] = str(tmp_path_factory.mktemp("flower"))
 
 
+@pytest.fixture(scope="session")
+def compiled_kernels(tmp_path_factory, worker_id):
+    """One folder for all workers, whose own folders lie side by side."""
+    own = tmp_path_factory.getbasetemp()
+    folder = (own if worker_id == "master" else own.parent) / "kernels"
+    folder.mkdir(exist_ok=True)
+    return folder
+
+
 @pytest.fixture(autouse=True)
-def scratch_folder(tmp_path, tmp_path_factory, monkeypatch):
+def scratch_folder(tmp_path, tmp_path_factory, compiled_kernels, monkeypatch):
     """Each test has an empty cache but for the kernels, or each process would compile them."""
     monkeypatch.chdir(tmp_path)
-    cache, kernels = tmp_path_factory.mktemp("cache"), tmp_path_factory.getbasetemp() / "kernels"
-    kernels.mkdir(exist_ok=True)
-    (cache / "kernels").symlink_to(kernels)
+    cache = tmp_path_factory.mktemp("cache")
+    (cache / "kernels").symlink_to(compiled_kernels)
     monkeypatch.setenv("FEDSIM_CACHE", str(cache))
 
 

@@ -1,6 +1,7 @@
 import csv
 from pathlib import Path
 
+import pytest
 from support import invoke
 
 from fedsim.federation.stages.recording.store import recorded
@@ -51,6 +52,7 @@ def test_it_says_that_noise_at_the_server_comes_after_the_update():
     )
 
 
+@pytest.mark.slow
 def test_under_secure_aggregation_only_sums_are_attacked_and_the_server_also_lies():
     Path("a.toml").write_text(SCENARIO + "server.secure_aggregation = true")
     options = "--noise=0", "--iterations=10", "--set=client.lr=0.001", "--out=out"

@@ -32,7 +32,9 @@ def test_on_the_laplace_mechanism_the_bound_is_close_and_seldom_too_high():
     assert bounds.median() > 0.7
 
 
-@pytest.mark.parametrize("kind", MECHANISMS)
+@pytest.mark.parametrize(
+    "kind", [pytest.param(k, marks=pytest.mark.slow if k == "server" else ()) for k in MECHANISMS]
+)
 def test_a_sound_mechanism_stays_below_its_epsilon_and_a_broken_one_is_exposed(
     kind, run, monkeypatch
 ):

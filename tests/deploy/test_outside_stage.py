@@ -68,6 +68,7 @@ def installed(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(about.parent), prepend=os.pathsep)
 
 
+@pytest.mark.slow
 def test_both_halves_run_in_simulation_and_on_devices(installed, tmp_path):
     site = Deployment(tmp_path, scenario=SCENARIO, command=cli)
     assert cli("run", "study.toml", "--out=simulated").returncode == 0

@@ -40,7 +40,7 @@ ONCE_WRONG = [
 ]
 STAGED = list(itertools.product(NAMES, QUICK_PROBLEMS, STAGES))
 CHEAP = [case for case in STAGED if case[0] != "moon" and case[2] not in ("dp-sgd", "secure")]
-SAMPLE = ONCE_WRONG + random.Random(0).sample(CHEAP, 5)
+SAMPLE = ONCE_WRONG + random.Random(0).sample(CHEAP, 2)
 ALL = dict.fromkeys([*itertools.product(NAMES, PROBLEMS, ["bare"]), *STAGED])
 
 

@@ -57,6 +57,7 @@ def test_a_place_that_cannot_be_written_is_refused_before_the_data_is_read(run):
         run({"data.name": "table", "data.path": "absent.csv"}, out="file/run")
 
 
+@pytest.mark.slow
 def test_killed_again_and_again_at_random_moments_a_run_ends_with_the_same_bits(run):
     context, moments = multiprocessing.get_context("forkserver"), random.Random(0)
     context.set_forkserver_preload(["fedsim.experiments.sweeps.local"])

@@ -25,6 +25,7 @@ def sweep(**arguments):
     return fedsim.sweep(SMALL, **{"data": blobs(), "out": "out", "quiet": True} | arguments)
 
 
+@pytest.mark.slow
 def test_each_run_is_the_one_that_fedsim_run_gives_with_the_same_objects(run):
     live = {"model": network(), "data": blobs(), "loss": nn.CrossEntropyLoss(label_smoothing=0.1)}
     methods = {"python:FedProx": FedProx(mu=1), "python:FedProx-2": FedProx(mu=5), "fedavg": None}
