@@ -58,6 +58,13 @@ class Options(BaseModel):
         """
         return {}
 
+    @classmethod
+    def _with_attributes(cls, **attributes: Any) -> type[Self]:
+        # The subclass has no source, and pydantic would search every module for its docstrings.
+        config = ConfigDict(use_attribute_docstrings=False)
+        inherited = {"__module__": cls.__module__, "__doc__": cls.__doc__, "model_config": config}
+        return type(cls.__name__, (cls,), inherited | attributes)
+
 
 class FunctionOptions(Options):
     """A section served by a user's function, whose parameters are further options."""
@@ -80,9 +87,7 @@ class FunctionOptions(Options):
 
     @classmethod
     def wrapping(cls, function: Callable[..., Any]) -> type[Self]:
-        namespace = {"function": staticmethod(function), "__module__": cls.__module__}
-        namespace["__doc__"] = cls.__doc__
-        return type(cls.__name__, (cls,), namespace)
+        return cls._with_attributes(function=staticmethod(function))
 
     @classmethod
     def _parameters(cls) -> list[inspect.Parameter]:
@@ -149,5 +154,4 @@ class NamedOptions(Options):
 
     @classmethod
     def named(cls, identifier: str) -> type[Self]:
-        namespace = {"identifier": identifier, "__module__": cls.__module__, "__doc__": cls.__doc__}
-        return type(cls.__name__, (cls,), namespace)
+        return cls._with_attributes(identifier=identifier)
