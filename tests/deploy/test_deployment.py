@@ -115,6 +115,7 @@ def test_devices_give_the_simulations_model_and_metrics(strategy, compression, s
         )
 
 
+@pytest.mark.slow
 def test_lost_requests_and_answers_change_nothing(site, run):
     faults = [("dropped", 0)] * 3 + [("cut", 0)]
     assert len(survive(site, run, "lossy", {"strategy.name": "scaffold"}, faults, 1e-5)) == 4
@@ -135,6 +136,7 @@ def test_samples_are_recorded_only_where_the_owner_allows_it(site):
     assert attack("copy", client=1, options={"iterations": 3}, quiet=True)["status"] == "completed"
 
 
+@pytest.mark.slow
 def test_late_and_misshapen_replies_leave_no_state_but_are_charged(site):
     privacy = {"privacy.noise_at": "client", "privacy.noise_multiplier": 0.01}
     privacy |= {"privacy.buffers": "send"}  # the server has no samples to compute them from

@@ -318,6 +318,7 @@ def test_an_address_where_nothing_listens_is_refused_at_once(run):
             run(RAY | {"runtime.address": address})
 
 
+@pytest.mark.slow
 def test_a_record_that_all_nodes_get_is_shipped_once():
     import numpy as np
     import ray

@@ -49,6 +49,7 @@ convolutions = st.builds(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize("backend", BACKENDS)
 @settings(max_examples=12)

@@ -86,6 +86,7 @@ class Faulty(FedAvg):
 """
 
 
+@pytest.mark.slow
 def test_cells_that_fail_crash_or_are_refused_are_recorded_and_tried_again():
     Path("faulty.py").write_text(FAULTY)
     Path("broken").touch()

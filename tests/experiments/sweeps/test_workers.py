@@ -24,6 +24,7 @@ def network(cell):
 """
 
 
+@pytest.mark.slow
 def test_cells_that_share_data_are_the_runs_that_they_would_be_alone(run):
     """An adversary changes labels, and each seed holds out other samples."""
     keys = {"rounds": 1, "adversary.kind": "label-flip"}
