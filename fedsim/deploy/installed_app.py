@@ -30,6 +30,8 @@ from fedsim.runtimes.superlink.enrolment import Enrolment, frozen_checksum
 from fedsim.runtimes.superlink.portable import write_files
 from fedsim.training.noise import FRESH_NOISE
 
+_LEAST_PROTECTIVE_NOISE = 0.1  # below it, one release alone has an epsilon above 50
+
 
 @dataclass(frozen=True)
 class InstalledApp:
@@ -103,6 +105,11 @@ class InstalledApp:
         parts = {n: replace(p, clients=clients) for n, p in data.prepared_parts(dtype).items()}
         return replace(own, clients=clients, held_out=parts), held_out if self.holds_out else {}
 
+    @property
+    def _own_noise(self) -> float:
+        privacy = self.scenario.privacy
+        return (privacy.noise_multiplier or 0) if privacy and privacy.noise_at == "client" else 0
+
     def _simulated_share(self, clients: Integers, dtype: torch.dtype) -> ClientData:
         data, owners, population = split_data(self.scenario, self.spec)
         byzantine = self.scenario.adversary.controlled(population, self.scenario.seed)
@@ -139,8 +146,7 @@ class InstalledApp:
         model.write(enrolment.start, enrolment.buffers)
         data, held_out = self.samples(enrolment.clients, terms.seed, model.layout.dtype)
         # A refusal depends on the data, and so would pass by the device's own noise.
-        adds_noise = scenario.privacy is not None and scenario.privacy.noise_at == "client"
-        is_exempt = settings.simulated or adds_noise
+        is_exempt = settings.simulated or self._own_noise >= _LEAST_PROTECTIVE_NOISE
         return NodeSetup(
             model=model,
             examples=assembled.examples,

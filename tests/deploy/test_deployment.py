@@ -213,6 +213,9 @@ def test_a_device_refuses_planted_weights_unless_its_owner_allows_them(site):
     result, folder = site.submit("planted", keys)
     assert "looks built to copy its samples" in result.stderr
     assert rounds_of(folder) == 1
+    faint = keys | {"privacy.noise_at": "client", "privacy.noise_multiplier": 1e-6}
+    site.trust(faint)
+    assert "looks built to copy its samples" in site.submit("faint", faint)[0].stderr
     files = [site.device(name) / "device.toml" for name in NAMES]
     before = [file.read_text() for file in files]
     try:
