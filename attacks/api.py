@@ -102,6 +102,8 @@ def attack(
     consent = Consent(trust_code, accept_changes)
     with signals.handled(), training_process(), seeded(seed, "attack"):
         if path.is_file():
+            if cohort_sum or rounds is not None:
+                raise InputError(f"{path} describes one update. Leave out --sum and --rounds.")
             case = external_case(path, live, consent)
         else:
             found = chosen_series(path, round, rounds, client, cohort_sum)

@@ -55,6 +55,12 @@ def test_our_defaults_are_not_given_as_the_clients_settings():
     assert "lr" in result["assumed_settings"]
 
 
+@pytest.mark.parametrize("choice", [{"cohort_sum": True}, {"rounds": "all"}])
+def test_one_update_is_neither_summed_nor_combined(choice):
+    with pytest.raises(InputError, match="describes one update"):
+        attack(update(), **choice)
+
+
 def test_half_precision_is_seen_in_the_values():
     assert "stored as float16" in " ".join(
         attack(update("half.safetensors"), **QUICK)["unmodelled"]
