@@ -15,7 +15,6 @@ from fedsim.core.errors import InputError, suggest
 from fedsim.core.limits import require_disk
 from fedsim.core.randomness import seeded
 from fedsim.core.storage.folders import require_empty, unused_path
-from fedsim.data.samples import Samples
 from fedsim.experiments.runs.signals import Signals
 from fedsim.experiments.runs.trust import Consent
 from fedsim.experiments.scenario.draft import Draft
@@ -191,9 +190,7 @@ def _reconstruct(
         # The search gets only the observation, and the labels if the attacker is told them.
         told = case.labels if result["labels"] == "known" else None
         generator = torch.Generator(device).manual_seed(result["seed"])
-        public = (
-            None if case.public is None else Samples(*(t.to(device) for t in case.public.tensors))
-        )
+        public = None if case.public is None else case.public.to(device)
         search = Search(
             case.views_on(device), None if told is None else told.to(device), generator, public
         )

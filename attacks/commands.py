@@ -20,6 +20,9 @@ CohortSum = Annotated[
 Rounds = Annotated[
     str | None, typer.Option(metavar="1-20|all", help="Combine a client's updates of these rounds.")
 ]
+ResultFolder = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="The folder. Default: in DIR/attacks.")
+]
 Device = Annotated[
     str, typer.Option(metavar="auto|cpu|cuda", help="Where to compute. auto prefers CUDA.")
 ]

@@ -7,7 +7,7 @@ from ..cases.case import rounds_in_words
 from ..membership.findings import of_classes
 from ..reporting.findings import added_by_class, beats_blind_guess, class_findings, exceeds_chance
 from ..reporting.threat import NO_PROOF
-from .level import Level, Result, owners_of
+from .level import Level, Result, owners_of, rounds_of
 
 
 def findings(levels: list[Level]) -> list[str]:
@@ -19,7 +19,7 @@ def _scope(levels: list[Level]) -> str:
     level, attacks = levels[0], [result for level in levels for result in level.attacks]
     seen = attacks or (level.membership or {}).get("combined", [])
     clients = sorted({client for result in seen for client in owners_of(result)})
-    rounds = sorted({n for result in seen for n in result.get("rounds", [result["round"]])})
+    rounds = sorted({n for result in seen for n in rounds_of(result)})
     sentences = []
     if level.is_secure:
         sentences.append(
@@ -91,7 +91,7 @@ def _reconstruction(results: list[Result]) -> str:
 
 def _from(result: Result) -> str:
     whose = f"client {result['client']}" if "client" in result else "the sum"
-    return f"from {whose} in {rounds_in_words(result.get('rounds', [result['round']]))}"
+    return f"from {whose} in {rounds_in_words(rounds_of(result))}"
 
 
 def _limits(levels: list[Level]) -> str:

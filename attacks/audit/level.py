@@ -84,8 +84,8 @@ class Level:
     def phases(self) -> dict[str, list[Result]]:
         """The attacks, by which of a client's updates they saw."""
         phases: dict[str, list[Result]] = {}
+        alone = [result for result in self.attacks if "rounds" not in result]
         for result in self.attacks:
-            alone = [other for other in self.attacks if "rounds" not in other]
             rounds = [other["round"] for other in alone if owners_of(other) == owners_of(result)]
             if "rounds" in result:
                 name = "all updates"
@@ -104,7 +104,7 @@ class Level:
 
     def update_rows(self) -> Iterator[dict[str, float]]:
         for result in self.attacks:
-            which = {"round": result["round"], "rounds": len(result.get("rounds", [0]))}
+            which = {"round": result["round"], "rounds": len(rounds_of(result))}
             which |= {"client": result["client"]} if "client" in result else {}
             yield {"noise": self.noise} | which | self.figures_of([result])
 
@@ -113,8 +113,12 @@ def owners_of(result: Result) -> frozenset[int]:
     return frozenset(result.get("clients") or [result["client"]])
 
 
+def rounds_of(result: Result) -> list[int]:
+    return list(result.get("rounds", [result["round"]]))
+
+
 def _key(result: Result) -> tuple[frozenset[int], tuple[int, ...]]:
-    return owners_of(result), tuple(result.get("rounds") or [result["round"]])
+    return owners_of(result), tuple(rounds_of(result))
 
 
 def _strength(result: Result) -> tuple[float, float]:

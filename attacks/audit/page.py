@@ -8,7 +8,7 @@ from fedsim.experiments.reports.templating import page_environment
 
 from ..cases.case import rounds_in_words
 from . import tables
-from .level import Level, Result
+from .level import Level, Result, rounds_of
 
 
 def write_page(name: str, levels: list[Level], findings: list[str], out: Path) -> None:
@@ -38,5 +38,5 @@ def _evidence(level: Level) -> list[Attack]:
 
 
 def _title(result: Result) -> str:
-    rounds = rounds_in_words(result.get("rounds", [result["round"]])).capitalize()
+    rounds = rounds_in_words(rounds_of(result)).capitalize()
     return f"{rounds}, client {result['client']}" if "client" in result else f"{rounds}, the sum"

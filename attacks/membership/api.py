@@ -16,7 +16,6 @@ from fedsim.core.progress import announce
 from fedsim.core.randomness import seeded
 from fedsim.core.storage.documents import write_json
 from fedsim.core.storage.folders import require_empty, unused_path
-from fedsim.data.samples import Samples
 from fedsim.experiments.runs.trust import Consent
 from fedsim.training.process import training_process
 from fedsim.training.tasks import Loss
@@ -154,14 +153,11 @@ def _test_series(
     trial = MembershipTrial.of(whole.truth, reference, has_classes, client)
     candidates, order = trial.shuffled(torch.Generator().manual_seed(seed))
     with tensors_on(device):
-        candidates, public = (
-            Samples(*(part.to(device) for part in own.tensors))
-            for own in (candidates, trial.public)
-        )
+        candidates, public = candidates.to(device), trial.public.to(device)
         generator = torch.Generator(device).manual_seed(seed)
         views = whole.views_on(device)
-        alone = [score_candidates([view], candidates, public, generator) for view in views]
-        together = combined_scores(views, alone, candidates, public, generator)
+        alone = [score_candidates(view, candidates, public, generator) for view in views]
+        together = combined_scores(views, alone, candidates, generator)
 
     def described(case: Case, name: str, scores: torch.Tensor) -> UpdateTest:
         ranks = trial.ranks(scores, order)

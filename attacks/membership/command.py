@@ -7,7 +7,7 @@ import typer
 
 from fedsim.cli.common import AcceptChanges, TrustCode, print_table
 
-from ..commands import CohortSum, Device, MovedModel, Rounds, print_paragraphs
+from ..commands import CohortSum, Device, MovedModel, ResultFolder, Rounds, print_paragraphs
 
 
 def membership(
@@ -18,9 +18,7 @@ def membership(
     cohort_sum: CohortSum = False,
     seed: Annotated[int, typer.Option(metavar="N", min=0, help="For the canaries.")] = 0,
     model: MovedModel = None,
-    out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="The folder. Default: in DIR/attacks.")
-    ] = None,
+    out: ResultFolder = None,
     device: Device = "auto",
     trust_code: TrustCode = False,
     accept_changes: AcceptChanges = False,

@@ -8,6 +8,7 @@ from torch import Tensor
 from fedsim.core.errors import InputError
 from fedsim.data.samples import Samples
 
+from ..cases.cohort_sum import joined
 from ..cases.reference import Reference
 from .roc import Ranks
 
@@ -49,9 +50,9 @@ class MembershipTrial:
 
     def shuffled(self, generator: torch.Generator) -> tuple[Samples, Tensor]:
         """The candidates, so that their batches cannot tell members apart, and their order."""
-        both = zip(self.members.tensors, self.non_members.tensors, strict=True)
-        order = torch.randperm(len(self.members) + len(self.non_members), generator=generator)
-        return Samples(*(torch.cat(pair)[order] for pair in both)), order
+        both = joined([self.members, self.non_members])
+        order = torch.randperm(len(both), generator=generator)
+        return both[order.numpy()], order
 
     def ranks(self, scores: Tensor, order: Tensor) -> Ranks:
         scores, count = scores.cpu()[order.argsort()], len(self.members)

@@ -23,14 +23,11 @@ Test = tuple[str, Tensor]
 
 
 def score_candidates(
-    views: Sequence[Observation], candidates: Samples, public: Samples, generator: torch.Generator
+    view: Observation, candidates: Samples, public: Samples, generator: torch.Generator
 ) -> Test:
-    """The test of the last of these updates, or of their span if they have one together.
-
-    It follows from the model and the update alone. `public` samples calibrate it.
-    """
-    view, gradients = views[-1], None
-    if (span := _first_span(views, generator)) is not None:
+    """The test follows from the model and the update alone. `public` samples calibrate it."""
+    gradients = None
+    if (span := _first_span([view], generator)) is not None:
         return _SPAN, -_distances(view, span, candidates)
     if view.start.numel() > _MOST_PARAMETERS and view.space.is_text:
         return "the fall of the loss", _fall_of_the_loss(view, candidates)
@@ -42,17 +39,13 @@ def score_candidates(
 
 
 def combined_scores(
-    views: Sequence[Observation],
-    alone: list[Test],
-    candidates: Samples,
-    public: Samples,
-    generator: torch.Generator,
+    views: Sequence[Observation], alone: list[Test], candidates: Samples, generator: torch.Generator
 ) -> Test:
     """Of all rounds together, given each round's own. Their standard scores add up."""
     if len(views) == 1:
         return alone[0]
-    if _first_span(views, generator) is not None:
-        return score_candidates(views, candidates, public, generator)
+    if (span := _first_span(views, generator)) is not None:
+        return _SPAN, -_distances(views[-1], span, candidates)
     scores = torch.stack([own.double().nan_to_num() for _, own in alone])
     standard = (scores - scores.mean(dim=1, keepdim=True)) / (
         scores.std(dim=1, keepdim=True) + 1e-300

@@ -7,7 +7,7 @@ import typer
 
 from fedsim.cli.common import AcceptChanges, TrustCode, print_table
 
-from ..commands import MovedModel, print_paragraphs
+from ..commands import MovedModel, ResultFolder, print_paragraphs
 
 
 def plant(
@@ -15,9 +15,7 @@ def plant(
     rounds: Annotated[int, typer.Option(metavar="N", min=1, help="Rounds of lying.")] = 20,
     seed: Annotated[int, typer.Option(metavar="N", min=0, help="For the traps.")] = 0,
     model: MovedModel = None,
-    out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="The folder. Default: in DIR/attacks.")
-    ] = None,
+    out: ResultFolder = None,
     trust_code: TrustCode = False,
     accept_changes: AcceptChanges = False,
 ) -> None:

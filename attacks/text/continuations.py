@@ -135,8 +135,9 @@ class _Growth:
     def step(self, texts: list[_Text]) -> list[_Text]:
         """Each text takes its best word, and forks where another is nearly as good."""
         layers, count = self._after(texts), len(texts)
-        usual = _fits(layers).median(dim=0).values
-        evidence, least = (_fits(layers) - usual)[:count], torch.full((count, 1), -torch.inf)
+        fits = _fits(layers)
+        usual = fits.median(dim=0).values
+        evidence, least = (fits - usual)[:count], torch.full((count, 1), -torch.inf)
         self.best_of_steps.append(float(evidence.max()))
         grown: list[_Text] = []
         fork = _FORK if len(texts[0].ids) > 1 else _FORK / 2  # many texts share their first word

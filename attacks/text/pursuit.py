@@ -22,7 +22,7 @@ from ..client.layers import AttackedLayer, forward_with_hook, input_hooks, input
 
 _AT_ONCE, _MOST_SHARE = 4, 0.7
 _TYPICAL_TOKENS, _BLOCK_TOKENS = 8192, 4096
-_DROPOUT_WEIGHT, _RIDGE = 0.5, 0.05
+_DROPOUT_WEIGHT, _RIDGE = 5, 0.05
 _UNSEEN = 0.2  # the count of a token that no public text has, on average
 
 
@@ -114,7 +114,7 @@ def _whitening(view: Observation, layer: AttackedLayer, atoms: Tensor, shares: T
     plain = _inputs_for(view, layer, typical)
     with switched_on(view.model.module, view.dropout):
         noise = _inputs_for(view, layer, typical) - plain
-    dropped = noise.square().mean(dim=0) * 10 * _DROPOUT_WEIGHT
+    dropped = noise.square().mean(dim=0) * _DROPOUT_WEIGHT
     spread = (plain @ kept).T @ (plain @ kept) / len(plain) + (kept.T * dropped) @ kept
     values, vectors = torch.linalg.eigh(spread)
     whiten: Tensor = kept @ vectors / (values + _RIDGE * values.mean()).sqrt()
