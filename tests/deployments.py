@@ -1,12 +1,18 @@
 """A real server and two real devices, on loopback."""
 
 import json
+import secrets
 import shutil
+import socket
 import subprocess
 import time
-from contextlib import contextmanager
+import tomllib
+from contextlib import contextmanager, suppress
 
+import httpx
 import pytest
+import tomli_w
+from prometheus_client.parser import text_string_to_metric_families
 from safetensors.torch import load_file
 from support import COMMAND, blobs, checkpoint, invoke, sets
 
@@ -16,7 +22,6 @@ from fedsim.experiments.run_folder import RunFolder
 from fedsim.experiments.runs.request import Request, drafted
 from fedsim.experiments.scenario.scenario import check_scenario
 from fedsim.runtimes.superlink.apps import App
-from fedsim.runtimes.superlink.children import free_port
 
 NEEDS_NGINX = pytest.mark.skipif(
     not shutil.which("nginx", path="/usr/sbin:/usr/bin"), reason="install nginx"
@@ -60,6 +65,14 @@ model = { name = "network.py:Network" }
 server = { quorum = 2 }
 """
 NAMES = ["north", "south"]
+
+
+def free_port():
+    """Below those that the system hands out by itself, as it might before this one is bound."""
+    while True:
+        port = secrets.choice(range(20_000, 32_768, 2))  # the next one is for the metrics
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def until(condition, seconds=180):
@@ -123,6 +136,31 @@ class Deployment:
 
     def status(self):
         return json.loads(invoke("deploy", "status", self.server, "--json").stdout)
+
+    def metrics(self):
+        """Prometheus's samples, by their name and their device or run."""
+        text = httpx.get(f"http://127.0.0.1:{self.port + 1}/metrics", trust_env=False).text
+        samples = (s for family in text_string_to_metric_families(text) for s in family.samples)
+        return {(s.name, s.labels.get("device") or s.labels.get("run")): s for s in samples}
+
+    def log(self, name):
+        return (self.root / f"{name}.log").read_text()
+
+    @contextmanager
+    def terms(self, name, **changes):
+        path = self.device(name) / "device.toml"
+        before = path.read_text()
+        path.write_text(tomli_w.dumps(tomllib.loads(before) | changes))
+        try:
+            yield
+        finally:
+            path.write_text(before)
+
+    def restart(self, name):
+        joins = self.log(name).count("Joined")
+        self.kill(name)
+        self.start(name)
+        until(lambda: self.log(name).count("Joined") > joins)
 
     def submit(self, name, overrides, *more):
         result = invoke("deploy", "submit", self.server, "--name", name, *sets(overrides), *more)

@@ -43,7 +43,7 @@ def exit_codes() -> Iterator[None]:
         yield
     except (InputError, RunError) as error:
         print(f"Error: {error}", file=sys.stderr)
-        raise typer.Exit(2 if isinstance(error, InputError) else 1) from error
+        raise typer.Exit(error.exit_status) from error
     except OSError as error:
         if error.errno not in UNWRITABLE:
             raise

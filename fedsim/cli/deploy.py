@@ -3,7 +3,6 @@
 import json
 import shlex
 import sys
-import time
 from pathlib import Path
 from typing import Annotated
 
@@ -20,7 +19,7 @@ from fedsim.cli.common import (
 from fedsim.core.systems import require_posix
 from fedsim.deploy.addresses import Address
 from fedsim.deploy.server_bundle import ServerBundle, Submission
-from fedsim.deploy.status import Status, ago, duration
+from fedsim.deploy.tokens import DEFAULT_DAYS, issue
 
 app = typer.Typer(
     help="Run a scenario on a server and real devices. Begin with `fedsim deploy init`.",
@@ -32,6 +31,10 @@ Server = Annotated[Path, typer.Argument(metavar="SERVER", help="The server's bun
 Run = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder, under the server's runs/.")]
 Name = Annotated[str, typer.Argument(help="The device's name.")]
 Detach = Annotated[bool, typer.Option("--detach", help="Return at once.")]
+DeviceFolder = Annotated[Path, typer.Argument(metavar="DEVICE", help="This device's bundle.")]
+TokenDays = Annotated[
+    float, typer.Option(metavar="DAYS", min=0, max=3650, help="How long a device has to enrol.")
+]
 
 
 @app.callback()
@@ -66,6 +69,7 @@ def init(
     ] = None,
     overrides: Overrides = None,
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder.")] = Path("deployment"),
+    token_days: TokenDays = DEFAULT_DAYS,
     trust_code: TrustCode = False,
 ) -> None:
     """Write a bundle for the server and one for each device."""
@@ -73,9 +77,8 @@ def init(
     from fedsim.deploy.bundles import Order, initialise
 
     _trust_if_asked(scenario, trust_code)
-    order = Order(
-        scenario, parse_overrides(overrides), address, devices, split, test_data, spec or []
-    )
+    changes = parse_overrides(overrides)
+    order = Order(scenario, changes, address, devices, split, test_data, spec or [], token_days)
     names, is_split = initialise(order, out)
     bundle, first = shlex.quote(str(out / "server")), shlex.quote(str(out / "devices" / names[0]))
     data = (
@@ -92,6 +95,9 @@ def init(
         ),
         sep="\n",
     )
+    print(
+        f"\nEach device must join within {token_days:g} days. Its owner's terms are in device.toml."
+    )
 
 
 @app.command()
@@ -101,16 +107,19 @@ def summarise(
     out: Annotated[Path, typer.Option(metavar="FILE.json", help="A new file.")] = Path(
         "summary.json"
     ),
+    min_rows: Annotated[
+        int, typer.Option(metavar="N", min=1, help="Leave out what fewer samples have.")
+    ] = 5,
     trust_code: TrustCode = False,
 ) -> None:
     """At a site: summarise its data, for its owner to read and hand to `init --spec`."""
     from fedsim.deploy.specifications import write_summary
 
     _trust_if_asked(scenario, trust_code)
-    summary = write_summary(scenario, parse_overrides(overrides), out)
+    summary = write_summary(scenario, parse_overrides(overrides), out, min_rows)
     print(f"Wrote {out}, of {summary.samples:,} samples. Nothing was sent.")
-    print("It has the data's classes, categories or words, and its counts, means and variances,")
-    print("without noise. Read it before you hand it over.")
+    print(f"It has the classes, categories or words of at least {min_rows} samples, and counts,")
+    print("means and variances without noise. Read it before you hand it over.")
 
 
 @app.command()
@@ -120,17 +129,23 @@ def serve(
         str | None,
         typer.Option(metavar="IP", help="Default: all interfaces, unless the address is loopback."),
     ] = None,
+    metrics: Annotated[
+        str | None,
+        typer.Option(
+            metavar="IP:PORT", help="For Prometheus. Default: loopback, at the server's port + 1."
+        ),
+    ] = None,
 ) -> None:
     """Start the server, and execute the runs that are submitted or were interrupted."""
     bundle = ServerBundle.existing(server)
     from fedsim.deploy.server import serve
 
-    serve(bundle, listen)
+    serve(bundle, listen, None if metrics is None else Address.parse(metrics, to_listen=True))
 
 
 @app.command()
 def join(
-    device: Annotated[Path, typer.Argument(metavar="DEVICE", help="This device's bundle.")],
+    device: DeviceFolder,
     data: Annotated[
         Path | None, typer.Option(metavar="PATH", help="Its data. Default: as in device.toml.")
     ] = None,
@@ -142,6 +157,26 @@ def join(
     from fedsim.deploy.device import join
 
     join(device, data, server)
+
+
+@app.command()
+def approve(
+    device: DeviceFolder,
+    yes: Annotated[bool, typer.Option("--yes", help="Approve it without being asked.")] = False,
+) -> None:
+    """On a device: show what the app that it last refused would change, and approve that."""
+    from fedsim.deploy import approval
+    from fedsim.runtimes.superlink.device_bundle import DeviceBundle
+
+    bundle = DeviceBundle(device)
+    if (offered := approval.offered_app(bundle)) is None:
+        print("No app is waiting for approval.")
+        return
+    print(*approval.changes(bundle, offered), sep="\n")
+    if not yes:
+        typer.confirm(f"\nLet the app {offered.digest} run on this device?", abort=True, err=True)
+    approval.approve(bundle, offered)
+    print(f"Approved {offered.digest}. The server's operator can now resume the run.")
 
 
 @app.command()
@@ -201,30 +236,15 @@ def status(
     server: Server, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False
 ) -> None:
     """Show the devices, the runs, and whom a round awaits."""
-    from fedsim.deploy.rotation import expiry
-    from fedsim.deploy.submission import progress
+    from fedsim.deploy.overview import Overview
 
-    bundle = ServerBundle.existing(server)
-    known, runs = bundle.status(), {s.folder.name: progress(s) for s in bundle.submissions()}
-    state, now = "stopped" if known is None else "running", known or Status(0, {})
-    devices = {name: "online" if now.online.get(name) else "offline" for name in bundle.devices()}
+    overview = Overview.of(ServerBundle.existing(server))
     if as_json:
-        listed = {name: {"status": s, "round": r, "rounds": n} for name, (s, r, n) in runs.items()}
-        waits = now.awaited and {"run": now.run} | vars(now.awaited)
-        more = {"last_heard": now.heard, "awaited": waits, "certificate_ends": str(expiry(bundle))}
-        print(json.dumps({"server": state, "devices": devices, "runs": listed} | more))
+        print(json.dumps(overview.to_json()))
         return
-    rows = [["server", str(bundle.settings()[0]), f"{state}; certificate until {expiry(bundle)}"]]
-    rows += [
-        ["device", name, presence + f"; heard {ago(now.heard.get(name))}" * bool(known)]
-        for name, presence in devices.items()
-    ]
-    print_table(
-        rows + [["run", name, f"{s}, round {r} of {n}"] for name, (s, r, n) in runs.items()]
-    )
-    if (awaited := now.awaited) is not None:
-        waited, names = duration(time.time() - awaited.since), ", ".join(awaited.devices)
-        print(f"\n{awaited.by} of {now.run} has waited {waited} for {names}.")
+    print_table(overview.rows())
+    if waiting := overview.waiting():
+        print(f"\n{waiting}")
 
 
 @app.command()
@@ -234,12 +254,21 @@ def add(
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Its new bundle. Default: ./NAME.")
     ] = None,
+    token_days: TokenDays = DEFAULT_DAYS,
 ) -> None:
     """Write a bundle for one more device. It joins the next run, or one with --start-with."""
     from fedsim.deploy.bundles import add_device
 
-    add_device(ServerBundle.existing(server), name, out or Path(name))
+    add_device(ServerBundle.existing(server), name, out or Path(name), token_days)
     print(f"Copy {out or name} to the device, put its data in data/, and run `fedsim deploy join`.")
+
+
+@app.command()
+def token(server: Server, name: Name, token_days: TokenDays = DEFAULT_DAYS) -> None:
+    """Print a new token.txt for a device whose token has expired, or that needs a new key."""
+    bundle = ServerBundle.existing(server)
+    bundle.require_device(name)
+    print(issue(bundle, name, token_days))
 
 
 @app.command()

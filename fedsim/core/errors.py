@@ -12,9 +12,13 @@ from fedsim.core.locations import is_users_file
 class InputError(Exception):
     """A mistake in a scenario, a file or an argument. The message gives cause and remedy."""
 
+    exit_status = 2
+
 
 class RunError(Exception):
     """A run that had started could not go on. Its folder holds the last checkpoint."""
+
+    exit_status = 1
 
     def __init__(self, *args: object, advice: str | None = None) -> None:
         """`advice` says how to continue this run, and is printed on a line of its own."""
@@ -27,6 +31,17 @@ class RunError(Exception):
 
 class RefusalError(RunError):
     """A device's own reason not to take part. It is the one error whose text the server is told."""
+
+
+class TurnedAwayError(RunError):
+    """The server does not admit this device, and starting it again would not change that."""
+
+    exit_status = 3
+
+
+def printable(text: str) -> str:
+    """A stranger's text as one short line, which cannot steer a terminal."""
+    return "".join(character if character.isprintable() else " " for character in text[:400])
 
 
 def without_advice(error: InputError | RunError) -> str:

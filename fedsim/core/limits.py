@@ -45,11 +45,19 @@ def within_memory(what: str, remedy: str) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and not any(
-            words in str(error) for words in ("allocate memory", "out of memory", "overflow")
-        ):
+        if not (is_out_of_memory(error) or "overflow" in str(error)):
             raise
         raise InputError(f"{what} does not fit in this machine's memory. {remedy}") from error
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Whether it is a failed allocation, or was raised from one."""
+    if error is None:
+        return False
+    is_pytorchs = isinstance(error, RuntimeError) and any(
+        words in str(error) for words in ("allocate memory", "out of memory", "bad_alloc")
+    )
+    return is_pytorchs or isinstance(error, MemoryError) or is_out_of_memory(error.__cause__)
 
 
 def nearest_existing(path: Path) -> Path:

@@ -56,7 +56,7 @@ def _require_alike(sites: Sites) -> None:
         if spec.kind != "table":
             return f"{describe(spec)} on a scale of {spec.input_scaling.divisor:g}"
         names = [*spec.numeric_columns, *spec.categories]
-        task = "classes" if spec.classes else "numbers"
+        task = "numbers" if spec.task == "regression" else "classes"
         return f"the columns {sorted(map(fold, names))} and {task} in {[*map(fold, spec.targets)]}"
 
     (first, wanted), *others = ((name, form_of(site.form)) for name, site in sites.items())

@@ -15,12 +15,12 @@ class Address(NamedTuple):
     port: int
 
     @classmethod
-    def parse(cls, text: str) -> "Address":
+    def parse(cls, text: str, to_listen: bool = False) -> "Address":
         with suppress(ValueError):
             parts = urlsplit("//" + text.strip().removeprefix("https://").rstrip("/"))
             host = parts.hostname or ""
             plain = re.fullmatch(r"[a-z0-9][a-z0-9.:-]*|::[0-9a-f:]+", host) and not parts.path
-            if plain and host != "0.0.0.0" and parts.port != 0:
+            if plain and (to_listen or host != "0.0.0.0") and parts.port != 0:
                 return cls(host, parts.port or DEFAULT_PORT)
         raise InputError(
             f"'{text}' is no address at which devices can reach a server. Give HOST or HOST:PORT, "

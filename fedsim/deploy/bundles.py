@@ -1,7 +1,7 @@
 """`fedsim deploy init` and `fedsim deploy add`: writing the bundles."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import torch
 from fedsim.core.errors import InputError
 from fedsim.core.limits import memory
 from fedsim.core.randomness import Integers
-from fedsim.core.storage.atomic import atomic_folder
+from fedsim.core.storage.atomic import atomic_folder, write_secret
 from fedsim.core.storage.folders import require_empty
 from fedsim.data.client_splits import without_supplied_parts
 from fedsim.data.dataset import Dataset
@@ -20,22 +20,30 @@ from fedsim.data.lazy.store import LazySamples
 from fedsim.data.remote import Remote
 from fedsim.data.samples import ClientData, Samples, SampleStore
 from fedsim.data.spec import DataSpec
-from fedsim.deploy import compose, device_experiment
+from fedsim.deploy import compose, device_experiment, tokens
 from fedsim.deploy.addresses import Address
-from fedsim.deploy.server_bundle import ServerBundle, natural_order, require_plain_name
-from fedsim.deploy.specifications import read_spec
+from fedsim.deploy.protection import with_protection_of
+from fedsim.deploy.server_bundle import (
+    ServerBundle,
+    ServerSettings,
+    natural_order,
+    require_plain_name,
+)
+from fedsim.deploy.specifications import read_spec, summarised_sizes
 from fedsim.experiments.runs.experiment import split_data
 from fedsim.experiments.runs.request import Request, drafted
 from fedsim.experiments.scenario.scenario import Scenario, check_scenario
 from fedsim.runtimes.superlink import keys, shares
 from fedsim.runtimes.superlink.apps import App
-from fedsim.runtimes.superlink.device_bundle import DeviceBundle
+from fedsim.runtimes.superlink.device_bundle import TOKEN, DeviceBundle, read_settings
+from fedsim.runtimes.superlink.device_settings import DeviceSettings
 from fedsim.runtimes.superlink.portable import write_files
 
 logger = logging.getLogger(__name__)
 
 _MOST_DEVICES = 1000
 _SHARE_OF_MEMORY = 16
+_ROOM_TO_GROW = 2
 
 
 @dataclass(frozen=True)
@@ -48,6 +56,7 @@ class Order:
     split: bool
     test_data: bool
     spec_from: list[Path]
+    token_days: float
 
 
 def initialise(order: Order, out: Path) -> tuple[list[str], bool]:
@@ -68,12 +77,14 @@ def initialise(order: Order, out: Path) -> tuple[list[str], bool]:
             data, owners, clients = split_data(scenario)
             data = without_supplied_parts(data)  # the server could not know of them
             spec, held_out = data.spec, data.held_out
+            sizes = [size for size in np.bincount(owners).tolist() if size]
         elif split or names is None:
             raise InputError(
                 "--spec reads no data. Give it --devices, data with a path, and no --split."
             )
         else:
             spec, held_out, clients = read_spec(order.spec_from, scenario), {}, len(names)
+            sizes = summarised_sizes(order.spec_from)
         names = names or _names(str(clients))
         if split and (clients != len(names) or len(np.unique(owners)) < clients):
             raise InputError(
@@ -92,12 +103,17 @@ def initialise(order: Order, out: Path) -> tuple[list[str], bool]:
         )
         experiment = device_experiment.plan(scenario, remote)
         app = App.of(experiment.blueprint, experiment.setup)
+    data_path = _usual_data(scenario)
+    settings = ServerSettings(*order.address, data_path, _ROOM_TO_GROW * max(sizes, default=0))
+    terms = DeviceSettings(server=str(order.address), data=Path(data_path))
+    terms = with_protection_of(experiment, app, sizes, terms)
     with atomic_folder(out) as folder:
-        server = _write_server(folder / "server", order.address, scenario, remote, app)
+        server = _write_server(folder / "server", settings, scenario, remote, app)
+        server.device_settings.write_text(terms.to_toml(), "utf-8")
+        if split:
+            terms = terms.model_copy(update={"data": Path("data", shares.SHARE)})
         for name in names:
-            _write_device(
-                server, name, folder / "devices" / name, f"data/{shares.SHARE}" if split else None
-            )
+            _write_device(server, name, folder / "devices" / name, terms, order.token_days)
         if split:
             data = replace(data, held_out={}) if order.test_data else data
             folders = [folder / "devices" / name for name in names]
@@ -135,13 +151,19 @@ def _deal(data: Dataset, owners: Integers, dtype: torch.dtype, folders: list[Pat
         shares.save_share(folder / "data" / shares.SHARE, dealt.share(np.array([client])), own)
 
 
-def add_device(server: ServerBundle, name: str, out: Path) -> None:
+def add_device(server: ServerBundle, name: str, out: Path, token_days: float) -> None:
     require_plain_name(name)
     if name in server.devices():
         raise InputError(f"There is a device '{name}' already. Revoke it, or choose another name.")
     if out.exists():
         raise InputError(f"{out} exists, and nothing is overwritten. Choose another --out.")
-    _write_device(server, name, out, None)
+    settings = server.settings()
+    own = {"server": str(settings.address), "data": Path(settings.device_data)}
+    if server.device_settings.exists():
+        terms = read_settings(server.device_settings).model_copy(update=own)
+    else:  # in formats 1 and 2
+        terms = DeviceSettings.model_validate(own)
+    _write_device(server, name, out, terms, token_days)
 
 
 def _names(devices: str) -> list[str]:
@@ -157,27 +179,29 @@ def _names(devices: str) -> list[str]:
     return sorted(names, key=natural_order)
 
 
+def _usual_data(scenario: Scenario) -> str:
+    source = Path(scenario.document["data"].get("path", ""))
+    return f"data/{source.name}" if source.is_file() or source.suffix == ".csv" else "data"
+
+
 def _write_server(
-    folder: Path, address: Address, scenario: Scenario, remote: Remote, app: App
+    folder: Path, settings: ServerSettings, scenario: Scenario, remote: Remote, app: App
 ) -> ServerBundle:
     folder.mkdir(mode=0o700)
-    server, source = ServerBundle(folder), Path(scenario.document["data"].get("path", ""))
-    data = f"data/{source.name}" if source.is_file() or source.suffix == ".csv" else "data"
-    (folder / "server.toml").write_text(
-        tomli_w.dumps(address._asdict() | {"device_data": data}), "utf-8"
-    )
-    keys.write_certificates(folder, [address.host, compose.FLEET_HOST])
+    server = ServerBundle(folder)
+    (folder / "server.toml").write_text(tomli_w.dumps(asdict(settings)), "utf-8")
+    keys.write_certificates(folder, [settings.host, compose.FLEET_HOST])
     device_experiment.write_scenario(scenario, server.scenario)
     write_files(server.app, app.files)
     if remote.held_out:
         shares.save_splits(server.held_out, remote.held_out)
-    compose.write_server(folder, address)
+    compose.write_server(folder, settings.address)
     return server
 
 
-def _write_device(server: ServerBundle, name: str, folder: Path, data: str | None) -> None:
-    address, usual_data = server.settings()
-    authority, app = server.folder / keys.AUTHORITY, App.read(server.app)
-    _, public_key = DeviceBundle.create(folder, authority, app, str(address), data or usual_data)
+def _write_device(
+    server: ServerBundle, name: str, folder: Path, terms: DeviceSettings, token_days: float
+) -> None:
+    DeviceBundle.create(folder, server.folder / keys.AUTHORITY, App.read(server.app), terms)
     compose.write_device(folder, name)
-    server.admit(name, public_key)
+    write_secret(folder / TOKEN, f"{tokens.issue(server, name, token_days)}\n".encode())

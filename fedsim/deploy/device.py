@@ -2,26 +2,25 @@
 
 import logging
 import re
-import ssl
 import time
 from contextlib import closing, suppress
-from functools import partial
 from pathlib import Path
 
 import httpx
 
-from fedsim.core.errors import InputError, RunError
+from fedsim.core.errors import InputError, RefusalError, RunError, TurnedAwayError, printable
 from fedsim.core.logs import also_logging_to, rotating_log
 from fedsim.core.storage.folders import locked
 from fedsim.deploy.addresses import Address
 from fedsim.deploy.authorities import Authorities
-from fedsim.deploy.connection import Connection
+from fedsim.deploy.connection import Connection, Worker
 from fedsim.deploy.device_app import Device
+from fedsim.deploy.device_limits import keep_within
 from fedsim.deploy.heartbeat import Heartbeat
 from fedsim.experiments.runs.signals import Signals
 from fedsim.runtimes.flower_internals.fleet import Fleet, UnknownKeyError
 from fedsim.runtimes.superlink import keys
-from fedsim.runtimes.superlink.device_bundle import DeviceBundle
+from fedsim.runtimes.superlink.device_bundle import TOKEN, DeviceBundle
 from fedsim.runtimes.superlink.polling import Patience
 from fedsim.training.process import training_process
 
@@ -33,63 +32,73 @@ _LONGEST_PAUSE = 3
 def join(folder: Path, data: Path | None, server: str | None) -> None:
     """Runs until a signal ends it, or the server turns this device away."""
     bundle = DeviceBundle(folder)
-    address = Address.parse(server or bundle.settings().server)
+    settings = bundle.settings()
+    address = Address.parse(server or settings.server)
     with (
         Signals().handled(),
         training_process(),
         locked(bundle.state),
         also_logging_to(rotating_log(bundle.state / "device.log")),
     ):
+        keep_within(settings)
         device = Device(bundle, data)
         logger.warning("This device has %s.", device.check_data())
-        with Heartbeat(bundle, partial(_connect, bundle, address)) as heartbeat:
-            _stay_connected(bundle, address, device, heartbeat)
+        stay_connected(bundle, address, device)
 
 
-def _connect(bundle: DeviceBundle, address: Address) -> Fleet:
-    try:
-        return Fleet(str(address), Authorities(bundle).read(), keys.read_device_key(bundle.folder))
-    except (ssl.SSLError, UnicodeError, ValueError) as error:
-        raise InputError(f"{keys.AUTHORITY} is damaged. Copy the device's bundle again.") from error
+def stay_connected(bundle: DeviceBundle, address: Address, worker: Worker) -> None:
+    key, patience, said = bundle.key(), Patience(_LONGEST_PAUSE), ""
 
-
-def _stay_connected(
-    bundle: DeviceBundle, address: Address, device: Device, heartbeat: Heartbeat
-) -> None:
-    known: dict[str, bytes] = {}
-    patience, said, renews = Patience(_LONGEST_PAUSE), "", not bundle.settings().simulated
+    def connect() -> Fleet:
+        return Fleet(str(address), Authorities(bundle).read(), key)
 
     def say(news: str) -> None:
         nonlocal said
         if news != said:
             logger.warning("%s", said := news)
 
+    try:
+        heartbeat = Heartbeat(bundle, connect)
+    except ValueError as error:
+        raise InputError(f"{keys.AUTHORITY} is damaged. Copy it from the server again.") from error
+    connection = Connection(worker, heartbeat)
     while True:
         heartbeat.note_progress()
-        heartbeat.has_new_authorities, connection = False, None
-        with closing(_connect(bundle, address)) as fleet:
+        node = None
+        with closing(connect()) as fleet:
             try:
-                connection = Connection(fleet, heartbeat, known)
-                heartbeat.node = connection.node
+                node = _activate(fleet, bundle, address)
                 say(f"Joined the server at {address}.")
-                connection.serve(device.handle, renews)
-            except UnknownKeyError as error:
-                raise RunError(
-                    f"The server at {address} does not know this device's key: it was never added, "
-                    "or was revoked. Get a new bundle from `fedsim deploy add`."
-                ) from error
+                connection.serve(fleet, node)
             except httpx.HTTPError as error:
-                if connection is not None:  # joining again will tell what is wrong, if it lasts
-                    patience = Patience(_LONGEST_PAUSE)
-                elif not heartbeat.has_new_authorities:
+                if node is None:
                     say(f"{_passing_problem(error, address)} Trying again.")
+                else:  # joining again will tell what is wrong, if it lasts
+                    patience = Patience(_LONGEST_PAUSE)
             except KeyboardInterrupt:
-                if connection is not None:
-                    heartbeat.node = None
+                if node is not None:
                     with suppress(httpx.HTTPError):
-                        fleet.deactivate(connection.node)
+                        fleet.deactivate(node)
                 raise
         time.sleep(max(0.2, patience.next_wait()))
+
+
+def _activate(fleet: Fleet, bundle: DeviceBundle, address: Address) -> int:
+    """A key that the server does not know is enrolled with the bundle's token."""
+    with suppress(UnknownKeyError):
+        return fleet.activate()
+    reason = "it was never added, or was revoked"
+    if (token := bundle.token()) is not None:
+        try:
+            fleet.enrol(token)
+            logger.warning("The server has taken this device's new key.")
+            return fleet.activate()
+        except (RefusalError, UnknownKeyError) as refusal:
+            reason = printable(str(refusal)) or reason
+    raise TurnedAwayError(
+        f"The server at {address} does not know this device's key: {reason}. Its operator can give "
+        f"you a new {TOKEN} with `fedsim deploy token`, or a bundle with `fedsim deploy add`."
+    )
 
 
 def _passing_problem(error: httpx.HTTPError, address: Address) -> str:

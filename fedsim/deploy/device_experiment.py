@@ -16,7 +16,7 @@ from fedsim.data.spec import DataSpec
 from fedsim.deploy.server_bundle import ServerBundle
 from fedsim.experiments.runs.experiment import Beginning, Experiment
 from fedsim.experiments.scenario.scenario import Scenario
-from fedsim.federation.server.growth import require_room_to_grow
+from fedsim.federation.server.growth import depends_on_its_clients, require_room_to_grow
 from fedsim.models.constructions.models import Construction
 from fedsim.runtimes.superlink import apps
 from fedsim.runtimes.superlink.portable import portable, write_files
@@ -69,6 +69,15 @@ def require_open_roster(experiment: Experiment) -> None:
             "privacy.noise_multiplier in its place."
         )
     require_room_to_grow(scenario.strategy, experiment.initial)
+
+
+def takes_new_samples(experiment: Experiment) -> bool:
+    """DP-SGD's accounting, and some strategies' state on the server, rest on the first sizes."""
+    privacy, strategy = experiment.scenario.privacy, experiment.scenario.strategy
+    if privacy is not None and privacy.unit == "sample":
+        return False
+    is_weighted = experiment.plan.requirements.state_is_mean_over == "samples"
+    return not (is_weighted or depends_on_its_clients(strategy, experiment.initial))
 
 
 def relative_to(scenario: Scenario, folder: Path) -> Scenario:

@@ -1,18 +1,22 @@
-"""A submitted run, from where it stands to its end."""
+"""A submitted run, from where it stands to its end, and its model's way to the devices."""
 
 import logging
-import time
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
+from flwr.app import RecordDict
 
 from fedsim.core.errors import InputError, abridge
 from fedsim.deploy import device_experiment
+from fedsim.deploy.finished_model import Delivery
 from fedsim.deploy.messenger import DeviceMessenger
 from fedsim.deploy.registry import Registry
 from fedsim.deploy.remote_nodes import Devices
-from fedsim.deploy.roster import Roster, enrol, enrol_late
+from fedsim.deploy.roster import Admission, Roster
 from fedsim.deploy.server_bundle import Submission
 from fedsim.experiments.run_folder import RunFolder
 from fedsim.experiments.runs.changes import changes_in, refuse_to_resume
@@ -25,13 +29,18 @@ from fedsim.experiments.runs.stored_run import open_run
 from fedsim.experiments.runs.supervision import StartedNodes, serve_run
 from fedsim.experiments.scenario.draft import Draft
 from fedsim.experiments.scenario.scenario import check_scenario
+from fedsim.federation.rounds import DropReason
 from fedsim.runtimes.superlink.apps import App
 from fedsim.runtimes.superlink.enrolment import Enrolment
 
 logger = logging.getLogger(__name__)
 PROGRESS = logger.getChild("progress")
 
-_SECONDS_TO_ASK_AGAIN = 300
+SECONDS_TO_ASK_AGAIN = 300
+"""After a refusal."""
+_SECONDS_BETWEEN_INTAKES = 30  # of one device's new samples, each of which plans the run anew
+# A device that takes longer gets the model while the server is idle, and then has more time.
+_DELIVERY_SECONDS, _LATE_DELIVERY_SECONDS = 60, 900
 
 
 class _NewRoster(BaseException):
@@ -40,7 +49,7 @@ class _NewRoster(BaseException):
 
 class DeviceRun:
     def __init__(self, submission: Submission, registry: Registry, signals: Signals) -> None:
-        self._registry, self._signals = registry, signals
+        self._submission, self._registry, self._signals = submission, registry, signals
         self._folder = RunFolder(submission.folder)
         draft = Draft.read(submission.scenario)
         draft.name = submission.folder.name
@@ -54,56 +63,82 @@ class DeviceRun:
                 raise refuse_to_resume(changed)
         least = submission.start_with
         self._start_with = int(least.read_text()) if least.exists() else None
-        self._refused_at: dict[str, float] = {}
+        self._not_before: dict[str, float] = {}
 
     def carry_out(self) -> None:
+        self._submission.owe_model([])
         while True:
             try:
-                with self._folder.locked():
-                    return self._go_on()
+                with self._folder.locked(), self._connected() as (experiment, messenger):
+                    return self._go_on(experiment, messenger)
             except _NewRoster:
                 continue
 
-    def _go_on(self) -> None:
+    def deliver_late(self) -> None:
+        """For a completed run, to the devices that were absent at its end."""
+        with self._folder.locked(), self._connected() as (experiment, messenger):
+            self._deliver(experiment, messenger, _LATE_DELIVERY_SECONDS)
+
+    @contextmanager
+    def _connected(self) -> Iterator[tuple[Experiment, DeviceMessenger]]:
         folder, registry = self._folder, self._registry
-        if begun := folder.manifest.exists():
-            roster = Roster(**RunFolder.existing(folder.path).read_json(folder.manifest)["devices"])
-        elif not (roster := Roster([*registry.bundle.devices()])).names:
+        if folder.manifest.exists():
+            stored = RunFolder.existing(folder.path).read_json(folder.manifest)
+            self._roster = Roster(**stored["devices"])
+        elif names := [*registry.presence()]:
+            self._roster = Roster(names)
+        else:
             raise InputError("The server has no device. Add one with `fedsim deploy add`.")
-        experiment = self._plan(roster)
-        approved = App.read(registry.bundle.app)
-        enrolment = Enrolment.of(experiment.blueprint, experiment.setup, roster.run, approved)
-        with registry.link.control.run(registry.watch) as grid:
-            messenger = DeviceMessenger(
-                grid,
-                list(roster.names),
-                registry,
-                lambda client, content: enrolment.for_clients(np.array([client])).attach(content),
-            )
-            if not begun:
-                roster = enrol(roster, messenger, self._start_with or len(roster.names))
-                experiment = self._plan(roster)
-                with self._signals.deferred():
-                    create_run(folder, self._as_stored(experiment), devices=asdict(roster))
-                if absent := [name for name in messenger.names if name not in roster.names]:
-                    logger.warning("The run begins without %s.", abridge(absent))
-                    raise _NewRoster  # which numbers the devices anew
+        experiment, approved = self._plan(), App.read(registry.bundle.app)
+        enrolment = Enrolment.of(experiment.blueprint, experiment.setup, self._roster.run, approved)
 
-            def after_round(row: dict[str, Any]) -> None:
-                rounds = self._scenario.rounds
-                PROGRESS.warning("%s: round %d of %d.", folder.path.name, row["round"], rounds)
-                if self._start_with is not None and row["round"] < rounds:
-                    self._take_in_late_device(roster, messenger, row["round"])
+        def enrol(client: int, content: RecordDict) -> RecordDict:
+            own = enrolment.for_clients(np.array([client]), self._roster.size_of(client))
+            return own.attach(content)
 
-            nodes = Devices(messenger, experiment.setup, experiment.coordinator)
-            connection = StartedNodes(
-                nodes, f"devices: {abridge(roster.names)}", "fedsim deploy resume"
-            )
-            request = Request(quiet=True, callback=after_round)
-            serve_run(self._as_stored(experiment), connection, folder, request, self._signals)
+        mailbox = registry.link.mailbox
+        try:
+            yield experiment, DeviceMessenger(mailbox, list(self._roster.names), registry, enrol)
+        finally:
+            mailbox.clear()
 
-    def _plan(self, roster: Roster) -> Experiment:
-        folder, scenario = self._folder, self._scenario
+    def _go_on(self, experiment: Experiment, messenger: DeviceMessenger) -> None:
+        folder, rounds = self._folder, self._scenario.rounds
+        admission = Admission(messenger, self._registry.bundle, self._scenario.server.deadline)
+        if not folder.manifest.exists():
+            experiment = self._begin(admission, messenger.names)
+        takes_new_samples = device_experiment.takes_new_samples(experiment)
+
+        def after_round(row: dict[str, Any]) -> None:
+            PROGRESS.warning("%s: round %d of %d.", folder.path.name, row["round"], rounds)
+            if self._start_with is not None and row["round"] < rounds:
+                self._take_in_late_device(admission, row["round"])
+            if takes_new_samples and row["round"] < rounds:
+                self._take_in_new_samples(admission, row["round"])
+
+        if takes_new_samples and 0 < (done := len(folder.read_metrics())) < rounds:
+            self._take_in_new_samples(admission, done)
+        nodes = Devices(messenger, experiment.setup, experiment.coordinator)
+        description = f"devices: {abridge(self._roster.names)}"
+        connection = StartedNodes(nodes, description, "fedsim deploy resume")
+        request = Request(quiet=True, callback=after_round)
+        result = serve_run(self._as_stored(experiment), connection, folder, request, self._signals)
+        if result.summary["status"] == "completed":
+            self._submission.owe_model(self._roster.names)
+            self._deliver(experiment, messenger, _DELIVERY_SECONDS)
+
+    def _begin(self, admission: Admission, asked: list[str]) -> Experiment:
+        self._roster = admission.begin(self._roster, self._start_with or len(asked))
+        experiment = self._plan()
+        with self._signals.deferred():
+            create_run(self._folder, self._as_stored(experiment), devices=asdict(self._roster))
+        if absent := [name for name in asked if name not in self._roster.names]:
+            logger.warning("The run begins without %s.", abridge(absent))
+            raise _NewRoster  # which numbers the devices anew
+        return experiment
+
+    def _plan(self) -> Experiment:
+        folder, scenario, roster = self._folder, self._scenario, self._roster
         beginning = open_run(folder.path).beginning() if folder.manifest.exists() else None
         remote = device_experiment.remote_of(self._registry.bundle, len(roster.names))
         remote = replace(remote, sizes=np.array(roster.sizes)) if roster.sizes else remote
@@ -114,19 +149,57 @@ class DeviceRun:
         scenario = device_experiment.relative_to(self._scenario, self._folder.path)
         return replace(experiment, scenario=scenario)
 
-    def _take_in_late_device(self, roster: Roster, messenger: DeviceMessenger, round: int) -> None:
+    def _take_in_late_device(self, admission: Admission, round: int) -> None:
         for name, at in self._registry.presence().items():
-            is_due = time.monotonic() >= self._refused_at.get(name, -np.inf) + _SECONDS_TO_ASK_AGAIN
-            if at.online and is_due and name not in roster.names:
-                size = enrol_late(name, messenger, self._scenario.server.deadline)
+            if at.online and self._is_due(name) and name not in self._roster.names:
+                size = admission.late(self._roster, name)
                 if isinstance(size, int):
-                    self._write(roster.with_late(name, size, round))
                     logger.info("%s takes part from round %d on.", name, round + 1)
-                    raise _NewRoster
+                    self._go_on_with(self._roster.with_late(name, size, round))
                 logger.warning("The run goes on without %s (%s).", name, size)
-                self._refused_at[name] = time.monotonic()
+                self._put_off(name, SECONDS_TO_ASK_AGAIN)
 
-    def _write(self, roster: Roster) -> None:
+    def _take_in_new_samples(self, admission: Admission, round: int) -> None:
+        roster, present = self._roster, self._registry.presence()
+        grown = {
+            n for n, at in present.items() if at.online and at.report and at.report.has_new_data
+        }
+        asked = [c for c, name in enumerate(roster.names) if name in grown and self._is_due(name)]
+        for client, size in admission.recount(roster, asked).items():
+            name, before = roster.names[client], roster.sizes[client]
+            if not isinstance(size, int):
+                logger.warning("%s goes on with its %d samples (%s).", name, before, size)
+            elif size != before:
+                logger.warning("%s has %d samples from round %d on.", name, size, round + 1)
+                roster = roster.resized(client, size, round)
+            is_refusal = not isinstance(size, int)
+            self._put_off(name, SECONDS_TO_ASK_AGAIN if is_refusal else _SECONDS_BETWEEN_INTAKES)
+        if roster != self._roster:
+            self._go_on_with(roster)
+
+    def _is_due(self, name: str) -> bool:
+        return self._registry.clock() >= self._not_before.get(name, -math.inf)
+
+    def _put_off(self, name: str, seconds: float) -> None:
+        self._not_before[name] = self._registry.clock() + seconds
+
+    def _go_on_with(self, roster: Roster) -> None:
         folder = self._folder
         manifest = folder.read_json(folder.manifest)
         folder.write_json(folder.manifest, manifest | {"devices": asdict(roster)})
+        raise _NewRoster
+
+    def _deliver(
+        self, experiment: Experiment, messenger: DeviceMessenger, deadline: float | None
+    ) -> None:
+        names, owed = self._roster.names, set(self._submission.owed_model())
+        delivery = Delivery.of(experiment, self._folder)
+        clients = [client for client, name in enumerate(names) if name in owed]
+        dropped = messenger.exchange(delivery, clients, "The finished model", deadline)
+        absent = {
+            names[c]: why for c, why in dropped.items() if why.reason is not DropReason.REVOKED
+        }
+        self._submission.owe_model(list(absent))
+        if absent:
+            listed = abridge(f"{name} ({why})" for name, why in absent.items())
+            logger.warning("The server will offer the finished model to %s again.", listed)

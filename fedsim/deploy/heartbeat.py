@@ -3,19 +3,19 @@
 import logging
 import threading
 import time
-from collections.abc import Callable
-from contextlib import closing, suppress
-from typing import Self
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 
 import httpx
 
-from fedsim.deploy.authorities import ROUTE, Authorities
-from fedsim.runtimes.flower_internals.fleet import Fleet
+from fedsim.deploy.authorities import Authorities
+from fedsim.runtimes.flower_internals.fleet import Fleet, digest_of
 from fedsim.runtimes.superlink.device_bundle import DeviceBundle
+from fedsim.runtimes.superlink.presence import NodeReport
 
 logger = logging.getLogger(__name__)
 
-_BEAT_SECONDS = 5
+_BEAT_SECONDS = 8
 STUCK_SECONDS = 300
 _BUSY_CPU_SECONDS = 1
 
@@ -39,18 +39,9 @@ class Progress:
 class Heartbeat:
     def __init__(self, bundle: DeviceBundle, connect: Callable[[], Fleet]) -> None:
         self._bundle, self._connect = bundle, connect
-        self._is_simulated = bundle.settings().simulated  # its server has no proxy
-        self._progress, self._ended = Progress(), threading.Event()
-        self._heard = time.monotonic()
-        self.node: int | None = None
-        self.has_new_authorities = False
-
-    def __enter__(self) -> Self:
-        threading.Thread(target=self._beat, daemon=True).start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._ended.set()
+        self._progress, self._heard = Progress(), time.monotonic()
+        self.authorities = digest_of(Authorities(bundle).read())
+        """A digest of those that the device trusts now."""
 
     @property
     def silent_seconds(self) -> float:
@@ -59,22 +50,36 @@ class Heartbeat:
     def note_progress(self) -> None:
         self._progress.note()
 
-    def _beat(self) -> None:
+    def note_answer(self) -> None:
+        self._heard = time.monotonic()
+        (self._bundle.state / "alive").touch()
+
+    def report(self, fleet: Fleet, node: int, report: NodeReport) -> None:
+        """The answer may bring new certificate authorities."""
+        listed = fleet.report(node, report.model_copy(update={"authorities": self.authorities}))
+        self.note_answer()
+        if listed:
+            (authorities := Authorities(self._bundle)).update(listed)
+            self.authorities = digest_of(authorities.read())
+
+    @contextmanager
+    def beating(self, node: int, report: NodeReport) -> Iterator[None]:
+        """For while the device is at work. An idle one is heard as it asks for messages."""
+        done = threading.Event()
+        threading.Thread(target=self._beat, args=[node, report, done], daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
+
+    def _beat(self, node: int, report: NodeReport, done: threading.Event) -> None:
         was_stuck = False
-        while not self._ended.wait(_BEAT_SECONDS if self.node else 0.1):
+        while not done.wait(_BEAT_SECONDS):
             if (is_stuck := self._progress.is_stuck()) and not was_stuck:
                 logger.warning("This device has computed nothing for %d s.", STUCK_SECONDS)
-            if not (was_stuck := is_stuck) and (node := self.node):
+            if not (was_stuck := is_stuck):
                 with (
                     suppress(httpx.HTTPError, OSError, ValueError),
                     closing(self._connect()) as fleet,
                 ):
-                    self._report(fleet, node)
-
-    def _report(self, fleet: Fleet, node: int) -> None:
-        if not self._is_simulated:
-            # First, so that a device that was heard has the authorities of that time.
-            self.has_new_authorities |= Authorities(self._bundle).update(fleet.get(ROUTE))
-        fleet.heartbeat(node)
-        self._heard = time.monotonic()
-        (self._bundle.state / "alive").touch()
+                    self.report(fleet, node, report)

@@ -4,26 +4,26 @@ import logging
 import secrets
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from flwr.app import ConfigRecord, Message, RecordDict
-from flwr.serverapp import Grid
 
-from fedsim.core.errors import abridge
+from fedsim.core.errors import abridge, printable
 from fedsim.deploy.reply_store import EXCHANGE
 from fedsim.deploy.status import Awaited, ago
 from fedsim.federation.flower.internals import CLIENT_APP_RAISED, OUT_OF_STEP
 from fedsim.federation.rounds import DropReason
-from fedsim.runtimes.flower_internals.link import Presence
-from fedsim.runtimes.flower_internals.mailbox import Letter, Mailbox
-from fedsim.runtimes.superlink.polling import Patience
+from fedsim.runtimes.flower_internals.mailbox import Mailbox
+from fedsim.runtimes.superlink.presence import Presence
 
 logger = logging.getLogger(__name__)
 
-_MANY_SENDS = 10  # after which an exchange that can do without the device does
+_MANY_DELIVERIES = 10  # after which an exchange that can do without the device does
 _LEAST_SECONDS_FOR_QUORUM = 40
 _FIRST_NOTICE_SECONDS, _NOTICE_SECONDS = 20, 300
+_LOOKING_SECONDS = 0.2  # how long it may take to notice a change other than a reply
+_GATHERING_SECONDS = 1e-4  # for each device: a look at all costs time, so replies gather for it
 
 
 class Drop(NamedTuple):
@@ -56,6 +56,10 @@ class ServerSide(Protocol):
     def is_starting(self) -> bool:
         """Whether devices that are not online yet are probably about to be."""
 
+    @property
+    def clock(self) -> Callable[[], float]:
+        """Seconds in which the server was awake."""
+
     def announce(self, awaited: Awaited | None) -> None: ...
 
 
@@ -65,22 +69,21 @@ class _Question:
     content: RecordDict
     exchange: Exchange | None
     """None once that has gone on without it."""
-    letter: Letter = field(default_factory=Letter)
-    session: str = ""
-    """The device's, when the last copy was sent."""
+    node: int | None = None
+    """Whose mailbox it lies in, if any."""
 
 
 class DeviceMessenger:
-    """A device has one question at a time. It gets a copy for each session, until it answers."""
+    """A device has one question at a time. It is handed that until it answers."""
 
     def __init__(
         self,
-        grid: Grid,
+        mailbox: Mailbox,
         names: list[str],
         site: ServerSide,
         enrol: Callable[[int, RecordDict], RecordDict],
     ) -> None:
-        self._mailbox, self.names, self._site, self._enrol = Mailbox(grid), names, site, enrol
+        self._mailbox, self.names, self._site, self._enrol = mailbox, names, site, enrol
         self._asked: dict[int, _Question] = {}
         self._enrolled: set[int] = set()
 
@@ -90,8 +93,8 @@ class DeviceMessenger:
 
     def forget(self, client: int) -> None:
         self._enrolled.discard(client)
-        if question := self._asked.pop(client, None):
-            self._mailbox.close(question.letter)
+        if (question := self._asked.pop(client, None)) and question.node is not None:
+            self._mailbox.withdraw(question.node)
 
     def exchange(
         self,
@@ -107,7 +110,7 @@ class DeviceMessenger:
         awaited, and a later call with the same `exchange` takes their replies.
         """
         waiting, dropped = set(clients), dict[int, Drop]()
-        started, notice, patience = time.time(), _FIRST_NOTICE_SECONDS, Patience(1)
+        since, started, notice = time.time(), self._site.clock(), _FIRST_NOTICE_SECONDS
         try:
             while True:
                 present = self._site.presence()
@@ -117,14 +120,15 @@ class DeviceMessenger:
                 waiting -= dropped.keys()
                 if not waiting or (until_first and len(waiting) < len(clients)):
                     return dropped
-                at, elapsed = {c: present[self.names[c]] for c in waiting}, time.time() - started
+                at = {client: present[self.names[client]] for client in waiting}
+                elapsed = self._site.clock() - started
                 if self._is_over(exchange, at, elapsed, deadline):
                     return dropped | self._go_on_without(at)
-                self._site.announce(Awaited(title, [self.names[c] for c in sorted(at)], started))
+                self._site.announce(Awaited(title, [self.names[c] for c in sorted(at)], since))
                 if elapsed > notice:
                     logger.warning("%s waits for %s.", title, self._describe(at))
                     notice = min(4 * notice, notice + _NOTICE_SECONDS)
-                time.sleep(patience.next_wait())
+                time.sleep(_GATHERING_SECONDS * len(self.names))
                 for client, drop in self._collect(exchange).items():
                     waiting.remove(client)
                     dropped |= {client: drop} if drop else {}
@@ -140,13 +144,16 @@ class DeviceMessenger:
         def is_at_work(client: int) -> bool:
             if not at[client].online:
                 return at[client].heard is None and self._site.is_starting
-            return self._asked[client].exchange is exchange
+            return client in self._asked and self._asked[client].exchange is exchange
 
         return elapsed > (deadline or elapsed) or not any(map(is_at_work, at))
 
     def _go_on_without(self, at: dict[int, Presence]) -> dict[int, Drop]:
         for client in at.keys() & self._asked.keys():
-            self._asked[client].exchange = None
+            question = self._asked[client]
+            question.exchange = None
+            if question.node is not None:
+                self._mailbox.retire(question.node)
         return {c: Drop(DropReason.LATE if at[c].online else DropReason.OFFLINE) for c in at}
 
     def _describe(self, at: dict[int, Presence]) -> str:
@@ -160,32 +167,36 @@ class DeviceMessenger:
         if at is None:
             self.forget(client)
             return DropReason.REVOKED
-        question = self._asked.get(client)
-        holds_it = question and question.session == at.session and not question.letter.is_spent
-        if not at.online or holds_it:
+        if not at.online:
             return None
+        question = self._asked.get(client)
+        if question is not None and question.node == at.node:
+            deliveries = self._mailbox.deliveries(at.node)
+            if question.exchange is exchange:
+                if deliveries > _MANY_DELIVERIES and exchange.has_enough():
+                    self.forget(client)
+                    return DropReason.LOST
+                return None
+            if deliveries:  # it is still at work on an earlier question
+                return None
         if question is None or question.exchange is not exchange:
-            if question is not None:
-                self._mailbox.close(question.letter)
             kind, content = exchange.message_for(client)
             content[EXCHANGE] = ConfigRecord({"id": secrets.token_hex(16)})
             question = self._asked[client] = _Question(kind, content, exchange)
-        elif len(question.letter.copies) >= _MANY_SENDS and exchange.has_enough():
-            self.forget(client)
-            return DropReason.LOST
         content = RecordDict(dict(question.content))
         content = content if client in self._enrolled else self._enrol(client, content)
-        self._mailbox.send(question.letter, at.node, question.kind, content)
-        question.session = at.session
+        self._mailbox.send(at.node, question.kind, content)
+        question.node = at.node
         return None
 
     def _collect(self, exchange: Exchange) -> dict[int, Drop | None]:
         """The clients whose part in `exchange` has ended, and why if it ended badly."""
         ended: dict[int, Drop | None] = {}
-        replies = self._mailbox.collect([question.letter for question in self._asked.values()])
+        replies = self._mailbox.collect(_LOOKING_SECONDS)
         for client, question in list(self._asked.items()):
-            if (reply := replies.get(question.letter)) is None:
+            if question.node is None or (reply := replies.get(question.node)) is None:
                 continue
+            question.node = None
             if reply.has_error() and reply.error.code not in (CLIENT_APP_RAISED, OUT_OF_STEP):
                 self._enrolled.discard(client)  # as after a restart, and so it is sent again
                 continue
@@ -205,7 +216,3 @@ def _receive(exchange: Exchange, client: int, reply: Message) -> Drop | None:
         return Drop(why, printable(reply.error.reason or ""))
     fault = exchange.receive(client, reply.content)
     return Drop(fault) if fault else None
-
-
-def printable(text: str) -> str:
-    return "".join(character if character.isprintable() else " " for character in text[:400])

@@ -40,6 +40,14 @@ logger = logging.getLogger(__name__)
 _COMMIT_TOKEN = "fedsim.ticket"
 
 
+def accepted_tokens(pieces: Iterable[Snapshot], devices: int) -> Integers:
+    """From a checkpoint: for each device, the token of the last reply that the server accepted."""
+    tokens = np.zeros(devices, np.int64)
+    for piece in pieces:
+        tokens[piece.clients] = piece.rows[_COMMIT_TOKEN].numpy()
+    return tokens
+
+
 class Devices(DeviceNodes):
     training = "on each device"
 
@@ -145,9 +153,7 @@ class Devices(DeviceNodes):
         yield Snapshot(np.arange(len(self._sizes)), {_COMMIT_TOKEN: torch.tensor(self._accepted)})
 
     def restore(self, pieces: Iterable[Snapshot]) -> None:
-        self._accepted[:] = 0
-        for piece in pieces:
-            self._accepted[piece.clients] = piece.rows[_COMMIT_TOKEN].numpy()
+        self._accepted[:] = accepted_tokens(pieces, len(self._sizes))
 
     def _round(
         self,

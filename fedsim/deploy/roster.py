@@ -1,6 +1,7 @@
-"""A run's devices, in the order of their client numbers."""
+"""A run's devices, in the order of their client numbers, and admitting them to it."""
 
 import logging
+import math
 import uuid
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
@@ -8,8 +9,9 @@ from typing import Any
 
 from flwr.app import RecordDict
 
-from fedsim.core.errors import RunError
-from fedsim.deploy.messenger import DeviceMessenger, Drop, printable
+from fedsim.core.errors import RunError, printable
+from fedsim.deploy.messenger import DeviceMessenger, Drop
+from fedsim.deploy.server_bundle import ServerBundle
 from fedsim.federation import messages
 from fedsim.federation.rounds import DropReason
 from fedsim.federation.server.growth import Growth
@@ -17,6 +19,7 @@ from fedsim.federation.server.growth import Growth
 logger = logging.getLogger(__name__)
 
 _MOST_NOTICES = 20
+_TIMES_THE_NEXT = 3
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,17 @@ class Roster:
     """Empty until the devices have said them."""
     joined: dict[str, int] = field(default_factory=dict)
     """For each late device, the rounds that the run had had."""
+    resizes: list[dict[str, Any]] = field(default_factory=list)
+    """Each change in a device's number of samples."""
+
+    def size_of(self, client: int) -> int | None:
+        return self.sizes[client] if client < len(self.sizes) else None
+
+    def resized(self, client: int, size: int, round: int) -> "Roster":
+        sizes, before = list(self.sizes), self.sizes[client]
+        sizes[client] = size
+        change = {"after_round": round, "device": self.names[client], "from": before, "to": size}
+        return replace(self, sizes=sizes, resizes=[*self.resizes, change])
 
     def with_late(self, name: str, size: int, round: int) -> "Roster":
         joined = self.joined | {name: round}
@@ -66,24 +80,72 @@ class _SizeQuery:
         return len(self.sizes) >= self.wanted
 
 
-def enrol(roster: Roster, messenger: DeviceMessenger, wanted: int) -> Roster:
-    """Those that are online, once there are so many of them, however long that takes."""
-    query, names = _SizeQuery(roster.names, wanted), roster.names
-    dropped = messenger.exchange(query, list(range(len(names))), "The start", None)
-    if not query.has_enough():
-        lines = (f"{names[client]} {why}." for client, why in sorted(dropped.items()))
-        raise RunError("\n".join(["The run cannot begin.", *lines]))
-    clients, sizes = zip(*sorted(query.sizes.items()), strict=True)
-    return replace(roster, names=[names[client] for client in clients], sizes=list(sizes))
+@dataclass(frozen=True)
+class Admission:
+    """Asks devices how many samples they have, which is their weight in every mean."""
+
+    messenger: DeviceMessenger
+    bundle: ServerBundle
+    deadline: float | None
+
+    def begin(self, roster: Roster, wanted: int) -> Roster:
+        """Those that are online, once there are so many of them, however long that takes."""
+        names = roster.names
+        answers = self._ask(list(range(len(names))), "The start", wanted, None, {})
+        sizes = {client: size for client, size in answers.items() if isinstance(size, int)}
+        if len(sizes) < wanted:
+            lines = (f"{names[c]} {why}." for c, why in answers.items() if c not in sizes)
+            raise RunError("\n".join(["The run cannot begin.", *lines]))
+        return replace(roster, names=[names[c] for c in sizes], sizes=list(sizes.values()))
+
+    def late(self, roster: Roster, name: str) -> int | Drop:
+        """Its number of samples, or why it cannot take part."""
+        client, known = len(roster.names), dict(enumerate(roster.sizes))
+        self.messenger.names.append(name)
+        try:
+            return self._ask([client], "Taking in a late device", 0, self.deadline, known)[client]
+        finally:
+            self.messenger.forget(client)
+            self.messenger.names.pop()
+
+    def recount(self, roster: Roster, clients: list[int]) -> dict[int, int | Drop]:
+        """Have these devices read their data anew."""
+        if not clients:
+            return {}
+        known = dict(enumerate(roster.sizes))
+        try:
+            for client in clients:
+                self.messenger.forget(client)  # a device reads its data when it is enrolled
+            return self._ask(clients, "Taking in new samples", 0, self.deadline, known)
+        finally:
+            for client in clients:
+                self.messenger.forget(client)  # so that it is told which size the roster has
+
+    def _ask(
+        self,
+        clients: list[int],
+        title: str,
+        wanted: int,
+        deadline: float | None,
+        known: dict[int, int],
+    ) -> dict[int, int | Drop]:
+        query = _SizeQuery(self.messenger.names, wanted)
+        dropped = self.messenger.exchange(query, clients, title, deadline)
+        sizes, vouched = known | query.sizes, self.bundle.settings().max_samples
+        largest = max(sizes, key=sizes.__getitem__, default=None)  # no other can outweigh the rest
+        if largest in query.sizes and sizes[largest] > known.get(largest, 0):
+            claim = sizes.pop(largest)
+            if claim > most_to_claim(list(sizes.values()), vouched):
+                dropped[largest] = Drop(
+                    DropReason.REFUSED,
+                    f"the server does not believe its {claim:,} samples, which would outweigh all "
+                    "the others'. If it has so many, raise max_samples in server.toml",
+                )
+        return {client: dropped.get(client) or query.sizes[client] for client in clients}
 
 
-def enrol_late(name: str, messenger: DeviceMessenger, deadline: float | None) -> int | Drop:
-    """Its number of samples, or why it cannot take part."""
-    query, client = _SizeQuery(messenger.names, 0), len(messenger.names)
-    messenger.names.append(name)
-    try:
-        dropped = messenger.exchange(query, [client], "Taking in a late device", deadline)
-        return dropped.get(client) or query.sizes[client]
-    finally:
-        messenger.forget(client)
-        messenger.names.pop()
+def most_to_claim(others: list[int], vouched: int) -> float:
+    """Up to half of all samples; or, as more is common in a small fleet, a few times the next."""
+    if not others:
+        return math.inf
+    return max(vouched, sum(others), _TIMES_THE_NEXT * max(others))

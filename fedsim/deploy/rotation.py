@@ -22,7 +22,7 @@ def rotate(bundle: ServerBundle, waits: bool) -> None:
     """A call that was cut short, or that found a device absent, is taken up by the next."""
     if not (following := bundle.next_certificates).exists():
         with atomic_folder(following) as folder:
-            hosts = [bundle.settings()[0].host, *_hosts(bundle), compose.FLEET_HOST]
+            hosts = [bundle.settings().host, *_hosts(bundle), compose.FLEET_HOST]
             keys.write_certificates(folder, hosts)
     since = time.monotonic()
     while waits and (unaware := _unaware(bundle)):

@@ -15,13 +15,13 @@ from fedsim.deploy.addresses import Address
 from fedsim.deploy.status import Awaited, Status
 
 _SILENT_SECONDS = 20
-_NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,62}")
+PLAIN_NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,62}")
 
 
 def require_plain_name(name: str) -> None:
     if name == "server":
         raise InputError("The name 'server' is the server's own. Choose another.")
-    if not _NAME.fullmatch(name):
+    if not PLAIN_NAME.fullmatch(name):
         raise InputError(
             f"'{name}' cannot be a name here. Use lower-case letters, digits, - and _."
         )
@@ -58,6 +58,34 @@ class Submission:
     def error(self) -> Path:
         return self.folder / "error.txt"
 
+    def owed_model(self) -> list[str]:
+        """The devices that have yet to get the finished model."""
+        path = self.folder / "undelivered.txt"
+        return path.read_text().split() if path.exists() else []
+
+    def owe_model(self, names: list[str]) -> None:
+        if names:
+            write_atomically(self.folder / "undelivered.txt", "\n".join([*names, ""]))
+        else:
+            (self.folder / "undelivered.txt").unlink(missing_ok=True)
+
+
+@dataclass(frozen=True)
+class ServerSettings:
+    """server.toml."""
+
+    host: str
+    port: int
+    device_data: str
+    """Where a new device looks for its data."""
+    max_samples: int
+    """So many samples any device may claim, however few the others have."""
+
+    @property
+    def address(self) -> Address:
+        """Where devices reach the server."""
+        return Address(self.host, self.port)
+
 
 @dataclass(frozen=True)
 class ServerBundle:
@@ -86,34 +114,46 @@ class ServerBundle:
         return self.folder / "held-out.safetensors"
 
     @property
+    def device_settings(self) -> Path:
+        """The device.toml that `add` gives a new device."""
+        return self.folder / "new-device.toml"
+
+    @property
     def next_certificates(self) -> Path:
         return self.folder / "next-certificates"
 
-    def settings(self) -> tuple[Address, str]:
-        """The address that devices use, and where a new device looks for its data."""
+    def settings(self) -> ServerSettings:
         path = self.folder / "server.toml"
         try:
             values = tomllib.loads(read_text(path))
-            return Address(str(values["host"]), int(values["port"])), str(values["device_data"])
+            host, port, data = str(values["host"]), int(values["port"]), str(values["device_data"])
+            return ServerSettings(host, port, data, int(values.get("max_samples", 0)))
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(
-                f"{path} needs host, port and device_data ({error}). Correct it."
+                f"{path} needs host, port and device_data, and a number for any max_samples "
+                f"({error}). Correct it."
             ) from error
 
-    def devices(self) -> dict[str, bytes]:
-        """Each device's public key, in the natural order of the names."""
-        paths = sorted(self.folder.glob("devices/[!.]*.pub"), key=lambda p: natural_order(p.stem))
-        return {path.stem: read_text(path).encode() for path in paths}
+    def device_file(self, name: str, kind: str) -> Path:
+        return self.folder / "devices" / f"{name}.{kind}"
 
-    def admit(self, name: str, public_key: bytes) -> None:
-        (self.folder / "devices").mkdir(exist_ok=True)
-        write_atomically(self.folder / "devices" / f"{name}.pub", public_key)
+    def devices(self) -> dict[str, bytes | None]:
+        """Each device's public key, or None until it enrols; in the natural order of the names."""
+        keys = {
+            path.stem: read_text(path).encode() for path in self.folder.glob("devices/[!.]*.pub")
+        }
+        invited = (path.stem for path in self.folder.glob("devices/[!.]*.token"))
+        return {name: keys.get(name) for name in sorted({*keys, *invited}, key=natural_order)}
 
-    def revoke(self, name: str) -> None:
+    def require_device(self, name: str) -> None:
         if name not in self.devices():
             raise InputError(f"There is no device '{name}'. {suggest(name, self.devices())}")
-        path = self.folder / "devices" / f"{name}.pub"
-        path.replace(path.with_suffix(".revoked"))
+
+    def revoke(self, name: str) -> None:
+        self.require_device(name)
+        self.device_file(name, "token").unlink(missing_ok=True)
+        if (key := self.device_file(name, "pub")).exists():
+            key.replace(self.device_file(name, "revoked"))
 
     def submissions(self) -> list[Submission]:
         """Oldest first."""

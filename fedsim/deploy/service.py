@@ -1,10 +1,15 @@
 """A systemd unit that keeps a server or a device running on this machine."""
 
+import logging
+import shlex
 import sys
 from pathlib import Path
 
-from fedsim.core.errors import InputError
+from fedsim.core.errors import InputError, TurnedAwayError
 
+logger = logging.getLogger(__name__)
+
+_SERVICE_USER = "fedsim"
 _UNIT = """\
 [Unit]
 Description=fedsim {role}
@@ -17,6 +22,7 @@ ExecStart={command}
 User={user}
 Restart=always
 RestartSec=5
+RestartPreventExitStatus={turned_away}
 KillMode=mixed
 SuccessExitStatus=143
 NoNewPrivileges=yes
@@ -29,7 +35,7 @@ WantedBy=multi-user.target
 
 
 def unit_for(bundle: Path) -> str:
-    """It runs this installation of fedsim, as the owner of the bundle."""
+    """It runs this installation of fedsim, as the owner of the bundle, but never as root."""
     roles = {"server": "serve", "device": "join"}
     role = next((role for role in roles if (bundle / f"{role}.toml").is_file()), None)
     if role is None:
@@ -38,7 +44,15 @@ def unit_for(bundle: Path) -> str:
             "deploy init` wrote."
         )
     words = [sys.executable, "-P", "-m", "fedsim", "deploy", roles[role], str(bundle.resolve())]
-    return _UNIT.format(role=role, command=" ".join(map(_quoted, words)), user=bundle.stat().st_uid)
+    user = bundle.stat().st_uid or _SERVICE_USER
+    if user == _SERVICE_USER:
+        logger.warning(
+            "The bundle is root's, so the unit runs as the user %s. Before you start it:\n"
+            "  sudo useradd --system --create-home %s\n  sudo chown -R %s: %s",
+            *(user, user, user, shlex.quote(str(bundle.resolve()))),
+        )
+    command, turned_away = " ".join(map(_quoted, words)), TurnedAwayError.exit_status
+    return _UNIT.format(role=role, command=command, user=user, turned_away=turned_away)
 
 
 def _quoted(word: str) -> str:

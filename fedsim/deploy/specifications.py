@@ -28,8 +28,11 @@ def read_spec(paths: list[Path], scenario: Scenario) -> DataSpec:
     """From a run folder, a TOML file, or summaries."""
     if all(path.suffix == ".json" for path in paths):
         spec = pooled_spec({str(path): _summary(path) for path in paths}, scenario.data)
-        if len(spec.classes) == 1:
-            raise InputError(f"--spec: all sites have only the class '{spec.classes[0]}'. Add one.")
+        if spec.task == "classification" and len(spec.classes) < 2:
+            raise InputError(
+                f"--spec: the summaries name {'only one class' if spec.classes else 'no class'}. "
+                "Add a site with another, or summarise again with a lower --min-rows."
+            )
         return with_order_of(scenario.model.classes(), spec)
     if paths[1:]:
         raise InputError("--spec: give one run folder, one TOML file, or each site's summary.")
@@ -44,12 +47,16 @@ def read_spec(paths: list[Path], scenario: Scenario) -> DataSpec:
         raise draft.locate(error) from error
 
 
-def write_summary(source: str, overrides: dict[str, Any], out: Path) -> SiteSummary:
+def summarised_sizes(paths: list[Path]) -> list[int]:
+    return [_summary(path).samples for path in paths if path.suffix == ".json"]
+
+
+def write_summary(source: str, overrides: dict[str, Any], out: Path, min_rows: int) -> SiteSummary:
     if out.exists() or out.suffix != ".json" or not out.parent.is_dir():
         raise InputError(f"--out {out}: name a new .json file, in a folder that exists.")
     with drafted(source, Request(overrides, {}, None, True)) as draft:
         scenario = check_scenario(draft, {})
-        summary = SiteSummary.of(_training_data(scenario))
+        summary = SiteSummary.of(_training_data(scenario), min_rows)
     write_atomically(out, summary.model_dump_json(indent=1))
     return summary
 

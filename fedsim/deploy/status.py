@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,8 @@ class Status:
     run: str | None = None
     awaited: Awaited | None = None
     know_of_rotation: list[str] = field(default_factory=list)
+    reports: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """What each device says of itself."""
 
 
 def duration(seconds: float) -> str:

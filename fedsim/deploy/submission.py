@@ -5,7 +5,7 @@ import sys
 import time
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import tomli_w
 
@@ -65,7 +65,9 @@ def submit(
         approved = App.read(bundle.app)
         app = App.of(experiment.blueprint, experiment.setup, approved)
     if app != approved:
-        logger.warning("This is not the bundles' own app. Each device must trust %s.", app.digest)
+        logger.warning(
+            "This is not the bundles' own app. Each device's owner must approve %s.", app.digest
+        )
     with atomic_folder(runs / name) as folder:
         device_experiment.write_scenario(scenario, Submission(folder).scenario)
         if start_with is not None:
@@ -118,18 +120,23 @@ def _require_consent(submission: Submission, consent: "Consent") -> None:
         folder.write_json(folder.manifest, manifest | accepted)
 
 
-def progress(submission: Submission) -> tuple[str, int, int]:
-    """Its status, the rounds that it has had, and those that it is to have."""
+class Progress(NamedTuple):
+    status: str
+    round: int
+    """How many it has had."""
+    rounds: int
+    """How many it is to have."""
+
+
+def progress(submission: Submission) -> Progress:
     folder = RunFolder(submission.folder)
     status = folder.status() if folder.summary.exists() else "waiting"
     if submission.queued.exists():
         status = "running" if status == "running" else "waiting"
     elif status in ("waiting", "running"):
         status = "failed" if submission.error.exists() else "stopped"
-    return (
-        status,
-        len(folder.read_metrics()),
-        read_document(submission.scenario)["rounds"],
+    return Progress(
+        status, len(folder.read_metrics()), read_document(submission.scenario)["rounds"]
     )
 
 

@@ -33,10 +33,12 @@ def init(*arguments):
 
 def test_each_bundle_holds_its_own_secret_and_no_other():
     assert init().exit_code == 0
-    secrets = [p for p in Path("deployment").rglob("*.*") if b"PRIVATE KEY" in p.read_bytes()]
+    files = list(Path("deployment").rglob("*.*"))
+    tokens = [path.read_bytes().strip() for path in files if path.name == "token.txt"]
+    secrets = [p for p in files if any(s in p.read_bytes() for s in (b"PRIVATE KEY", *tokens))]
     assert sorted(str(path.relative_to("deployment")) for path in secrets) == [
-        "devices/device-0/device.key",
-        "devices/device-1/device.key",
+        "devices/device-0/token.txt",
+        "devices/device-1/token.txt",
         "server/server.key",
     ]
     assert {path.stat().st_mode & 0o777 for path in secrets} == {0o600}

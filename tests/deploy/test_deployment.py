@@ -18,10 +18,11 @@ from safetensors.torch import load_file
 from support import assert_agree, checkpoint, invoke
 from torch import nn
 
-from fedsim import RunError
+from fedsim import RunError, load_model
 from fedsim.deploy.device import join
 from fedsim.experiments.run_folder import RunFolder
 from fedsim.runtimes.superlink import keys
+from fedsim.runtimes.superlink.enrolment import versions
 
 pytestmark = [pytest.mark.xdist_group("processes"), NEEDS_NGINX]
 
@@ -36,15 +37,22 @@ def test_an_app_runs_only_once_the_owners_trust_it(site):
     result, folder = site.submit("new", {"strategy.name": "fedprox"})
     assert result.exit_code == 1
     assert "south refused: it does not trust the app" in result.stderr
-    assert "fedprox" in (site.device("south") / "state/offered/app.toml").read_text()
     digest = result.stderr.split("the app ")[-1][:64]
-    for name in NAMES:
-        with (site.device(name) / "trusted-apps.txt").open("a") as file:
-            file.write(f"\r\n {digest.upper()}  # FedProx")
+    south = until(lambda: (own := site.status()["details"]["south"])["problem"] and own)
+    assert (digest in south["problem"], south["version"]) == (True, versions())
+    assert site.metrics()["fedsim_device_problem", "south"].labels["reason"] == south["problem"]
+    with (site.device("north") / "trusted-apps.txt").open("a") as file:
+        file.write(f"\r\n {digest.upper()}  # FedProx")
+    shown = invoke("deploy", "approve", site.device("south"), "--yes").stdout
+    assert '\n-name = "fedavg"\n+name = "fedprox"\n' in shown
     result = invoke("deploy", "resume", folder)
     assert "completed" in result.stdout, result.stderr
     assert "round 3/3" in result.stderr
     assert site.status()["runs"]["new"] == {"status": "completed", "round": 3, "rounds": 3}
+    assert site.metrics()["fedsim_run_round", "new"].value == 3
+    table = site.root / "all.csv"
+    on_device = invoke("predict", site.device("south") / "state/models/new", table)
+    assert on_device.stdout == invoke("predict", folder, table).stdout != ""
 
 
 @pytest.mark.parametrize(
@@ -63,6 +71,9 @@ def test_devices_keep_layers_score_their_own_test_parts_and_answer_polls(keys, s
         assert 0.5 < last["personal_accuracy_worst_tenth"] <= last["personal_accuracy_mean"]
         assert site.stored_state("north", folder)["client/fedsim.kept.buffers"][0, -1] == 3 * 9 * 3
         assert load_file(folder / "model.safetensors")["1.num_batches_tracked"] == 0
+        own = load_model(site.device("north") / "state/models/fedbn").state_dict()
+        assert own["1.num_batches_tracked"] == 3 * 9 * 3
+        assert own["0.weight"].equal(load_file(folder / "model.safetensors")["0.weight"])
     else:
         assert_agree(folder, run(keys, site.root / "study.toml").folder)
         assert (last["polled"], last["cohort"]) == (2, 1)
@@ -216,26 +227,18 @@ def test_a_device_refuses_planted_weights_unless_its_owner_allows_them(site):
     faint = keys | {"privacy.noise_at": "client", "privacy.noise_multiplier": 1e-6}
     site.trust(faint)
     assert "looks built to copy its samples" in site.submit("faint", faint)[0].stderr
-    files = [site.device(name) / "device.toml" for name in NAMES]
-    before = [file.read_text() for file in files]
-    try:
-        for file, text in zip(files, before, strict=True):
-            file.write_text(text.replace("planted_weights = true", "planted_weights = false"))
+    allowed = {"refuse_planted_weights": False}
+    with site.terms("north", **allowed), site.terms("south", **allowed):
         assert "completed" in site.submit("allowed", keys)[0].stdout
-    finally:
-        for file, text in zip(files, before, strict=True):
-            file.write_text(text)
 
 
-def test_an_owner_can_require_secure_aggregation(site):
-    settings = site.device("south") / "device.toml"
-    before = settings.read_text()
-    settings.write_text(before.replace("aggregation = false", "aggregation = true"))
-    try:
+def test_an_owner_can_require_secure_aggregation_over_enough_devices(site):
+    secure = {"server.secure_aggregation": True, "rounds": 1}
+    with site.terms("south", require_secure_aggregation=True):
         assert "its owner requires secure aggregation" in site.submit("plain", {})[0].stderr
-        assert "completed" in site.submit("secure", {"server.secure_aggregation": True})[0].stdout
-    finally:
-        settings.write_text(before)
+        assert "completed" in site.submit("secure", secure)[0].stdout
+    with site.terms("south", min_cohort=3):
+        assert "no sum of fewer than 3 updates" in site.submit("few", secure)[0].stderr
 
 
 @pytest.mark.slow
@@ -323,13 +326,13 @@ def test_the_exposed_port_has_only_the_devices_routes(route, site):
         base_url=f"https://127.0.0.1:{site.port}", verify=verify, trust_env=False
     ) as client:
         assert client.post(route).status_code == 404
-        assert client.post("v1/fleet/get-run").status_code != 404
+        assert client.post("v1/fleet/pull-messages").status_code == 401
 
 
 def test_strangers_and_wrong_certificates_are_turned_away_with_the_reason(site):
     shutil.copytree(site.device("north"), "copy")
-    keys.write_device_key(Path("copy"))
-    with pytest.raises(RunError, match="never added, or was revoked"):
+    Path("copy/state/device.key").unlink()
+    with pytest.raises(RunError, match="its token has been used"):
         join(Path("copy"), None, None)
     keys.write_certificates(Path("copy"), ["localhost"])
     with pytest.raises(RunError, match=r"certificate .* is not one that this device trusts"):
@@ -339,7 +342,8 @@ def test_strangers_and_wrong_certificates_are_turned_away_with_the_reason(site):
 def test_a_revoked_device_is_shut_out_and_an_added_one_is_registered(site):
     assert invoke("deploy", "add", site.server, "east").exit_code == 0
     assert invoke("deploy", "revoke", site.server, "south").exit_code == 0
-    assert site.processes["south"].wait(120) == 1
+    assert site.processes["south"].wait(120) == 3
     assert "was revoked" in (site.root / "south.log").read_text()
     assert site.status()["devices"] == {"east": "offline", "north": "online"}
-    assert Path("east/device.key").stat().st_mode & 0o777 == 0o600
+    assert not list(Path("east").rglob("*.key"))
+    assert (site.device("north") / "state/device.key").stat().st_mode & 0o777 == 0o600

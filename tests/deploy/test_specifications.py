@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import subprocess
 from pathlib import Path
@@ -27,11 +28,11 @@ def initialised(*specs):
     return DataSpec.model_validate_json(path.read_text()) if path.exists() else result.stderr
 
 
-def summarised(**sites):
+def summarised(min_rows=1, **sites):
     for name, text in sites.items():
         Path(f"{name}.csv").write_text(text)
         arguments = "study.toml", f"--set=data.path={name}.csv", f"--out={name}.json"
-        assert invoke("deploy", "summarise", *arguments).exit_code == 0
+        assert invoke("deploy", "summarise", *arguments, f"--min-rows={min_rows}").exit_code == 0
     return initialised(*(f"{name}.json" for name in sites))
 
 
@@ -59,10 +60,29 @@ def test_sites_that_disagree_are_named():
 def test_a_summary_has_no_word_of_a_single_text():
     Path("study.toml").write_text('data = { name = "text", path = "all.csv", test_fraction = 0 }')
     spec = summarised(
-        a="text,label\nfine film Zoe,1\nfine play,1\n", b="text,label\npoor film,0\npoor film,0\n"
+        2,
+        a="text,label\nfine film Zoe,1\nfine play,1\n",
+        b="text,label\npoor film,0\npoor film,0\n",
     )
     assert (spec.vocabulary, spec.classes) == (("", "film", "fine", "poor"), ("0", "1"))
     assert "zoe" not in Path("a.json").read_text()
+
+
+def test_what_few_rows_have_stays_at_the_site():
+    Path("study.toml").write_text(STUDY % "ill")
+    common = "age,ward,dose,name,ill\n" + "".join(
+        f"{30 + n},{'AB'[n % 2]},,patient-{n},{['no', 'yes'][n // 5]}\n" for n in range(10)
+    )
+    Path("a.csv").write_text(common + "41,HIV clinic,7.125,patient-x,kuru\n")
+    said = invoke("deploy", "summarise", "study.toml", "--set=data.path=a.csv", "--out=a.json")
+    assert "rare class 'kuru'" in said.stderr
+    for secret in ("HIV", "7.125", "patient", "kuru"):
+        assert secret not in Path("a.json").read_text()
+    spec = initialised("a.json")
+    assert (spec.features, spec.classes) == (("age", "dose", "ward=A", "ward=B"), ("no", "yes"))
+    Path("deployment/devices/south/data/all.csv").write_text(common)
+    device = Device(DeviceBundle(Path("deployment/devices/south")), None)
+    assert device.check_data().startswith("10 training samples")
 
 
 def test_images_are_summarised_by_channel():
@@ -74,7 +94,14 @@ def test_images_are_summarised_by_channel():
         Path(site, site).mkdir(parents=True)
         for number, image in enumerate(own):
             Image.fromarray(image).save(f"{site}/{site}/{number}.png")
-        invoke("deploy", "summarise", "study.toml", f"--set=data.path={site}", f"--out={site}.json")
+        invoke(
+            "deploy",
+            "summarise",
+            "study.toml",
+            f"--set=data.path={site}",
+            f"--out={site}.json",
+            "--min-rows=2",
+        )
     spec, both = initialised("cat.json", "dog.json"), np.r_[pixels[:2], pixels[2:] // 2] / 255
     assert spec.classes == ("cat", "dog")
     assert spec.input_scaling.std == pytest.approx(both.std(axis=(0, 1, 2)))
@@ -109,6 +136,8 @@ def test_a_systemd_unit_names_the_bundle_whatever_its_path():
     )
     unit = invoke("deploy", "service", "a %n $b/devices/device-0").stdout
     assert '"join" "' + str(Path.cwd()) + '/a %%n $$b/devices/device-0"\n' in unit
+    assert "RestartPreventExitStatus=3\n" in unit
+    assert f"User={os.getuid() or 'fedsim'}\n" in unit
     if shutil.which("systemd-analyze"):
         Path("fedsim.service").write_text(unit)
         checked = subprocess.run(

@@ -98,6 +98,7 @@ class StoredRun:
                 f"{self.folder.path} holds no model yet. Finish the run with `fedsim resume`."
             )
         shared = self.weights(self.folder.model, "`fedsim resume` writes it again.")
+        client = self.manifest.get("default_client") if client is None else client  # on a device
         own = {} if client is None else read_client_model(self.folder, self._number_of(client))
         own = {name: value for name, value in own.items() if not is_of_loss(name)}
         return shared._replace(own=own)

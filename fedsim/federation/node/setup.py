@@ -44,6 +44,7 @@ class NodeSetup:
     """Samples that only this node can evaluate on."""
     augmentation: Augmentation | None = None
     device_folder: Path | None = None
+    min_cohort: int = 2
     may_record_samples: bool = True
     refuses_planted_weights: bool = False
 
@@ -59,6 +60,7 @@ class NodeSetup:
             noise=self.noise,
             evaluates=self.evaluates,
             device_folder=self.device_folder,
+            min_cohort=self.min_cohort,
             may_record_samples=self.may_record_samples,
         )
         return [stage.client_half(self.terms[name], site) for name, stage in self.stages.items()]

@@ -27,9 +27,15 @@ class Growth:
         return replace(state, strategy=means)
 
 
-def require_room_to_grow(strategy: Strategy, initial: ServerState) -> None:
+def depends_on_its_clients(strategy: Strategy, initial: ServerState) -> bool:
+    """Whether the server's state may, in a way that the strategy has not declared."""
     is_mean = Requirements.of(strategy).state_is_mean_over is not None
-    if initial.rows or (strategy.client_state(initial.model) and initial.strategy and not is_mean):
+    has_both_states = strategy.client_state(initial.model) and initial.strategy
+    return bool(initial.rows or (has_both_states and not is_mean))
+
+
+def require_room_to_grow(strategy: Strategy, initial: ServerState) -> None:
+    if depends_on_its_clients(strategy, initial):
         raise InputError(
             "--start-with: this strategy's state on the server depends on who its clients are, so "
             "it cannot take in a late one. Leave the option out, or if that state is a mean of the "

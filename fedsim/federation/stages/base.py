@@ -85,6 +85,8 @@ class Site:
     """Whether the node is asked for metrics on its samples."""
     device_folder: Path | None = None
     """Where a real device keeps this run's files. A simulated node has none."""
+    min_cohort: int = 2
+    """The fewest updates in a secure sum that its owner accepts."""
     may_record_samples: bool = True
 
     @property

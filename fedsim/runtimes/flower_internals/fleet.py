@@ -1,86 +1,124 @@
-"""A SuperNode's calls of the SuperLink's Fleet API. Each is one try, and raises httpx's errors."""
+"""A SuperNode's calls of the SuperLink. Each is one try, and raises httpx's errors."""
 
+import hashlib
 import ssl
+from base64 import b64encode
+from datetime import UTC, datetime
 from typing import Any
 
 import httpx
 from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePrivateKey
-from flwr.common.constant import HEARTBEAT_MAX_INTERVAL
+from flwr.common import serde
+from flwr.common.constant import HEARTBEAT_MAX_INTERVAL, TIMESTAMP_HEADER
 from flwr.proto import fleet_pb2, message_pb2
-from flwr.proto.heartbeat_pb2 import SendNodeHeartbeatRequest
 from flwr.proto.node_pb2 import Node
+from flwr.supercore.constant import FLEET_HTTP_PUBLIC_KEY_HEADER, FLEET_HTTP_SIGNATURE_HEADER
 from flwr.supercore.error import ApiErrorCode, FlowerError
-from flwr.supercore.primitives.asymmetric import public_key_to_bytes
-from flwr.supernode.fleet_http_client import FleetHttpClient
-from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
+from flwr.supercore.primitives.asymmetric import public_key_to_bytes, sign_message
 
-from fedsim.runtimes.flower_internals.objects import Download, Upload, prepare_clients
+from fedsim.core.errors import RefusalError
+from fedsim.runtimes.flower_internals.objects import (
+    Download,
+    MessageGoneError,
+    Upload,
+    use_small_pieces,
+)
+from fedsim.runtimes.superlink.presence import NodeReport
 
+ENROL, REPORT = "/v1/fedsim/enrol", "/v1/fedsim/report"
+REPORT_FIRST = 428
+"""The status by which the server asks for a report, because it has news for the node."""
 REQUEST_SECONDS = 10.0
+LONGEST_WAIT = 50
+"""For a message. It is under the minute after which proxies and routers drop a quiet connection."""
 _CONNECT_SECONDS = 5.0
-# The SuperLink discards the messages of a node that misses two heartbeats. With the longest
-# interval it keeps them for an hour, and the server judges for itself who is online.
-_INTERVAL = HEARTBEAT_MAX_INTERVAL
 
 
 class UnknownKeyError(Exception):
     """The SuperLink has no node with this key."""
 
 
+def digest_of(authorities: bytes) -> str:
+    return hashlib.sha256(authorities).hexdigest()[:16]
+
+
 class Fleet:
     def __init__(self, address: str, authorities: bytes, key: EllipticCurvePrivateKey) -> None:
-        prepare_clients()
-        self._url, self._key = f"https://{address}", key
-        trust = ssl.create_default_context(cadata=authorities.decode("ascii"))
-        proof = NodeAuthHttpInterceptor(key, key.public_key())
-        self._client = FleetHttpClient(self._url, interceptors=[proof], verify=trust)
-        self._limit(REQUEST_SECONDS)
+        use_small_pieces()
+        self._key, self._public_key = key, public_key_to_bytes(key.public_key())
+        self._client = httpx.Client(
+            base_url=f"https://{address}",
+            verify=ssl.create_default_context(cadata=authorities.decode("ascii")),
+            limits=httpx.Limits(keepalive_expiry=LONGEST_WAIT),
+            mounts={"all://127.0.0.1": None, "all://localhost": None},  # these need no proxy
+        )
+        self._client.headers.clear()  # an idle node's traffic is nearly all headers
 
     def close(self) -> None:
         self._client.close()
 
+    def enrol(self, token: str) -> None:
+        """Have this node's key registered. Raises `RefusalError` with the server's reason."""
+        proof = {"authorization": f"Bearer {token}"}
+        answer = self._client.post(ENROL, content=self._public_key, headers=proof)
+        if answer.status_code == httpx.codes.FORBIDDEN:
+            raise RefusalError(answer.text)
+        answer.raise_for_status()
+
     def activate(self) -> int:
-        """Begin a new session, and return the node's id."""
-        key = public_key_to_bytes(self._key.public_key())
-        request = fleet_pb2.ActivateNodeRequest(public_key=key, heartbeat_interval=_INTERVAL)
+        """Returns the node's id."""
+        request = fleet_pb2.ActivateNodeRequest(
+            public_key=self._public_key, heartbeat_interval=HEARTBEAT_MAX_INTERVAL
+        )
         try:
-            return int(self._client.ActivateNode(request).node_id)
+            answer = self._call("activate-node", request)
         except httpx.HTTPStatusError as error:
-            answer = FlowerError.from_json(error.response.text)
-            if answer and answer.code == ApiErrorCode.FLEET_NODE_ACTIVATION_FAILED:
+            reason = FlowerError.from_json(error.response.text)
+            if reason and reason.code == ApiErrorCode.FLEET_NODE_ACTIVATION_FAILED:
                 raise UnknownKeyError from error
             raise
+        return int(fleet_pb2.ActivateNodeResponse.FromString(answer).node_id)
 
     def deactivate(self, node: int) -> None:
-        self._limit(2)
-        self._client.DeactivateNode(fleet_pb2.DeactivateNodeRequest(node_id=node))
+        self._call("deactivate-node", fleet_pb2.DeactivateNodeRequest(node_id=node), seconds=2)
 
-    def heartbeat(self, node: int) -> None:
-        request = SendNodeHeartbeatRequest(node=Node(node_id=node), heartbeat_interval=_INTERVAL)
-        self._client.SendNodeHeartbeat(request)
+    def report(self, node: int, report: NodeReport) -> bytes:
+        """Returns the server's certificate authorities, if they are not those of the report."""
+        content = report.model_dump_json(exclude_defaults=True).encode()
+        return self._post(f"{REPORT}/{node}", content, REQUEST_SECONDS, {})
 
-    def get(self, route: str) -> bytes:
-        return self._client._client.get(self._url + route).raise_for_status().content
-
-    def next_message(self, node: int, known: dict[str, bytes]) -> tuple[int, Download] | None:
-        """Its run, and its objects to pull. The SuperLink hands a message out only once."""
-        found = self._client.PullMessages(fleet_pb2.PullMessagesRequest(node=Node(node_id=node)))
+    def next_message(
+        self, node: int, known: dict[str, bytes], wait: int
+    ) -> tuple[int, Download] | None:
+        """Its run, and its pieces to pull. The server answers within `wait` seconds."""
+        request = fleet_pb2.PullMessagesRequest(node=Node(node_id=node))
+        answer = self._call(
+            "pull-messages", request, wait + _CONNECT_SECONDS, prefer=f"wait={wait}"
+        )
+        found = fleet_pb2.PullMessagesResponse.FromString(answer)
         if not found.messages_list:
             return None
-        run = found.messages_list[0].metadata.run_id
-        return run, Download(found.message_object_trees[0], known)
+        header = found.messages_list[0]
+        return header.metadata.run_id, Download(header, found.message_object_trees[0], known)
 
-    def pull_object(self, node: int, run: int, id: str) -> Any:
+    def pull_object(self, node: int, run: int, id: str) -> bytes:
         request = message_pb2.PullObjectRequest(node=Node(node_id=node), run_id=run, object_id=id)
-        return self._client.PullObject(request)
+        found = message_pb2.PullObjectResponse.FromString(self._call("pull-object", request))
+        if not found.object_available:  # the server stores a message whole, so it is withdrawn
+            raise MessageGoneError
+        return bytes(found.object_content)
 
-    def announce(self, node: int, reply: Upload) -> tuple[str, list[str]]:
-        """The session of the upload, and the objects that the SuperLink lacks."""
+    def announce(self, node: int, reply: Upload, seconds: float) -> tuple[str, list[str]]:
+        """The session of the upload, and the pieces that the SuperLink lacks."""
         request = fleet_pb2.PushMessagesRequest(
-            node=Node(node_id=node), messages_list=[reply.header], message_object_trees=[reply.tree]
+            node=Node(node_id=node),
+            messages_list=[serde.message_to_proto(reply.header)],
+            message_object_trees=[reply.tree],
         )
-        answer = self._client.PushMessages(request)
-        return answer.session_id, list(dict.fromkeys(answer.objects_to_push))
+        answer = self._call("push-messages", request, seconds)
+        accepted = fleet_pb2.PushMessagesResponse.FromString(answer)
+        missing = dict.fromkeys(accepted.objects_to_push)
+        return accepted.session_id, [id for id in missing if id in reply.pieces]
 
     def push_object(
         self, node: int, run: int, session: str, id: str, content: bytes, seconds: float
@@ -92,13 +130,21 @@ class Fleet:
             object_id=id,
             object_content=content,
         )
-        self._limit(seconds)
-        try:
-            self._client.PushObject(request)
-        finally:
-            self._limit(REQUEST_SECONDS)
+        self._call("push-object", request, seconds)
 
-    def _limit(self, seconds: float) -> None:
-        self._client._client.timeout = httpx.Timeout(
-            seconds, connect=min(seconds, _CONNECT_SECONDS)
-        )
+    def _call(
+        self, name: str, request: Any, seconds: float = REQUEST_SECONDS, **headers: str
+    ) -> bytes:
+        return self._post(f"/v1/fleet/{name}", request.SerializeToString(), seconds, headers)
+
+    def _post(self, route: str, content: bytes, seconds: float, headers: dict[str, str]) -> bytes:
+        """Flower's node authentication: the key signs the time."""
+        now = datetime.now(UTC).isoformat(timespec="seconds")
+        proof = {
+            FLEET_HTTP_PUBLIC_KEY_HEADER: b64encode(self._public_key).decode(),
+            FLEET_HTTP_SIGNATURE_HEADER: b64encode(sign_message(self._key, now.encode())).decode(),
+            TIMESTAMP_HEADER: now,
+        }
+        limit = httpx.Timeout(seconds, connect=min(seconds, _CONNECT_SECONDS))
+        answer = self._client.post(route, content=content, headers=proof | headers, timeout=limit)
+        return answer.raise_for_status().content

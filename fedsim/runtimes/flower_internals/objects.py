@@ -1,8 +1,7 @@
-"""Flower's messages as objects named by their hashes, which travel one at a time."""
+"""Flower's messages as pieces named by their hashes, which travel one at a time."""
 
-import os
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import secrets
+from collections.abc import Callable, Mapping, Set
 from typing import Any
 
 from flwr.app import Message, RecordDict
@@ -10,6 +9,7 @@ from flwr.app.message import array
 from flwr.app.message.message import remove_content_from_message
 from flwr.common import serde
 from flwr.proto import recorddict_pb2
+from flwr.proto.message_pb2 import ObjectTree
 from flwr.supercore.inflatable import inflatable_object as inflatable
 from flwr.supercore.inflatable.inflatable_utils import inflate_object_from_contents
 
@@ -23,38 +23,28 @@ class MessageGoneError(Exception):
     """The SuperLink no longer has the message, or does not want it."""
 
 
-def prepare_clients() -> None:
-    """Cut arrays into small pieces, and reach loopback with no proxy."""
+def use_small_pieces() -> None:
     vars(array)["FLWR_PRIVATE_MAX_ARRAY_CHUNK_SIZE"] = _PIECE_BYTES
-    exempt = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or "localhost"
-    if "127.0.0.1" not in exempt and exempt != "*":
-        os.environ["no_proxy"] = f"{exempt},127.0.0.1"
 
 
-@dataclass
 class Download:
-    tree: Any
-    contents: dict[str, bytes] = field(default_factory=dict)
-    """It may begin with those of an earlier try."""
+    def __init__(self, header: Any, tree: Any, known: Mapping[str, bytes] = {}) -> None:
+        """`known` may have pieces from an earlier message or try."""
+        self._header, self.id = header, str(tree.object_id)
+        nodes = inflatable.iterate_object_tree(tree) if tree.children else ()
+        ids = dict.fromkeys(node.object_id for node in nodes)
+        self.contents = {id: known[id] for id in ids if id in known}
+        self._missing = [id for id in reversed(ids) if id not in known]
 
-    def __post_init__(self) -> None:
-        ids = dict.fromkeys(node.object_id for node in inflatable.iterate_object_tree(self.tree))
-        self.contents = {id: content for id, content in self.contents.items() if id in ids}
-        self._missing = [id for id in reversed(ids) if id not in self.contents]
+    def advance(self, pull: Callable[[str], bytes]) -> bool:
+        """Whether it is whole. `pull` gives no bytes for a piece that is yet to be uploaded."""
+        while self._missing and (content := pull(self._missing[-1])):
+            self.contents[self._missing.pop()] = content
+        return not self._missing
 
-    @property
-    def id(self) -> str:
-        return str(self.tree.object_id)
-
-    def advance(self, pull: Callable[[str], Any]) -> Message | None:
-        """Pull what the sender has uploaded so far. Returns the message once it is whole."""
-        while self._missing:
-            found = pull(self._missing[-1])
-            if not found.object_found:
-                raise MessageGoneError
-            if not found.object_available:
-                return None
-            self.contents[self._missing.pop()] = found.object_content
+    def message(self) -> Message:
+        if not self.contents:
+            return serde.message_from_proto(self._header)
         message = inflate_object_from_contents(self.id, self.contents, keep_object_contents=True)
         if not isinstance(message, Message):
             raise MessageGoneError
@@ -63,12 +53,24 @@ class Download:
 
 
 class Upload:
+    """A message that fits into one piece travels in its header, and so in one request."""
+
     def __init__(self, message: Message) -> None:
+        records = message.content.array_records.values() if message.has_content() else ()
+        self.header_bytes = sum(len(own.data) for record in records for own in record.values())
+        if self.header_bytes <= _PIECE_BYTES:
+            set_message_id(message, id := secrets.token_hex(32))
+            self.header, self.tree, self._objects = message, ObjectTree(object_id=id), {}
+            return
         with inflatable.no_object_id_recompute():
             set_message_id(message, message.object_id)
-            self.header = serde.message_to_proto(remove_content_from_message(message))
+            self.header, self.header_bytes = remove_content_from_message(message), 0
             self.tree = inflatable.get_object_tree(message)
             self._objects = inflatable.get_all_nested_objects(message)
+
+    @property
+    def pieces(self) -> Set[str]:
+        return self._objects.keys()
 
     def content(self, id: str) -> bytes:
         with inflatable.no_object_id_recompute():

@@ -2,9 +2,7 @@
 
 import logging
 import os
-import secrets
 import signal
-import socket
 import subprocess
 import threading
 from collections.abc import Mapping, Sequence
@@ -18,7 +16,6 @@ from fedsim.core.logs import rotating_log
 # The pipe on standard input closes however this process ends, and the child's group is then told.
 _WATCHDOG = 'exec 3<&0; (read -r _ <&3; kill 0) >/dev/null 2>&1 & exec "$@" </dev/null 3<&-'
 _GRACE_SECONDS = 15
-_PORTS = range(20_000, 32_768)
 
 
 class Child:
@@ -74,11 +71,3 @@ class Child:
             raise RunError(
                 f"{self._name} ended with status {self._process.returncode}.\n{last_words}"
             )
-
-
-def free_port() -> int:
-    """Below those that the system hands out by itself, as it might before this one is bound."""
-    while True:
-        port = secrets.choice(_PORTS)
-        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
-            return port

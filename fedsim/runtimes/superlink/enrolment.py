@@ -41,10 +41,11 @@ def frozen_checksum(module: nn.Module) -> int:
 
 
 class RunTerms(BaseModel):
-    """What the server may choose without the owner's consent."""
+    """What the server may choose, within the terms of device.toml."""
 
     run: str = Field(pattern=r"^[0-9a-f]{32}$")
     seed: int = Field(ge=0, lt=2**63)
+    rounds: NonNegativeInt
     client: ClientSettings
     compression: dict[str, Any] | None
     record: RecordSettings | None
@@ -68,6 +69,8 @@ class Enrolment:
     stage_tensors: dict[str, Tensor]
     """As "STAGE/NAME"."""
     clients: Integers
+    size: int | None = None
+    """A real device's number of samples, as the run's roster has it."""
 
     @property
     def stage_terms(self) -> dict[str, StageTerms]:
@@ -94,6 +97,7 @@ class Enrolment:
         terms = RunTerms(
             run=run,
             seed=setup.seed,
+            rounds=blueprint.document["rounds"],
             client=setup.settings,
             compression=blueprint.document.get("compression"),
             record=blueprint.document.get("record"),
@@ -119,8 +123,8 @@ class Enrolment:
         terms = self.terms.model_copy(update={"simulated": self.terms.simulated | sections})
         return replace(self, terms=terms)
 
-    def for_clients(self, clients: Integers) -> "Enrolment":
-        return replace(self, clients=clients)
+    def for_clients(self, clients: Integers, size: int | None = None) -> "Enrolment":
+        return replace(self, clients=clients, size=size)
 
     def attach(self, content: RecordDict) -> RecordDict:
         files = {name: _as_tensor(text) for name, text in self.app.files.items()}
@@ -128,6 +132,7 @@ class Enrolment:
             file=files, stage=self.stage_tensors, buffer=self.buffers._asdict()
         )
         values |= {"start": self.start, "clients": self.clients}
+        values["size"] = torch.tensor(self.size or 0)
         values["terms"] = _as_tensor(self.terms.model_dump_json().encode())
         content[RECORD] = to_record(values)
         content["versions"] = ConfigRecord({"server": versions()})
@@ -143,6 +148,7 @@ class Enrolment:
             Buffers(**group(values, "buffer")),
             group(values, "stage"),
             values["clients"].numpy(),
+            int(values["size"]) or None,
         )
 
 

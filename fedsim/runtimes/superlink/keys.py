@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
@@ -19,6 +20,7 @@ AUTHORITY, CERTIFICATE, SERVER_KEY, DEVICE_KEY = "ca.crt", "server.crt", "server
 
 _VALID = datetime.timedelta(days=3650)
 _CLOCK_SLACK = datetime.timedelta(days=2)
+_MOST_KEY_BYTES = 1000
 
 
 def write_certificates(folder: Path, hosts: Iterable[str]) -> None:
@@ -38,13 +40,9 @@ def write_certificates(folder: Path, hosts: Iterable[str]) -> None:
     write_secret(folder / SERVER_KEY, _private_bytes(server, serialization.PrivateFormat.PKCS8))
 
 
-def write_device_key(folder: Path) -> bytes:
-    """Returns the public key, in the form that a SuperLink registers."""
-    key = ec.generate_private_key(ec.SECP384R1())
+def write_device_key(folder: Path) -> None:
+    key = ec.generate_private_key(ec.SECP256R1())
     write_secret(folder / DEVICE_KEY, _private_bytes(key, serialization.PrivateFormat.OpenSSH))
-    return key.public_key().public_bytes(
-        serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo
-    )
 
 
 def read_device_key(folder: Path) -> ec.EllipticCurvePrivateKey:
@@ -52,7 +50,24 @@ def read_device_key(folder: Path) -> ec.EllipticCurvePrivateKey:
         key = serialization.load_ssh_private_key(read_bytes(folder / DEVICE_KEY), None)
         if isinstance(key, ec.EllipticCurvePrivateKey):
             return key
-    raise InputError(f"{folder / DEVICE_KEY} is damaged. Copy the device's bundle again.")
+    raise InputError(
+        f"{folder / DEVICE_KEY} is damaged. Delete it, and get a token for a new key from "
+        "`fedsim deploy token`."
+    )
+
+
+def public_bytes(key: ec.EllipticCurvePrivateKey) -> bytes:
+    """In the form that a SuperLink registers."""
+    return key.public_key().public_bytes(
+        serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo
+    )
+
+
+def is_public_key(content: bytes) -> bool:
+    with suppress(ValueError, UnsupportedAlgorithm):
+        key = serialization.load_pem_public_key(content)
+        return isinstance(key, ec.EllipticCurvePublicKey) and len(content) < _MOST_KEY_BYTES
+    return False
 
 
 def _certificate(

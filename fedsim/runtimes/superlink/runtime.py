@@ -34,8 +34,10 @@ class ProcessRuntime(Runtime):
     def grid(self, setup: NodeSetup, blueprint: Blueprint) -> Iterator[Grid]:
         from fedsim.runtimes.superlink import keys, shares
         from fedsim.runtimes.superlink.device_bundle import DeviceBundle
+        from fedsim.runtimes.superlink.device_settings import DeviceSettings
         from fedsim.runtimes.superlink.enrolment import Enrolment
-        from fedsim.runtimes.superlink.process import superlink
+        from fedsim.runtimes.superlink.grid import LinkGrid
+        from fedsim.runtimes.superlink.link import superlink
 
         enrolment = Enrolment.of(blueprint, setup, uuid.uuid4().hex)
         is_in_memory = isinstance(setup.data.samples, Samples)
@@ -45,17 +47,17 @@ class ProcessRuntime(Runtime):
         threads = {"OMP_NUM_THREADS": str(max(1, allocated_cpus() // count))}
         with ExitStack() as stack:
             root = stack.enter_context(scratch_folder())
+            keys.write_certificates(root, [])
             link = stack.enter_context(superlink(root))
             hosted, children = {}, []
             for worker in range(count):
                 folder, clients = root / f"worker-{worker}", setup.data.clients[worker::count]
                 address, authority = f"127.0.0.1:{link.port}", root / keys.AUTHORITY
-                _, key = DeviceBundle.create(
-                    folder, authority, enrolment.app, address, shares.SHARE, True
-                )
+                settings = DeviceSettings(server=address, data=shares.SHARE, simulated=True)
+                bundle = DeviceBundle.create(folder, authority, enrolment.app, settings)
                 if is_in_memory:
                     shares.save_share(folder / shares.SHARE, setup.data.share(clients), {})
-                link.control.register(key)
+                link.state.register(key := keys.public_bytes(bundle.key()))
                 hosted[key] = clients
                 command = [sys.executable, "-P", "-m", "fedsim", "deploy", "join", folder]
                 gpu = {"CUDA_VISIBLE_DEVICES": gpus[worker % len(gpus)]} if gpus else {}
@@ -65,20 +67,21 @@ class ProcessRuntime(Runtime):
                 stack.callback(child.dismiss)  # all at once, before each is waited for
 
             def watch() -> None:
-                for child in (link.process, *children):
+                link.require_alive()
+                for child in children:
                     child.require_alive()
 
-            while not all(node.online for node in link.control.nodes().values()):
+            while not all(node.online for node in link.state.presence().values()):
                 watch()
                 time.sleep(0.1)
-            grid = stack.enter_context(link.control.run(watch))
+            grid = LinkGrid(link, watch)
             greetings = [
                 Message(
                     enrolment.for_clients(hosted[key]).attach(RecordDict()),
                     at.node,
                     messages.ROSTER,
                 )
-                for key, at in link.control.nodes().items()
+                for key, at in link.state.presence().items()
             ]
             for reply in grid.send_and_receive(greetings):
                 if reply.has_error():

@@ -15,7 +15,7 @@ from fedsim.data.samples import ClientData, Samples, SampleStore
 
 SHARE = "share.safetensors"
 # How the names begin of the parts that each client holds out.
-_OWN = "clients."
+OWN = "clients."
 
 
 def save_splits(path: Path, splits: Mapping[str, SampleStore], **more: torch.Tensor) -> None:
@@ -32,8 +32,8 @@ def splits_in(tensors: dict[str, torch.Tensor]) -> dict[str, SampleStore]:
 def save_share(path: Path, data: ClientData, held_out: Mapping[str, SampleStore]) -> None:
     """`data` is a result of `ClientData.share`, whose samples are in the order of its clients."""
     splits = {"train": data.samples} | {name: held for name, held in held_out.items() if len(held)}
-    splits |= {_OWN + name: part.samples for name, part in data.held_out.items()}
-    offsets = {f"{_OWN}{name}.offsets": part.offsets for name, part in data.held_out.items()}
+    splits |= {OWN + name: part.samples for name, part in data.held_out.items()}
+    offsets = {f"{OWN}{name}.offsets": part.offsets for name, part in data.held_out.items()}
     offsets["offsets"] = data.offsets
     save_splits(path, splits, **{name: torch.from_numpy(own) for name, own in offsets.items()})
 
@@ -48,6 +48,6 @@ def load_share(path: Path, clients: Integers) -> tuple[ClientData, dict[str, Sam
         samples = splits.pop(split)
         return ClientData(samples, clients, tensors[offsets].numpy(), np.arange(len(samples)))
 
-    own = [split for split in splits if split.startswith(_OWN)]
-    parts = {split.removeprefix(_OWN): owned(split, f"{split}.offsets") for split in own}
+    own = [split for split in splits if split.startswith(OWN)]
+    parts = {split.removeprefix(OWN): owned(split, f"{split}.offsets") for split in own}
     return replace(owned("train", "offsets"), held_out=parts), splits

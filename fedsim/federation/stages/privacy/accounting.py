@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any, Literal
 
@@ -30,12 +30,22 @@ def epsilon(
         if tight < math.inf:  # or delta is below the rounding errors, which RDP does not have
             return tight
         accountant = "rdp"
+    if accountant == "rdp":
+        return composed_epsilon([(rate, noise, steps)], delta)
     import dp_accounting
 
-    if accountant == "pld":
-        return float(dp_accounting.get_epsilon_gaussian(noise / math.sqrt(steps), delta))
-    orders, divergences = _renyi_divergences(rate, noise)
-    return float(dp_accounting.rdp.compute_epsilon(orders, steps * divergences, delta)[0])
+    return float(dp_accounting.get_epsilon_gaussian(noise / math.sqrt(steps), delta))
+
+
+def composed_epsilon(mechanisms: Sequence[tuple[float, float, int]], delta: float) -> float:
+    """Of several on the same data, each with its rate, noise and steps. Their divergences add."""
+    if not mechanisms:
+        return 0.0
+    import dp_accounting
+
+    orders, _ = _renyi_divergences(*mechanisms[0][:2])
+    total = sum(steps * _renyi_divergences(rate, noise)[1] for rate, noise, steps in mechanisms)
+    return float(dp_accounting.rdp.compute_epsilon(orders, total, delta)[0])
 
 
 def greatest_epsilon(

@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 _NOISE_DEVIATIONS = 10
 
 
-def _sensitivity(settings: PrivacySettings) -> int:
+def sensitivity(settings: PrivacySettings) -> int:
     """A client that adds its own noise may send any step in the ball, so two differ by 2C."""
     return 2 if (settings.unit, settings.noise_at) == ("client", "client") else 1
 
@@ -40,6 +40,17 @@ def is_amplified(settings: PrivacySettings, plan: Plan) -> bool:
     """
     is_public = plan.on_devices or "devices" in plan.sections or plan.server.secure_aggregation
     return settings.noise_at == "server" and plan.server.sampling == "poisson" and not is_public
+
+
+def rounds_of_each(plan: Plan) -> Integers:
+    """Where the cohorts are not known beforehand, a client may be in every one."""
+    population = len(plan.federation.sizes)
+    if not plan.requirements.samples_cohorts:
+        return np.full(population, plan.rounds)
+    counts = np.zeros(population, np.int64)
+    for round in range(1, plan.rounds + 1):
+        counts[plan.server.cohort(plan.federation.seed, round, population)] += 1
+    return counts
 
 
 def exposure_of(rates: NDArray[np.float64], steps: Integers) -> Exposure:
@@ -67,25 +78,21 @@ class PrivacyPlan:
 
     @classmethod
     def of(cls, settings: PrivacySettings, plan: Plan, evaluator: Evaluator) -> "PrivacyPlan":
-        federation, server, rounds = plan.federation, plan.server, plan.rounds
+        federation, server = plan.federation, plan.server
         on_client, population = settings.noise_at == "client", len(federation.sizes)
         amplified = is_amplified(settings, plan)
         sizes = federation.sizes.numpy()
         rates = np.full(population, federation.cohort_size / population if amplified else 1.0)
-        each, counts = np.ones(population, np.int64), np.full(population, rounds)
+        each = np.ones(population, np.int64)
         if settings.unit == "sample":
             rates = federation.settings.batch_sizes(sizes) / np.maximum(sizes, 1)
             each = federation.settings.steps_of(sizes) * (sizes > 0)
-        # Where the cohorts are not known beforehand, a client may be in every one.
-        if on_client and plan.requirements.samples_cohorts:
-            counts[:] = 0
-            for round in range(1, rounds + 1):
-                counts[server.cohort(federation.seed, round, population)] += 1
+        counts = rounds_of_each(plan) if on_client else np.full(population, plan.rounds)
         planned, noise = exposure_of(rates, each * counts), settings.noise_multiplier
         noise = plan.settled_noise if noise is None else noise
         if noise is None:
             assert settings.epsilon is not None
-            noise = _sensitivity(settings) * accounting.least_noise_for_all(
+            noise = sensitivity(settings) * accounting.least_noise_for_all(
                 settings.epsilon, planned, settings.delta, settings.accountant
             )
         scales = noise_scales(settings, federation.layout.parameters)
@@ -120,7 +127,7 @@ class PrivacyPlan:
     def epsilon(self, exposure: Exposure) -> float:
         """That of the most exposed client."""
         settings = self.settings
-        noise = self.mechanism.noise_multiplier / _sensitivity(settings)
+        noise = self.mechanism.noise_multiplier / sensitivity(settings)
         spent = accounting.greatest_epsilon(exposure, noise, settings.delta, settings.accountant)
         if settings.epsilon is not None and self.is_planned(exposure):
             return min(spent, settings.epsilon)  # for which the noise was set

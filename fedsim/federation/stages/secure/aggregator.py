@@ -35,10 +35,16 @@ class Aggregator:
     ask: Ask
 
     def begin(self, clients: list[int], total_weight: int, threshold: int, least: int) -> Session:
-        """Exchange keys and shares. `threshold` shares give a secret, and `least` must go on."""
+        """Exchange keys and shares. `threshold` shares give a secret, and `least` must go on.
+
+        Both rise to what the clients demand. One that demands more than there are will refuse.
+        """
         number, sealed = secrets.randbits(63), {}
         advertise = dict.fromkeys(clients, protocol.Advertise(session=number).to_bytes())
         keys = self._step("keys", advertise, protocol.PublicKeys, least)
+        demands = (own.min_cohort for own in keys.values() if own.min_cohort <= len(keys))
+        threshold = max([threshold, *demands])
+        least = max(least, threshold)
         if len(keys) >= least:
             share = protocol.Share(
                 session=number, keys=keys, threshold=threshold, total_weight=total_weight

@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 from numpy.typing import NDArray
 
-from fedsim.core.errors import RunError
+from fedsim.core.errors import RefusalError, RunError
 from fedsim.core.storage.atomic import write_atomically
 from fedsim.federation.stages.secure import masks, protocol, shamir
 from fedsim.federation.stages.secure.fixed_point import Residues, Ring
@@ -58,7 +58,7 @@ class Participant:
     Its seed b and its masking key are never written down.
     """
 
-    def __init__(self, client: int, session: int) -> None:
+    def __init__(self, client: int, session: int, min_cohort: int = 2) -> None:
         self._client, self.session = client, session
         self._masking, self._sealing = X25519PrivateKey.generate(), X25519PrivateKey.generate()
         self._seed = os.urandom(shamir.SECRET_BYTES)
@@ -66,6 +66,7 @@ class Participant:
             masking=self._masking.public_key().public_bytes_raw(),
             sealing=self._sealing.public_key().public_bytes_raw(),
             seed_digest=hashlib.sha256(self._seed).digest(),
+            min_cohort=min_cohort,
         )
         self._shared: tuple[protocol.Share, protocol.SealedShares] | None = None
         self._sealing_keys: dict[int, bytes] = {}
@@ -84,6 +85,12 @@ class Participant:
             _require(request.keys.get(self._client) == self.keys, "the cohort lacks its keys")
             is_majority = request.threshold >= protocol.threshold_of(len(request.keys))
             _require(is_majority, "the threshold is no majority")
+            # Each of so many holders answers only for a sum that has its own update.
+            if request.threshold < self.keys.min_cohort:
+                raise RefusalError(
+                    f"its owner's min_cohort allows no sum of fewer than {self.keys.min_cohort} "
+                    f"updates, and this round has {len(request.keys)} devices"
+                )
             seeds, keys = (
                 shamir.split(secret, request.threshold, request.keys)
                 for secret in (self._seed, self._masking.private_bytes_raw())
@@ -136,8 +143,8 @@ class Participants:
     still helps to unmask, and still for only one list of survivors.
     """
 
-    def __init__(self, folder: Path | None = None) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path | None = None, min_cohort: int = 2) -> None:
+        self._folder, self._min_cohort = folder, min_cohort
         self._participants: dict[int, Participant] = {}
         self._holders: dict[int, ShareHolder] = {}
 
@@ -146,7 +153,7 @@ class Participants:
         if isinstance(request, protocol.Advertise):
             known = self._participants.get(client)
             if known is None or known.session != request.session:
-                self._participants[client] = Participant(client, request.session)
+                self._participants[client] = Participant(client, request.session, self._min_cohort)
             return self._participants[client].keys.to_bytes()
         if isinstance(request, protocol.Share):
             agreed = partial(self._sealing_key, request, client)

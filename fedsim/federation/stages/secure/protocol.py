@@ -44,6 +44,8 @@ class PublicKeys(Text):
     sealing: _Key
     seed_digest: _Key
     """By which the server can tell a seed that wrong shares gave."""
+    min_cohort: int = Field(2, ge=2)
+    """The least threshold that the client accepts."""
 
 
 class Share(Text):

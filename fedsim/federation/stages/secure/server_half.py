@@ -110,7 +110,7 @@ class SecureServer(ServerHalf):
         session = Aggregator(partial(_ask, nodes, round, dropped)).begin(
             clients, int(self._sizes[clients].sum()), threshold, least
         )
-        peers = sorted(session.sealed)
+        peers, least = sorted(session.sealed), max(least, session.threshold)
         terms = {
             protocol.PEERS: torch.tensor(peers, dtype=torch.int64),
             protocol.SESSION: torch.tensor(session.number),

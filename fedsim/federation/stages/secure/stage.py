@@ -38,7 +38,7 @@ class SecureAggregation(Stage):
 
     def client_half(self, terms: StageTerms, site: Site) -> ClientHalf:
         _require_summable(site.layout)
-        return _Masking(Participants(site.device_folder))
+        return _Masking(Participants(site.device_folder, site.min_cohort))
 
 
 @dataclass(frozen=True)
