@@ -70,6 +70,7 @@ nav:
   - How to deploy:
       - how-to/deployment.md
       - how-to/operating.md
+      - how-to/owning-a-device.md
       - how-to/server-without-data.md
   - Explanation:
       - explanation/admm.md

@@ -15,7 +15,6 @@ from fedsim.deploy.addresses import Address
 from fedsim.deploy.authorities import Authorities
 from fedsim.deploy.connection import Connection, Worker
 from fedsim.deploy.device_app import Device
-from fedsim.deploy.device_limits import keep_within
 from fedsim.deploy.heartbeat import Heartbeat
 from fedsim.experiments.runs.signals import Signals
 from fedsim.runtimes.flower_internals.fleet import Fleet, UnknownKeyError
@@ -36,11 +35,10 @@ def join(folder: Path, data: Path | None, server: str | None) -> None:
     address = Address.parse(server or settings.server)
     with (
         Signals().handled(),
-        training_process(),
+        training_process(settings.max_threads),
         locked(bundle.state),
         also_logging_to(rotating_log(bundle.state / "device.log")),
     ):
-        keep_within(settings)
         device = Device(bundle, data)
         logger.warning("This device has %s.", device.check_data())
         stay_connected(bundle, address, device)

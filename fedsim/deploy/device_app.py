@@ -18,8 +18,9 @@ from fedsim.core.notices import notices_for_the_server
 from fedsim.deploy import finished_model, run_rows
 from fedsim.deploy.device_ledger import DeviceLedger
 from fedsim.deploy.installed_app import InstalledApp
+from fedsim.deploy.memory_guard import MemoryGuard
 from fedsim.deploy.participation import DataWatch, Participation
-from fedsim.deploy.reply_store import ReplyStore
+from fedsim.deploy.reply_store import EXCHANGE, ReplyStore
 from fedsim.federation import messages
 from fedsim.federation.flower.internals import CLIENT_APP_RAISED, NODE_UNAVAILABLE, OUT_OF_STEP
 from fedsim.federation.node.client_app import build_client_app
@@ -53,6 +54,7 @@ class Device:
         self._watch: DataWatch | None = None
         self._version, self._problem, self._notices = enrolling.versions(), "", list[str]()
         self._ledger, self._replies = DeviceLedger(bundle.state), ReplyStore(bundle.state)
+        self._memory = MemoryGuard(self._settings.max_memory_gb, bundle.state)
         self._client_app = build_client_app(self._enrolled_node)
 
     def check_data(self) -> str:
@@ -60,7 +62,8 @@ class Device:
         app = App.read(self._bundle.folder / "app")
         if self._settings.simulated or not self._bundle.trusts(app):
             return f"data in {self._data}"
-        data, _ = self._install(app, {}).samples(np.zeros(1, np.int64), 0, torch.float32)
+        with self._memory.watching(None):
+            data, _ = self._install(app, {}).samples(np.zeros(1, np.int64), 0, torch.float32)
         return f"{len(data.samples):,} training samples from {self._data}"
 
     def seconds_left(self) -> float:
@@ -82,12 +85,14 @@ class Device:
     def handle(self, message: Message) -> Message:
         if (earlier := self._replies.find(message.content)) is not None:
             return Message(earlier, reply_to=message)
+        content, kind = message.content, message.metadata.message_type
         try:
-            if enrolling.RECORD in message.content:
-                self._enrol(message.content, message.metadata.message_type == messages.ROSTER)
-            if self._part is None or not self._is_enrolled:  # as after a restart
-                return Message(Error(NODE_UNAVAILABLE, "not enrolled"), reply_to=message)
-            reply = self._answer(message, self._part)
+            with self._memory.watching(str(content.get(EXCHANGE))):
+                if enrolling.RECORD in content:
+                    self._enrol(content, takes_new_data=kind == messages.ROSTER)
+                if self._part is None or not self._is_enrolled:  # as after a restart
+                    return Message(Error(NODE_UNAVAILABLE, "not enrolled"), reply_to=message)
+                reply = self._answer(message, self._part)
             self._problem = ""
             return reply
         except ProtocolError as error:
@@ -122,8 +127,6 @@ class Device:
 
     def _reason_for(self, error: Exception) -> str:
         """What the server is told. Call it while the error is handled."""
-        if is_out_of_memory(error) and (most := self._settings.max_memory_gb):
-            error = RefusalError(f"the work needs more than its owner's max_memory_gb of {most:g}")
         if isinstance(error, RefusalError):
             logger.warning("This device refused: %s.", error)
             return str(error)

@@ -12,7 +12,7 @@ from flwr.app import RecordDict
 
 from fedsim.core.errors import InputError, abridge
 from fedsim.deploy import device_experiment
-from fedsim.deploy.finished_model import Delivery
+from fedsim.deploy.delivery import Delivery
 from fedsim.deploy.messenger import DeviceMessenger
 from fedsim.deploy.registry import Registry
 from fedsim.deploy.remote_nodes import Devices

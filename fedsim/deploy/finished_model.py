@@ -1,16 +1,12 @@
-"""A completed run's model on its way to a device, and the run folder that it becomes there."""
+"""A completed run's model, as a run folder on a device."""
 
 import logging
 import shutil
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-from flwr.app import ConfigRecord, RecordDict
+from flwr.app import RecordDict
 
-from fedsim.core.randomness import Integers
 from fedsim.core.storage.atomic import atomic_folder
 from fedsim.core.storage.documents import read_document
 from fedsim.core.storage.formats import FORMAT
@@ -18,61 +14,14 @@ from fedsim.core.storage.tensor_files import save_tensors
 from fedsim.core.tensor_groups import group
 from fedsim.deploy import device_experiment
 from fedsim.deploy.participation import Participation
-from fedsim.deploy.remote_nodes import accepted_tokens
 from fedsim.deploy.server_bundle import require_plain_name
 from fedsim.experiments.run_folder import RunFolder
-from fedsim.experiments.runs.checkpoint import Checkpoints
-from fedsim.experiments.runs.experiment import Experiment
-from fedsim.experiments.runs.stored_run import open_run
 from fedsim.experiments.runs.trust import remember
-from fedsim.federation.messages import Assignment, Broadcast, CommitTokens, from_record, to_record
-from fedsim.federation.rounds import DropReason
+from fedsim.federation.messages import Assignment, Broadcast, CommitTokens, from_record
 
 logger = logging.getLogger(__name__)
 
 KIND = "query.finished_model"
-
-
-@dataclass(frozen=True)
-class Delivery:
-    """The server's exchange. A device works its personal model out itself, and keeps it."""
-
-    common: RecordDict
-    instruct: Callable[[Integers], tuple[Broadcast, Assignment]] | None
-    """None if the server's model serves every device."""
-    tokens: Integers
-
-    @classmethod
-    def of(cls, experiment: Experiment, folder: RunFolder) -> "Delivery":
-        weights = open_run(folder.path).final_weights()
-        population = len(experiment.plan.federation.sizes)
-        about = {
-            "name": folder.path.name,
-            "rounds": folder.read_summary()["rounds"],
-            "frozen": weights.frozen_checksum or "",
-        }
-        common = RecordDict({"model": to_record(weights.tensors), "about": ConfigRecord(about)})
-        models = experiment.coordinator.client_models
-        checkpoints = Checkpoints(folder, population, can_fall_back=False)
-        state = checkpoints.server() or experiment.initial
-        tokens = accepted_tokens(checkpoints.clients(), population)
-        is_personal = models.layout.parameters.names + models.layout.buffer_names
-        return cls(common, partial(models.instruct, state) if is_personal else None, tokens)
-
-    def message_for(self, client: int) -> tuple[str, RecordDict]:
-        content = RecordDict()
-        if self.instruct is not None:
-            broadcast, assignment = self.instruct(np.array([client]))
-            content = assignment.to_content(broadcast.to_record())
-            content["tokens"] = CommitTokens(0, int(self.tokens[client])).to_record()
-        content.update(self.common)
-        return KIND, content
-
-    def receive(self, client: int, content: RecordDict) -> DropReason | None:
-        return None
-
-    def has_enough(self) -> bool:
-        return True
 
 
 def store(content: RecordDict, part: Participation, models: Path) -> None:

@@ -15,7 +15,7 @@ from fedsim.runtimes.superlink.presence import NodeReport
 
 logger = logging.getLogger(__name__)
 
-_BEAT_SECONDS = 8
+_BEAT_SECONDS = 15
 STUCK_SECONDS = 300
 _BUSY_CPU_SECONDS = 1
 
@@ -40,6 +40,7 @@ class Heartbeat:
     def __init__(self, bundle: DeviceBundle, connect: Callable[[], Fleet]) -> None:
         self._bundle, self._connect = bundle, connect
         self._progress, self._heard = Progress(), time.monotonic()
+        self._was_stuck = False
         self.authorities = digest_of(Authorities(bundle).read())
         """A digest of those that the device trusts now."""
 
@@ -73,13 +74,16 @@ class Heartbeat:
             done.set()
 
     def _beat(self, node: int, report: NodeReport, done: threading.Event) -> None:
-        was_stuck = False
         while not done.wait(_BEAT_SECONDS):
-            if (is_stuck := self._progress.is_stuck()) and not was_stuck:
-                logger.warning("This device has computed nothing for %d s.", STUCK_SECONDS)
-            if not (was_stuck := is_stuck):
-                with (
-                    suppress(httpx.HTTPError, OSError, ValueError),
-                    closing(self._connect()) as fleet,
-                ):
+            # One connection serves until it fails, since a new one costs several beats' traffic.
+            with suppress(httpx.HTTPError, OSError, ValueError), closing(self._connect()) as fleet:
+                while not self._is_stuck():
                     self.report(fleet, node, report)
+                    if done.wait(_BEAT_SECONDS):
+                        return
+
+    def _is_stuck(self) -> bool:
+        if (is_stuck := self._progress.is_stuck()) and not self._was_stuck:
+            logger.warning("This device has computed nothing for %d s.", STUCK_SECONDS)
+        self._was_stuck = is_stuck
+        return is_stuck

@@ -4,7 +4,7 @@ import tomllib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -30,11 +30,14 @@ from fedsim.runtimes.superlink import apps, shares
 from fedsim.runtimes.superlink.device_settings import DeviceSettings
 from fedsim.runtimes.superlink.enrolment import Enrolment, frozen_checksum
 from fedsim.runtimes.superlink.portable import write_files
+from fedsim.training.backends.choice import BackendName
 from fedsim.training.noise import FRESH_NOISE
 
 Choose = Callable[[Splits], Splits]
 """From all that the data has now, to what the run uses."""
 
+# For one client, compiling such a model takes some 200 MB, and at best halves the time.
+_WEIGHTS_OF_A_LARGE_MODEL = 2**19
 _LEAST_PROTECTIVE_NOISE = 0.1  # below it, one release alone has an epsilon above 50
 
 
@@ -124,6 +127,14 @@ class InstalledApp:
         privacy = self.scenario.privacy
         return (privacy.noise_multiplier or 0) if privacy and privacy.noise_at == "client" else 0
 
+    def _backend(self, settings: DeviceSettings, weights: int) -> BackendName | Literal["auto"]:
+        if settings.simulated:
+            return self.scenario.runtime.backend
+        privacy, is_on_cpu = self.scenario.privacy, settings.device_here().type == "cpu"
+        is_plain = is_on_cpu and (privacy is None or privacy.unit != "sample")
+        is_large = weights >= _WEIGHTS_OF_A_LARGE_MODEL
+        return "loop" if settings.save_memory and is_plain and is_large else "auto"
+
     def _simulated_share(self, clients: Integers, dtype: torch.dtype) -> ClientData:
         data, owners, population = split_data(self.scenario, self.spec)
         byzantine = self.scenario.adversary.controlled(population, self.scenario.seed)
@@ -166,7 +177,7 @@ class InstalledApp:
         return NodeSetup(
             model=model,
             examples=assembled.examples,
-            backend=scenario.runtime.backend,
+            backend=self._backend(settings, model.layout.parameters.size),
             settings=terms.client,
             strategy=scenario.strategy,
             stages=stages_of(scenario),

@@ -35,11 +35,11 @@ def share_rows(work: Callable[[list[int]], None], rows: Tensor) -> None:
 
 
 @contextmanager
-def training_process() -> Iterator[None]:
+def training_process(max_threads: int | None = None) -> Iterator[None]:
     """Keep PyTorch within the CPU allocation, and cuDNN from choosing kernels by timing."""
     _keep_freed_memory()
     threads = torch.get_num_threads()
-    torch.set_num_threads(min(threads, allocated_cpus()))
+    torch.set_num_threads(min(threads, allocated_cpus(), max_threads or threads))
     try:
         with _repeatable_cudnn():
             yield

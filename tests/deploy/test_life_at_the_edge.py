@@ -123,12 +123,12 @@ def test_a_budget_holds_over_runs_and_restarts(site):
 
 def test_a_device_keeps_to_its_threads_memory_and_hours(site, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
-    with site.terms("north", max_threads=1, max_memory_gb=1.5):
+    with site.terms("north", max_threads=1, max_memory_gb=1):
         site.restart("north")
         assert "completed" in site.submit("within", {})[0].stdout
         assert (site.device("north") / "threads").read_text() == "1"
         (site.device("north") / "greedy").touch()
-        assert "max_memory_gb of 1.5" in site.submit("beyond", {})[0].stderr
+        assert "max_memory_gb of 1" in site.submit("beyond", {})[0].stderr
         (site.device("north") / "greedy").unlink()
     opens = datetime.now() + timedelta(minutes=2)
     with site.terms("north", hours=f"{opens:%H:%M}-{opens + timedelta(hours=1):%H:%M}"):

@@ -13,7 +13,6 @@ from flwr.common.constant import HEARTBEAT_MAX_INTERVAL, TIMESTAMP_HEADER
 from flwr.proto import fleet_pb2, message_pb2
 from flwr.proto.node_pb2 import Node
 from flwr.supercore.constant import FLEET_HTTP_PUBLIC_KEY_HEADER, FLEET_HTTP_SIGNATURE_HEADER
-from flwr.supercore.error import ApiErrorCode, FlowerError
 from flwr.supercore.primitives.asymmetric import public_key_to_bytes, sign_message
 
 from fedsim.core.errors import RefusalError
@@ -26,6 +25,8 @@ from fedsim.runtimes.flower_internals.objects import (
 from fedsim.runtimes.superlink.presence import NodeReport
 
 ENROL, REPORT = "/v1/fedsim/enrol", "/v1/fedsim/report"
+UNKNOWN_KEY = 410
+"""Not 403, which a proxy on the way may send, and which must not stop a device for good."""
 REPORT_FIRST = 428
 """The status by which the server asks for a report, because it has news for the node."""
 REQUEST_SECONDS = 10.0
@@ -73,8 +74,7 @@ class Fleet:
         try:
             answer = self._call("activate-node", request)
         except httpx.HTTPStatusError as error:
-            reason = FlowerError.from_json(error.response.text)
-            if reason and reason.code == ApiErrorCode.FLEET_NODE_ACTIVATION_FAILED:
+            if error.response.status_code == UNKNOWN_KEY:
                 raise UnknownKeyError from error
             raise
         return int(fleet_pb2.ActivateNodeResponse.FromString(answer).node_id)

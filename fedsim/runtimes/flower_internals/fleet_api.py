@@ -100,6 +100,8 @@ class FleetApi:
 
     async def _activate(self, request: Request) -> Response:
         asked = await _authenticated(request, fleet_pb2.ActivateNodeRequest)
+        if self._state.get_node_id_by_public_key(asked.public_key) is None:
+            return Response(status_code=fleet.UNKNOWN_KEY)
         return _answer(fleet_handlers.activate_node(asked, self._state))
 
     async def _deactivate(self, request: Request) -> Response:

@@ -40,6 +40,8 @@ class DeviceSettings(Options):
     """Whether to refuse a model that looks built to copy this device's samples into its update."""
     device: DeviceName = "auto"
     """Where this device trains: "cpu", "cuda", or "auto" for CUDA where there is one."""
+    save_memory: bool = True
+    """Whether a large model trains as it is. Compiled, it is faster, and takes 200 MB more."""
     max_threads: PositiveInt | None = Field(None, examples=[2])
     """The most threads that compute at once."""
     max_memory_gb: PositiveFloat | None = Field(None, examples=[2.0])

@@ -7,10 +7,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import llvmlite
-import llvmlite.binding as llvm
 import numpy as np
 import torch
 
@@ -18,6 +17,9 @@ from fedsim.core.locations import cache_folder
 from fedsim.core.storage.atomic import write_atomically
 from fedsim.training.backends.compiled.llvm.emitter import emit_each, emit_kernel
 from fedsim.training.backends.compiled.llvm.target import Target
+
+if TYPE_CHECKING:
+    import llvmlite.binding as llvm
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _LOCK = threading.RLock()
@@ -45,6 +47,8 @@ class Library:
     """Machine code in this process's memory."""
 
     def __init__(self, target: Target, real_bits: int) -> None:
+        import llvmlite.binding as llvm
+
         self._target, self._real_bits = target, real_bits
         self._addresses: dict[Kernel, int] = {}
         with _LOCK:
@@ -78,6 +82,8 @@ class Library:
             raise RuntimeError("PyTorch could not start its threads")
 
     def _loaded(self, description: str, emit: Callable[[str], str]) -> int:
+        import llvmlite.binding as llvm
+
         about = self._target, self._real_bits, llvmlite.__version__, _source_digest(), description
         key = hashlib.sha256(repr(about).encode()).hexdigest()[:32]
         name = f"fedsim_{key}"
@@ -92,7 +98,9 @@ def library_for(target: Target, real_bits: int) -> Library:
     return Library(target, real_bits)
 
 
-def optimised(text: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
+def optimised(text: str, machine: "llvm.TargetMachine") -> "llvm.ModuleRef":
+    import llvmlite.binding as llvm
+
     module = llvm.parse_assembly(text)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
