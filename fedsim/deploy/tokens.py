@@ -44,6 +44,8 @@ def redeem(
     from fedsim.runtimes.superlink.keys import is_public_key  # which every command would load
 
     name = token.partition(".")[0]
+    if devices.get(name) == public_key:  # the answer to its first request was lost
+        return name
     path = bundle.device_file(name, "token") if PLAIN_NAME.fullmatch(name) else None
     facts: dict[str, Any] = json.loads(path.read_text()) if path and path.exists() else {}
     if path is None or not secrets.compare_digest(facts.get("sha256", ""), _digest(token)):

@@ -33,7 +33,8 @@ def test_a_token_works_once_before_it_expires_and_until_its_device_is_revoked(tm
     for forged in ("", "a.", "../a", token[:-1], "b" + token[1:]):
         assert "never added" in refusal(forged, key)
     assert "damaged" in refusal(token, b"no key")
-    assert tokens.redeem(bundle, token, key, bundle.devices()) == "a"
+    for _ in range(2):  # the device may not have got the first answer
+        assert tokens.redeem(bundle, token, key, bundle.devices()) == "a"
     assert bundle.devices() == {"a": key, "b": None}
     assert "has been used" in refusal(token, new_key())
     assert "another device's" in refusal(other, key)

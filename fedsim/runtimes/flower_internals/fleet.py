@@ -61,7 +61,9 @@ class Fleet:
     def enrol(self, token: str) -> None:
         """Have this node's key registered. Raises `RefusalError` with the server's reason."""
         proof = {"authorization": f"Bearer {token}"}
-        answer = self._client.post(ENROL, content=self._public_key, headers=proof)
+        answer = self._client.post(
+            ENROL, content=self._public_key, headers=proof, timeout=REQUEST_SECONDS
+        )
         if answer.status_code == httpx.codes.FORBIDDEN:
             raise RefusalError(answer.text)
         answer.raise_for_status()
