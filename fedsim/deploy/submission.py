@@ -38,6 +38,7 @@ def submit(
     from fedsim.deploy import device_experiment
     from fedsim.experiments.runs.request import Request, drafted
     from fedsim.experiments.runs.trust import remember
+    from fedsim.experiments.scenario.draft import Draft
     from fedsim.experiments.scenario.scenario import check_scenario
     from fedsim.runtimes.superlink.apps import App
     from fedsim.runtimes.superlink.portable import portable
@@ -49,8 +50,10 @@ def submit(
         raise InputError(f"The server has a run '{name}' already. Choose another --name.")
     with drafted(source or bundle.scenario, Request(overrides, {}, None, True)) as draft:
         scenario = check_scenario(draft, {})
-        fixed = read_document(bundle.scenario)
-        if portable(scenario.document)[0]["data"] != fixed["data"]:
+        # Checked too, since the bundle's release may have had fewer options.
+        stored = {"data": read_document(bundle.scenario)["data"]}
+        fixed = check_scenario(Draft(stored, "bundle", bundle.scenario), {})
+        if portable(scenario.document)[0]["data"] != portable(fixed.document)[0]["data"]:
             raise InputError(
                 "data: the section differs from the one that the bundles were made for. Keep that "
                 "one, or make new bundles with `fedsim deploy init`."
