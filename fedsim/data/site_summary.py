@@ -7,9 +7,10 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor
 
-from fedsim.core.errors import abridge
+from fedsim.core.errors import InputError, abridge
 from fedsim.data.dataset import Dataset
 from fedsim.data.fitting import with_categories_of
+from fedsim.data.samples import SampleStore
 from fedsim.data.spec import DataSpec
 from fedsim.data.statistics import can_be_standardized, spread
 
@@ -55,6 +56,8 @@ class SiteSummary(BaseModel):
             summary.words = {w: n for w, n in sorted(counts.items()) if n >= min_rows}
         if spec.classes and not spec.positions and train.labels.dim() == 1:
             summary._keep_common_classes(train.labels, min_rows)
+        if spec.multi_label:
+            _require_common_labels(train, spec, min_rows)
         if spec.kind == "structured":
             return summary
         inputs, targets = (train if spec.kind == "table" else spread(train)).in_memory().tensors
@@ -76,7 +79,7 @@ class SiteSummary(BaseModel):
     def _keep_common_classes(self, labels: Tensor, min_rows: int) -> None:
         rows = labels.long().bincount(minlength=len(self.form.classes)).tolist()
         counted = dict(zip(self.form.classes, rows, strict=True))
-        if rare := [name for name, count in counted.items() if 0 < count < min_rows]:
+        if rare := [name for name, count in counted.items() if count < min_rows]:
             logger.warning(
                 "The summary leaves out the rare class %s. Unless another site's summary has it, "
                 "remove those samples from this device's data, or lower --min-rows.",
@@ -94,6 +97,16 @@ class SiteSummary(BaseModel):
             categories[name], self.categories[name] = tuple(common), list(common.values())
         self.categories = {name: rows for name, rows in self.categories.items() if rows}
         self.form = self.form.with_columns(self.form.numeric_columns, categories)
+
+
+def _require_common_labels(train: SampleStore, spec: DataSpec, min_rows: int) -> None:
+    """Every site must have all the labels of a multi-label task, so none can be left out."""
+    rows = train.whole().targets.sum(dim=0).tolist()
+    if rare := [name for name, n in zip(spec.targets, rows, strict=True) if 0 < n < min_rows]:
+        raise InputError(
+            f"The summary would name the label {abridge(map(repr, rare))}, which fewer than "
+            f"{min_rows} samples have. Remove that label, or lower --min-rows."
+        )
 
 
 def _moments(values: Tensor, divisor: float, min_rows: int) -> list[Moments]:

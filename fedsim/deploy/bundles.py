@@ -161,7 +161,11 @@ def add_device(server: ServerBundle, name: str, out: Path, token_days: float) ->
     own = {"server": str(settings.address), "data": Path(settings.device_data)}
     if server.device_settings.exists():
         terms = read_settings(server.device_settings).model_copy(update=own)
-    else:  # in formats 1 and 2
+    else:
+        logger.warning(
+            "The server has no %s, so the device will accept any protection. Set its terms in %s.",
+            *(server.device_settings.name, out / "device.toml"),
+        )
         terms = DeviceSettings.model_validate(own)
     _write_device(server, name, out, terms, token_days)
 

@@ -55,7 +55,7 @@ class Connection:
         self._told, authorities = None, self._heartbeat.authorities
         while True:
             self._heartbeat.note_progress()
-            self._tell(fleet, node)
+            self._tell(fleet, node, self._worker.report())
             if self._heartbeat.authorities != authorities:
                 return
             if (seconds_left := self._worker.seconds_left()) < 0:
@@ -67,12 +67,16 @@ class Connection:
             offered = fleet.next_message(node, self._pieces, wait)
             self._heartbeat.note_answer()
             if offered is not None:
-                with self._heartbeat.beating(node, self._worker.report()):
+                with self._heartbeat.beating(node, self._report_at_work()):
                     self._answer(fleet, node, *offered)
                 self._last_message = time.monotonic()
 
-    def _tell(self, fleet: Fleet, node: int) -> None:
-        if (report := self._worker.report()) != self._told:
+    def _report_at_work(self) -> NodeReport:
+        """Work that began within the owner's hours is finished."""
+        return self._worker.report().model_copy(update={"resting_until": ""})
+
+    def _tell(self, fleet: Fleet, node: int, report: NodeReport) -> None:
+        if report != self._told:
             self._repeat(self._heartbeat.report, fleet, node, report)
             self._told = report
 
@@ -85,7 +89,8 @@ class Connection:
         message = download.message()
         self._pieces = download.contents = {}
         reply = Upload(self._worker.handle(message))
-        self._tell(fleet, node)  # first, so that the server has it when the round ends
+        # First, so that the server has it when the round ends.
+        self._tell(fleet, node, self._report_at_work())
         announce = partial(fleet.announce, node, reply)
         session, missing = self._repeat(self._push, announce, reply.header_bytes)
         for id in missing:

@@ -21,6 +21,7 @@ from fedsim.deploy.installed_app import InstalledApp
 from fedsim.deploy.memory_guard import MemoryGuard
 from fedsim.deploy.participation import DataWatch, Participation
 from fedsim.deploy.reply_store import EXCHANGE, ReplyStore
+from fedsim.deploy.run_rows import RunRows
 from fedsim.federation import messages
 from fedsim.federation.flower.internals import CLIENT_APP_RAISED, NODE_UNAVAILABLE, OUT_OF_STEP
 from fedsim.federation.node.client_app import build_client_app
@@ -36,6 +37,15 @@ from fedsim.runtimes.superlink.presence import NodeReport
 logger = logging.getLogger(__name__)
 
 _EVALUATIONS = (messages.EVALUATE, messages.EVALUATE_CLIENTS, messages.TRAIN_AND_EVALUATE)
+_TRAININGS = (messages.TRAIN, messages.TRAIN_AND_EVALUATE)
+# Flower would also route other spellings to these handlers, past the checks that go by kind.
+_FOR_REAL_DEVICES = {
+    *_EVALUATIONS,
+    *_TRAININGS,
+    messages.ROSTER,
+    messages.PROTOCOL,
+    finished_model.KIND,
+}
 
 
 class Device:
@@ -89,7 +99,7 @@ class Device:
         try:
             with self._memory.watching(str(content.get(EXCHANGE))):
                 if enrolling.RECORD in content:
-                    self._enrol(content, takes_new_data=kind == messages.ROSTER)
+                    self._enrol(content, kind)
                 if self._part is None or not self._is_enrolled:  # as after a restart
                     return Message(Error(NODE_UNAVAILABLE, "not enrolled"), reply_to=message)
                 reply = self._answer(message, self._part)
@@ -104,12 +114,13 @@ class Device:
 
     def _answer(self, message: Message, part: Participation) -> Message:
         kind, content = message.metadata.message_type, message.content
-        trains, is_real = kind.startswith(messages.TRAIN), not self._settings.simulated
+        trains, is_real = kind in _TRAININGS, not self._settings.simulated
         if kind in _EVALUATIONS and not part.app.evaluates:
             raise RefusalError("its app does not allow evaluation on its samples")
-        if kind == messages.CLIENT_MODELS and is_real:
-            raise RefusalError("a device does not hand out its model")
+        if is_real and kind not in _FOR_REAL_DEVICES:
+            raise RefusalError("a device hands out neither its model nor its state")
         if kind == finished_model.KIND:
+            self._part = None  # the run is over, and its memory will be free again
             finished_model.store(content, part, self._bundle.state / "models")
             return Message(RecordDict(), reply_to=message)
         if kind == messages.ROSTER:
@@ -142,7 +153,7 @@ class Device:
         assert self._part is not None
         return self._part.node
 
-    def _enrol(self, content: RecordDict, takes_new_data: bool) -> None:
+    def _enrol(self, content: RecordDict, kind: str) -> None:
         """A failure leaves the last `Participation`, so that the run can go on with that."""
         self._is_enrolled = False
         if (theirs := content["versions"]["server"]) != self._version:
@@ -156,22 +167,27 @@ class Device:
         folder = self._bundle.state / "runs" / enrolment.terms.run
         if self._part is not None and self._part.terms.run != enrolment.terms.run:
             self._part = None  # frees its memory first
-        size = None if takes_new_data else enrolment.size
+        size = None if kind == messages.ROSTER else enrolment.size  # that one counts anew
         if size is None or self._part is None or not self._part.is_for(enrolment, self._settings):
-            self._part = self._take_part(enrolment, folder, size)
+            # The finished model is due whatever has become of the run's samples.
+            has_rows = not self._settings.simulated and kind != finished_model.KIND
+            rows = self._rows(folder, size) if has_rows else None
+            self._part = self._take_part(enrolment, folder, rows)
         if size is not None:
             run_rows.forget_all_but(folder, size)
         self._is_enrolled = True
 
-    def _take_part(self, enrolment: Enrolment, folder: Path, size: int | None) -> Participation:
-        settings, rows = self._settings, None
-        if not settings.simulated:
-            rows = run_rows.RunRows(folder, size, run_rows.stamp_of(self._data))
-            self._watch = DataWatch(self._data, rows.stamp)
+    def _rows(self, folder: Path, size: int | None) -> RunRows:
+        rows = RunRows(folder, size, run_rows.stamp_of(self._data))
+        self._watch = DataWatch(self._data, rows.stamp)
+        return rows
+
+    def _take_part(self, enrolment: Enrolment, folder: Path, rows: RunRows | None) -> Participation:
+        settings = self._settings
         app = self._install(enrolment.app, enrolment.terms.simulated if settings.simulated else {})
         with notices_for_the_server() as self._notices:
             part = Participation.of(app, enrolment, settings, folder, rows)
-            if not settings.simulated:
+            if rows is not None:
                 part.mention_terms(self._ledger)
         return part
 

@@ -76,6 +76,8 @@ def takes_new_samples(experiment: Experiment) -> bool:
     privacy, strategy = experiment.scenario.privacy, experiment.scenario.strategy
     if privacy is not None and privacy.unit == "sample":
         return False
+    if experiment.plan.requirements.is_asynchronous:  # planning anew discards the work under way
+        return False
     is_weighted = experiment.plan.requirements.state_is_mean_over == "samples"
     return not (is_weighted or depends_on_its_clients(strategy, experiment.initial))
 

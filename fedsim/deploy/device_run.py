@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from typing import Any
@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 from flwr.app import RecordDict
 
-from fedsim.core.errors import InputError, abridge
+from fedsim.core.errors import InputError, RunError, abridge
 from fedsim.deploy import device_experiment
 from fedsim.deploy.delivery import Delivery
 from fedsim.deploy.messenger import DeviceMessenger
 from fedsim.deploy.registry import Registry
 from fedsim.deploy.remote_nodes import Devices
 from fedsim.deploy.roster import Admission, Roster
+from fedsim.deploy.run_rows import CHANGED
 from fedsim.deploy.server_bundle import Submission
 from fedsim.experiments.run_folder import RunFolder
 from fedsim.experiments.runs.changes import changes_in, refuse_to_resume
@@ -32,6 +33,7 @@ from fedsim.experiments.scenario.scenario import check_scenario
 from fedsim.federation.rounds import DropReason
 from fedsim.runtimes.superlink.apps import App
 from fedsim.runtimes.superlink.enrolment import Enrolment
+from fedsim.runtimes.superlink.presence import NodeReport
 
 logger = logging.getLogger(__name__)
 PROGRESS = logger.getChild("progress")
@@ -116,13 +118,17 @@ class DeviceRun:
             if takes_new_samples and row["round"] < rounds:
                 self._take_in_new_samples(admission, row["round"])
 
-        if takes_new_samples and 0 < (done := len(folder.read_metrics())) < rounds:
-            self._take_in_new_samples(admission, done)
         nodes = Devices(messenger, experiment.setup, experiment.coordinator)
         description = f"devices: {abridge(self._roster.names)}"
         connection = StartedNodes(nodes, description, "fedsim deploy resume")
         request = Request(quiet=True, callback=after_round)
-        result = serve_run(self._as_stored(experiment), connection, folder, request, self._signals)
+        try:
+            stored = self._as_stored(experiment)
+            result = serve_run(stored, connection, folder, request, self._signals)
+        except RunError:
+            if takes_new_samples:
+                self._take_in_lost_samples(admission)
+            raise
         if result.summary["status"] == "completed":
             self._submission.owe_model(self._roster.names)
             self._deliver(experiment, messenger, _DELIVERY_SECONDS)
@@ -160,22 +166,39 @@ class DeviceRun:
                 self._put_off(name, SECONDS_TO_ASK_AGAIN)
 
     def _take_in_new_samples(self, admission: Admission, round: int) -> None:
-        roster, present = self._roster, self._registry.presence()
-        grown = {
-            n for n, at in present.items() if at.online and at.report and at.report.has_new_data
+        grown = self._clients_whose(lambda report: report.has_new_data)
+        due = [client for client in grown if self._is_due(self._roster.names[client])]
+        if (roster := self._recounted(admission, due, round)) and roster != self._roster:
+            self._go_on_with(roster)
+
+    def _take_in_lost_samples(self, admission: Admission) -> None:
+        """A round that failed because a device had lost samples is tried with those that it has."""
+        shrunk = self._clients_whose(lambda own: own.has_new_data and own.problem == CHANGED)
+        if roster := self._recounted(admission, shrunk, len(self._folder.read_metrics())):
+            self._go_on_with(roster)
+
+    def _clients_whose(self, holds: Callable[[NodeReport], bool]) -> list[int]:
+        present = self._registry.presence()
+        names = {
+            name for name, at in present.items() if at.online and at.report and holds(at.report)
         }
-        asked = [c for c, name in enumerate(roster.names) if name in grown and self._is_due(name)]
-        for client, size in admission.recount(roster, asked).items():
+        return [client for client, name in enumerate(self._roster.names) if name in names]
+
+    def _recounted(self, admission: Admission, clients: list[int], round: int) -> Roster | None:
+        """None unless one of these devices has taken its changed data in."""
+        roster, is_taken = self._roster, False
+        for client, size in admission.recount(roster, clients).items():
             name, before = roster.names[client], roster.sizes[client]
             if not isinstance(size, int):
                 logger.warning("%s goes on with its %d samples (%s).", name, before, size)
-            elif size != before:
+                self._put_off(name, SECONDS_TO_ASK_AGAIN)
+                continue
+            is_taken = True
+            self._put_off(name, _SECONDS_BETWEEN_INTAKES)
+            if size != before:
                 logger.warning("%s has %d samples from round %d on.", name, size, round + 1)
                 roster = roster.resized(client, size, round)
-            is_refusal = not isinstance(size, int)
-            self._put_off(name, SECONDS_TO_ASK_AGAIN if is_refusal else _SECONDS_BETWEEN_INTAKES)
-        if roster != self._roster:
-            self._go_on_with(roster)
+        return roster if is_taken else None
 
     def _is_due(self, name: str) -> bool:
         return self._registry.clock() >= self._not_before.get(name, -math.inf)

@@ -61,11 +61,13 @@ class Participation:
         folder: Path,
         rows: RunRows | None,
     ) -> "Participation":
-        """`folder` has this run's files. A simulated device has no `rows`, and stores nothing."""
+        """`folder` has this run's files. Without `rows`, it uses all the data that there is."""
         setup = app.setup(enrolment, settings, folder, rows.choose if rows else dict)
         terms, clients = enrolment.terms, enrolment.clients.tolist()
         size = len(setup.data.samples)
-        node = Node(setup, (app.scenario.runtime if rows is None else settings).device_here())
+        node = Node(setup, (app.scenario.runtime if settings.simulated else settings).device_here())
+        if not settings.simulated:
+            node.states = StoredStates(setup.client_state(), enrolment.clients, folder)
         if rows is not None:
             if not rows.are_known:
                 _require_data_of_format_2(folder, setup, app)
@@ -75,7 +77,6 @@ class Participation:
                     "The run goes on with its %s samples, and without %s new ones.",
                     *(f"{size:,}", f"{rows.waiting:,}"),
                 )
-            node.states = StoredStates(setup.client_state(), enrolment.clients, folder)
             write_atomically(folder / "terms.json", terms.model_dump_json(indent=1))
         cost = RoundCost.of(app.scenario.privacy, terms.client, size)
         recorded = recorded_clients(setup.terms.get("record", {}))

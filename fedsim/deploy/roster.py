@@ -1,7 +1,6 @@
 """A run's devices, in the order of their client numbers, and admitting them to it."""
 
 import logging
-import math
 import uuid
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
@@ -131,11 +130,12 @@ class Admission:
     ) -> dict[int, int | Drop]:
         query = _SizeQuery(self.messenger.names, wanted)
         dropped = self.messenger.exchange(query, clients, title, deadline)
-        sizes, vouched = known | query.sizes, self.bundle.settings().max_samples
+        sizes = known | query.sizes
         largest = max(sizes, key=sizes.__getitem__, default=None)  # no other can outweigh the rest
-        if largest in query.sizes and sizes[largest] > known.get(largest, 0):
-            claim = sizes.pop(largest)
-            if claim > most_to_claim(list(sizes.values()), vouched):
+        if largest in query.sizes:
+            name, claim = self.messenger.names[largest], sizes.pop(largest)
+            is_new = claim > known.get(largest, 0)
+            if is_new and not self._believes(name, claim, list(sizes.values())):
                 dropped[largest] = Drop(
                     DropReason.REFUSED,
                     f"the server does not believe its {claim:,} samples, which would outweigh all "
@@ -143,9 +143,17 @@ class Admission:
                 )
         return {client: dropped.get(client) or query.sizes[client] for client in clients}
 
-
-def most_to_claim(others: list[int], vouched: int) -> float:
-    """Up to half of all samples; or, as more is common in a small fleet, a few times the next."""
-    if not others:
-        return math.inf
-    return max(vouched, sum(others), _TIMES_THE_NEXT * max(others))
+    def _believes(self, name: str, claim: int, others: list[int]) -> bool:
+        """Up to half of all samples; or, as is common in a small fleet, a few times the next."""
+        vouched = self.bundle.settings().max_samples
+        if not others:  # it begins alone, and can be compared with nobody
+            return not vouched or claim <= vouched or len(self.bundle.devices()) == 1
+        if claim <= max(sum(others), _TIMES_THE_NEXT * max(others)):
+            return True
+        if vouched is None:
+            logger.warning(
+                "%s claims %s samples, which outweigh all the others'. To refuse such claims, set "
+                "max_samples in server.toml.",
+                *(name, f"{claim:,}"),
+            )
+        return vouched is None or claim <= vouched

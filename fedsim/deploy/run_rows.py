@@ -5,6 +5,7 @@ Only a digest of each sample is stored, so a sample that the owner deletes is go
 
 import hashlib
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -31,7 +32,7 @@ def stamp_of(data: Path) -> int:
     """A number that changes whenever a file at or under `data` does."""
     digest = hashlib.blake2b(digest_size=7)
     for path in sorted(data.rglob("*")) if data.is_dir() else [data]:
-        if path.is_file():
+        with suppress(OSError):  # it may be gone already
             facts = path.stat()
             digest.update(
                 f"{path.name} {facts.st_size} {facts.st_mtime_ns}".encode(errors="replace")
@@ -69,9 +70,10 @@ class RunRows:
             self._chosen = {split: ids[split_of == split] for split in pooled}
             return fresh
         is_new = ~np.isin(ids, np.concatenate(list(self._earlier.values())))
+        needs_all = self._size is not None or _is_random(fresh["train"])
+        if needs_all and not np.isin(self._earlier["train"], ids).all():
+            raise RefusalError(CHANGED)
         if self._size is not None:
-            if not np.isin(self._earlier["train"], ids).all():
-                raise RefusalError(CHANGED)
             self.waiting, is_new = int(is_new.sum()), np.zeros_like(is_new)
         order, pool, chosen = np.argsort(ids), _joined(list(pooled.values())), dict(fresh)
         for split in pooled:
@@ -115,13 +117,20 @@ def _joined(stores: list[SampleStore]) -> SampleStore:
     return Samples(*map(torch.cat, zip(*(s.in_memory().tensors for s in stores), strict=True)))
 
 
+def _is_random(store: SampleStore) -> bool:
+    """Then only a sample's place and its label tell it, and new ones must come at the end."""
+    return isinstance(store, LazySamples) and store.reader.is_random
+
+
 def _digests(store: SampleStore) -> Integers:
-    if isinstance(store, LazySamples):
-        if not store.checksum:  # its samples differ at each reading, so only their places tell
-            return store.indices
+    rows: Iterable[bytes]
+    if isinstance(store, LazySamples) and _is_random(store):
+        pairs = zip(store.indices, store.labels.numpy(), strict=True)
+        rows = (index.tobytes() + label.tobytes() for index, label in pairs)
+    elif isinstance(store, LazySamples):
         # One at a time, so that no sample is padded to its neighbours.
         batches = store.batches(Request(row) for row in np.arange(len(store))[:, None])
-        rows: Iterable[bytes] = (b"".join(map(_bytes, one.leaves())) for one in batches)
+        rows = (b"".join(map(_bytes, one.leaves())) for one in batches)
     else:
         inputs, targets = (values.numpy() for values in store.in_memory().tensors)
         rows = (x.tobytes() + y.tobytes() for x, y in zip(inputs, targets, strict=True))

@@ -78,8 +78,8 @@ class ServerSettings:
     port: int
     device_data: str
     """Where a new device looks for its data."""
-    max_samples: int
-    """So many samples any device may claim, however few the others have."""
+    max_samples: int | None
+    """So many samples any device may claim, however few the others have. None: any number."""
 
     @property
     def address(self) -> Address:
@@ -127,7 +127,8 @@ class ServerBundle:
         try:
             values = tomllib.loads(read_text(path))
             host, port, data = str(values["host"]), int(values["port"]), str(values["device_data"])
-            return ServerSettings(host, port, data, int(values.get("max_samples", 0)))
+            most = int(values["max_samples"]) if "max_samples" in values else None
+            return ServerSettings(host, port, data, most)
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(
                 f"{path} needs host, port and device_data, and a number for any max_samples "

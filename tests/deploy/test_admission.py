@@ -52,13 +52,15 @@ def admission(claims, max_samples=0):
 
     names = [f"d{client}" for client in range(len(claims))]
     messenger = SimpleNamespace(names=names, exchange=exchange, forget=lambda _: None)
-    bundle = SimpleNamespace(settings=lambda: SimpleNamespace(max_samples=max_samples))
+    bundle = SimpleNamespace(
+        settings=lambda: SimpleNamespace(max_samples=max_samples), devices=lambda: names
+    )
     return Admission(messenger, bundle, None), Roster(list(names))
 
 
 @pytest.mark.parametrize(
     ("claims", "max_samples"),
-    [([300, 100], 0), ([500] + [100] * 5, 0), ([10**6, 5], 10**6), ([7], 0)],
+    [([300, 100], 0), ([500] + [100] * 5, 0), ([10**6, 5], 10**6), ([7], 0), ([10**6, 5], None)],
 )
 def test_believable_claims_are_taken_as_they_are(claims, max_samples):
     asking, roster = admission(claims, max_samples)

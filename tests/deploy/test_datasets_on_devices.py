@@ -7,11 +7,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from deployments import free_port
 from hub_models import save_tiny
 from PIL import Image
 from support import COMMAND, assert_agree, invoke, write_reviews
-
-from fedsim.runtimes.superlink.children import free_port
 
 pytestmark = [
     pytest.mark.slow,

@@ -106,6 +106,19 @@ def test_a_method_that_rests_on_the_sizes_goes_on_with_its_first_rows(site, run)
     assert_agree(folder, run(keys, site.root / "study.toml").folder)
 
 
+def test_a_run_that_needs_a_device_goes_on_after_that_has_deleted_a_row(site):
+    folder = site.begin("erasure", {"rounds": 10**5})
+    until(lambda: rounds_of(folder))
+    invoke("deploy", "stop", folder)
+    until(lambda: RunFolder(folder).status() == "stopped")
+    table = site.device("north") / "data/all.csv"
+    table.write_text(table.read_text().rpartition("\n")[0])
+    site.restart("north")
+    invoke("deploy", "resume", folder, f"--rounds={rounds_of(folder) + 2}", "--detach")
+    assert {row["cohort"] for row in site.finish(folder)} == {2}
+    assert roster_of(folder)["sizes"][0] == 29
+
+
 def test_a_budget_holds_over_runs_and_restarts(site):
     site.trust(DP_SGD)
     spent = site.submit("first", DP_SGD)[1].joinpath("client-epsilons.csv").read_text()
@@ -156,6 +169,8 @@ def test_a_device_that_missed_the_end_gets_its_own_model_later(strategy, site, r
     site.processes["south"].wait()
     site.wind_up(folder)
     assert (folder / "undelivered.txt").read_text() == "south\n"
+    table = site.device("south") / "data/all.csv"
+    table.write_bytes(table.read_bytes().rpartition(b"\r\n")[0])
     site.start("south")
     until(lambda: not (folder / "undelivered.txt").exists())
     assert invoke(

@@ -121,13 +121,12 @@ def sums(monkeypatch):
     return asked
 
 
-def test_a_device_does_not_hand_out_its_model():
+def test_a_device_answers_nothing_that_goes_past_its_checks():
     federation = Federation()
     federation.run_round()
-    asked = Message(RecordDict(), 1, messages.CLIENT_MODELS)
-    reply = federation.devices[0].handle(asked)
-    assert reply.has_error()
-    assert "model" in reply.error.reason
+    for kind in (messages.CLIENT_MODELS, messages.SNAPSHOT, "evaluate.default", "train.default"):
+        reply = federation.devices[0].handle(Message(RecordDict(), 1, kind))
+        assert "neither its model nor its state" in reply.error.reason
 
 
 def test_a_round_cut_short_in_unmasking_is_finished_by_any_majority(sums, run):
@@ -161,6 +160,11 @@ def test_a_round_cut_short_before_unmasking_is_repeated_with_those_who_are_there
     with pytest.raises(QuorumError, match="quorum of 3"):
         federation.run_round()
     federation.gone = {3, 4}
+    with pytest.raises(QuorumError, match="no sum of fewer than 3"):
+        federation.run_round()
+    for terms in Path("out/devices").glob("*/device.toml"):
+        terms.write_text(terms.read_text().replace("min_cohort = 3", "min_cohort = 2"))
+    federation.restart_devices()
     assert federation.run_round() == [0, 1]
 
 

@@ -85,7 +85,7 @@ class Participant:
             _require(request.keys.get(self._client) == self.keys, "the cohort lacks its keys")
             is_majority = request.threshold >= protocol.threshold_of(len(request.keys))
             _require(is_majority, "the threshold is no majority")
-            # Each of so many holders answers only for a sum that has its own update.
+            # So many must help to unmask, and only those whose updates are in the sum are asked.
             if request.threshold < self.keys.min_cohort:
                 raise RefusalError(
                     f"its owner's min_cohort allows no sum of fewer than {self.keys.min_cohort} "
