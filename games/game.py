@@ -53,7 +53,8 @@ class Game:
 
     When client i alone moves, P changes by rho_i times the change in P_i.
 
-    Liu, Wang and Zuazua, "A Potential Game Perspective in Federated Learning", arXiv 2411.11793.
+    Liu, Wang and Zuazua, "Nonlinear Equilibrium Transitions in a Potential Game Model for Federated
+    Learning", Physica D (2026) 135288; arXiv 2411.11793.
     """
 
     def __init__(

@@ -37,6 +37,9 @@ class Incentive(EffortRule):
     """Each client's most epochs: a number, or a range to draw from."""
     redraw: bool = False
     """Draw from the ranges again in every round."""
+    whole_epochs: bool = False
+    """Clients round their efforts up to whole epochs, as the game's authors do. They are still paid
+    for the equilibrium's."""
     path: Path | None = None
     """In place of the ranges, a CSV with `cost`, `min_effort` and `max_effort`, a row a client.
     With a `round` column it has such rows for each round, and repeats."""
@@ -100,7 +103,9 @@ class EquilibriumEfforts(Efforts):
         return self._last[draw, offer]
 
     def epochs(self, round: int, clients: Integers) -> Values:
-        return self.outcome(round)[1].efforts[clients]
+        efforts = self.outcome(round)[1].efforts[clients]
+        # At a threshold, an effort at its bound may exceed that by a rounding error.
+        return np.ceil(efforts - 1e-9) if self.incentive.whole_epochs else efforts
 
     def metrics(self, round: int, clients: Integers) -> dict[str, float]:
         game, found = self.outcome(round)

@@ -63,6 +63,19 @@ def test_the_published_equilibria(column, mean, reference_data):
     )
 
 
+def test_the_published_game_of_3000_unequal_clients(reference_data):
+    terms = np.loadtxt(reference_data / "game-3000-clients.csv", delimiter=",", skiprows=1)
+    game = Game(*terms.T)
+    assert game.thresholds == pytest.approx((2.003318, 2.885785, 4.790155), abs=1e-6)
+    for reward, *efforts in np.loadtxt(
+        reference_data / "game-3000-equilibria.csv", delimiter=","
+    ).T:
+        # Just below the jump, the authors' best responses had not yet converged.
+        assert game.solve(reward).efforts == pytest.approx(
+            efforts, abs=0.02 if reward == 2.88 else 6e-6
+        )
+
+
 @given(games(), REWARDS)
 def test_no_client_gains_by_any_deviation(game, reward):
     for factor in (reward, *game.thresholds):

@@ -33,6 +33,17 @@ def test_fractional_efforts_by_round_become_steps_and_the_cohort_is_paid(run):
     assert result.summary["payment"] == pytest.approx(sum(payments))
 
 
+def test_whole_epochs_round_the_work_up_and_leave_the_pay(run):
+    Path("terms.csv").write_text("cost,min_effort,max_effort\n1,1,1\n1,1.25,1.25")
+    keys = {"incentive": {"path": "terms.csv", "reward": 2, "whole_epochs": True}, "rounds": 1}
+    keys |= {"client.batch_size": 1, "server.log_clients": True}
+    (row,) = run(
+        QUADRATIC | keys, model=Point(), data=quadratics([1.0, 2.0], sizes=[4, 12])
+    ).metrics
+    assert row["clients"]["local_steps"] == [4, 24]
+    assert row["payment"] == pytest.approx(2 * 1.1875 * 2.25)
+
+
 def test_the_command_solves_the_game_that_the_run_plays(run):
     row = run(SKEWED | {"client.batch_size": 1}).metrics[0]
     arguments = ["game", "run-0/scenario.toml", "--json"]

@@ -47,6 +47,7 @@ from fedsim.models import (
     hardmax,
     neural_ode,
     point,
+    recurrent,
     resnet,
     transformer,
 )
@@ -217,6 +218,7 @@ MODEL = Family(
         "resnet": resnet.ResNet,
         "neural-ode": neural_ode.NeuralOde,
         "flow": flow.Flow,
+        "lstm": recurrent.Lstm,
         "transformer": transformer.Transformer,
         "hardmax-transformer": hardmax.HardmaxTransformer,
         "simultaneous-control": controls.SimultaneousControl,

@@ -128,12 +128,18 @@ def test_adam_has_a_default_rate_of_its_own(run):
 
 
 MARKS = {"resnet18-cifar": pytest.mark.vision, "lora-imdb": pytest.mark.slow}
+MARKS |= dict.fromkeys(("shakespeare", "insa-mnist-cnn"), pytest.mark.slow)
+REFERENCE_DATA = {
+    "flamby-heart": "heart-disease",
+    "flamby-tcga": "tcga-brca",
+    "shakespeare": "shakespeare.csv.gz",
+}
 
 
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=MARKS.get(name, ())) for name in bundled_scenarios()]
 )
-def test_every_bundled_scenario_runs_shortened(name, run, tmp_path):
+def test_every_bundled_scenario_runs_shortened(name, run, tmp_path, request):
     document = load(name).document
     data, keys = (
         document["data"]["name"],
@@ -144,6 +150,9 @@ def test_every_bundled_scenario_runs_shortened(name, run, tmp_path):
         keys |= {"data.path": "reviews.csv", "data.length": 8, "data.train_size": None}
     if name == "lora-imdb":
         keys |= {"model.name": save_tiny("gpt2")}
+    if name in REFERENCE_DATA:
+        keys["data.path"] = str(request.getfixturevalue("reference_data") / REFERENCE_DATA[name])
+        keys |= {"data.test_size": 20}
     if name == "segmentation":
         keys |= {"data.train_size": 40, "data.test_size": 10}
     if data in ("mnist", "fashion-mnist", "cifar10"):
@@ -154,7 +163,7 @@ def test_every_bundled_scenario_runs_shortened(name, run, tmp_path):
         keys |= {"partition.counts": [[1] * 10] * 2}
     if data == "synthetic":
         keys |= {"data.samples": 60, "data.features": 8}
-    if "clients_per_round" in document["server"] and data != "digits":
+    if "clients_per_round" in document["server"] and data != "digits" and name != "shakespeare":
         keys |= {"partition.clients": 4, "server.clients_per_round": 2}
     assert run(keys, name).summary["status"] == "completed"
 
