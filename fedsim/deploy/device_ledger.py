@@ -6,6 +6,7 @@ from bisect import bisect_right
 from collections import Counter
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -53,9 +54,12 @@ def epsilon_of(rounds: Counter[RoundCost], unit: str, delta: float) -> float:
 class DeviceLedger:
     def __init__(self, state: Path) -> None:
         self._path, self._rounds = state / "ledger.jsonl", Counter[RoundCost]()
+        self.last_rounds: dict[str, int] = {}
+        """For each run, the last that was charged."""
         with whole_lines(self._path) as lines:
             try:
-                self._rounds.update(RoundCost(**json.loads(line)["cost"]) for line in lines)
+                for line in lines:
+                    self._count(json.loads(line))
             except (ValueError, TypeError, KeyError) as error:
                 raise InputError(f"{self._path} is damaged. Restore it from a copy.") from error
 
@@ -92,5 +96,9 @@ class DeviceLedger:
         """Every attempt is charged, since each has new noise. Without noise, one line says all."""
         self.require_room(terms, cost)
         if cost.noise or cost not in self._rounds:
-            append_entry(self._path, {"run": run, "round": round, "cost": asdict(cost)})
-            self._rounds[cost] += 1
+            append_entry(self._path, entry := {"run": run, "round": round, "cost": asdict(cost)})
+            self._count(entry)
+
+    def _count(self, entry: dict[str, Any]) -> None:
+        self._rounds[RoundCost(**entry["cost"])] += 1
+        self.last_rounds[entry["run"]] = entry["round"]

@@ -52,7 +52,7 @@ class DeviceState:
             f"resting until {self.resting_until}" if self.resting_until else self.presence,
             is_served and f"heard {ago(self.heard)}",
             self.version,
-            has_budget and f"epsilon {self.epsilon:.3g} of {self.max_epsilon:g}",
+            has_budget and f"epsilon {self.epsilon:.4g} of {self.max_epsilon:g}",
             self.problem,
         )
         return "; ".join(part for part in parts if part)

@@ -105,13 +105,14 @@ class Participation:
 
     def mention_terms(self, ledger: DeviceLedger) -> None:
         terms, most = self.terms, self.settings.max_epsilon
+        to_come = max(0, terms.rounds - ledger.last_rounds.get(terms.run, 0))
         client = terms.client.model_dump(mode="json", exclude_defaults=True)
         stated = [
             f"app {self.app.digest[:12]}",
             f"{terms.rounds:,} rounds on {self.size:,} samples",
             f"[client] {client or 'at its defaults'}",
             "secure aggregation" if terms.secure_aggregation else "the server sees its update",
-            self._describe_noise(ledger),
+            self._describe_noise(ledger, to_come),
             *(["it sends metrics without noise"] if self.app.evaluates else []),
             *([f"recorded in {len(self.recorded_rounds)} rounds"] if self.recorded_rounds else []),
         ]
@@ -121,18 +122,18 @@ class Participation:
             self.clients[0],
             "; ".join(stated),
         )
-        if 0 < (left := ledger.rounds_left(self.settings, self.cost, terms.rounds)) < terms.rounds:
-            notice = f"max_epsilon = {most:g} leaves it {left:,} of the {terms.rounds:,} rounds"
+        if 0 < (left := ledger.rounds_left(self.settings, self.cost, to_come)) < to_come:
+            notice = f"max_epsilon = {most:g} leaves it {left:,} of the {to_come:,} rounds to come"
             logger.warning("%s.", notice, extra={FOR_THE_SERVER: notice})
 
-    def _describe_noise(self, ledger: DeviceLedger) -> str:
+    def _describe_noise(self, ledger: DeviceLedger, rounds: int) -> str:
         if not self.cost.noise:
             return "it adds no noise"
         spent = ledger.epsilon(self.settings)
-        after = ledger.epsilon(self.settings, self.cost, self.terms.rounds)
+        after = ledger.epsilon(self.settings, self.cost, rounds)
         return (
-            f"noise for each {self.cost.unit}, which in all rounds would take its epsilon from "
-            f"{spent:.4g} to {after:.4g}"
+            f"noise for each {self.cost.unit}, which in the rounds to come would take its "
+            f"epsilon from {spent:.4g} to {after:.4g}"
         )
 
 

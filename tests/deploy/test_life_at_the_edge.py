@@ -128,7 +128,7 @@ def test_a_budget_holds_over_runs_and_restarts(site):
         assert until(lambda: site.status()["details"]["north"]["epsilon"]) == pytest.approx(north)
         assert "needs noise on the client" in site.submit("plain", {})[0].stderr
         result, folder = site.submit("second", DP_SGD)
-    assert "leaves it 1 of the 3 rounds" in result.stderr
+    assert "leaves it 1 of the 3 rounds to come" in result.stderr
     assert "past its owner's max_epsilon" in result.stderr
     assert rounds_of(folder) == 1
     assert len((site.device("north") / "state/ledger.jsonl").read_text().splitlines()) == 4

@@ -7,7 +7,6 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from fedsim.core.errors import InputError, abridge
@@ -123,6 +122,8 @@ def read_targets(
 
 def _are_tags(splits: Splits, columns: Columns, lengths: NDArray[np.int64]) -> bool:
     """Whether the lists have a label for each word or token, and not any number for the whole."""
+    import pyarrow.compute as pc  # 35 MB, which other data does without
+
     feature = splits["train"].features[columns.input]
     if not is_list(feature):
         return False

@@ -67,7 +67,13 @@ class DeviceBundle:
 
     def token(self) -> str | None:
         path = self.folder / TOKEN
-        return read_text(path).strip() if path.exists() else None
+        if not path.exists():
+            return None
+        if not re.fullmatch(r"[\w.-]+", token := read_text(path).strip(), re.ASCII):
+            raise InputError(
+                f"{path} is damaged. Put in it just what `fedsim deploy token` prints."
+            )
+        return token
 
     def trusted(self) -> list[str]:
         """The digests, oldest first."""
