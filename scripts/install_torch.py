@@ -3,8 +3,11 @@
 On Linux the ordinary package index has only the CUDA build, which is several gigabytes larger. With
 an NVIDIA GPU, on another system, or where no CPU build can be had, this installs nothing, and pip
 takes the ordinary build together with fedsim. PyTorch's version is that of constraints.txt.
+
+An image is built for another machine than this one, and so names its build with --build.
 """
 
+import argparse
 import os
 import re
 import shutil
@@ -38,15 +41,26 @@ def install_cpu_build(requirement: str) -> bool:
 
 
 def main() -> None:
-    if sys.platform != "linux" or find_spec("torch") or has_nvidia_gpu():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--build", choices=["cpu", "cuda"], help="default: as suits this machine")
+    build = parser.parse_args().build
+    if build == "cuda" or sys.platform != "linux":
         return
+    if build is None:
+        if find_spec("torch") or has_nvidia_gpu():
+            return
+        print("There is no NVIDIA GPU, so PyTorch's CPU build will do.", flush=True)
     constraints = (Path(__file__).parents[1] / "constraints.txt").read_text()
     (requirement,) = re.findall(r"(?m)^torch==\S+", constraints)
-    print("There is no NVIDIA GPU, so PyTorch's CPU build will do.", flush=True)
-    if not install_cpu_build(requirement):
-        print(
-            "No CPU build can be had. The CUDA build works too, but takes about 5 GB.", flush=True
+    if install_cpu_build(requirement):
+        return
+    if build == "cpu":
+        sys.exit(
+            f"No CPU build of {requirement} can be had, from pip's sources or PyTorch's own index. "
+            "Name an index that has one with --build-arg TORCH_INDEX=URL, or take the CUDA build, "
+            "which is gigabytes larger, with --build-arg TORCH=cuda."
         )
+    print("No CPU build can be had. The CUDA build works too, but takes about 5 GB.", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,8 @@
-"""Compose files: for the server, for each device, and for all of them on one machine."""
+"""Compose files: for the server, for each device, and for all of them on one machine.
+
+Compose does not start a service that reserves a GPU where there is none. So beside each
+compose.yaml lies a compose.cuda.yaml, which extends it with the CUDA images and the GPUs.
+"""
 
 import os
 from collections.abc import Iterable
@@ -11,11 +15,7 @@ from fedsim.deploy.addresses import Address
 
 FLEET_HOST = "server"
 _FIRST_USER = "1000:1000"
-# Compose does not start a service that reserves a GPU where there is none.
-_FOR_A_GPU = """\
-    # To train on an NVIDIA GPU, uncomment the next line.
-    # deploy: {resources: {reservations: {devices: [{driver: nvidia, capabilities: [gpu]}]}}}
-"""
+_CPU_FILE, _CUDA_FILE = "compose.yaml", "compose.cuda.yaml"
 
 
 def write_server(folder: Path, address: Address) -> None:
@@ -25,7 +25,7 @@ def write_server(folder: Path, address: Address) -> None:
 
 
 def write_device(folder: Path, name: str) -> None:
-    _write(folder, f"fedsim-{name}", {"device": _device(".")}, _FOR_A_GPU)
+    _write(folder, f"fedsim-{name}", {"device": _device(".")})
 
 
 def write_fleet(folder: Path, address: Address, names: Iterable[str]) -> None:
@@ -36,7 +36,7 @@ def write_fleet(folder: Path, address: Address, names: Iterable[str]) -> None:
 
 
 def _server(bundle: str) -> dict[str, Any]:
-    return _service("${FEDSIM_SERVER_IMAGE:-fedsim-server}") | {"volumes": [f"{bundle}:/bundle"]}
+    return _service("server") | {"volumes": [f"{bundle}:/bundle"]}
 
 
 def _device(bundle: str) -> dict[str, Any]:
@@ -45,16 +45,17 @@ def _device(bundle: str) -> dict[str, Any]:
         f"{bundle}/data:/bundle/data:ro",
         f"{bundle}/state:/bundle/state",
     ]
-    return _service("${FEDSIM_DEVICE_IMAGE:-fedsim-device}") | {"volumes": volumes}
+    return _service("device") | {"volumes": volumes}
 
 
-def _service(image: str) -> dict[str, Any]:
+def _service(role: str) -> dict[str, Any]:
     """It runs as the owner of the bundle, whose key nobody else may read; but never as root."""
     user = f"{os.getuid()}:{os.getgid()}" if os.getuid() else _FIRST_USER
     return {
-        "image": image,
+        "image": f"${{FEDSIM_{role.upper()}_IMAGE:-fedsim-{role}}}",
         "user": f"${{FEDSIM_USER:-{user}}}",
         "init": True,
+        # "on-failure" would not survive a reboot. The image keeps a revoked device stopped.
         "restart": "unless-stopped",
         "stop_grace_period": "30s",
         "logging": {"driver": "json-file", "options": {"max-size": "1m", "max-file": "3"}},
@@ -65,6 +66,17 @@ def _service(image: str) -> dict[str, Any]:
     }
 
 
-def _write(folder: Path, name: str, services: dict[str, Any], ending: str = "") -> None:
-    document = {"name": name, "services": services}
-    (folder / "compose.yaml").write_text(yaml.safe_dump(document, sort_keys=False) + ending)
+def _with_cuda(name: str, service: dict[str, Any]) -> dict[str, Any]:
+    gpus = {"driver": "nvidia", "count": "all", "capabilities": ["gpu"]}
+    return {
+        "extends": {"file": _CPU_FILE, "service": name},
+        "image": service["image"].removesuffix("}") + ":cuda}",  # a tag for the variable's default
+        "deploy": {"resources": {"reservations": {"devices": [gpus]}}},
+    }
+
+
+def _write(folder: Path, project: str, services: dict[str, Any]) -> None:
+    with_cuda = {name: _with_cuda(name, service) for name, service in services.items()}
+    for file, listed in ((_CPU_FILE, services), (_CUDA_FILE, with_cuda)):
+        document = {"name": project, "services": listed}
+        (folder / file).write_text(yaml.safe_dump(document, sort_keys=False))
