@@ -85,4 +85,4 @@ images:
 	docker/build.sh $(ARGS)
 
 try-images: install
-	PATH=$(abspath $(BIN)):$$PATH docker/try.sh
+	$(BIN)/pytest -m slow tests/images

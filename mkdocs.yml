@@ -69,6 +69,7 @@ nav:
       - how-to/secure-aggregation.md
   - How to deploy:
       - how-to/deployment.md
+      - how-to/images.md
       - how-to/operating.md
       - how-to/server-without-data.md
   - Explanation:

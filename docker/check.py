@@ -1,13 +1,13 @@
-"""Fails an image's build unless the trimmed libraries import, and compiled kernels train.
+"""Fails an image's build unless compiled kernels train, and the trimmed libraries import.
 
-The bytecode that this leaves is all that the image has. Containers are read-only, and would
-otherwise compile PyTorch's modules at each start; bytecode for every module would add much more.
+It also writes the bytecode of the modules that every start needs, since a container is read-only
+and would compile them each time. Bytecode for all modules would be a tenth of the image.
 """
 
 import ast
+import pkgutil
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator
 from importlib import import_module
 from importlib.util import find_spec
@@ -23,18 +23,26 @@ def imported_modules(file: Path) -> Iterator[str]:
             yield node.module
 
 
-def main() -> None:
-    files = Path(find_spec("fedsim").origin).parent.rglob("*.py")
-    for module in sorted({module for file in files for module in imported_modules(file)}):
+def import_everything(package: Path) -> None:
+    modules = {module for file in package.rglob("*.py") for module in imported_modules(file)}
+    for module in sorted(modules):
         try:
             import_module(module)
         except ModuleNotFoundError as error:
             # A whole package is absent by choice, as an extra is. tests/images checks the choice.
             if "." in error.name:
                 raise
-    with tempfile.TemporaryDirectory() as folder:
-        run = "run", "demo", "--set=rounds=1", "--set=runtime.backend=compiled"
-        subprocess.run([sys.executable, "-m", "fedsim", *run], cwd=folder, check=True)
+
+
+def main() -> None:
+    # A dry run trains with the kernels, and compares them with plain PyTorch.
+    trial = "run", "demo", "--dry-run", "--set=runtime.backend=compiled"
+    subprocess.run([sys.executable, "-m", "fedsim", *trial], check=True, cwd="/")
+    package = Path(find_spec("fedsim").origin).parent
+    for module in pkgutil.iter_modules([package / "deploy"], "fedsim.deploy."):
+        import_module(module.name)
+    sys.dont_write_bytecode = True
+    import_everything(package)
 
 
 if __name__ == "__main__":

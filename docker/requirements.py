@@ -1,21 +1,23 @@
-"""Prints the dependencies that the images need."""
+"""`python requirements.py device|server` prints the dependencies that this image needs."""
 
 import re
+import sys
 import tomllib
 from pathlib import Path
 
-# Only the attacks and a notebook's tables import these. A device does as much as a server: it
-# accounts for its privacy, selects and summarises its data, and computes metrics.
-_UNUSED = frozenset({"optuna", "pandas", "scikit-image"})
-LEFT_OUT = {"server": _UNUSED, "device": _UNUSED}
+FOR_ATTACKS_AND_NOTEBOOKS = {"optuna", "pandas", "scikit-image"}
+# A device draws nothing, but otherwise does what a server does: it accounts for privacy, selects
+# and summarises data, and computes metrics. tests/images compares this with fedsim's imports.
+LEFT_OUT = {
+    "server": FOR_ATTACKS_AND_NOTEBOOKS,
+    "device": FOR_ATTACKS_AND_NOTEBOOKS | {"matplotlib"},
+}
 
 
-def requirements(project: Path) -> list[str]:
-    """One environment serves both images, so it lacks only what both leave out."""
-    left_out = frozenset.intersection(*LEFT_OUT.values())
+def requirements(project: Path, role: str) -> list[str]:
     lines = tomllib.loads(project.read_text())["project"]["dependencies"]
-    return [line for line in lines if re.split(r"[^\w.-]", line)[0] not in left_out]
+    return [line for line in lines if re.split(r"[^\w.-]", line)[0] not in LEFT_OUT[role]]
 
 
 if __name__ == "__main__":
-    print(*requirements(Path("pyproject.toml")), sep="\n")
+    print(*requirements(Path("pyproject.toml"), sys.argv[1]), sep="\n")

@@ -17,6 +17,7 @@ _UNUSED = (
     "torch/lib/*_test.so",
     "torch/share",
     "torch/test",
+    "pyarrow/src",
     "pyarrow/*flight*",  # a protocol for remote calls
     # Cloud storage. pyarrow.fs does without the file systems that fail to import.
     "pyarrow/libarrow_azure.*",

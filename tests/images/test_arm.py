@@ -44,7 +44,7 @@ def environment(is_offline):
         pytest.skip("needs x86, micromamba, and Debian's qemu-user-static")
     listed = runpy.run_path(REPOSITORY / "docker/requirements.py")["requirements"]
     constraints = (REPOSITORY / "constraints.txt").read_text()
-    requirements = "\n".join([*listed(REPOSITORY / "pyproject.toml"), constraints])
+    requirements = "\n".join([*listed(REPOSITORY / "pyproject.toml", "server"), constraints])
     installed = ENVIRONMENT / "installed.txt"
     if not installed.exists() or installed.read_text() != requirements:
         if is_offline:

@@ -181,5 +181,5 @@ def test_a_device_summarises_texts_and_deep_images(images):
 )
 def test_the_trimmed_libraries_compute_what_the_whole_ones_do(images, run, keys):
     keys = keys | {"rounds": 2}
-    images["device"].run_here("fedsim", "run", "demo", *sets(keys), "--out=inside")
+    images["server"].run_here("fedsim", "run", "demo", *sets(keys), "--out=inside")
     assert_agree("inside", run(keys, "demo").folder)

@@ -21,6 +21,14 @@ UNREACHED = {
     "fedsim/experiments/serving/standalone.py": "transformers",  # in an exported script
     "fedsim/runtimes/ray/": "ray",
 }
+# Only a server reaches these, when it draws.
+DRAWING = (
+    "fedsim/core/figures.py",
+    "fedsim/core/styled_figure.py",
+    "fedsim/experiments/pictures/",
+    "fedsim/experiments/reports/",
+    "fedsim/models/pictures/",
+)
 
 
 def installed_with(lines):
@@ -37,10 +45,12 @@ def installed_with(lines):
     return {name for name, *_ in found}
 
 
-def test_the_images_hold_whatever_fedsim_imports_outside_its_attacks():
+@pytest.mark.parametrize("role", ["server", "device"])
+def test_an_image_holds_whatever_fedsim_imports_outside_its_attacks(role):
+    unreached = UNREACHED | (dict.fromkeys(DRAWING, "matplotlib") if role == "device" else {})
     requirements = runpy.run_path(DOCKER / "requirements.py")["requirements"]
     imported_modules = runpy.run_path(DOCKER / "check.py")["imported_modules"]
-    installed = installed_with(requirements(REPOSITORY / "pyproject.toml"))
+    installed = installed_with(requirements(REPOSITORY / "pyproject.toml", role))
     available = {"fedsim", *sys.stdlib_module_names} | {
         module
         for module, sources in packages_distributions().items()
@@ -51,7 +61,7 @@ def test_the_images_hold_whatever_fedsim_imports_outside_its_attacks():
         for file in (REPOSITORY / folder).rglob("*.py"):
             name = file.relative_to(REPOSITORY).as_posix()
             needed = {module.partition(".")[0] for module in imported_modules(file)}
-            needed -= {module for place, module in UNREACHED.items() if name.startswith(place)}
+            needed -= {module for place, module in unreached.items() if name.startswith(place)}
             # A package may also be read as files, as the digits are.
             read = set(re.findall(r'distribution\("([\w-]+)"\)', file.read_text()))
             missing |= {(name, package) for package in (needed - available) | (read - installed)}
