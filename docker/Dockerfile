@@ -59,6 +59,8 @@ FROM base AS runtime
 RUN useradd --non-unique --uid 1000 --home-dir /tmp fedsim && install -d -o 1000 /bundle/data /bundle/state
 COPY docker/entrypoint.sh /usr/local/bin/
 ENV HOME=/tmp USER=fedsim PYTHONUNBUFFERED=1
+# fedsim's record of the code that its user has approved must outlast the container.
+ENV XDG_STATE_HOME=/bundle/state
 WORKDIR /bundle
 ENTRYPOINT ["sh", "/usr/local/bin/entrypoint.sh"]
 

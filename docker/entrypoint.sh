@@ -2,7 +2,7 @@
 #
 # The restart policies that bring a container back after a reboot also restart it after any exit. So
 # a revoked device's container does not exit: it idles without fedsim, and turns unhealthy.
-REVOKED=3
+TURNED_AWAY=3  # the device was revoked, or its token has expired
 
 [ "${1-}" = join ] || exec fedsim deploy "$@"
 
@@ -10,9 +10,9 @@ trap 'kill $!; wait $!; exit $?' INT TERM
 fedsim deploy "$@" &
 wait $!
 status=$?
-[ $status = $REVOKED ] || exit $status
+[ $status = $TURNED_AWAY ] || exit $status
 
-echo "This device was revoked, and stays stopped. Remove it with: docker compose down" >&2
-trap 'kill $!; exit $REVOKED' INT TERM
+echo "This device stays stopped. With a new token, run: docker compose restart" >&2
+trap 'kill $!; exit $TURNED_AWAY' INT TERM
 sleep infinity &
 wait $!

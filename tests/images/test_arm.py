@@ -14,10 +14,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
-from deployments import NEEDS_NGINX
+from deployments import NEEDS_NGINX, free_port
 from support import COMMAND, REPOSITORY, assert_agree, invoke, sets
-
-from fedsim.runtimes.superlink.children import free_port
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("arm")]
 
@@ -52,7 +50,8 @@ def environment(is_offline):
         shutil.rmtree(ENVIRONMENT, ignore_errors=True)
         conda = ["micromamba", "create", "--quiet", "--yes", f"--prefix={ENVIRONMENT}"]
         conda += ["--platform=linux-aarch64", "--override-channels", "--channel=conda-forge"]
-        subprocess.run([*conda, f"python={PYTHON}", f"sysroot_linux-aarch64=2.{GLIBC}"], check=True)
+        conda += [f"python={PYTHON}", "libstdcxx", f"sysroot_linux-aarch64=2.{GLIBC}"]
+        subprocess.run(conda, check=True)
         (wanted := ENVIRONMENT / "wanted.txt").write_text(requirements)
         tags = ["manylinux2014", *(f"manylinux_2_{minor}" for minor in range(17, GLIBC + 1))]
         options = [f"--platform={tag}_aarch64" for tag in tags]
@@ -86,6 +85,7 @@ def fedsim_on(environment, fedsim_alone, tmp_path_factory):
         describe_processors(root, identity, features)
         emulator = ["qemu-aarch64-static", "-L", root, "-cpu", processor]
         variables = ["-E", f"PYTHONPATH={fedsim_alone}", "-U", "PYTHONDONTWRITEBYTECODE"]
+        variables += ["-E", f"LD_LIBRARY_PATH={environment}/lib"]  # wheels expect a libstdc++
         return [*emulator, *variables, environment / f"bin/python{PYTHON}", "-m", "fedsim"]
 
     return command
@@ -111,14 +111,13 @@ def describe_processors(root, identity, features):
         (registers / "midr_el1").write_text(f"{identity:#018x}\n")
 
 
-@pytest.mark.parametrize("board", BOARDS)
 @pytest.mark.parametrize(
-    "keys",
-    [{"runtime.backend": "compiled"}, {"runtime.backend": "loop", "model.name": "cnn"}],
-    ids=lambda keys: keys["runtime.backend"],
+    ("board", "model", "backend"),
+    [("pi-4", "mlp", "compiled"), ("pi-4", "cnn", "loop"), ("pi-5", "cnn", "compiled")],
 )
-def test_a_simulation_gives_the_model_of_plain_pytorch_on_x86(fedsim_on, run, board, keys):
-    keys = keys | {"rounds": 2, "strategy.name": "fedavg", "client.epochs": 1}
+def test_a_simulation_gives_the_model_of_the_loop_on_x86(fedsim_on, run, board, model, backend):
+    keys = {"rounds": 2, "strategy.name": "fedavg", "client.epochs": 1}
+    keys |= {"model.name": model, "runtime.backend": backend}
     subprocess.run([*fedsim_on(board), "run", "demo", *sets(keys), "--out=arm"], check=True)
     assert_agree("arm", run(keys | {"runtime.backend": "loop"}, "demo").folder, 1e-6)
 

@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 import imagecodecs
@@ -14,21 +15,27 @@ import pyarrow.csv
 import pyarrow.parquet
 import pytest
 import yaml
-from deployments import until
+from deployments import free_port, until
 from support import REPOSITORY, assert_agree, blobs, invoke, sets, write_reviews
-
-from fedsim.runtimes.superlink.children import free_port
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("images")]
 
 USER = "1000:1000"  # of the bundles that root writes
+SERVER, DEVICES = Path("out/server"), [Path("out/devices/a"), Path("out/devices/b")]
 HOSPITALS = """
 rounds = 3
 data = { name = "table", path = "patients.parquet", target = "ill" }
-model = { metrics = ["auc"] }
+model = { name = "network.py:Network", metrics = ["auc"] }
 client = { batch_size = 50, lr = 0.5 }
 server = { secure_aggregation = true }
 privacy = { unit = "sample", noise_multiplier = 1.0 }
+"""
+NETWORK = """
+from torch import nn
+
+class Network(nn.Linear):
+    def __init__(self):
+        super().__init__(5, 2)
 """
 
 
@@ -37,7 +44,8 @@ def buildah(*arguments):
 
 
 class Image:
-    def __init__(self, role):
+    def __init__(self, role, temporary):
+        self.temporary = temporary
         name = f"localhost/fedsim-{role}:test"
         self.settings = json.loads(buildah("inspect", "--type=image", name))["Docker"]["config"]
         self.container = buildah("from", "--pull-never", name)
@@ -46,6 +54,9 @@ class Image:
             buildah("config", f"--volume={volume}-", self.container)
 
     def command(self, volumes, *arguments):
+        """Each has an empty /tmp, as a container has at every start."""
+        (scratch := self.temporary.mktemp("container")).chmod(0o1777)
+        volumes = [*volumes, f"{scratch}:/tmp"]
         options = ["--isolation=chroot", "--cap-drop=ALL", *(f"--volume={v}" for v in volumes)]
         return ["buildah", "run", *options, self.container, "--", *map(str, arguments)]
 
@@ -61,13 +72,16 @@ class Image:
 
     @contextmanager
     def serving(self, bundle, *more):
-        """The image's own command, on this machine's network."""
-        command = *self.settings["Entrypoint"], *self.settings["Cmd"], *more
-        with subprocess.Popen(self.command(volumes_of(bundle), *command)) as process:
+        """The image's own command, on this machine's network. It logs to NAME.log."""
+        arguments = *self.settings["Entrypoint"], *self.settings["Cmd"], *more
+        command, log = self.command(volumes_of(bundle), *arguments), Path(f"{bundle.name}.log")
+        with log.open("w") as output, subprocess.Popen(command, stderr=output) as process:
             try:
                 yield
+                assert process.poll() is None
             finally:
                 process.terminate()
+                print(log.read_text())
 
     def is_healthy(self, bundle):
         _, check = self.settings["Healthcheck"]["Test"]
@@ -81,14 +95,14 @@ def volumes_of(bundle):
 
 
 @pytest.fixture(scope="module")
-def images(is_offline):
+def images(is_offline, tmp_path_factory):
     if os.getuid() or not (shutil.which("buildah") and shutil.which("debootstrap")):
         pytest.skip("building the images needs root, buildah and debootstrap")
     build = subprocess.run([REPOSITORY / "docker/build.sh"], env=os.environ | {"TAG": "test"})
     if build.returncode and is_offline:
         pytest.skip("the images' packages need a network: run `make images` with one first")
     build.check_returncode()
-    built = {role: Image(role) for role in ("server", "device")}
+    built = {role: Image(role, tmp_path_factory) for role in ("server", "device")}
     yield built
     buildah("rm", *(image.container for image in built.values()))
 
@@ -99,19 +113,18 @@ def initialise(scenario, *options):
     assert result.exit_code == 0, result.stderr
 
 
-def train(images):
-    """Starts the bundles in out/, submits their scenario, and returns the run's folder."""
-    server, devices = Path("out/server"), sorted(Path("out/devices").iterdir())
+@contextmanager
+def fleet(images):
+    """Starts the bundles in out/. Yields a way to run `fedsim deploy` on the server."""
     subprocess.run(["chown", "-R", USER, "out"], check=True)
     with ExitStack() as stack:
-        stack.enter_context(images["server"].serving(server, "--listen=127.0.0.1"))
-        until(lambda: images["server"].is_healthy(server))
-        assert not images["device"].is_healthy(devices[0])
-        for device in devices:
+        stack.enter_context(images["server"].serving(SERVER, "--listen=127.0.0.1"))
+        until(lambda: images["server"].is_healthy(SERVER))
+        assert not images["device"].is_healthy(DEVICES[0])
+        for device in DEVICES:
             stack.enter_context(images["device"].serving(device))
-        until(lambda: all(map(images["device"].is_healthy, devices)))
-        images["server"].run(volumes_of(server), "fedsim", "deploy", "submit", ".", "--name=job")
-    return server / "runs/job"
+        until(lambda: all(map(images["device"].is_healthy, DEVICES)))
+        yield partial(images["server"].run, volumes_of(SERVER), "fedsim", "deploy")
 
 
 @pytest.mark.parametrize("role", ["server", "device"])
@@ -125,10 +138,28 @@ def test_the_device_image_is_under_1300_megabytes(images):
     assert int(subprocess.check_output(["du", "--summarize", "--bytes", root]).split()[0]) < 1.3e9
 
 
-def test_containers_train_the_demo_as_the_simulation_does(images, run):
+def test_containers_train_the_demo_as_simulated_and_a_revoked_one_stays_stopped(images, run):
     keys = {"rounds": 3, "partition.clients": 2}
     initialise("demo", *sets(keys))
-    assert_agree(train(images), run(keys, "demo").folder)
+    with fleet(images) as deploy:
+        deploy("submit", ".", "--name=job")
+        deploy("revoke", ".", "b")
+        until(lambda: "stays stopped" in Path("b.log").read_text())
+    assert_agree(SERVER / "runs/job", run(keys, "demo").folder)
+
+
+def test_an_owner_approves_an_app_from_a_container(images):
+    initialise("demo", "--set=rounds=1")
+    with fleet(images) as deploy:
+        deploy("submit", ".", "--name=job", "--set=strategy.name=fedavg", "--detach")
+        until((SERVER / "runs/job/error.txt").exists)
+        for device in DEVICES:
+            volumes = [*volumes_of(device), f"{device.resolve()}:/owner"]
+            changes = images["device"].run(
+                volumes, "fedsim", "deploy", "approve", "/owner", "--yes"
+            )
+            assert "fedavg" in changes
+        assert "completed" in deploy("resume", "runs/job")
 
 
 def test_containers_train_privately_on_parquet_files_and_a_device_predicts(images):
@@ -137,18 +168,26 @@ def test_containers_train_privately_on_parquet_files_and_a_device_predicts(image
     table = pyarrow.table(columns | {"ill": [("no", "yes")[label] for label in labels]})
     pyarrow.parquet.write_table(table[:300], "patients.parquet")
     Path("study.toml").write_text(HOSPITALS)
+    Path("network.py").write_text(NETWORK)
     initialise("study.toml")
     pyarrow.parquet.write_table(table[300:600], "out/devices/a/data/patients.parquet")
     pyarrow.parquet.write_table(table[600:], "out/devices/b/data/patients.parquet")
-    folder = train(images)
+    with fleet(images) as deploy:
+        deploy("submit", ".", "--name=job")
+        until((DEVICES[0] / "state/models/job").exists)
+    folder = SERVER / "runs/job"
     summary = json.loads((folder / "summary.json").read_text())
     assert summary["test_auc"] > 0.9
     assert summary["epsilon"] > 0
 
-    pyarrow.csv.write_csv(table[:20].drop("ill"), "new.csv")
-    predicted = images["device"].run_here("fedsim", "predict", folder, "new.csv")
+    new = "data/new.csv"
+    pyarrow.csv.write_csv(table[:20].drop("ill"), DEVICES[0] / new)
+    predict = "fedsim", "predict", "state/models/job", new
+    predicted = images["device"].run(volumes_of(DEVICES[0]), *predict)
     pattern = r"(?m)^(?:.*,)?(yes|no),"
-    expected = re.findall(pattern, invoke("predict", folder, "new.csv").stdout)
+    expected = re.findall(
+        pattern, invoke("predict", folder, DEVICES[0] / new, "--trust-code").stdout
+    )
     assert len(expected) == 20
     assert re.findall(pattern, predicted) == expected
 

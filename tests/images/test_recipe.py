@@ -136,7 +136,7 @@ class TestEntrypoint:
 
     def test_a_revoked_device_gives_docker_no_exit_to_restart(self, start):
         process = start("exit 3", "join", "/bundle")
-        assert "revoked, and stays stopped" in process.stdout.readline()
+        assert "stays stopped" in process.stdout.readline()
         with pytest.raises(subprocess.TimeoutExpired):
             process.wait(0.2)
         process.terminate()
