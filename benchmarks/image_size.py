@@ -1,8 +1,6 @@
 """The size of the images that `make images` built, and of a device's largest packages."""
 
-import json
 import subprocess
-import tempfile
 from collections import Counter
 from pathlib import Path
 
@@ -11,14 +9,6 @@ from timing import header, row
 
 def buildah(*arguments):
     return subprocess.check_output(["buildah", *arguments], text=True).strip()
-
-
-def layer_gigabytes(image, *options):
-    """The sum of its layers, as a registry would get them."""
-    with tempfile.TemporaryDirectory() as folder:
-        buildah("push", "--quiet", *options, image, f"dir:{folder}")
-        layers = json.loads(Path(folder, "manifest.json").read_text())["layers"]
-    return sum(layer["size"] for layer in layers) / 1e9
 
 
 def package_bytes(image):
@@ -33,10 +23,10 @@ def package_bytes(image):
     return sizes
 
 
-header("Image", "GB", "GB compressed")
+header("Image", "Size, unpacked")
 for image in ("fedsim-device", "fedsim-server"):
-    unpacked = layer_gigabytes(image, "--disable-compression")
-    row(image, unpacked, layer_gigabytes(image, "--disable-compression=false"))
+    sizes = buildah("images", "--format={{.Size}}", f"{image}:latest")  # a line for each tag
+    row(image, sizes.splitlines()[0])
 header("A device's package", "MB")
 for package, size in package_bytes("fedsim-device").most_common(8):
     row(package, round(size / 1e6))
