@@ -5,13 +5,19 @@ import sys
 import tomllib
 from pathlib import Path
 
-FOR_ATTACKS_AND_SIMULATION = {"optuna", "pandas", "scikit-image", "scikit-learn"}
+FOR_ATTACKS_AND_NOTEBOOKS = {"optuna", "pandas", "scikit-image"}
+# A device draws nothing, but otherwise does what a server does: it accounts for privacy, selects
+# and summarises data, and computes metrics. tests/images compares this with fedsim's imports.
 LEFT_OUT = {
-    "server": FOR_ATTACKS_AND_SIMULATION,
-    "device": FOR_ATTACKS_AND_SIMULATION | {"dp-accounting", "matplotlib", "scipy", "torchdiffeq"},
+    "server": FOR_ATTACKS_AND_NOTEBOOKS,
+    "device": FOR_ATTACKS_AND_NOTEBOOKS | {"matplotlib"},
 }
 
+
+def requirements(project: Path, role: str) -> list[str]:
+    lines = tomllib.loads(project.read_text())["project"]["dependencies"]
+    return [line for line in lines if re.split(r"[^\w.-]", line)[0] not in LEFT_OUT[role]]
+
+
 if __name__ == "__main__":
-    for line in tomllib.loads(Path("pyproject.toml").read_text())["project"]["dependencies"]:
-        if re.split(r"[<>=]", line)[0] not in LEFT_OUT[sys.argv[1]]:
-            print(line)
+    print(*requirements(Path("pyproject.toml"), sys.argv[1]), sep="\n")
