@@ -23,6 +23,7 @@ class FedNova(Strategy):
 
         a_i = t_i                                          under plain SGD
         a_i = (t_i - m (1 - m^t_i) / (1 - m)) / (1 - m)    with momentum m
+        a_i = t_i + m times that                           with Nesterov's
         a_i = (1 - (1 - lr mu)^t_i) / (lr mu)              with the proximal term mu/2 |u - z|^2
 
     With p_i its share of the cohort's samples,
@@ -50,8 +51,11 @@ class FedNova(Strategy):
 
     def train(self, cohort: Cohort, z: Tensor) -> Update:
         delta = cohort.descend(z, Pull(z, self.mu) if self.mu else None) - z
-        t, m, shrink = cohort.steps.double(), cohort.settings.momentum, cohort.lr * self.mu
-        a = (1 - (1 - shrink) ** t) / shrink if shrink else gradient_weight(t, m)
+        t, local, shrink = cohort.steps.double(), cohort.settings, cohort.lr * self.mu
+        if shrink:
+            a = (1 - (1 - shrink) ** t) / shrink
+        else:
+            a = gradient_weight(t, local.momentum, local.nesterov)
         return Update(send={"direction": delta.div_(a.to(z)), "length": t if self.mu else a})
 
     def aggregate(self, server: Server, replies: Replies) -> Aggregate:

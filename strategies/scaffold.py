@@ -58,7 +58,8 @@ class Scaffold(Strategy):
         own, common = cohort.state["control"], cohort.received["control"]
         delta = cohort.descend(z, linear=common - own).sub_(z)
         if self.control != "gradient":
-            weight = gradient_weight(cohort.steps, cohort.settings.momentum)
+            local = cohort.settings
+            weight = gradient_weight(cohort.steps, local.momentum, local.nesterov)
             change = torch.addcdiv(-common, delta, weight * cohort.lr, value=-1)
             renewed = own.add_(change)
         else:

@@ -119,10 +119,12 @@ class Observation:
             descent = -self.update / self.clipping_factor - decay * self.start
             return descent / (self.settings.lr * self.steps)
         curvature, offset = self.affine()
-        moved = velocity = 0.0
+        settings, moved, velocity = self.settings, 0.0, 0.0
         for _ in range(self.steps):
-            velocity = self.settings.momentum * velocity + 1 + curvature * moved
-            moved -= self.settings.lr * velocity
+            slope = 1 + curvature * moved
+            velocity = settings.momentum * velocity + slope
+            direction = slope + settings.momentum * velocity if settings.nesterov else velocity
+            moved -= settings.lr * direction
         return self.update / moved - (curvature * self.start + offset)
 
     @property

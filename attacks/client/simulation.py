@@ -75,10 +75,12 @@ class ReplayedTraining:
         for step in range(self._steps):
             if moved:
                 weights = [w + d for w, d in zip(self._start, moved, strict=True)]
-            direction = self._direction(weights, *batches[step % len(batches)])
-            if velocity and settings.momentum:
-                direction = _plus(direction, velocity, settings.momentum)
-            velocity = direction
+            gradient = self._direction(weights, *batches[step % len(batches)])
+            has_momentum = velocity and settings.momentum
+            velocity = _plus(gradient, velocity, settings.momentum) if has_momentum else gradient
+            direction = (
+                _plus(gradient, velocity, settings.momentum) if settings.nesterov else velocity
+            )
             # The update is kept apart from the weights, in which it would lose its digits.
             moved = (
                 _plus(moved, direction, -settings.lr)
@@ -105,9 +107,11 @@ def trained_on(view: Observation, inputs: Tensor, targets: Tensor) -> Observatio
     """What the server would have seen, without a defence, if the client had held these samples."""
     settings, weights = view.settings, view.start.clone().requires_grad_()
     optimizer = (
-        torch.optim.SGD([weights], settings.lr, settings.momentum)
+        torch.optim.SGD([weights], settings.lr, settings.momentum, nesterov=settings.nesterov)
         if settings.optimizer == "sgd"
-        else torch.optim.AdamW([weights], settings.lr, weight_decay=settings.decoupled_decay)
+        else torch.optim.AdamW(
+            [weights], settings.lr, settings.betas, weight_decay=settings.decoupled_decay
+        )
     )
     curvature, offset = view.affine()
     batches = cycle(zip(inputs.split(view.batch_size), targets.split(view.batch_size), strict=True))

@@ -84,7 +84,8 @@ def _settings(view: Observation) -> str:
         told = ", ".join([samples, *(f"{name} = {value}" for name, value in given.items())])
         defaults = ", ".join(f"{name} = {value}" for name, value in assumed.items())
         return f"It was told of {told}. Nobody gave the other settings, so it assumes {defaults}."
-    extras = {"momentum": settings.momentum, "weight decay": settings.weight_decay}
+    momentum = "Nesterov momentum" if settings.nesterov else "momentum"
+    extras = {momentum: settings.momentum, "weight decay": settings.weight_decay}
     optimizer = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW"}[settings.optimizer]
     return (
         f"It knows the settings: {samples}{' in all' * (view.clients > 1)}, "

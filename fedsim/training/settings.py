@@ -1,7 +1,7 @@
 """The `[client]` section: how a client trains."""
 
 import math
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,10 +17,11 @@ from pydantic import (
 from fedsim.core.options import Options
 from fedsim.core.randomness import Integers
 
-ADAM_BETAS, ADAM_EPSILON = (0.9, 0.999), 1e-8
+ADAM_EPSILON = 1e-8
 CLIP_EPSILON = 1e-6  # as in torch.nn.utils.clip_grad_norm_
 _MOST_EPOCHS = 10**9
 _OPTIMIZER_DEFAULTS = {"adam": {"lr": 0.001}, "adamw": {"lr": 0.001, "weight_decay": 0.01}}
+_Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
 def whole_steps(epochs: NDArray[np.float64], per_epoch: Integers) -> Integers:
@@ -46,6 +47,10 @@ class ClientSettings(Options):
     """The learning rate in round 1. With Adam and AdamW the default is 0.001."""
     momentum: float = Field(0.0, ge=0, lt=1)
     """SGD's momentum."""
+    nesterov: bool = False
+    """Whether that momentum is Nesterov's."""
+    betas: tuple[_Beta, _Beta] = (0.9, 0.999)
+    """How slowly Adam's means of the gradient and of its square move."""
     weight_decay: NonNegativeFloat = 0.0
     """Adds weight_decay/2 |u|^2 to the client's loss. As in `torch.optim`, a parameter that gets
     no gradient in a step is not decayed in it. AdamW shrinks the weights instead, by default with
@@ -73,6 +78,8 @@ class ClientSettings(Options):
     def _momentum_is_for_sgd(self) -> Self:
         if self.momentum and self.optimizer != "sgd":
             raise ValueError('momentum is for optimizer = "sgd". Set client.momentum = 0')
+        if self.nesterov and not self.momentum:
+            raise ValueError("nesterov needs SGD with momentum. Set client.momentum = 0.9")
         return self
 
     @field_validator("epochs")
@@ -84,6 +91,7 @@ class ClientSettings(Options):
 
     def unused_options(self) -> dict[str, str]:
         unused = {"lr_decay_every": "client.lr_decay is 1"} if self.lr_decay == 1 else {}
+        unused |= {"betas": 'client.optimizer is "sgd"'} if self.optimizer == "sgd" else {}
         return unused | ({"epochs": "client.steps takes its place"} if self.steps else {})
 
     @property

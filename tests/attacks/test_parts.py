@@ -37,6 +37,7 @@ def case(run):
     [
         {},
         {"client.epochs": 3, "client.momentum": 0.5, "client.weight_decay": 0.1},
+        {"client.epochs": 3, "client.momentum": 0.5, "client.nesterov": True},
         {"client.epochs": 3, "client.clip_norm": 0.1, "strategy.name": "fedprox", "strategy.mu": 2},
         {"client.epochs": 3, "strategy.name": "fedadmm-insa"},
         {"client.epochs": 2, "strategy.name": "scaffold"},
@@ -68,8 +69,10 @@ def test_several_epochs_of_several_batches_are_matched_to_one_epochs_share(case)
     assert relative_squared(replay(*found.truth.tensors), replay.target) < 1e-4
 
 
-def test_the_mean_gradient_is_freed_of_momentum_decay_and_the_dual(case):
+@pytest.mark.parametrize("nesterov", [False, True])
+def test_the_mean_gradient_is_freed_of_momentum_decay_and_the_dual(nesterov, case):
     keys = {"strategy.name": "fedadmm", "strategy.penalty": 2e4, "client.lr": 1e-5}
+    keys |= {"client.nesterov": nesterov}
     found = case(
         keys | {"client.epochs": 5, "client.momentum": 0.5, "client.weight_decay": 1}, round=2
     )

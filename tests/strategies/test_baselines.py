@@ -126,3 +126,10 @@ def test_scaffolds_control_from_steps_with_momentum_is_a_weighted_mean_of_the_gr
     state = checkpoint(run(keys, model=Point(), data=quadratics([2])).folder)
     wanted = (2.71 * gradients[0] + 1.9 * gradients[1] + gradients[2]) / 5.61
     assert state["client/control"].item() == pytest.approx(wanted)
+
+
+def test_under_nesterov_momentum_scaffolds_control_is_a_gradient_that_hardly_changes(run):
+    keys = QUADRATIC | {"strategy.name": "scaffold", "client.epochs": 5, "client.lr": 1e-9}
+    keys |= {"client.momentum": 0.9, "client.nesterov": True}
+    state = checkpoint(run(keys, model=Point(), data=quadratics([2])).folder)
+    assert state["client/control"].item() == pytest.approx(-2)

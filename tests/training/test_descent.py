@@ -69,6 +69,11 @@ OPTIMISERS = [
     {"clip_norm": 0.3},
     {"optimizer": "adam", "lr": 0.01, "clip_norm": 1.0, "weight_decay": 0.01},
 ]
+VARIANTS = [
+    {"momentum": 0.8, "nesterov": True, "weight_decay": 0.05, "clip_norm": 1.0},
+    {"optimizer": "adam", "lr": 0.01, "betas": (0.5, 0.7)},
+    {"optimizer": "adam", "lr": 0.01, "betas": (0.0, 0.0)},
+]
 
 
 class Setting:
@@ -111,9 +116,11 @@ class Setting:
     def plain_loop(self, client, epochs, extra=lambda u: 0, tolerance=None):
         module, options = copy.deepcopy(self.module), self.options
         if options.optimizer == "adam":
-            optimiser = torch.optim.Adam(module.parameters(), options.lr)
+            optimiser = torch.optim.Adam(module.parameters(), options.lr, options.betas)
         else:
-            optimiser = torch.optim.SGD(module.parameters(), options.lr, options.momentum)
+            optimiser = torch.optim.SGD(
+                module.parameters(), options.lr, options.momentum, nesterov=options.nesterov
+            )
 
         def backward(inputs, targets):
             optimiser.zero_grad()
@@ -181,6 +188,16 @@ def test_a_cohort_trains_as_its_clients_would_alone(
                 training.layout.split_buffers(training.buffers), module.buffers(), strict=True
             ):
                 torch.testing.assert_close(buffer[client], value)
+
+
+@pytest.mark.parametrize("backend", EVERY)
+@pytest.mark.parametrize("options", VARIANTS)
+def test_nesterov_momentum_and_adams_betas_are_pytorchs(backend, options):
+    setting = Setting("dense", [7, 10], batch_size=3, **options)
+    result = Cohort(setting.training(backend, [0, 1], [2, 2]), {}, {}).descend(setting.start)
+    for client, found in enumerate(result):
+        wanted = parameters_to_vector(setting.plain_loop(client, 2)[0].parameters())
+        torch.testing.assert_close(found, wanted, rtol=1e-8, atol=1e-8)
 
 
 def test_each_epoch_is_a_fresh_shuffle_of_the_clients_own_samples():

@@ -177,9 +177,10 @@ class Compiler:
         limit = float(settings.clip_norm or 0)
         shared = *self._objective(), Field("norm"), limit, Field("minus_lr"), self.space.moments
         if settings.optimizer == "sgd":
-            step = optimizers.sgd(*shared, float(settings.momentum))
+            step = optimizers.sgd(*shared, float(settings.momentum), int(settings.nesterov))
         else:
-            step = optimizers.adam(*shared, float(settings.decoupled_decay), Field("step"))
+            decays = map(float, (settings.decoupled_decay, *settings.betas))
+            step = optimizers.adam(*shared, *decays, Field("step"))
         return [self._norm(), step] if limit else [step]
 
     def _load(self, settings: ClientSettings) -> list[KernelCall]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
-from fedsim.training.settings import ADAM_BETAS, ADAM_EPSILON, ClientSettings
+from fedsim.training.settings import ADAM_EPSILON, ClientSettings
 
 
 class Optimizer:
@@ -31,12 +31,14 @@ class Optimizer:
         gradients = [p.grad for p in reached if p.grad is not None]
         if self._settings.optimizer != "sgd":
             means, squares, steps = ([self._moments[p][k] for p in reached] for k in range(3))
-            first, second = ADAM_BETAS
+            first, second = self._settings.betas
             options = {"beta1": first, "beta2": second, "eps": ADAM_EPSILON, **self._options}
             options |= {"amsgrad": False, "decoupled_weight_decay": True}
             adam(reached, gradients, means, squares, [], steps, **options)
             return
         velocities = [self._velocities[p] for p in reached]
         options = {"momentum": self._settings.momentum, **self._options}
-        sgd(reached, gradients, velocities, dampening=0, nesterov=False, **options)
+        sgd(
+            reached, gradients, velocities, dampening=0, nesterov=self._settings.nesterov, **options
+        )
         self._velocities.update(zip(reached, velocities, strict=True))

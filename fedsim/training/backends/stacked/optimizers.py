@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fedsim.training.backends.stacked.gradients import Gradient, dense, subtract_from
 from fedsim.training.backends.stacked.stack import Stack, norms, per_client
-from fedsim.training.settings import ADAM_BETAS, ADAM_EPSILON, CLIP_EPSILON, ClientSettings
+from fedsim.training.settings import ADAM_EPSILON, CLIP_EPSILON, ClientSettings
 
 
 def initial_moments(settings: ClientSettings, weights: list[Tensor]) -> list[Tensor]:
@@ -33,15 +33,19 @@ def step(settings: ClientSettings, stack: Stack, gradients: Sequence[Gradient]) 
     if settings.optimizer != "sgd":
         for weight in stack.weights if settings.decoupled_decay else ():
             weight.mul_(1 - stack.lr * settings.decoupled_decay)
-        _adam(stack, totals)
+        _adam(stack, totals, settings.betas)
         return
     if settings.momentum:
         totals = [
-            torch.add(total, velocity, alpha=settings.momentum, out=velocity)
-            for total, velocity in zip(totals, stack.moments, strict=True)
+            _with_momentum(settings, *pair) for pair in zip(totals, stack.moments, strict=True)
         ]
     for weight, total in zip(stack.weights, totals, strict=True):
         subtract_from(weight, total, stack.lr)
+
+
+def _with_momentum(settings: ClientSettings, gradient: Tensor, velocity: Tensor) -> Tensor:
+    torch.add(gradient, velocity, alpha=settings.momentum, out=velocity)
+    return gradient.add(velocity, alpha=settings.momentum) if settings.nesterov else velocity
 
 
 def _plain_sgd(stack: Stack, gradients: Sequence[Gradient]) -> None:
@@ -55,10 +59,10 @@ def _plain_sgd(stack: Stack, gradients: Sequence[Gradient]) -> None:
         subtract_from(weight, gradient, stack.lr)
 
 
-def _adam(stack: Stack, gradients: list[Tensor]) -> None:
+def _adam(stack: Stack, gradients: list[Tensor], betas: tuple[float, float]) -> None:
     steps, *moments = stack.moments
     steps += 1
-    first, second = ADAM_BETAS
+    first, second = betas
     dtype = gradients[0].dtype
     rate = (stack.lr / (1 - first**steps)).to(dtype)
     correction = (1 - second**steps).sqrt().to(dtype)

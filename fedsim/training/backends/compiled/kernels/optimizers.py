@@ -16,7 +16,7 @@ from fedsim.training.backends.compiled.llvm.emitter import (
     Variable,
 )
 from fedsim.training.backends.compiled.program import kernel
-from fedsim.training.settings import ADAM_BETAS, ADAM_EPSILON, CLIP_EPSILON
+from fedsim.training.settings import ADAM_EPSILON, CLIP_EPSILON
 
 # Squares are summed in the model's precision only this far, so that long sums lose no digits.
 _NORM_BLOCK = 512
@@ -93,10 +93,17 @@ def sgd(
     minus_lr: Double,
     velocities: Array,
     momentum: Double,
+    nesterov: Value,
 ) -> None:
     objective = _objective(k, weights, gradient, offset, has_offset, curvature)
     clip, rate, keep = _clipping(k, norm, limit), minus_lr.to(k.real), momentum.to(k.real)
-    with k.when(momentum > 0):
+    with k.when(nesterov > 0):
+        for place in k.range(0, count, k.lanes):
+            slope = clip * objective(place)
+            velocity = k.fma(keep, velocities.vector(place), slope)
+            velocities[place] = velocity
+            weights[place] = k.fma(rate, k.fma(keep, velocity, slope), weights.vector(place))
+    with k.when((momentum > 0) & nesterov.equals(0)):
         for place in k.range(0, count, k.lanes):
             velocity = k.fma(keep, velocities.vector(place), clip * objective(place))
             velocities[place] = velocity
@@ -120,18 +127,21 @@ def adam(
     minus_lr: Double,
     moments: Array,
     decoupled_decay: Double,
+    first: Double,
+    second: Double,
     step: Value,
 ) -> None:
     """`moments` holds the means of the gradient, and then those of its square."""
     objective = _objective(k, weights, gradient, offset, has_offset, curvature)
-    clip, (first, second), steps = _clipping(k, norm, limit), ADAM_BETAS, step.to(DOUBLE)
+    clip, steps = _clipping(k, norm, limit), step.to(DOUBLE)
     rate = (minus_lr / (1 - k.math("pow", first, steps))).to(k.real)
     correction = (1 / k.math("sqrt", 1 - k.math("pow", second, steps))).to(k.real)
     shrink, means, squares = (1 + minus_lr * decoupled_decay).to(k.real), moments, moments + count
+    to_mean, to_square, kept = (1 - first).to(k.real), (1 - second).to(k.real), second.to(k.real)
     for place in k.range(0, count, k.lanes):
         slope = clip * objective(place)
-        mean = k.fma(1 - first, slope - means.vector(place), means.vector(place))
-        square = k.fma((1 - second) * slope, slope, second * squares.vector(place))
+        mean = k.fma(to_mean, slope - means.vector(place), means.vector(place))
+        square = k.fma(to_square * slope, slope, kept * squares.vector(place))
         means[place], squares[place] = mean, square
         scale = k.fma(k.math("sqrt", square), correction, ADAM_EPSILON)
         weights[place] = k.fma(rate, mean / scale, shrink * weights.vector(place))
