@@ -42,6 +42,7 @@ nav:
       - tutorials/edge.md
   - How to experiment:
       - how-to/running.md
+      - how-to/training.md
       - how-to/sweeps.md
       - how-to/reports.md
       - how-to/notebooks.md

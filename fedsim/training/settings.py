@@ -1,6 +1,7 @@
 """The `[client]` section: how a client trains."""
 
 import math
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -8,12 +9,15 @@ from numpy.typing import NDArray
 from pydantic import (
     Field,
     NonNegativeFloat,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     field_validator,
     model_validator,
 )
 
+from fedsim.core import user_code
+from fedsim.core.errors import suggest
 from fedsim.core.options import Options
 from fedsim.core.randomness import Integers
 
@@ -21,6 +25,11 @@ ADAM_EPSILON = 1e-8
 CLIP_EPSILON = 1e-6  # as in torch.nn.utils.clip_grad_norm_
 _MOST_EPOCHS = 10**9
 _OPTIMIZER_DEFAULTS = {"adam": {"lr": 0.001}, "adamw": {"lr": 0.001, "weight_decay": 0.01}}
+_SHAPES: dict[str, Callable[[float], float]] = {
+    "constant": lambda progress: 1.0,
+    "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
+    "linear": lambda progress: 1 - progress,
+}
 _Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -44,7 +53,7 @@ class ClientSettings(Options):
     optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
     """The local optimiser, with PyTorch's update rule."""
     lr: PositiveFloat = 0.05
-    """The learning rate in round 1. With Adam and AdamW the default is 0.001."""
+    """The learning rate, before any schedule. With Adam and AdamW the default is 0.001."""
     momentum: float = Field(0.0, ge=0, lt=1)
     """SGD's momentum."""
     nesterov: bool = False
@@ -60,8 +69,12 @@ class ClientSettings(Options):
     norm."""
     autocast: Literal["bfloat16"] | None = None
     """Train under `torch.autocast` with this type. Weights and evaluation keep their precision."""
-    lr_schedule: Literal["constant", "cosine", "linear"] = "constant"
-    """How the learning rate falls toward zero over the run's rounds."""
+    warmup_rounds: NonNegativeInt = 0
+    """In so many first rounds, the learning rate rises in equal steps to its full value."""
+    lr_schedule: str | tuple[float, ...] = "constant"
+    """One of "constant", "cosine" and "linear", which fall toward zero from the warm-up's end to
+    the run's. Or each round's factor on `lr`: as a list, whose last entry holds on, or as a
+    "file.py:function" of (round, rounds)."""
     lr_decay: float = Field(1.0, gt=0, le=1)
     """A further factor on the learning rate, applied every `lr_decay_every` rounds."""
     lr_decay_every: PositiveInt = 1
@@ -88,6 +101,24 @@ class ClientSettings(Options):
         if epochs > _MOST_EPOCHS:
             raise ValueError(f"so many could never end. Give at most {_MOST_EPOCHS:,}")
         return epochs
+
+    @field_validator("betas", mode="before")
+    @classmethod
+    def _is_a_pair(cls, given: Any) -> Any:
+        if not (isinstance(given, list | tuple) and len(given) == 2):
+            raise ValueError("give two numbers, as in [0.9, 0.999]")
+        return given
+
+    @field_validator("lr_schedule")
+    @classmethod
+    def _is_a_schedule(cls, given: str | tuple[float, ...]) -> str | tuple[float, ...]:
+        if not isinstance(given, str):
+            if not given or min(given) <= 0:
+                raise ValueError("give a factor above 0 for each round")
+        elif given not in _SHAPES and not user_code.is_reference(given):
+            hint = suggest(given, [*_SHAPES, "a list of factors", "a file.py:function"])
+            raise ValueError(f"there is no schedule '{given}'. {hint}")
+        return given
 
     def unused_options(self) -> dict[str, str]:
         unused = {"lr_decay_every": "client.lr_decay is 1"} if self.lr_decay == 1 else {}
@@ -121,13 +152,13 @@ class ClientSettings(Options):
         return self.optimizer == "sgd" and not self.momentum and self.clip_norm is None
 
     def rate(self, round: int, rounds: int) -> float:
-        """The learning rate in `round` of `rounds`."""
-        progress = (round - 1) / rounds
-        shape = {
-            "constant": 1.0,
-            "cosine": (1 + math.cos(math.pi * progress)) / 2,
-            "linear": 1 - progress,
-        }[self.lr_schedule]
+        """The learning rate in `round` of `rounds`. A function must have become a list."""
+        schedule, warmup = self.lr_schedule, self.warmup_rounds
+        if isinstance(schedule, str):
+            shape = _SHAPES[schedule](max(round - 1 - warmup, 0) / max(rounds - warmup, 1))
+        else:
+            shape = schedule[min(round, len(schedule)) - 1]
+        shape *= round / warmup if round < warmup else 1
         return self.lr * shape * self.lr_decay ** ((round - 1) // self.lr_decay_every)
 
     def batch_sizes(self, sizes: Integers) -> Integers:

@@ -239,6 +239,9 @@ def test_with_one_batch_the_stopping_test_and_the_step_share_one_gradient(backen
         ({"lr_schedule": "linear"}, [1, 0.75, 0.5, 0.25]),
         ({"lr_schedule": "cosine"}, [1, 0.853553, 0.5, 0.146447]),
         ({"lr_decay": 0.1, "lr_decay_every": 2}, [1, 1, 0.1, 0.1]),
+        ({"warmup_rounds": 3}, [1 / 3, 2 / 3, 1, 1]),
+        ({"warmup_rounds": 8, "lr_schedule": "linear"}, [1 / 8, 2 / 8, 3 / 8, 4 / 8]),
+        ({"warmup_rounds": 2, "lr_schedule": [2, 3, 0.5]}, [1, 3, 0.5, 0.5]),
     ],
 )
 def test_rate_schedules(options, rates):

@@ -1,5 +1,6 @@
 """A checked scenario."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -136,6 +137,7 @@ def check_scenario(draft: Draft, live: dict[str, Any]) -> Scenario:
     for notice in unused.values():
         draft.mention(notice)
     del document["sweep"]  # a run is one cell of it
+    sections["client"] = _with_listed_schedule(sections["client"], top)
     plugins = {name: sections.pop(name) for name in PLUGIN_SECTIONS}
     sections["plugins"] = {name: found for name, found in plugins.items() if found is not None}
     with seeded(top.seed, "loss"):  # it may have parameters
@@ -229,6 +231,21 @@ def _dump(options: Options) -> dict[str, Any]:
         values = options.model_dump(mode="json", exclude_none=True)
         tomli_w.dumps(values)
     return values
+
+
+def _with_listed_schedule(client: ClientSettings, top: Top) -> ClientSettings:
+    """The user's function is called now for every round, so that no node has to run it."""
+    if not user_code.is_reference(client.lr_schedule):
+        return client
+    function = user_code.load(str(client.lr_schedule), "client.lr_schedule")
+    remedy = "Let it take (round, rounds), with rounds from 1, and return a factor above 0."
+    rounds = max(top.rounds, 1)
+    with seeded(top.seed, "schedule"), blame_input("client.lr_schedule: it failed", remedy):
+        factors = tuple(float(function(round, rounds)) for round in range(1, rounds + 1))
+    for round, factor in enumerate(factors, start=1):
+        if not 0 < factor < math.inf:
+            raise InputError(f"client.lr_schedule: it gives {factor:g} in round {round}. {remedy}")
+    return client.model_copy(update={"lr_schedule": factors})
 
 
 def _user_loss(name: str | None, live: dict[str, Any]) -> Loss | None:
