@@ -20,7 +20,12 @@ from fedsim.data.spec import DataSpec
 from fedsim.models import compatibility
 from fedsim.models.adaptation import require_adapters_in_use
 from fedsim.models.source import Built, ModelFunction, ModelSource
-from fedsim.models.stored_weights import StoredWeights, checksum_of_the_rest, load_weights
+from fedsim.models.stored_weights import (
+    StoredWeights,
+    checksum_of_the_rest,
+    load_earlier_run,
+    load_weights,
+)
 from fedsim.models.task_choice import find_call, task_for_outputs, usual_task
 from fedsim.models.token_inputs import fitted_to_tokens, masked_id
 from fedsim.training.calling import Call
@@ -100,8 +105,9 @@ def assemble(
     data: Dataset,
     seed: int,
     start: StoredWeights | None = None,
+    earlier: StoredWeights | None = None,
 ) -> Assembled:
-    """`start` replaces the initial weights."""
+    """`start` restores a stored run's initial weights. A new run may take an `earlier` one's."""
     spec = data.spec
     if spec.kind not in source.kinds:
         remedy = _MODELS_FOR.get(spec.kind, 'Use "mlp" or "linear"')
@@ -113,7 +119,7 @@ def assemble(
         built = source.make(spec, data.train if start is None else start.tensors)
         spec = fitted_to_tokens(spec, built.module)
         call = Call(built.preprocessing, masked_id=masked_id(spec, built.module))
-        with_loss = _own_copy(source, built, replace(task, call=call))
+        with_loss = _own_copy(source, built, replace(task, call=call), earlier)
         state = with_loss.module.state_dict()
         stored = {name: value.dtype for name, value in state.items() if isinstance(value, Tensor)}
         dtype = _training_dtype(with_loss.module)
@@ -147,6 +153,9 @@ def assemble(
     saves_frozen = source.saves_frozen if start is None else start.frozen_checksum is None
     if saves_frozen and start is None:
         _mention_large(frozen, source)
+    if earlier is not None and not saves_frozen:  # building the model may no longer give them
+        of_frozen = checksum_of_the_rest(with_loss.module, stored.keys() - frozen.keys())
+        saves_frozen = of_frozen != earlier.frozen_checksum
     stored = {name: kind for name, kind in stored.items() if saves_frozen or name not in frozen}
     checksum = (
         None if saves_frozen or not frozen else checksum_of_the_rest(with_loss.module, stored)
@@ -166,14 +175,21 @@ def assemble_without_data(
     return assemble(source, user_loss, Dataset(spec, made_up_samples(spec), {}, None), seed, start)
 
 
-def _own_copy(source: ModelSource, built: Built, task: Task) -> ModuleWithLoss:
+def _own_copy(
+    source: ModelSource, built: Built, task: Task, earlier: StoredWeights | None
+) -> ModuleWithLoss:
     is_ours, is_adapted = built.origin is not None, bool(source.freeze or source.lora)
     _require_memory(built.module, trains=not is_adapted)
     with blame_input("model.name: the module cannot be copied", "Keep only tensors in it."):
         with_loss = ModuleWithLoss.copy_of(built.module, task, takes_weights=is_ours).cpu().train()
+    had_adapters = earlier is not None and any(".lora_" in name for name in earlier.tensors)
+    if earlier is not None and not had_adapters:
+        load_earlier_run(with_loss.module, earlier)
     if is_adapted:
         with_loss.adapt(partial(source.adapt, built))
         _require_memory(with_loss.module)
+    if earlier is not None and had_adapters:
+        load_earlier_run(with_loss.module, earlier)
     if is_ours:
         named = with_loss.module.named_parameters()
         with_loss.constants = frozenset(name for name, value in named if not value.requires_grad)

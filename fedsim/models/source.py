@@ -57,6 +57,9 @@ class ModelSource(Options):
     metrics: str | list[str] | None = None
     """Further metrics of the held-out samples: a list of "auc" and "f1", or a "file.py:function"
     that takes a whole split's (outputs, targets) and returns a number or a dict of numbers."""
+    start_from: Path | None = None
+    """The folder of an earlier run of this model. Training begins from its final weights, and the
+    data gets its classes, vocabulary and scaling."""
     freeze: list[str] | None = None
     """Patterns for the names of parameters that are not trained, such as "layer1.*". One that
     starts with "!" takes names out again."""
@@ -159,7 +162,7 @@ class ModelFunction(ModelSource, FunctionOptions):
     does, unless `freeze` or `lora` is set."""
 
     kinds = get_args(Kind)
-    yielding_options = frozenset({"freeze", "lora", "metrics", "save_frozen"})
+    yielding_options = frozenset({"freeze", "lora", "metrics", "save_frozen", "start_from"})
 
     @property
     def saves_frozen(self) -> bool:

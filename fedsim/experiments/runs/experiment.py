@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from fedsim.core import user_code
-from fedsim.core.errors import blame_input
+from fedsim.core.errors import InputError, blame_input
 from fedsim.core.limits import within_memory
 from fedsim.core.randomness import Integers
 from fedsim.data.augmentation import Augmentation
@@ -28,6 +28,7 @@ from fedsim.experiments.runs.fingerprints import Fingerprints
 from fedsim.experiments.runs.footprint import require_room_for_training
 from fedsim.experiments.runs.pipeline import build_scheduler, stages_of
 from fedsim.experiments.runs.tensorboard import require_tensorboard
+from fedsim.experiments.runs.warm_start import earlier_spec, earlier_weights
 from fedsim.experiments.scenario.scenario import Scenario
 from fedsim.experiments.scenario.unused import unused_option_notices
 from fedsim.federation.conflicts import refuse_conflicts
@@ -43,6 +44,7 @@ from fedsim.federation.trial_round import run_trial_round
 from fedsim.models.assembly import Assembled, assemble
 from fedsim.models.stored_weights import StoredWeights
 from fedsim.runtimes.superlink.apps import Blueprint
+from fedsim.runtimes.superlink.runtime import ProcessRuntime
 from fedsim.training.backends.choice import Chooser
 from fedsim.training.backends.private.mechanism import DPSGD
 from fedsim.training.noise import NoiseSource
@@ -102,6 +104,8 @@ class Experiment:
         fingerprints = Fingerprints.of(scenario.document)  # before a long load leaves time to edit
         noise = private_runs.noise_source(scenario, remote is not None, noise_key)
         scenario.runtime.check()
+        if remote is not None:
+            _refuse_on_devices(scenario)
         if scenario.runtime.tensorboard:
             require_tensorboard()
         if beginning is None:  # a run that an earlier release began may go on
@@ -145,8 +149,11 @@ def split_data(
 ) -> tuple[Dataset, Integers, int]:
     """The data, the owner of each training sample, and the number of clients.
 
-    A given `spec` is only applied. Otherwise one is fitted, on no test sample.
+    A given `spec` is only applied, as is that of `model.start_from`. Otherwise one is fitted, on
+    no test sample.
     """
+    if spec is None and scenario.model.start_from is not None:
+        spec = earlier_spec(scenario.model.start_from)
     is_private = scenario.privacy is not None and scenario.privacy.adds_noise and fits_in_public
     source, wanted = scenario.data, scenario.wanted_of_data()
     wanted = replace(wanted, spec=spec, is_private=is_private)
@@ -168,6 +175,14 @@ def split_data(
     return *scenario.selection.apply(data, owners, scenario.seed), clients
 
 
+def _refuse_on_devices(scenario: Scenario) -> None:
+    if scenario.model.start_from is not None:
+        raise InputError(
+            "model.start_from: a server's bundle does not carry that run. Leave it out, and load "
+            "the weights in a model function of your own."
+        )
+
+
 def _prepare_data(
     scenario: Scenario, beginning: Beginning | None, remote: Remote | None
 ) -> tuple[Dataset, Integers, int]:
@@ -179,8 +194,17 @@ def _prepare_data(
 
 
 def _prepare_model(scenario: Scenario, data: Dataset, beginning: Beginning | None) -> Assembled:
-    start = None if beginning is None else beginning.weights
-    assembled = assemble(scenario.model, scenario.loss, data, scenario.seed, start)
+    start, source = None if beginning is None else beginning.weights, scenario.model
+    earlier = None
+    if source.start_from is not None and beginning is None:
+        earlier = earlier_weights(source.start_from, scenario.document)
+    assembled = assemble(source, scenario.loss, data, scenario.seed, start, earlier)
+    has_frozen = not all(value.requires_grad for value in assembled.model.module.parameters())
+    if source.start_from and has_frozen and isinstance(scenario.runtime, ProcessRuntime):
+        raise InputError(
+            "model.start_from: Flower's processes build their own frozen weights, and so would not "
+            'get that run\'s. Freeze nothing, or use runtime.kind = "local" or "ray".'
+        )
     assembled.model.evaluation_batch_size = scenario.client.evaluation_batch_size
     if (wanted := scenario.runtime.backend) != "auto":  # refused now, before any worker starts
         by_sample = scenario.privacy is not None and scenario.privacy.unit == "sample"
@@ -327,6 +351,8 @@ def _warn_of_unused_settings(scenario: Scenario, setup: NodeSetup) -> None:
 def _further_notes(scenario: Scenario, coordinator: Coordinator) -> dict[str, str]:
     notes = {name: line for half in coordinator.halves for name, line in half.notes().items()}
     notes |= coordinator.scheduler.notes()
+    if scenario.model.start_from is not None:
+        notes["starts from"] = str(scenario.model.start_from)
     if given := scenario.data.augment:
         listed = [given] if isinstance(given, str) else given
         notes["augmentation"] = ", ".join(e if isinstance(e, str) else e["name"] for e in listed)

@@ -39,6 +39,8 @@ def split_of(document: dict[str, Any]) -> dict[str, Any]:
         split["model"] = {key: model[key] for key in ("name", "task", "revision") if key in model}
     if "loss" in model:  # with any loss, targets of whole floats are not asked about
         split["model"] = split.get("model", {}) | {"loss": "mse"}
+    if "start_from" in model:  # whose specification the data gets
+        split["model"] = split.get("model", {}) | {"start_from": model["start_from"]}
     if "privacy" in document and document["privacy"].get("noise_multiplier") != 0:
         split["privacy"] = {"noise_multiplier": 1.0}  # any noise makes the specification public
     return split

@@ -11,6 +11,7 @@ class Disclosure(StrEnum):
     WORK = "who took part, counts of work, and the time that it took"
     SCALING = "the statistics behind the data's scaling"
     VOCABULARY = "the data's words or categories, unless they are public"
+    WARM_START = "the weights and the data specification from model.start_from"
     FLOAT_BUFFERS = "float buffers"
     INTEGER_BUFFERS = "integer buffers"
     KEPT_PARTS = "the parts of the model that clients keep, in clients.safetensors and states/"

@@ -20,6 +20,7 @@ from fedsim.federation.stages.privacy.settings import PrivacySettings
 from fedsim.federation.stages.recording.settings import RecordSettings
 from fedsim.federation.stages.secure.fixed_point import NARROW
 from fedsim.federation.stages.secure.stage import refusal
+from fedsim.models.source import ModelSource
 from fedsim.training.noise import SeededNoise
 
 logger = logging.getLogger(__name__)
@@ -170,6 +171,8 @@ def _disclosures(settings: PrivacySettings, plan: Plan, evaluator: Evaluator) ->
     disclosed = from_clients(settings, plan.federation.layout, evaluator.reads_client_data)
     if not plan.is_spec_public:
         disclosed |= _in_specification(plan.spec)
+    if isinstance(model := plan.sections.get("model"), ModelSource) and model.start_from:
+        disclosed.add(Disclosure.WARM_START)
     if plan.sharing.keeps and not plan.on_devices and settings.unit == "client":
         disclosed.add(Disclosure.KEPT_PARTS)
     if isinstance(record := plan.sections.get("record"), RecordSettings):
