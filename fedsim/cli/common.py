@@ -84,6 +84,7 @@ def print_summary(summary: dict[str, Any], folder: Path) -> None:
         "rounds": str(summary["rounds"])
         + ("" if seconds is None else f" in {seconds:.1f} s")
         + (f", of which {void_rounds} were void" if void_rounds else ""),
+        **({"best round": str(summary["best_round"])} if "best_round" in summary else {}),
         **headline_metrics(summary),
         **model_figures(summary),
     }

@@ -34,6 +34,12 @@ class ServerSettings(Options):
     """Also evaluate on all clients' own samples, pooled. Always done when nothing is held out."""
     evaluate_models: NonNegativeInt = 20
     """Where clients keep models of their own, how many of those to evaluate: a fixed sample."""
+    keep_best: bool = False
+    """The run's model is that of its best round on the validation samples, and not its last."""
+    patience: PositiveInt | None = None
+    """End the run at an evaluation that comes so many rounds or more after the best one."""
+    best_by: Literal["accuracy", "loss", "rmse", "perplexity", "auc", "f1"] | None = None
+    """What decides the best round. Left out: the accuracy, or without one the loss."""
     log_clients: bool = False
     """Add each client's own figures to the metrics, under `clients`."""
 
@@ -43,7 +49,13 @@ class ServerSettings(Options):
             unused["sampling"] = "without server.clients_per_round, every client takes part"
         if self.clients_per_round == 1 and self.sampling == "uniform":
             unused["quorum"] = "a round has one client, and the quorum is at most the whole cohort"
+        if not self.watches_validation:
+            unused["best_by"] = "neither server.keep_best nor server.patience is set"
         return unused
+
+    @property
+    def watches_validation(self) -> bool:
+        return self.keep_best or self.patience is not None
 
     def check(self, population: int) -> None:
         if (self.clients_per_round or 0) > population:

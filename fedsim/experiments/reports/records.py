@@ -89,6 +89,12 @@ class Record:
                 return max(values, key=lambda round: sign_of(direction) * values[round])
         return None
 
+    @property
+    def kept_round(self) -> int | None:
+        """With `server.keep_best`, the round whose model the run ended with."""
+        keeps_best = self.scenario.get("server", {}).get("keep_best")
+        return self.summary.get("best_round") if keeps_best else None
+
     def outcome(self, metric: str) -> float | None:
         """The metric's value where the run is scored."""
         if metric == "epsilon" and "privacy" in self.summary:  # that of every round begun
@@ -96,6 +102,8 @@ class Record:
         if by_round := series(self.rows, metric):
             if self.at == "best":
                 return None if self.best_round is None else by_round.get(self.best_round)
+            if self.at == "last" and self.kept_round is not None:
+                return by_round.get(self.kept_round)
             values = [row[metric] for row in self.rows if metric in row]
             last = int(self.at.partition("last-")[2] or 1)
             scored = values[len(values) // 2 if self.at == SECOND_HALF else -last :]

@@ -161,6 +161,8 @@ def when_scored(study: Study) -> str:
         return f"over the last {str(at).removeprefix('last-')} evaluations{within}"
     if at is None and study.settings.against:
         return f"over the second half of a run{within}"
+    if any(run.kept_round is not None for run in study.runs):
+        return "at the round whose model each run kept"
     return f"at the last evaluation{within}" if budget else "after the last round"
 
 

@@ -13,7 +13,7 @@ import torch
 from fedsim.core import user_code
 from fedsim.core.errors import InputError, blame_input
 from fedsim.core.limits import within_memory
-from fedsim.core.randomness import Integers
+from fedsim.core.randomness import Integers, seeded
 from fedsim.data.augmentation import Augmentation
 from fedsim.data.client_splits import hold_out_by_client, with_supplied_parts
 from fedsim.data.dataset import Dataset, fitted, read_dataset
@@ -35,6 +35,7 @@ from fedsim.federation.conflicts import refuse_conflicts
 from fedsim.federation.node.setup import NodeSetup
 from fedsim.federation.plan import Plan
 from fedsim.federation.requirements import Requirements
+from fedsim.federation.server.best_round import BestRound
 from fedsim.federation.server.coordinator import Coordinator
 from fedsim.federation.server.evaluator import Evaluator
 from fedsim.federation.server.state import ServerState
@@ -322,7 +323,17 @@ def _server_and_node(
         state_bytes=scenario.runtime.state_megabytes * 2**20,
         augmentation=Augmentation.of(scenario.data.augment, plan.spec, assembled.examples.whole()),
     )
-    return Coordinator(plan, scheduler, tuple(halves.values()), evaluator), setup
+    best_round = _best_round(assembled, evaluator)
+    return Coordinator(plan, scheduler, tuple(halves.values()), evaluator, best_round), setup
+
+
+def _best_round(assembled: Assembled, evaluator: Evaluator) -> BestRound | None:
+    if not evaluator.plan.server.watches_validation:
+        return None
+    model = assembled.model.copy_to(assembled.model.device)
+    with seeded(0, "probe"):
+        measures = model.task.metrics(model.score(*model.read(), assembled.examples))
+    return BestRound.of(evaluator, list(measures))
 
 
 def _after_trial_round(
@@ -351,6 +362,7 @@ def _warn_of_unused_settings(scenario: Scenario, setup: NodeSetup) -> None:
 def _further_notes(scenario: Scenario, coordinator: Coordinator) -> dict[str, str]:
     notes = {name: line for half in coordinator.halves for name, line in half.notes().items()}
     notes |= coordinator.scheduler.notes()
+    notes |= coordinator.best_round.notes() if coordinator.best_round else {}
     if scenario.model.start_from is not None:
         notes["starts from"] = str(scenario.model.start_from)
     if given := scenario.data.augment:

@@ -28,9 +28,11 @@ from fedsim.federation.server.state import ServerState
 from fedsim.models.adaptation import has_adapters, merged
 from fedsim.models.source import ModelSource, Trained
 from fedsim.training.layout import Buffers
+from fedsim.training.model import Model
 from fedsim.training.module_with_loss import LOSS_PREFIX
 
-_EVALUATED = ("test_", "validation_", "train_", "own_", "personal_", "risk_", "secret_noise")
+_SCORED = ("test_", "validation_", "train_", "own_", "personal_")
+_EVALUATED = (*_SCORED, "risk_", "secret_noise")
 _OPTIONAL = ("payment", "simulated_seconds")
 _INSPECTED_SAMPLES = 2000
 
@@ -55,10 +57,17 @@ class Result:
         return f"<table>{''.join(rows)}</table>"
 
 
-def summarise_run(status: str, rounds: int, rows: list[dict[str, Any]]) -> dict[str, Any]:
-    """`rounds` is how many the model has had; a diverged round's row counts only as work."""
+def summarise_run(
+    status: str, rounds: int, rows: list[dict[str, Any]], kept_round: int | None = None
+) -> dict[str, Any]:
+    """`rounds` is how many the model has had; a diverged round's row counts only as work.
+
+    With `kept_round`, the scores are that round's.
+    """
     finished = [row for row in rows if row["round"] <= rounds]
     latest = {k: v for row in finished for k, v in row.items() if k.startswith(_EVALUATED)}
+    for row in (row for row in finished if row["round"] == kept_round):
+        latest |= {name: value for name, value in row.items() if name.startswith(_SCORED)}
     # The rows of a run with secret cohorts have none of these.
     totals = (*SUMMED, "seconds") if not rows or "seconds" in rows[0] else ()
     return {
@@ -88,10 +97,9 @@ def write_results(
 ) -> Result:
     """Write the model, the pictures and, last, the summary."""
     scenario, assembled = experiment.scenario, experiment.assembled
-    evaluator = experiment.coordinator.evaluator
-    trained = assembled.model_at(
-        *experiment.plan.sharing.whole_model(*_model_to_save(experiment, state, nodes))
-    )
+    coordinator, evaluator = experiment.coordinator, experiment.coordinator.evaluator
+    kept = coordinator.to_save(state)
+    trained = model_of(experiment, kept, nodes)
     module = trained.module
     write_client_models(experiment, state, nodes, folder)
     save_tensors(folder.model, assembled.state_dict(module))
@@ -104,13 +112,14 @@ def write_results(
         draw_curves(rows, title, folder.curves)
     if experiment.spec.kind == "objective" and len(state.model) == 2:
         draw_paths(rows, evaluator.surface, title, folder.paths)
-    summary = summarise_run(status, state.round, rows)
+    summary = summarise_run(status, state.round, rows, kept.round)
+    summary |= coordinator.best_round.summary(state) if coordinator.best_round else {}
     if experiment.plan.on_devices:
         summary |= summarise_devices(folder.read_json(folder.manifest)["devices"], rows)
     for half in experiment.coordinator.halves:
         summary |= half.summary()
     if population := survey(
-        experiment, state, nodes, summary.get("gradient_evaluations", 0), status
+        experiment, kept, nodes, summary.get("gradient_evaluations", 0), status
     ):
         folder.write_json(folder.population, population)
         summary |= tails(population)
@@ -124,6 +133,12 @@ def write_results(
         summary["model"] = figures
     folder.write_json(folder.summary, summary)
     return Result(folder.path, summary, rows, module)
+
+
+def model_of(experiment: Experiment, state: ServerState, nodes: Nodes | None) -> Model:
+    """A copy, on the CPU and in evaluation mode."""
+    shared = _model_to_save(experiment, state, nodes)
+    return experiment.assembled.model_at(*experiment.plan.sharing.whole_model(*shared))
 
 
 def _model_to_save(

@@ -60,6 +60,10 @@ class ServerLoop:
         self._saved_round = self.state.round
         self._saved_at = time.monotonic()
 
+    @property
+    def is_finished(self) -> bool:
+        return self._experiment.coordinator.is_finished(self.state)
+
     def run(self, nodes: Nodes, runtime: str, last_round: int) -> None:
         """Run up to `last_round`. However that ends, what was finished is checkpointed."""
         self._display.begin(
@@ -94,7 +98,7 @@ class ServerLoop:
             seconds = time.perf_counter() - started
             self._folder.append_metrics({"round": 0, **scores, "seconds": seconds})
         try:
-            while self.state.round < last_round:
+            while self.state.round < last_round and not self.is_finished:
                 started = time.perf_counter()
                 result = self._run_round(nodes)
                 row = self._log.row(result, time.perf_counter() - started)
@@ -121,7 +125,7 @@ class ServerLoop:
                 self._save(nodes)
             raise
         self._save(nodes)
-        if self.state.round == self._experiment.scenario.rounds:
+        if self.is_finished:
             self._checkpoints.keep_only_the_one_in_use()
 
     def _evaluate_last_round(self, nodes: Nodes) -> None:

@@ -154,6 +154,8 @@ class StoredRun:
         summary, found = self.folder.read_summary(), []
         with self.folder.reading():
             status, rounds = self.folder.status(), summary.get("rounds", 0)
+            if self.document["server"].get("keep_best"):
+                rounds = summary.get("best_round", rounds)
             if status == "diverged":
                 found.append(f"The run diverged. This is its model after round {rounds}.")
             elif status != "completed":

@@ -70,7 +70,7 @@ def serve_run(
         with signals.deferred():
             nodes = connection.nodes if loop.are_nodes_in_step else None
             result = write_results(status, experiment, loop.state, nodes, folder, request.curves)
-            if status in FINISHED or loop.state.round == rounds:
+            if status in FINISHED or loop.is_finished:
                 forget_key(folder)
             return result
 
@@ -84,14 +84,14 @@ def serve_run(
                 connection.nodes, connection.description, min(request.stop_after or rounds, rounds)
             )
         require_bounded_loss(experiment, loop.state, folder.read_metrics())
-        result = finish("completed" if loop.state.round == rounds else "stopped")
+        result = finish("completed" if loop.is_finished else "stopped")
     except BudgetSpentError as spent:
         logger.warning("%s The run ends after round %d.", spent, loop.state.round)
         forget_key(folder)
         return finish("stopped")
     except KeyboardInterrupt:
         with suppress(OSError):
-            finish("completed" if loop.state.round == rounds else "stopped")
+            finish("completed" if loop.is_finished else "stopped")
         logger.warning("Stopped after round %d. %s", loop.state.round, how_to_resume)
         raise
     except DivergedError:
@@ -109,6 +109,6 @@ def serve_run(
             cause = cannot_write(folder.path, error)
         advice = f"The run failed after round {loop.state.round}. {how_to_resume}"
         raise RunError(cause, advice=advice) from error
-    if loop.state.round < rounds:
+    if not loop.is_finished:
         logger.warning("Stopped after round %d. %s", loop.state.round, how_to_resume)
     return result

@@ -8,6 +8,7 @@ from fedsim.federation.messages import Assignment, Broadcast
 from fedsim.federation.plan import Plan
 from fedsim.federation.rounds import Outcome, Responses, RoundResult, Schedule
 from fedsim.federation.schedulers.base import Scheduler
+from fedsim.federation.server.best_round import BestRound
 from fedsim.federation.server.client_models import ClientModels
 from fedsim.federation.server.evaluator import Evaluator
 from fedsim.federation.server.growth import Growth
@@ -25,6 +26,7 @@ class Coordinator:
     halves: tuple[ServerHalf, ...]
     """The server halves, in the order of their stages."""
     evaluator: Evaluator
+    best_round: BestRound | None = None
     growth: tuple[Growth, ...] = ()
 
     def run_round(self, state: ServerState, nodes: Nodes) -> RoundResult:
@@ -42,6 +44,14 @@ class Coordinator:
         for half in self.halves:
             result = half.end_round(result)
         return result
+
+    def is_finished(self, state: ServerState) -> bool:
+        stops_early = self.best_round is not None and self.best_round.is_out_of_patience(state)
+        return stops_early or state.round == self.plan.rounds
+
+    def to_save(self, state: ServerState) -> ServerState:
+        """The state whose model is the run's result."""
+        return state if self.best_round is None else self.best_round.to_save(state)
 
     def evaluate(
         self, state: ServerState, nodes: Nodes, is_new: bool = False
@@ -94,6 +104,8 @@ class Coordinator:
 
     def _evaluated(self, result: RoundResult, nodes: Nodes) -> RoundResult:
         scores, state = self.evaluate(result.state, nodes, result.outcome is Outcome.UPDATED)
+        if self.best_round is not None:
+            state = self.best_round.noted(state, scores)
         is_finite = self.evaluator.has_finite_losses(scores)
         outcome = result.outcome if is_finite else Outcome.LOSS_NOT_FINITE
         return replace(result, outcome=outcome, state=state, metrics=scores)
