@@ -155,6 +155,10 @@ def split_data(
     """
     if spec is None and scenario.model.start_from is not None:
         spec = earlier_spec(scenario.model.start_from)
+        try:
+            return split_data(scenario, spec, fits_in_public)
+        except InputError as error:
+            raise InputError(f"{error} (The data is read as in model.start_from.)") from error
     is_private = scenario.privacy is not None and scenario.privacy.adds_noise and fits_in_public
     source, wanted = scenario.data, scenario.wanted_of_data()
     wanted = replace(wanted, spec=spec, is_private=is_private)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from fedsim.core import user_code, user_files
 from fedsim.core.object_checksum import object_checksum
 from fedsim.core.options import dotted
+from fedsim.experiments.run_folder import RunFolder
 
 LIVE_KEYS = {
     "model": "model.name",
@@ -74,14 +75,19 @@ class Fingerprints:
     """By module: those of the user's that the files brought in from elsewhere."""
     objects: dict[str, str] = field(default_factory=dict)
     """Of the objects from Python, by argument. A sweep adds their weights: "model weights"."""
+    start_checksum: str | None = None
+    """Of the model in `model.start_from`. Only a sweep compares it: a run has its own copy."""
 
     @classmethod
     def of(cls, document: dict[str, Any]) -> "Fingerprints":
         files = named_files(document)
         imported = [user_code.imports_from_elsewhere(file) for file in files.values()]
+        earlier = document["model"].get("start_from")
+        start = earlier and RunFolder(Path(earlier)).model
         return cls(
             {key: user_files.checksum(file) for key, file in files.items()},
             {name: checksum for own in imported for name, checksum in own.items()},
+            start_checksum=user_files.checksum(start) if start and start.is_file() else None,
         )
 
     def with_objects(self, checksums: dict[str, str], document: dict[str, Any]) -> "Fingerprints":

@@ -113,7 +113,7 @@ class StoredRun:
         draft, live = Draft(values, "model", self.folder.scenario), dict(given)
         if isinstance(live.get("model"), str):
             draft.override("model.name", live.pop("model"))
-        unused = {"model.metrics", *(LIVE_KEYS[argument] for argument in given)}
+        unused = {"model.metrics", "model.start_from", *(LIVE_KEYS[argument] for argument in given)}
         require_trust(self.document, draft, self.consent, replaced=unused)
         scenario = check_scenario(draft, live)
         used = {k: v for k, v in scenario.document["model"].items() if f"model.{k}" not in unused}

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from fedsim.core import user_files
 from fedsim.core.errors import InputError, abridge
 from fedsim.core.storage.tensor_files import load_tensors
 from fedsim.data.spec import DataSpec
@@ -27,7 +28,9 @@ def earlier_weights(path: Path, scenario: dict[str, Any]) -> StoredWeights:
         if not folder.model.exists():
             raise InputError(f"{path} holds no model yet. Finish it with `fedsim resume`.")
         manifest = folder.read_json(folder.manifest)
-        tensors = load_tensors(folder.model, "`fedsim resume` writes it again.")
+        tensors = load_tensors(
+            user_files.source_of(folder.model), "`fedsim resume` writes it again."
+        )
         with folder.reading():
             for caution in _cautions(folder, manifest, scenario):
                 logger.warning("model.start_from: %s.", caution)

@@ -67,6 +67,8 @@ class ExistingRuns:
             now = Fingerprints.of(wanted.document).with_objects(checksums, wanted.document)
             files = now.changed_since(manifest, wanted.document)
             files += [file for change in manifest.get("changes", []) for file in change["files"]]
+            if now.start_checksum not in (None, manifest.get("start_checksum")):
+                files.append("the model in model.start_from")
             unknown = [
                 describe_object(k) for k in now.objects if k not in manifest.get("objects", {})
             ]

@@ -68,3 +68,13 @@ def test_what_cannot_be_started_from_is_refused_and_privacy_names_the_rest(run):
 def test_another_seed_gets_a_notice_since_it_holds_out_other_samples(run, caplog):
     run({"rounds": 0, "seed": 1, "model.start_from": str(run({"rounds": 0}).folder)})
     assert "another seed" in caplog.text
+
+
+@pytest.mark.slow
+def test_a_sweep_notices_that_the_earlier_run_has_trained_on(run):
+    first = run({"rounds": 1}).folder
+    keys = {"rounds": 0, "model.start_from": str(first), "runtime.workers": 1}
+    fedsim.sweep({}, overrides=keys, out="sweep", quiet=True)
+    fedsim.resume(first, overrides={"rounds": 2}, quiet=True)
+    with pytest.raises(fedsim.InputError, match=r"before the model in model\.start_from changed"):
+        fedsim.sweep({}, overrides=keys, out="sweep", quiet=True)
