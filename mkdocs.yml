@@ -49,6 +49,7 @@ nav:
       - how-to/flower.md
       - how-to/ray.md
       - how-to/realistic-clients.md
+      - how-to/test-sets.md
       - how-to/personalisation.md
       - how-to/game.md
       - how-to/predictions.md

@@ -4,6 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Literal
 
+from fedsim.core.named_sets import BACKDOOR
+
 Direction = Literal["higher", "lower"]
 
 _HIGHER = ("accuracy", "auc", "f1")
@@ -15,16 +17,18 @@ _LOWER = (
 )
 _KNOWN: dict[str, Direction] = dict.fromkeys(_HIGHER, "higher")
 _KNOWN.update(dict.fromkeys(_LOWER, "lower"))
+_KNOWN |= {f"{BACKDOOR}_accuracy": "lower", f"{BACKDOOR}_loss": "higher"}  # for the defender
 _MEASURED_ON = re.compile(
     r"(?:personal_(?:validation_)?(?P<each>.+?)(?:_mean|_worst_tenth)?"
-    r"|(?:(?:own_)?(?:test|validation|train)|local|clients|worst_tenth)_(?P<pooled>.+))"
+    r"|(?:(?:own_)?(?:test|validation|train)|local|clients|worst_tenth)_(?P<pooled>.+)"
+    r"|.+_(?P<named>accuracy|auc|f1|loss|rmse|perplexity))"
 )
 
 
 def measure_of(metric: str) -> str:
     """The name without the samples that it was measured on: "loss" for "own_test_loss"."""
     found = _MEASURED_ON.fullmatch(metric)
-    return metric if found is None else found["each"] or found["pooled"]
+    return metric if found is None else found["each"] or found["pooled"] or found["named"]
 
 
 def direction_of(metric: str, declared: Mapping[str, Direction] | None = None) -> Direction | None:

@@ -22,6 +22,7 @@ def conform_to_spec(raw: RawData, spec: DataSpec) -> RawData:
     if raw.spec.classes == spec.classes or not spec.classes or spec.positions:
         return replace(raw, spec=spec)
     stores = [store for store in (raw.train, raw.test, raw.validation) if store is not None]
+    stores += raw.further.values()
     present = torch.cat([store.labels.unique() for store in stores]).numpy()
     numbers = torch.from_numpy(renumbering(raw.spec.classes, spec.classes, np.unique(present)))
 
@@ -29,7 +30,15 @@ def conform_to_spec(raw: RawData, spec: DataSpec) -> RawData:
         return samples.relabelled(lambda labels: numbers[labels])
 
     test, validation = (held and renumbered(held) for held in (raw.test, raw.validation))
-    return replace(raw, spec=spec, train=renumbered(raw.train), test=test, validation=validation)
+    further = {name: renumbered(store) for name, store in raw.further.items()}
+    return replace(
+        raw,
+        spec=spec,
+        train=renumbered(raw.train),
+        test=test,
+        validation=validation,
+        further=further,
+    )
 
 
 def describe(spec: DataSpec) -> str:

@@ -34,7 +34,7 @@ class Dataset:
     spec: DataSpec
     train: SampleStore
     held_out: dict[str, SampleStore]
-    """`test` and `validation`, where they exist."""
+    """`test`, `validation` and named test sets, where they exist."""
     groups: Integers | None
     objective: AnalyticObjective | None = None
     by_client: dict[str, ClientData] = field(default_factory=dict)
@@ -72,6 +72,15 @@ class Dataset:
         in_memory = [held for held in self.held_out.values() if not isinstance(held, LazySamples)]
         sizes = zlib.crc32(np.bincount(owners).astype("<i8").data)
         return private_checksum(checksum(in_memory, self.spec, sizes), whole)
+
+
+def with_test_sets(
+    held_out: dict[str, SampleStore], sets: dict[str, SampleStore], key: str
+) -> dict[str, SampleStore]:
+    """`key` is the one that asks for them."""
+    if taken := sorted(sets.keys() & held_out.keys()):
+        raise InputError(f"{key}: it makes a test set '{taken[0]}'. Rename that of the data.")
+    return held_out | sets
 
 
 def checksum(stores: Iterable[SampleStore], spec: DataSpec, start: int = 0) -> str:
@@ -151,7 +160,7 @@ def read_dataset(source: DataSource, wanted: Wanted) -> Dataset:
     return Dataset(
         raw.spec,
         train,
-        held_out,
+        held_out | raw.further,
         groups,
         raw.objective,
         held_owners=held_owners,

@@ -18,14 +18,15 @@ from fedsim.data.targets import MOST_CLASSES
 
 
 def raw_data(splits: dict[str, Survey], task: TaskName | None = None) -> RawData:
-    """From the surveys of "train", and of "test" and "validation" where they exist."""
+    """From the surveys of "train", and of any other splits."""
     train, surveys = splits["train"], list(splits.values())
     has_classes = task == "classification" or not (task or train.first.targets.is_floating_point())
     spec = _with_targets(_input_spec(surveys), surveys, has_classes)
     stores = {name: _with_tidy_targets(survey.store, spec) for name, survey in splits.items()}
     for name, survey in splits.items():
         _require_alike(name, survey.first, train.first, spec)
-    return RawData(spec, stores["train"], stores.get("test"), validation=stores.get("validation"))
+    test, validation = stores.pop("test", None), stores.pop("validation", None)
+    return RawData(spec, stores.pop("train"), test, validation=validation, further=stores)
 
 
 def input_forms(batch: Collated) -> tuple[InputForm, ...]:

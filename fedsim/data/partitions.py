@@ -40,6 +40,10 @@ class Partition(Options):
         A sample that no client gets has the owner -1.
         """
 
+    def shifted(self, data: Dataset, owners: Integers, seed: int) -> Dataset:
+        """The fitted data, with whatever the partition does to each client's inputs."""
+        return data
+
 
 def require_labels(data: Dataset, kind: str) -> None:
     if not data.spec.has_labels:

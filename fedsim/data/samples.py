@@ -18,8 +18,11 @@ IGNORE_INDEX = -100
 """The target that is not scored, as in PyTorch."""
 
 _SHARE_OF_GPU = 4
+_BLOCK_BYTES = 4 * 2**20
 
 Seeds = NDArray[np.uint64]
+InputChange = Callable[[Tensor, Integers], Tensor]
+"""From some samples' inputs, which it must leave as they are, and their rows to new inputs."""
 
 
 class Collated(NamedTuple):
@@ -75,6 +78,10 @@ class SampleStore(ABC):
         self, change: Callable[[Tensor], Tensor], rows: NDArray[np.bool_] | None = None
     ) -> Self:
         """With the targets of these rows, or of all, changed."""
+
+    @abstractmethod
+    def with_inputs(self, change: InputChange) -> Self:
+        """For samples whose input is one tensor."""
 
     @property
     @abstractmethod
@@ -137,6 +144,11 @@ class Samples(SampleStore):
         self, change: Callable[[Tensor], Tensor], rows: NDArray[np.bool_] | None = None
     ) -> Self:
         return replace(self, targets=changed_rows(self.targets, change, rows))
+
+    def with_inputs(self, change: InputChange) -> Self:
+        size, rows = 1 + _BLOCK_BYTES // self.sample_bytes, np.arange(len(self))
+        blocks = (slice(first, first + size) for first in range(0, len(self), size))
+        return replace(self, inputs=torch.cat([change(self.inputs[b], rows[b]) for b in blocks]))
 
     @property
     def labels(self) -> Tensor:

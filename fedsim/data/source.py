@@ -54,6 +54,8 @@ class RawData:
     validation: SampleStore | None = None
     held_owners: dict[str, Integers] = field(default_factory=dict)
     """Where "test" or "validation" name their samples' clients: each one's group, or else -1."""
+    further: dict[str, SampleStore] = field(default_factory=dict)
+    """Named test sets."""
 
     def with_clients(self, names: Mapping[str, Sequence[Any]]) -> "RawData":
         """`names` has each sample's client, for "train" and for any other split that knows them."""

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fedsim.core.randomness import Integers
 from fedsim.data.lazy.reader import Reader
-from fedsim.data.samples import Collated, Request, SampleStore, changed_rows, floats_as
+from fedsim.data.samples import Collated, InputChange, Request, SampleStore, changed_rows, floats_as
 
 # From a batch and its samples' indices in the `Dataset` to a batch.
 _Step = Callable[[Collated, Integers], Collated]
@@ -72,6 +72,15 @@ class LazySamples(SampleStore):
         is_each = self[:1].whole().targets.shape[1:] == self.known_labels.shape[1:]
         labels = changed_rows(self.known_labels, change, rows) if is_each else self.known_labels
         return replace(self, steps=(*self.steps, step), known_labels=labels)
+
+    def with_inputs(self, change: InputChange) -> Self:
+        row_of = np.zeros(len(self.reader.dataset), np.int64)
+        row_of[self.indices] = np.arange(len(self))
+
+        def step(batch: Collated, indices: Integers) -> Collated:
+            return batch._replace(inputs=change(batch.inputs, row_of[indices]))
+
+        return replace(self, steps=(*self.steps, step))
 
     @property
     def labels(self) -> Tensor:

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 from fedsim.core import user_code
 from fedsim.core.errors import InputError, abridge, blame_input, suggest
+from fedsim.core.named_sets import can_name_a_set
 from fedsim.core.options import FunctionOptions
 from fedsim.core.randomness import seeded
 from fedsim.data.inference import TaskName, raw_data
@@ -34,9 +35,9 @@ class DataFunction(SurveyedSource, FunctionOptions):
     """Your function, which takes any further keys of the section as its arguments.
 
     It returns `(inputs, targets)` or a map-style `Dataset`; a pair of those, for training and
-    testing; or a dict with "train", optionally "test", "validation" and "collate", and a column
-    that names each training sample's client. One such as "test_client" does so for the test
-    samples.
+    testing; or a dict with "train", optionally "test", "validation", "test_sets" and "collate",
+    and a column that names each training sample's client. One such as "test_client" does so for
+    the test samples.
     """
 
     standardize: bool = False
@@ -76,7 +77,8 @@ class DataFunction(SurveyedSource, FunctionOptions):
             )
         if (column := wanted.column) is None:
             return raw
-        names = {split: _client_names(result, column, split, own) for split, own in splits.items()}
+        usual = {split: own for split, own in splits.items() if split in _SPLIT_KEYS}
+        names = {split: _client_names(result, column, split, own) for split, own in usual.items()}
         return raw.with_clients(names) if names["train"] else raw
 
     def _collation(self, result: Any, wanted: Wanted) -> Collation:
@@ -90,6 +92,7 @@ class DataFunction(SurveyedSource, FunctionOptions):
         return Collation(self.target, wanted.column, collate, ignored, padding)
 
     def _survey(self, split: str, part: Any, collation: Collation, wanted: Wanted) -> Survey:
+        word = SPLIT_WORDS.get(split, split)
         if type(part) is TensorDataset and len(part.tensors) == 2 and not collation.collate:
             part = part.tensors
         elif isinstance(part, IterableDataset):
@@ -97,9 +100,7 @@ class DataFunction(SurveyedSource, FunctionOptions):
         elif _is_dataset(part):
             call = type(self).function, dict(self.model_extra or {})
             reopen = partial(_split_anew, *call, wanted.seed, split)
-            return survey(
-                Reader(part, collation, SPLIT_WORDS[split], reopen=reopen), self.in_memory
-            )
+            return survey(Reader(part, collation, word, reopen=reopen), self.in_memory)
         inputs, targets = map(as_tensor, part)
         if len(inputs) != len(targets) or not len(inputs):
             raise InputError(
@@ -108,7 +109,7 @@ class DataFunction(SurveyedSource, FunctionOptions):
             )
         if collation.collate:
             pairs = TensorDataset(inputs, targets)
-            return survey(Reader(pairs, collation, SPLIT_WORDS[split]), self.in_memory)
+            return survey(Reader(pairs, collation, word), self.in_memory)
         return Survey.of_tensors(Samples(lone_input(inputs), targets), collation.ignore_index)
 
     def _warn_of_what_is_unused(self, result: Any, train: Survey, wanted: Wanted) -> None:
@@ -143,8 +144,23 @@ def _is_dataset(value: Any) -> bool:
 
 def _parts(result: Any) -> dict[str, Any]:
     if isinstance(result, Mapping) and result.get("train") is not None:
-        return {split: result[key] for split, key in _split_keys(result).items()}
+        return {split: result[key] for split, key in _split_keys(result).items()} | _test_sets(
+            result
+        )
     return dict(zip(("train", "test"), _train_and_test(result), strict=False))
+
+
+def _test_sets(result: Mapping[Any, Any]) -> dict[str, Any]:
+    sets = {} if result.get("test_sets") is None else result["test_sets"]
+    if not isinstance(sets, Mapping):
+        raise InputError('data.name: "test_sets" must be a dict, as in {"rotated": samples}.')
+    for name in sets:
+        if not can_name_a_set(name):
+            raise InputError(
+                f"data.name: a test set cannot be called {name!r}. Choose a word, such as "
+                '"rotated", with which none of fedsim\'s metrics begins.'
+            )
+    return dict(sets)
 
 
 def _split_keys(result: Mapping[Any, Any]) -> dict[str, str]:
@@ -155,12 +171,12 @@ def _split_keys(result: Mapping[Any, Any]) -> dict[str, str]:
 
 def _warn_of_unused_keys(result: Mapping[Any, Any], column: str | None, samples: int) -> None:
     splits = _split_keys(result)
-    used = {"collate", *splits.values()}
+    used = {"collate", "test_sets", *splits.values()}
     used |= {key for split in splits if column and (key := _client_key(result, column, split))}
     unused = [key for key, value in result.items() if key not in used and value is not None]
     if not unused:
         return
-    remedy = 'The keys that are used are "train", "test", "validation" and partition.column.'
+    remedy = 'The keys in use are "train", "test", "validation", "test_sets" and partition.column.'
     for key in unused[::-1] if column is None else ():
         with suppress(TypeError):
             if len(result[key]) == samples:

@@ -1,5 +1,7 @@
 """A run's learning curves."""
 
+from collections.abc import Collection
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -30,10 +32,14 @@ _PANELS = {
 _FEW_POINTS = 15
 
 
-def draw_curves(rows: list[dict[str, Any]], title: str, path: Path) -> None:
+def draw_curves(
+    rows: list[dict[str, Any]], title: str, path: Path, test_sets: Collection[str] = ()
+) -> None:
+    named = {f"{name}_{{}}": (name, colour) for name, colour in zip(test_sets, cycle(COLOURS[1:]))}
+    sources = _SOURCES | named
     curves = {
         metric: {
-            source: points for source in _SOURCES if (points := series(rows, source.format(metric)))
+            source: points for source in sources if (points := series(rows, source.format(metric)))
         }
         for metric in _PANELS
     }
@@ -43,12 +49,14 @@ def draw_curves(rows: list[dict[str, Any]], title: str, path: Path) -> None:
     with panels(path, title, 1, len(curves)) as grid:
         for axes, (metric, found) in zip(grid[0], curves.items(), strict=True):
             for source, points in found.items():
-                label, colour = _SOURCES[source]
+                label, colour = sources[source]
                 marker = "o" if len(points) <= _FEW_POINTS else None
-                axes.plot(*zip(*points.items(), strict=True), label=label, c=colour, marker=marker)
+                look = {"c": colour, "marker": marker, "ls": "--" if source in named else "-"}
+                axes.plot(*zip(*points.items(), strict=True), label=label, **look)
             if metric not in ("accuracy", "auc", "f1"):
                 fit_scale(axes.yaxis, [v for points in found.values() for v in points.values()])
             label_rounds(axes)
             axes.set_ylabel(_PANELS[metric])
             axes.grid()
-            axes.legend()
+            below = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.16), "ncols": 3}
+            axes.legend(**(below if named else {}))

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 _NAMES = {
     "local_loss": "Loss in local training",
+    "backdoor_accuracy": "Backdoor success rate",
     "penalty": "Mean penalty",
     "payment": "Payment a round",
     "local_epochs": "Local epochs a round",

@@ -12,6 +12,7 @@ from typing import Any
 
 from fedsim.core.directions import Direction, direction_of, measure_of, sign_of
 from fedsim.core.errors import InputError, suggest
+from fedsim.core.named_sets import named_scores
 from fedsim.core.user_code import LIVE
 from fedsim.experiments.reports.labels import metric_label
 from fedsim.experiments.reports.options import ReportOptions
@@ -121,7 +122,7 @@ class Study:
         has_parts = any(re.fullmatch("personal_[a-z]+_worst_tenth", key) for key in self.logged)
         split = "personal" if has_parts else next(splits, "local")
         names = ("perplexity", "accuracy", "auc", "f1", "rmse", "loss")
-        usual = [f"{split}_{name}" for name in names]
+        usual = [f"{split}_{name}" for name in names] + named_scores(self.logged)
         return [metric for metric in self.settings.metrics or usual if self.has(metric)]
 
     def direction(self, metric: str) -> Direction | None:

@@ -7,10 +7,12 @@ from rich.console import Console
 
 from fedsim.core.columns import aligned
 from fedsim.core.errors import abridge
+from fedsim.core.named_sets import named_scores
 from fedsim.core.progress import Bar
 
 _HELD_OUT = ("test", "validation", "train")
 _SHOWN = ("loss", "perplexity", "accuracy", "rmse")
+_MOST_NAMED_SCORES = 6
 _PERSONAL = [f"personal_{name}{of}" for name in ("accuracy", "rmse") for of in ("", "_worst_tenth")]
 
 
@@ -21,6 +23,7 @@ def headline_metrics(row: dict[str, Any]) -> dict[str, str]:
     values = {f"{split} {name}": row.get(f"{split}_{name}") for name in _SHOWN}
     others = [key for key in row if key.startswith(f"{split}_") and split != "local"]
     values |= {key.replace("_", " "): row[key] for key in others if key != f"{split}_gap"}
+    values |= {key.replace("_", " "): row[key] for key in named_scores(row)[:_MOST_NAMED_SCORES]}
     values |= personal or {"personal loss": row.get("personal_loss")}
     values["own models"] = row.get(f"own_{split}_accuracy")
     values["consensus distance"] = row.get("consensus_distance")

@@ -16,7 +16,8 @@ from fedsim.core.limits import within_memory
 from fedsim.core.randomness import Integers, seeded
 from fedsim.data.augmentation import Augmentation
 from fedsim.data.client_splits import hold_out_by_client, with_supplied_parts
-from fedsim.data.dataset import Dataset, fitted, read_dataset
+from fedsim.data.dataset import Dataset, fitted, read_dataset, with_test_sets
+from fedsim.data.feature_skew import FeatureSkew
 from fedsim.data.partitions import Column
 from fedsim.data.remote import Remote
 from fedsim.data.reuse import reused
@@ -172,6 +173,7 @@ def split_data(
     fractions = scenario.partition.fractions
     data, owners = hold_out_by_client(data, owners, clients, fractions, scenario.seed)
     data = reused("fitted", partial(fitted, data, source, wanted), (source, wanted), data)
+    data = scenario.partition.shifted(data, owners, scenario.seed)
     if data.held_owners:
         # A private run publishes what it fits on the server's samples, so those can be no client's.
         are_named = isinstance(scenario.partition, Column) and scenario.privacy is None
@@ -185,6 +187,10 @@ def _refuse_on_devices(scenario: Scenario) -> None:
         raise InputError(
             "model.start_from: a server's bundle does not carry that run. Leave it out, and load "
             "the weights in a model function of your own."
+        )
+    if isinstance(scenario.partition, FeatureSkew):
+        raise InputError(
+            "partition.kind: feature skew exists only in simulation. Choose another partition."
         )
 
 
@@ -278,9 +284,10 @@ def _plan(
 def _evaluator(scenario: Scenario, plan: Plan, assembled: Assembled, data: Dataset) -> Evaluator:
     model, device = assembled.model, scenario.runtime.server_device()
     dtype, given = model.layout.dtype, (model, assembled.examples, scenario.client)
-    held_out = {
-        split: _scaled(data, split, raw, dtype).to(device) for split, raw in data.held_out.items()
-    }
+    scaled = {split: _scaled(data, split, raw, dtype) for split, raw in data.held_out.items()}
+    attacked = scenario.adversary.test_sets(scaled.get("test"), data.spec)
+    scaled = with_test_sets(scaled, attacked, "adversary.kind")
+    held_out = {split: samples.to(device) for split, samples in scaled.items()}
     return Evaluator(
         plan=plan,
         backend=Chooser(*given).for_evaluation(scenario.runtime.backend, device),

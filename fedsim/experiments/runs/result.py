@@ -1,6 +1,7 @@
 """A run's result, and the files that hold it."""
 
 import platform
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from html import escape
 from importlib.metadata import version
@@ -32,7 +33,6 @@ from fedsim.training.model import Model
 from fedsim.training.module_with_loss import LOSS_PREFIX
 
 _SCORED = ("test_", "validation_", "train_", "own_", "personal_")
-_EVALUATED = (*_SCORED, "risk_", "secret_noise")
 _OPTIONAL = ("payment", "simulated_seconds")
 _INSPECTED_SAMPLES = 2000
 
@@ -58,16 +58,22 @@ class Result:
 
 
 def summarise_run(
-    status: str, rounds: int, rows: list[dict[str, Any]], kept_round: int | None = None
+    status: str,
+    rounds: int,
+    rows: list[dict[str, Any]],
+    kept_round: int | None = None,
+    test_sets: Collection[str] = (),
 ) -> dict[str, Any]:
     """`rounds` is how many the model has had; a diverged round's row counts only as work.
 
     With `kept_round`, the scores are that round's.
     """
     finished = [row for row in rows if row["round"] <= rounds]
-    latest = {k: v for row in finished for k, v in row.items() if k.startswith(_EVALUATED)}
+    scored = (*_SCORED, *(f"{name}_" for name in test_sets))
+    evaluated = (*scored, "risk_", "secret_noise")
+    latest = {k: v for row in finished for k, v in row.items() if k.startswith(evaluated)}
     for row in (row for row in finished if row["round"] == kept_round):
-        latest |= {name: value for name, value in row.items() if name.startswith(_SCORED)}
+        latest |= {name: value for name, value in row.items() if name.startswith(scored)}
     # The rows of a run with secret cohorts have none of these.
     totals = (*SUMMED, "seconds") if not rows or "seconds" in rows[0] else ()
     return {
@@ -109,10 +115,10 @@ def write_results(
         save_tensors(folder.loss, {name.removeprefix(LOSS_PREFIX): v for name, v in loss.items()})
     rows, title = folder.read_metrics(), f"{scenario.name}: {scenario.label}"
     if scenario.rounds and curves:
-        draw_curves(rows, title, folder.curves)
+        draw_curves(rows, title, folder.curves, evaluator.test_sets)
     if experiment.spec.kind == "objective" and len(state.model) == 2:
         draw_paths(rows, evaluator.surface, title, folder.paths)
-    summary = summarise_run(status, state.round, rows, kept.round)
+    summary = summarise_run(status, state.round, rows, kept.round, evaluator.test_sets)
     summary |= coordinator.best_round.summary(state) if coordinator.best_round else {}
     if experiment.plan.on_devices:
         summary |= summarise_devices(folder.read_json(folder.manifest)["devices"], rows)

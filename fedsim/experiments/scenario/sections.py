@@ -10,7 +10,7 @@ from pydantic import Field
 from fedsim.core import user_code
 from fedsim.core.errors import InputError, blame_input, suggest
 from fedsim.core.options import FunctionOptions, NamedOptions, Options
-from fedsim.data import partitions
+from fedsim.data import feature_skew, partitions
 from fedsim.data.coresets import settings as selection
 from fedsim.data.flower_partitions import FlowerPartition
 from fedsim.data.sources import (
@@ -35,7 +35,7 @@ from fedsim.experiments.scenario.sweep import SweepSettings
 from fedsim.federation.flower import strategies as flower_strategies
 from fedsim.federation.schedulers.devices import SimulatedDevices
 from fedsim.federation.settings import ServerSettings
-from fedsim.federation.stages.adversary import byzantine, colluding
+from fedsim.federation.stages.adversary import backdoor, byzantine, colluding
 from fedsim.federation.stages.compression.codecs import CODECS
 from fedsim.federation.stages.privacy.settings import PrivacySettings
 from fedsim.federation.stages.recording.settings import RecordSettings
@@ -186,6 +186,8 @@ PARTITION = Family(
         "shards": partitions.Shards,
         "dirichlet": partitions.Dirichlet,
         "quantity": partitions.Quantity,
+        "rotation": feature_skew.Rotation,
+        "noise": feature_skew.Noise,
         "counts": partitions.Counts,
         "column": partitions.Column,
     },
@@ -255,6 +257,7 @@ ADVERSARY = Family(
         "noise": byzantine.Noise,
         "alie": colluding.Alie,
         "ipm": colluding.Ipm,
+        "backdoor": backdoor.Backdoor,
     },
 )
 COMPRESSION = Family("compression", "Compression", "kind", "quantize", CODECS)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedsim.core.errors import InputError, RefusalError
+from fedsim.core.named_sets import can_name_a_set
 from fedsim.core.randomness import Integers, borrowed_global_generators, seeded
 from fedsim.core.tensor_groups import flatten
 from fedsim.federation.cohort import Cohort
@@ -65,6 +66,11 @@ class Node:
         self._refuses_planted_weights = setup.refuses_planted_weights
         self._restrictions = restrictions_of(self._halves)
         self.initial_model = setup.sharing.shared.read(setup.model.with_loss)
+        if named := list(filter(can_name_a_set, setup.held_out)):
+            raise RefusalError(
+                f"its data has the test set '{named[0]}', and only a server scores those. Give the "
+                "server the test samples, or let the data function return no test_sets"
+            )
         self._splits = {"train": data.samples, **setup.held_out}
         self.states = ClientStates(setup.client_state(), data.clients, setup.state_bytes)
 

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedsim.core.named_sets import can_name_a_set
 from fedsim.core.randomness import Integers, choose
 from fedsim.data.samples import ClientData, SampleStore
 from fedsim.federation.messages import Broadcast, Scores
@@ -47,6 +48,11 @@ class Evaluator:
     @property
     def device(self) -> torch.device:
         return self.model.device
+
+    @property
+    def test_sets(self) -> list[str]:
+        """The names of the further ones."""
+        return list(filter(can_name_a_set, self.held_out))
 
     @property
     def asks_clients(self) -> bool:

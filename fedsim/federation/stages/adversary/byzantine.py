@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import NonNegativeInt, PositiveFloat
 from torch import Tensor
 
@@ -24,7 +25,7 @@ class Adversary(Options, Stage):
     """Every client is honest."""
 
     def controlled(self, population: int, seed: int) -> "ByzantineClients":
-        return ByzantineClients(self, np.empty(0, np.int64))
+        return ByzantineClients(self, np.empty(0, np.int64), seed)
 
     def server_half(self, plan: Plan, scheduler: Scheduler, evaluator: Evaluator) -> ServerHalf:
         return self.controlled(len(plan.federation.sizes), plan.federation.seed)
@@ -32,8 +33,15 @@ class Adversary(Options, Stage):
     def client_half(self, terms: StageTerms, site: Site) -> ClientHalf:
         return self.controlled(site.population, site.seed)
 
-    def targets(self, honest: Tensor, spec: DataSpec) -> Tensor:
-        return honest
+    def poisoned(
+        self, samples: SampleStore, is_theirs: NDArray[np.bool_], spec: DataSpec, seed: int
+    ) -> SampleStore:
+        """All clients' scaled samples, as the adversary leaves them."""
+        return samples
+
+    def test_sets(self, test: SampleStore | None, spec: DataSpec) -> dict[str, SampleStore]:
+        """Those that measure its success, made of the scaled test samples."""
+        return {}
 
     def step(self, honest: Tensor, training: LocalTraining) -> Tensor:
         return honest
@@ -49,9 +57,9 @@ class Byzantine(Adversary):
 
     def controlled(self, population: int, seed: int) -> "ByzantineClients":
         if isinstance(self.clients, int) and self.clients <= population:
-            return ByzantineClients(self, choose(self.clients, population, seed, "adversary"))
+            return ByzantineClients(self, choose(self.clients, population, seed, "adversary"), seed)
         if isinstance(self.clients, list) and max(self.clients, default=0) < population:
-            return ByzantineClients(self, np.unique(np.array(self.clients, np.int64)))
+            return ByzantineClients(self, np.unique(np.array(self.clients, np.int64)), seed)
         raise InputError(
             f"adversary.clients: there are {population:,} clients. Give at most that number, or "
             f"a list of clients from 0 to {population - 1}."
@@ -61,7 +69,12 @@ class Byzantine(Adversary):
 class LabelFlip(Byzantine):
     """Clients that train on class K-1-k for class k, or on negated regression targets."""
 
-    def targets(self, honest: Tensor, spec: DataSpec) -> Tensor:
+    def poisoned(
+        self, samples: SampleStore, is_theirs: NDArray[np.bool_], spec: DataSpec, seed: int
+    ) -> SampleStore:
+        return samples.relabelled(partial(self._flipped, spec=spec), is_theirs)
+
+    def _flipped(self, honest: Tensor, spec: DataSpec) -> Tensor:
         if spec.kind == "objective" or spec.next_token:
             what = "a language model" if spec.next_token else "an analytic objective"
             raise InputError(f'adversary.kind: {what} has no labels. Use "sign-flip".')
@@ -98,6 +111,7 @@ class ByzantineClients(ClientHalf, ServerHalf):
 
     adversary: Adversary
     clients: Integers
+    seed: int
 
     def notes(self) -> dict[str, str]:
         if not len(self.clients):
@@ -107,8 +121,7 @@ class ByzantineClients(ClientHalf, ServerHalf):
     def poison(self, samples: SampleStore, owners: Integers, spec: DataSpec) -> SampleStore:
         if not len(self.clients):
             return samples
-        change = partial(self.adversary.targets, spec=spec)
-        return samples.relabelled(change, np.isin(owners, self.clients))
+        return self.adversary.poisoned(samples, np.isin(owners, self.clients), spec, self.seed)
 
     def after_descent(self, descent: Descent, result: Tensor) -> Tensor:
         training, start = descent.training, descent.start

@@ -29,7 +29,7 @@ class Colluding(Byzantine):
         """What each of the `hostile` clients sends, given the honest updates in rows."""
 
     def controlled(self, population: int, seed: int) -> ByzantineClients:
-        return Colluders(self, super().controlled(population, seed).clients)
+        return Colluders(self, super().controlled(population, seed).clients, seed)
 
 
 class Alie(Colluding):
