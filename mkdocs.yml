@@ -63,6 +63,8 @@ nav:
       - how-to/transformers.md
       - how-to/own-method.md
       - how-to/advanced-methods.md
+      - how-to/feddf.md
+      - how-to/fedproto.md
   - How to audit and protect privacy:
       - how-to/attacks.md
       - how-to/membership.md

@@ -22,9 +22,16 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize(
-    "page", [p for p in PAGES if blocks(p, "python") and p not in TUTORIALS], ids=lambda p: p.name
-)
+EXAMPLES = [
+    pytest.param(
+        page, id=page.name, marks=[pytest.mark.slow] * (page.stem in ("feddf", "fedproto"))
+    )
+    for page in PAGES
+    if blocks(page, "python") and page not in TUTORIALS
+]
+
+
+@pytest.mark.parametrize("page", EXAMPLES)
 def test_examples_run(page, run, capsys):
     """A block that starts with a file's name is saved as that file; scenarios are then run."""
     for block in blocks(page, "python") + blocks(page, "toml"):

@@ -5,11 +5,13 @@ from collections.abc import Collection
 
 BACKDOOR = "backdoor"
 """The set of triggered samples with the attacker's label. Its accuracy is the success rate."""
+SERVER = "server"
+"""The held-out samples that a strategy's server may use. They are no test set, and get no score."""
 
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]*")
 # The names of other splits, and the first words of other metrics.
 _TAKEN = {
-    *("train", "test", "validation", "server", "local", "personal"),
+    *("train", "test", "validation", SERVER, "local", "personal"),
     *("own", "clients", "worst", "risk", "strategy"),
 }
 

@@ -11,11 +11,13 @@ import torch
 from torch import Tensor
 
 from fedsim.core.errors import InputError
+from fedsim.core.named_sets import SERVER
 from fedsim.core.randomness import Integers, choose
 from fedsim.data.class_order import with_order_of
 from fedsim.data.conformance import conform_to_spec
 from fedsim.data.fitting import Recode, fit, fit_in_public
 from fedsim.data.lazy.store import LazySamples
+from fedsim.data.overlap import require_apart_from_test_sets
 from fedsim.data.private_checksum import private_checksum
 from fedsim.data.samples import ClientData, SampleStore
 from fedsim.data.source import AnalyticObjective, DataSource, RawData, Wanted
@@ -34,7 +36,7 @@ class Dataset:
     spec: DataSpec
     train: SampleStore
     held_out: dict[str, SampleStore]
-    """`test`, `validation` and named test sets, where they exist."""
+    """`test`, `validation`, named test sets and `server`, where they exist."""
     groups: Integers | None
     objective: AnalyticObjective | None = None
     by_client: dict[str, ClientData] = field(default_factory=dict)
@@ -154,7 +156,11 @@ def read_dataset(source: DataSource, wanted: Wanted) -> Dataset:
     elif source.validation_fraction:
         fraction = source.validation_fraction
         rows, held_out["validation"] = _hold_out(raw, rows, fraction, seed, "validation")
+    if SERVER not in raw.further and source.server_fraction:
+        rows, held_out[SERVER] = _hold_out(raw, rows, source.server_fraction, seed, SERVER)
     train = raw.train if len(rows) == len(raw.train) else raw.train[rows]
+    if SERVER in raw.further:
+        require_apart_from_test_sets(held_out | raw.further, train)
     groups = None if raw.groups is None else raw.groups.numbers[rows]
     names = () if raw.groups is None else raw.groups.names
     return Dataset(
@@ -187,6 +193,7 @@ def _warn_of_unused_options(source: DataSource, raw: RawData) -> None:
         "test_fraction": raw.test is not None and "the data has a test set of its own",
         "validation_fraction": raw.validation is not None
         and "the data has a validation set of its own",
+        "server_fraction": SERVER in raw.further and "the data has samples for the server",
         "test_size": raw.test is None and not source.test_fraction and "there is no test set",
         "standardize": not can_be_standardized(raw.spec, raw.train)
         and "this data has no inputs or targets that could be scaled",

@@ -12,6 +12,7 @@ from pydantic import Field, PositiveFloat
 from torch import Tensor
 
 from fedsim.core.errors import InputError
+from fedsim.core.named_sets import SERVER
 from fedsim.core.randomness import Integers, hashed, uniform
 from fedsim.data.dataset import Dataset, with_test_sets
 from fedsim.data.partitions import Iid
@@ -43,7 +44,7 @@ class FeatureSkew(Iid):
         mixed = {
             split: moved(held, np.arange(len(held)), split)
             for split, held in data.held_out.items()
-            if split in ("test", "validation", "server")
+            if split in ("test", "validation", SERVER)
         }
         by_client = {
             split: replace(part, samples=moved(part.samples, _owners(part), f"clients' {split}"))

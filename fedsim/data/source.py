@@ -55,7 +55,7 @@ class RawData:
     held_owners: dict[str, Integers] = field(default_factory=dict)
     """Where "test" or "validation" name their samples' clients: each one's group, or else -1."""
     further: dict[str, SampleStore] = field(default_factory=dict)
-    """Named test sets."""
+    """Named test sets, and the server's own samples."""
 
     def with_clients(self, names: Mapping[str, Sequence[Any]]) -> "RawData":
         """`names` has each sample's client, for "train" and for any other split that knows them."""
@@ -120,6 +120,9 @@ class DataSource(Options):
     """The share held out for testing, where the data has no test set of its own."""
     validation_fraction: float = Field(0.0, ge=0, lt=1)
     """The share of the training samples held out for validation."""
+    server_fraction: float = Field(0.0, ge=0, lt=1)
+    """The share of the remaining training samples that go to the server and to no client, for a
+    strategy that evaluates or trains there."""
     standardize: bool = True
     """Scale inputs and regression targets to zero mean and unit variance."""
     augment: Augment | None = None

@@ -102,6 +102,7 @@ def _data() -> dict[str, Any]:
     return {
         "train": (inputs[20:], labels[20:]),
         "test": (inputs[:20], labels[:20]),
+        "server": (-inputs[:20], 1 - labels[:20]),
         "client": owners,
     }
 

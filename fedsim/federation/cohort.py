@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -37,6 +38,7 @@ class Descent:
 
 
 AfterDescent = Callable[[Descent, Tensor], Tensor]
+Totals = TypeVar("Totals", Tensor, dict[str, Tensor])
 
 
 class Cohort:
@@ -168,6 +170,17 @@ class Cohort:
         totals = training.scores(at, buffers, training.trainer.data)
         training.plan.count_full_pass(np.arange(len(self)))
         return self._column(totals["loss"] / totals["count"].clamp(min=1))
+
+    def evaluate(
+        self, at: Tensor, function: Callable[[LocalBatch], Totals], buffers: Tensor | None = None
+    ) -> Totals:
+        """A forward pass over each client's data, in evaluation mode and without a gradient.
+
+        `function` maps one client's `LocalBatch` to sums over that batch: a tensor, or a dict of
+        tensors. They are added up over the client's batches, and get a row for each client.
+        """
+        totals: Totals = self._training.totals(at, buffers, function)
+        return totals
 
     def normal(self, purpose: str) -> Tensor:
         """Standard normal `[clients, P]`, decided by the seed, `purpose`, round and client."""

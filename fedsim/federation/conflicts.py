@@ -42,6 +42,19 @@ def _of_strategy(plan: Plan) -> Rows:
         needs.buffer_rule not in ("mean", "median"),
         f'strategy.name: its buffer_rule is {needs.buffer_rule!r}. Use "mean" or "median".',
     )
+    remedy = (
+        "Make the bundles from" if plan.on_devices else "Set data.server_fraction = 0.1, or use"
+    )
+    yield (
+        needs.uses_server_samples and plan.server_samples is None,
+        "strategy.name: it uses the server's own samples, and the server has none; its test and "
+        f'validation samples do not count. {remedy} a data function that returns them as "server".',
+    )
+    yield (
+        needs.uses_server_samples and plan.sharing.keeps,
+        "strategy.name: the server cannot run a model of which the clients keep a part. Remove "
+        "uses_server_samples, or keep no part.",
+    )
 
 
 def _of_efforts(plan: Plan) -> Rows:

@@ -8,6 +8,7 @@ from fedsim.core.options import Options
 from fedsim.data.samples import ClientData
 from fedsim.data.spec import DataSpec
 from fedsim.federation.requirements import Requirements
+from fedsim.federation.server.own_samples import OwnSamples
 from fedsim.federation.settings import ServerSettings
 from fedsim.federation.strategy import Federation, Strategy
 from fedsim.training.noise import NoiseSource
@@ -31,6 +32,7 @@ class Plan:
     """The scenario's sections, without the optional ones that it leaves out."""
     noise: NoiseSource
     """For `[privacy]`."""
+    server_samples: OwnSamples | None = None
     settled_noise: float | None = None
     """The noise multiplier that a resumed run found for `privacy.epsilon` when it began."""
 

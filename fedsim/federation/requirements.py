@@ -17,13 +17,14 @@ from fedsim.training.parts import Part
 
 @dataclass(frozen=True)
 class Requirements:
-    """The first six are the class attributes of `Strategy`, which describes them."""
+    """The first seven are the class attributes of `Strategy`, which describes them."""
 
     single_updates: bool
     own_models: bool
     shares_model: bool
     takes_efforts: bool
     pools_data: bool
+    uses_server_samples: bool
     buffer_rule: Literal["mean", "median"]
     reads_model: bool
     """Whether `train` may read the server's model. If it cannot, the model is not sent."""
@@ -48,6 +49,7 @@ class Requirements:
             shares_model=strategy.shares_model,
             takes_efforts=strategy.takes_efforts,
             pools_data=strategy.pools_data,
+            uses_server_samples=strategy.uses_server_samples,
             buffer_rule=strategy.buffer_rule,
             reads_model=_uses_its_third_argument(type(strategy).train),
             buffer_size=strategy.buffer_size if isinstance(strategy, AsyncStrategy) else None,

@@ -1,9 +1,10 @@
 """The interface between a federated method and the engine."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -75,10 +76,22 @@ class Server:
     """The trainable parameters that the round starts from, `[P]`, in float64."""
     state: Tensors
     _rows: Tensors = field(repr=False)
+    _as_client: Callable[[dict[str, Any]], Cohort] | None = field(default=None, repr=False)
 
     def rows(self, name: str, clients: Tensor) -> Tensor:
         """These clients' rows of a tensor from `Strategy.server_rows`."""
         return self._rows[name].index_select(0, clients)
+
+    def as_client(self, **settings: Any) -> Cohort:
+        """The server as a cohort of one client, whose data is the server's own samples.
+
+        It trains as `[client]` says, but for the keys in `settings`. With an `optimizer`, that
+        one's rate and other options have their defaults. Its buffers are the server model's; in
+        `aggregate`, the clients' merged ones. Needs `uses_server_samples`.
+        """
+        if self._as_client is None:
+            raise LookupError("Server.as_client needs `uses_server_samples = True` on the class")
+        return self._as_client(settings)
 
     def generator(self, purpose: str) -> torch.Generator:
         """Random numbers for this round, the same on every runtime and after a resume."""
@@ -132,6 +145,8 @@ class Strategy(Options):
     """Whether clients train for as many epochs as they are told, so that a game can set them."""
     pools_data: ClassVar[bool] = False
     """Whether all samples are given to one client, whatever the partition."""
+    uses_server_samples: ClassVar[bool] = False
+    """Whether it calls `Server.as_client`, so that the server must have samples of its own."""
     buffer_rule: ClassVar[Literal["mean", "median"]] = "mean"
     """How the engine merges the clients' buffers. A robust method sets "median"."""
 

@@ -14,6 +14,9 @@ from fedsim.data.samples import Collated
 from fedsim.training.model import Model
 from fedsim.training.tasks import output_tensors
 
+OtherModels = Callable[[Tensor, Tensor | None, Tensor | int], tuple[Tensor, list[Tensor]]]
+"""From a strategy's parameters and buffers, and a client's row, to all the model's tensors."""
+
 
 class Forward(NamedTuple):
     loss: Tensor
@@ -32,7 +35,7 @@ class Runner(NamedTuple):
 
 
 class LocalBatch:
-    """One client's batch, as the `loss` of `Cohort.descend` gets it."""
+    """One client's batch, as `Cohort.descend` and `Cohort.evaluate` hand it to a function."""
 
     def __init__(
         self,
@@ -55,7 +58,7 @@ class LocalBatch:
         layer: str | None = None,
         inputs: Any = None,
     ) -> Forward:
-        """Run the model in training; or with `parameters`, `[P]`, another one.
+        """Run the client's model; or with `parameters`, `[P]`, another one.
 
         Another model runs in evaluation mode and gets no gradient. Its `buffers` are by default
         those with which this descent began. The result has `loss`, `outputs` and `features`, which
@@ -71,8 +74,7 @@ class LocalBatch:
 @dataclass(frozen=True)
 class BatchLoss:
     function: Callable[[LocalBatch], Tensor]
-    whole_model: Callable[[Tensor, Tensor | None, Tensor | int], tuple[Tensor, list[Tensor]]]
-    """From a strategy's parameters and buffers, and a client's row, to all the model's tensors."""
+    whole_model: OtherModels
 
     def __call__(
         self,

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +12,8 @@ from torch import Tensor
 
 from fedsim.core.randomness import Integers, hashed, seed_generator
 from fedsim.data.samples import ClientData
-from fedsim.training.batch_loss import BatchLoss, LocalBatch
+from fedsim.training.batch_loss import BatchLoss, LocalBatch, OtherModels
+from fedsim.training.forward_pass import client_totals
 from fedsim.training.gradient_rule import Rule
 from fedsim.training.layout import Buffers
 from fedsim.training.local_run import LocalProblem, LocalRun, Work
@@ -155,6 +157,15 @@ class LocalTraining:
         problem = self._problem(at, buffers, self._trained_buffers)
         return self.trainer.backend.client_scores(self.plan, problem, data)
 
+    def totals(
+        self, at: Tensor, buffers: Tensor | None, function: Callable[[LocalBatch], Any]
+    ) -> Any:
+        """See `Cohort.evaluate`."""
+        problem = self._problem(at, buffers, self._trained_buffers)
+        self.plan.count_full_pass(np.arange(len(self.clients)))
+        others = self._other_models(problem.buffers)
+        return client_totals(function, self.trainer.model, self.plan, problem, others)
+
     def whole_models(self, at: Tensor, buffers: Tensor | None) -> dict[str, Tensor]:
         """All the tensors of the models that `scores` would run, with a row for each client."""
         problem, layout = self._problem(at, buffers, self._trained_buffers), self._sharing.whole
@@ -196,10 +207,8 @@ class LocalTraining:
         start = self._sharing.whole_parameters(self._on_device(parameters), kept)
         return LocalProblem(start, [buffer.to(self.trainer.device) for buffer in buffers])
 
-    def _other_models(
-        self, buffers: list[Tensor]
-    ) -> Callable[[Tensor, Tensor | None, Tensor | int], tuple[Tensor, list[Tensor]]]:
-        """For a descent that begins with these buffers; see `BatchLoss.whole_model`."""
+    def _other_models(self, buffers: list[Tensor]) -> OtherModels:
+        """For a descent that begins with these buffers."""
         sharing, kept = self._sharing, self.kept.parameters
         first = {n: b.clone() for n, b in zip(sharing.whole.buffer_names, buffers, strict=True)}
 

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 from fedsim.core import user_code
 from fedsim.core.errors import InputError, abridge, blame_input, suggest
-from fedsim.core.named_sets import can_name_a_set
+from fedsim.core.named_sets import SERVER, can_name_a_set
 from fedsim.core.options import FunctionOptions
 from fedsim.core.randomness import seeded
 from fedsim.data.inference import TaskName, raw_data
@@ -24,7 +24,12 @@ from fedsim.data.source import RawData, SurveyedSource, Wanted
 
 logger = logging.getLogger(__name__)
 
-_SPLIT_KEYS = {"train": ("train",), "test": ("test",), "validation": ("validation", "val", "valid")}
+_SPLIT_KEYS = {
+    "train": ("train",),
+    "test": ("test",),
+    "validation": ("validation", "val", "valid"),
+    SERVER: (SERVER,),
+}
 _FORMS = (
     "Return (inputs, targets) or a torch Dataset of such pairs; two of those, for training and "
     'testing; or a dict with "train" and "test".'
@@ -35,9 +40,9 @@ class DataFunction(SurveyedSource, FunctionOptions):
     """Your function, which takes any further keys of the section as its arguments.
 
     It returns `(inputs, targets)` or a map-style `Dataset`; a pair of those, for training and
-    testing; or a dict with "train", optionally "test", "validation", "test_sets" and "collate",
-    and a column that names each training sample's client. One such as "test_client" does so for
-    the test samples.
+    testing; or a dict with "train", optionally "test", "validation", "test_sets", "server" and
+    "collate", and a column that names each training sample's client. One such as "test_client"
+    does so for the test samples.
     """
 
     standardize: bool = False
@@ -53,7 +58,15 @@ class DataFunction(SurveyedSource, FunctionOptions):
     """The target that is not scored. Left out: -100."""
 
     yielding_options = frozenset(
-        {"augment", "collate", "ignore_index", "in_memory", "target", "test_size"}
+        {
+            "augment",
+            "collate",
+            "ignore_index",
+            "in_memory",
+            "server_fraction",
+            "target",
+            "test_size",
+        }
     )
 
     def load(self, wanted: Wanted) -> RawData:
@@ -77,7 +90,7 @@ class DataFunction(SurveyedSource, FunctionOptions):
             )
         if (column := wanted.column) is None:
             return raw
-        usual = {split: own for split, own in splits.items() if split in _SPLIT_KEYS}
+        usual = {split: own for split, own in splits.items() if split in SPLIT_WORDS}
         names = {split: _client_names(result, column, split, own) for split, own in usual.items()}
         return raw.with_clients(names) if names["train"] else raw
 
@@ -176,7 +189,10 @@ def _warn_of_unused_keys(result: Mapping[Any, Any], column: str | None, samples:
     unused = [key for key, value in result.items() if key not in used and value is not None]
     if not unused:
         return
-    remedy = 'The keys in use are "train", "test", "validation", "test_sets" and partition.column.'
+    remedy = (
+        'The keys that are used are "train", "test", "validation", "test_sets", "server" and '
+        "partition.column."
+    )
     for key in unused[::-1] if column is None else ():
         with suppress(TypeError):
             if len(result[key]) == samples:

@@ -13,6 +13,7 @@ import torch
 from fedsim.core import user_code
 from fedsim.core.errors import InputError, blame_input
 from fedsim.core.limits import within_memory
+from fedsim.core.named_sets import SERVER
 from fedsim.core.randomness import Integers, seeded
 from fedsim.data.augmentation import Augmentation
 from fedsim.data.client_splits import hold_out_by_client, with_supplied_parts
@@ -39,6 +40,7 @@ from fedsim.federation.requirements import Requirements
 from fedsim.federation.server.best_round import BestRound
 from fedsim.federation.server.coordinator import Coordinator
 from fedsim.federation.server.evaluator import Evaluator
+from fedsim.federation.server.own_samples import OwnSamples
 from fedsim.federation.server.state import ServerState
 from fedsim.federation.server.whole_set_metrics import WholeSetMetrics
 from fedsim.federation.strategy import Federation
@@ -50,6 +52,7 @@ from fedsim.runtimes.superlink.runtime import ProcessRuntime
 from fedsim.training.backends.choice import Chooser
 from fedsim.training.backends.private.mechanism import DPSGD
 from fedsim.training.noise import NoiseSource
+from fedsim.training.sharing import Sharing
 
 logger = logging.getLogger(__name__)
 
@@ -192,6 +195,11 @@ def _refuse_on_devices(scenario: Scenario) -> None:
         raise InputError(
             "partition.kind: feature skew exists only in simulation. Choose another partition."
         )
+    if scenario.data.server_fraction:
+        raise InputError(
+            "data.server_fraction: real devices give the server none of their samples. Leave it "
+            'out, and return the server\'s own as "server" from a data function.'
+        )
 
 
 def _prepare_data(
@@ -274,6 +282,7 @@ def _plan(
         on_devices=remote is not None,
         sections=scenario.sections,
         noise=noise,
+        server_samples=_server_samples(scenario, assembled, data, sharing),
     )
     refuse_conflicts(plan)
     warn_of_division(scenario, plan, _client_parts(scenario, data))
@@ -281,10 +290,35 @@ def _plan(
     return plan
 
 
+def _server_samples(
+    scenario: Scenario, assembled: Assembled, data: Dataset, sharing: Sharing
+) -> OwnSamples | None:
+    if SERVER not in data.held_out:
+        return None
+    model, device = assembled.model, scenario.runtime.server_device()
+    return OwnSamples(
+        samples=_scaled(data, SERVER, data.held_out[SERVER], model.layout.dtype).to(device),
+        device=device,
+        model=model,
+        sharing=sharing,
+        settings=scenario.client,
+        augmentation=_augmentation(scenario, assembled),
+        seed=scenario.seed,
+    )
+
+
+def _augmentation(scenario: Scenario, assembled: Assembled) -> Augmentation | None:
+    return Augmentation.of(scenario.data.augment, assembled.spec, assembled.examples.whole())
+
+
 def _evaluator(scenario: Scenario, plan: Plan, assembled: Assembled, data: Dataset) -> Evaluator:
     model, device = assembled.model, scenario.runtime.server_device()
     dtype, given = model.layout.dtype, (model, assembled.examples, scenario.client)
-    scaled = {split: _scaled(data, split, raw, dtype) for split, raw in data.held_out.items()}
+    scaled = {
+        split: _scaled(data, split, raw, dtype)
+        for split, raw in data.held_out.items()
+        if split != SERVER
+    }
     attacked = scenario.adversary.test_sets(scaled.get("test"), data.spec)
     scaled = with_test_sets(scaled, attacked, "adversary.kind")
     held_out = {split: samples.to(device) for split, samples in scaled.items()}
@@ -332,7 +366,7 @@ def _server_and_node(
         data=plan.data,
         cohort_size=plan.federation.cohort_size,
         state_bytes=scenario.runtime.state_megabytes * 2**20,
-        augmentation=Augmentation.of(scenario.data.augment, plan.spec, assembled.examples.whole()),
+        augmentation=_augmentation(scenario, assembled),
     )
     best_round = _best_round(assembled, evaluator)
     return Coordinator(plan, scheduler, tuple(halves.values()), evaluator, best_round), setup

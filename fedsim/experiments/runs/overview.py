@@ -48,6 +48,8 @@ def _data_in_words(experiment: Experiment) -> str:
         return f"an analytic objective, dimension {spec.outputs}"
     splits = {"training": experiment.plan.federation.total_samples}
     splits |= {name: len(held) for name, held in experiment.coordinator.evaluator.held_out.items()}
+    if (own := experiment.plan.server_samples) is not None:
+        splits["for the server"] = len(own.samples)
     parts = experiment.setup.data.held_out | experiment.coordinator.evaluator.pooled_parts
     splits |= {f"in the clients' {name} parts": len(part.samples) for name, part in parts.items()}
     counts = ", ".join(f"{count:,} {name}" for name, count in splits.items())

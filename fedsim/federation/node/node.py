@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedsim.core.errors import InputError, RefusalError
-from fedsim.core.named_sets import can_name_a_set
+from fedsim.core.named_sets import SERVER, can_name_a_set
 from fedsim.core.randomness import Integers, borrowed_global_generators, seeded
 from fedsim.core.tensor_groups import flatten
 from fedsim.federation.cohort import Cohort
@@ -71,7 +71,8 @@ class Node:
                 f"its data has the test set '{named[0]}', and only a server scores those. Give the "
                 "server the test samples, or let the data function return no test_sets"
             )
-        self._splits = {"train": data.samples, **setup.held_out}
+        held_out = {split: held for split, held in setup.held_out.items() if split != SERVER}
+        self._splits = {"train": data.samples, **held_out}
         self.states = ClientStates(setup.client_state(), data.clients, setup.state_bytes)
 
     def train(self, broadcast: Broadcast, assignment: Assignment) -> Report:

@@ -1,12 +1,16 @@
 """The server's calls of a strategy: it gets copies, and what it returns is checked."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fedsim.core.errors import InputError
 from fedsim.core.randomness import seeded
+from fedsim.federation.cohort import Cohort
 from fedsim.federation.messages import Assignment, Broadcast, Report
 from fedsim.federation.plan import Plan
 from fedsim.federation.replies import Replies
@@ -61,6 +65,7 @@ class StrategyCalls:
             model=schedule.start.model.clone(),
             state={name: value.clone() for name, value in schedule.start.strategy.items()},
             _rows=schedule.start.rows,
+            _as_client=self._as_client(schedule, schedule.start.buffers),
         )
 
     def instruct(self, server: Server, schedule: Schedule) -> tuple[Broadcast, Assignment]:
@@ -86,13 +91,16 @@ class StrategyCalls:
         """With the state that the strategy makes of the responses."""
         before, responses, layout = result.state, result.responses, self._original.layout
         replies = self.replies(responses.reports, server.round)
+        if self.plan.requirements.uses_server_samples:
+            merged = merged_buffers(before.buffers, responses, self.plan.requirements)
+            server = replace(server, _as_client=self._as_client(result.schedule, merged))
         aggregate = self._strategy.aggregate(self._shown_server(server), replies)
         aggregate = _checked(aggregate, replies, before)
-        model = aggregate.model.detach()
+        model = aggregate.model.detach().cpu()
         if aggregate.buffers is None:
             buffers = self._buffers(result, model)
         else:
-            buffers = layout.buffers_from(aggregate.buffers.reshape(-1))
+            buffers = layout.buffers_from(aggregate.buffers.reshape(-1).cpu())
         after = replace(
             before,
             model=model.double(),
@@ -105,6 +113,14 @@ class StrategyCalls:
         is_finite = model.to(layout.dtype).sum().isfinite()
         outcome = Outcome.UPDATED if is_finite else Outcome.MODEL_NOT_FINITE
         return replace(result, outcome=outcome, state=after, strategy_log=aggregate.log)
+
+    def _as_client(
+        self, schedule: Schedule, buffers: Buffers
+    ) -> Callable[[dict[str, Any]], Cohort] | None:
+        own = self.plan.server_samples
+        if own is None or not self.plan.requirements.uses_server_samples:
+            return None
+        return partial(own.cohort, schedule.round, schedule.lr, buffers)
 
     def _buffers(self, result: RoundResult, parameters: Tensor) -> Buffers:
         """Those of the new model, which has these parameters."""

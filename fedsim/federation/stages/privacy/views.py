@@ -1,5 +1,6 @@
 """The strategy interface under privacy: it hands out nothing that would make epsilon untrue."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -7,11 +8,12 @@ import torch
 from torch import Tensor
 
 from fedsim.core.errors import InputError
-from fedsim.federation.cohort import Cohort
+from fedsim.federation.cohort import Cohort, Totals
 from fedsim.federation.messages import Report
 from fedsim.federation.replies import Replies
 from fedsim.federation.stages.privacy.mechanism import NOISE_PURPOSE, Mechanism
 from fedsim.federation.strategy import Federation, Server, Tensors
+from fedsim.training.batch_loss import LocalBatch
 from fedsim.training.local_training import Procedure
 from fedsim.training.objective import Terms
 
@@ -69,6 +71,11 @@ class NoisedCohort(PrivateCohort):
 
     def loss(self, at: Tensor, buffers: Tensor | None = None) -> Tensor:
         raise self._uncovered("reads its clients' losses")
+
+    def evaluate(
+        self, at: Tensor, function: Callable[[LocalBatch], Totals], buffers: Tensor | None = None
+    ) -> Totals:
+        raise self._uncovered("evaluates its clients' samples")
 
     def _descend(
         self, start: Tensor, terms: Terms, tolerance: Tensor | None, procedure: Procedure
