@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from fedsim.experiments.runs.callback import Callback
 from fedsim.experiments.runs.fingerprints import object_checksums
 from fedsim.experiments.runs.lifecycle import resume_run, start_run
 from fedsim.experiments.runs.request import LiveModel, Request, checked_objects
 from fedsim.experiments.runs.result import Result
-from fedsim.experiments.runs.server_loop import Callback
 from fedsim.experiments.runs.trust import Consent
 from fedsim.experiments.scenario.draft import ScenarioSource
 from fedsim.federation.strategy import Strategy
@@ -44,6 +44,7 @@ def run(
         strategy: A strategy in place of `[strategy]`.
         loss: A function of (outputs, targets) that returns the batch's mean, or its sum.
         callback: Called with each round's metrics. If it returns True, the run stops there.
+            It may also take `model`, `folder` and `settings`. What it raises reaches the caller.
         quiet: Show no summary and no progress.
         trust_code: Let a scenario in somebody else's run folder run its code and join its cluster.
 

@@ -44,7 +44,7 @@ def _in_words(figure: object) -> str:
     return f"{figure:,}" if isinstance(figure, int) else f"{figure or 0:,.4g}"
 
 
-def _in_a_line(row: dict[str, Any]) -> str:
+def scores_in_a_line(row: dict[str, Any]) -> str:
     return "  ".join(f"{label} {value}" for label, value in headline_metrics(row).items())
 
 
@@ -78,7 +78,9 @@ class Display:
         """`before` holds late metrics of the round before."""
         if self._quiet:
             return
-        text = _in_a_line(row) + (f"  (before it: {_in_a_line(before)})" if before else "")
+        text = scores_in_a_line(row) + (
+            f"  (before it: {scores_in_a_line(before)})" if before else ""
+        )
         if self._bar is None:
             line = f"round {row['round']}/{self._rounds}  {text}"
             line += f"  {row['seconds']:.3f} s" if "seconds" in row else ""

@@ -10,10 +10,10 @@ from torch import nn
 
 from fedsim.core.errors import InputError
 from fedsim.experiments.run_folder import RunFolder
+from fedsim.experiments.runs.callback import Callback, Watcher
 from fedsim.experiments.runs.experiment import Experiment
 from fedsim.experiments.runs.fingerprints import LIVE_KEYS
 from fedsim.experiments.runs.relocation import relocated
-from fedsim.experiments.runs.server_loop import Callback
 from fedsim.experiments.runs.trust import NO_CONSENT, Consent, require_trust
 from fedsim.experiments.scenario.draft import Draft, ScenarioSource
 from fedsim.experiments.scenario.scenario import Scenario
@@ -54,7 +54,8 @@ class Request:
     live: dict[str, Any] = field(default_factory=dict)
     stop_after: int | None = None
     quiet: bool = False
-    callback: Callback | None = None
+    callback: Callback | Watcher | None = None
+    """A sweep gives all its runs one watcher, from which it learns what was raised."""
     curves: bool = True
     """Drawing them takes longer than a small run, and one of many needs none of its own."""
     from_file: frozenset[str] = frozenset()
@@ -67,10 +68,7 @@ class Request:
     consent: Consent = NO_CONSENT
 
     def __post_init__(self) -> None:
-        if self.callback is not None and not callable(self.callback):
-            raise InputError(
-                f"callback= takes a function of a round's metrics, not {self.callback!r}."
-            )
+        Watcher.of(self.callback)  # which refuses one that cannot be called
         if self.stop_after is not None and self.stop_after < 1:
             raise InputError(
                 f"--stop-after {self.stop_after}: rounds count from 1. Give 1 or more."

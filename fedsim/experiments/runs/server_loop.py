@@ -28,7 +28,8 @@ logger = logging.getLogger(__name__)
 _LOSSES_WITHOUT_PROGRESS = 3
 _TRIES_FOR_A_QUORUM = 3
 
-Callback = Callable[[dict[str, Any]], object]
+Listener = Callable[[dict[str, Any]], object]
+"""Gets each round's metrics, and stops the run by returning True."""
 
 
 class ServerLoop:
@@ -38,9 +39,9 @@ class ServerLoop:
         folder: RunFolder,
         display: Display,
         signals: Signals,
-        callbacks: Sequence[Callback],
+        listeners: Sequence[Listener],
     ) -> None:
-        self._callbacks = callbacks
+        self._listeners = listeners
         self._experiment = experiment
         self._folder = folder
         self._display = display
@@ -104,7 +105,7 @@ class ServerLoop:
                 row = self._log.row(result, time.perf_counter() - started)
                 with self._signals.deferred():
                     self._commit(result, row, nodes)
-                answers = [tell(copy.deepcopy(row)) for tell in self._callbacks]
+                answers = [tell(copy.deepcopy(row)) for tell in self._listeners]
                 if result.outcome.is_divergence:
                     raise DivergedError(
                         f"The run diverged in round {row['round']}: {result.outcome.value}. The "

@@ -1,22 +1,26 @@
 """Seeing a prepared run through in its folder, and saying how it ended, however it does."""
 
+import copy
 import logging
 import shlex
+from collections.abc import Callable
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 from fedsim.core.errors import InputError, RunError, explain
+from fedsim.core.options import dotted
 from fedsim.core.storage.disk_space import UNWRITABLE, cannot_write
 from fedsim.experiments.run_folder import FINISHED, RunFolder
+from fedsim.experiments.runs.callback import Watcher
 from fedsim.experiments.runs.display import Display
 from fedsim.experiments.runs.divergence import DivergedError, require_bounded_loss
 from fedsim.experiments.runs.experiment import Experiment
 from fedsim.experiments.runs.manifest import record_files
 from fedsim.experiments.runs.private_runs import forget_key, store_key
 from fedsim.experiments.runs.request import Request
-from fedsim.experiments.runs.result import Result, summarise_run, write_results
-from fedsim.experiments.runs.server_loop import Callback, ServerLoop
+from fedsim.experiments.runs.result import Result, model_of, summarise_run, write_results
+from fedsim.experiments.runs.server_loop import Listener, ServerLoop
 from fedsim.experiments.runs.signals import Signals
 from fedsim.experiments.runs.tensorboard import Board
 from fedsim.federation.server.nodes import Nodes
@@ -32,21 +36,6 @@ class StartedNodes(NamedTuple):
     resume_command: str
 
 
-@dataclass
-class _UsersCallback:
-    """What it raises is the caller's own signal, such as Optuna's `TrialPruned`, and no fault."""
-
-    function: Callback
-    raised: Exception | None = None
-
-    def __call__(self, row: dict[str, Any]) -> object:
-        try:
-            return self.function(row)
-        except Exception as error:
-            self.raised = error
-            raise
-
-
 def serve_run(
     experiment: Experiment,
     connection: StartedNodes,
@@ -57,9 +46,15 @@ def serve_run(
     rounds = experiment.scenario.rounds
     display = Display(rounds, request.quiet)
     board = Board(folder.tensorboard) if experiment.scenario.runtime.tensorboard else None
-    own = request.callback and _UsersCallback(request.callback)
-    callbacks = [callback for callback in (board, own) if callback is not None]
-    loop = ServerLoop(experiment, folder, display, signals, callbacks)
+    listeners: list[Listener] = [] if board is None else [board]
+    if (own := Watcher.of(request.callback)) is not None:
+        offers: dict[str, Callable[[], object]] = {
+            "model": lambda: model_of(experiment, loop.state, connection.nodes).module,
+            "folder": lambda: folder.path,
+            "settings": lambda: copy.deepcopy(dotted(experiment.scenario.document)),
+        }
+        listeners.append(partial(own.tell, offers=offers))
+    loop = ServerLoop(experiment, folder, display, signals, listeners)
     if loop.state.round > rounds:
         raise InputError(f"rounds: the run has already had {loop.state.round}. Give at least that.")
     how_to_resume = f"Continue with: {connection.resume_command} {shlex.quote(str(folder.path))}"

@@ -10,6 +10,7 @@ from fedsim.core.options import dotted
 from fedsim.core.storage.folders import dated_folder
 from fedsim.experiments.reports.api import Report
 from fedsim.experiments.reports.study import Study
+from fedsim.experiments.runs.callback import Callback, Watcher
 from fedsim.experiments.runs.fingerprints import LIVE_KEYS
 from fedsim.experiments.runs.request import LiveModel, checked_objects
 from fedsim.experiments.runs.trust import Consent
@@ -33,6 +34,7 @@ def sweep(
     data: Any = None,
     strategy: Strategy | None = None,
     loss: Loss | None = None,
+    callback: Callback | None = None,
     quiet: bool = False,
     trust_code: bool = False,
 ) -> Report:
@@ -53,6 +55,8 @@ def sweep(
         data: In place of `[data]`, anything that a data function may return.
         strategy: A strategy in place of `[strategy]`.
         loss: A function of (outputs, targets) that returns the batch mean.
+        callback: As in `fedsim.run`, for every run. The runs then go one at a time, in this
+            process. What it raises ends the sweep, and reaches the caller.
         quiet: Show no progress.
         trust_code: Let a scenario in somebody else's run folder run its code and join its cluster.
 
@@ -60,6 +64,7 @@ def sweep(
         InputError: Something is wrong with the input; nothing was written.
         RunError: Some runs failed. `fedsim.report` shows the others.
     """
+    watcher = Watcher.of(callback)
     objects, draft = LiveObjects(), Draft.read(scenario)
     given = checked_objects(model=model, data=data, strategy=strategy, loss=loss)
     changes = dict(overrides or {}) | {LIVE_KEYS[name]: value for name, value in given.items()}
@@ -76,7 +81,7 @@ def sweep(
         }
     changes |= {} if seeds is None else {"sweep.seeds": seeds}
     folder = dated_folder(draft.name) if out is None else Path(out).expanduser()
-    with Sweep.planned(draft, changes, folder, objects, Consent(trust_code)) as planned:
+    with Sweep.planned(draft, changes, folder, objects, Consent(trust_code), watcher) as planned:
         index = planned.run(quiet)
     index.require_no_failures(folder)
     return Report(Study.read(folder))

@@ -62,6 +62,12 @@ def _changed_objects(job: Job) -> list[str]:
 def _in_a_new_process(
     job: Job, work: Work, copies: dict[int, _Copy], changed: list[str]
 ) -> JobOutcome:
+    if job.request.callback is not None:
+        return JobOutcome(
+            f"An earlier run changed {abridge(map(describe_object, changed))}, and with a callback "
+            "the runs must stay in this process. Keep state that changes out of the objects.",
+            is_refusal=True,
+        )
     with suppress(KeyError, InputError):
         live = job.request.live | {name: copies[id(v)] for name, v in _watched(job).items()}
         pristine = replace(job, request=replace(job.request, live=live))

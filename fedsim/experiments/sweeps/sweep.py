@@ -16,6 +16,8 @@ from fedsim.core.storage.disk_space import scratch_folder, writing_to, writing_t
 from fedsim.core.storage.folders import LOCK, locked, require_empty
 from fedsim.core.storage.formats import FORMAT
 from fedsim.experiments.run_folder import RunFolder
+from fedsim.experiments.runs.callback import Watcher
+from fedsim.experiments.runs.display import scores_in_a_line
 from fedsim.experiments.runs.fingerprints import named_paths
 from fedsim.experiments.runs.request import Request, drafted
 from fedsim.experiments.runs.signals import Signals
@@ -50,6 +52,7 @@ class Sweep:
     snapshot: SweepInputs
     objects: LiveObjects
     consent: Consent
+    watcher: Watcher | None
     _jobs: list[Job] = field(default_factory=list)
     _existing: ExistingRuns = field(default_factory=ExistingRuns)
     _notices: Notices = field(default_factory=Notices)
@@ -63,6 +66,7 @@ class Sweep:
         out: Path | None,
         objects: LiveObjects | None = None,
         consent: Consent = NO_CONSENT,
+        watcher: Watcher | None = None,
     ) -> Iterator["Sweep"]:
         """Check every cell's scenario, and that `out` holds no other runs under their names.
 
@@ -89,6 +93,7 @@ class Sweep:
                     snapshot=snapshot,
                     objects=objects,
                     consent=consent,
+                    watcher=watcher,
                 )
                 sweep._check_cells()
             sweep._notices.log(notices)
@@ -97,7 +102,8 @@ class Sweep:
     def run(self, quiet: bool = False) -> Index:
         """A cell that fails does not stop the rest. If every one is refused, so is the sweep."""
         jobs = self._jobs
-        missing, outcomes = [job for job in jobs if not job.is_done], {}
+        missing = [job for job in jobs if not job.is_done]
+        outcomes: dict[str, JobOutcome] = {}
         with (
             Signals().handled(),
             locked(self.folder),
@@ -110,11 +116,13 @@ class Sweep:
             if (done := len(jobs) - len(missing)) and not quiet:
                 announce(f"{done} of the {len(jobs)} runs are done already.")
             for number, (job, outcome) in enumerate(self._run_jobs(missing), start=done + 1):
+                if self.watcher is not None and self.watcher.raised is not None:
+                    self._index(outcomes).write(self.folder)
+                    raise self.watcher.raised
                 outcomes[job.folder.name] = outcome
-                status = RunFolder(job.folder).status() if job.is_done else "failed"
                 if not outcome.is_refusal:
                     self._notices.log(outcome.notices)
-                    advance(number, f"{job.folder.name}: {status}")
+                    advance(number, f"{job.folder.name}: {_in_a_line(job, outcome)}")
             finished = self._index(outcomes)
             finished.write(self.folder)
         refusals = [outcome.error for outcome in outcomes.values() if outcome.is_refusal]
@@ -133,7 +141,7 @@ class Sweep:
         alone = self.base.document["runtime"]["kind"] != "local" or self._varies_the_runtime
         most = runtime.workers or (cpus if runtime.device_here().type == "cpu" else 1)
         # Count all cells, not the missing ones, since the number of threads decides the rounding.
-        workers = 1 if alone else min(most, len(self.cells))
+        workers = 1 if alone or self.watcher else min(most, len(self.cells))
         if workers == 1 or not can_be_sent(self.objects):
             return in_turn(jobs, Job.run)
         return in_processes(jobs, Job.run, workers, max(1, cpus // workers))
@@ -146,7 +154,9 @@ class Sweep:
 
     @property
     def _is_on_cluster(self) -> bool:
-        return isinstance(self.base.runtime, RayRuntime) and not self._varies_the_runtime
+        """A callback must run where its caller is, so then each run in turn gets the cluster."""
+        is_here = self._varies_the_runtime or self.watcher is not None
+        return isinstance(self.base.runtime, RayRuntime) and not is_here
 
     def _job(self, cell: Cell) -> Job:
         own = {k: v for k, v in self.overrides.items() if not k.startswith("sweep.")}
@@ -158,6 +168,7 @@ class Sweep:
             {"sweep": None} | own | varied,
             self.objects.of(own | varied),
             quiet=True,
+            callback=self.watcher,
             curves=False,
             in_sweep=True,
             from_file=from_file,
@@ -233,6 +244,16 @@ def _progress(runs: int, done: int, quiet: bool) -> Iterator[Callable[[int, str]
         with closing(bar):
             bar.update(done)
             yield bar.update
+
+
+def _in_a_line(job: Job, outcome: JobOutcome) -> str:
+    """How a run ended, and its scores."""
+    folder = RunFolder(job.folder)
+    if outcome.error is not None and not job.is_done:
+        return "failed"
+    if (status := folder.status()) == "diverged":
+        return status
+    return f"{status}  {scores_in_a_line(folder.read_summary())}".rstrip()
 
 
 def _check(source: Draft, request: Request) -> Scenario:

@@ -1,11 +1,20 @@
 """Following a run from outside: the callback, TensorBoard, and the survey of its clients."""
 
 import json
+import re
 
 import pandas as pd
 import pytest
 import torch
-from support import OWN_CLIENTS, assert_identical, by_client
+from support import (
+    OWN_CLIENTS,
+    QUADRATIC,
+    REPOSITORY,
+    Point,
+    assert_identical,
+    by_client,
+    quadratics,
+)
 from torch import nn
 
 import fedsim
@@ -31,6 +40,50 @@ def test_a_callback_that_fails_loses_no_round(run, tmp_path):
     with pytest.raises(ZeroDivisionError):
         run({"rounds": 4}, callback=lambda row: 1 / (row["round"] - 2), out=tmp_path / "run")
     assert fedsim.resume(tmp_path / "run", stop_after=2, quiet=True).summary["rounds"] == 2
+
+
+def test_a_callback_sees_each_rounds_model_and_cannot_change_the_run(run):
+    seen = []
+
+    def watch(metrics, model, settings, folder=None):
+        seen.append((model.x.item(), settings["client.lr"], folder))
+        model.x.data.zero_()
+
+    keys = QUADRATIC | {"rounds": 3, "client.lr": 0.5}
+    run(keys, model=Point(), data=quadratics([8]), callback=watch)
+    assert seen == [(4, 0.5, None), (6, 0.5, None), (7, 0.5, None)]
+    with pytest.raises(fedsim.InputError, match="its argument 'net'"):
+        run(callback=lambda metrics, net: None)
+
+
+def test_in_a_sweep_a_callback_sees_every_run_and_its_exception_reaches_the_caller(capsys):
+    seen = []
+
+    def watch(metrics, model, folder):
+        seen.append((folder.name, model.x.item()))
+        if len(seen) == 3:
+            raise LookupError("enough")
+
+    def sweep():
+        given = {"model": Point(), "data": quadratics([8]), "overrides": QUADRATIC | {"rounds": 2}}
+        return fedsim.sweep({}, over={"client.lr": [0.5, 0.25]}, out="s", callback=watch, **given)
+
+    with pytest.raises(LookupError, match="enough"):
+        sweep()
+    assert "client.lr=0.5,seed=0: completed  train loss 2.000" in capsys.readouterr().err
+    sweep()
+    assert [x for _, x in seen] == [4, 6, 2, 3.5]
+    assert [name for name, _ in seen[1:3]] == ["client.lr=0.5,seed=0", "client.lr=0.25,seed=0"]
+
+
+@pytest.mark.slow
+def test_optuna_prunes_as_the_manual_shows():
+    page = (REPOSITORY / "docs/how-to/notebooks.md").read_text()
+    example = re.search(r"# tune.py\n(.*?)```", page, re.DOTALL)[1]
+    seeded = "create_study(sampler=optuna.samplers.RandomSampler(0), "
+    exec(example.replace("create_study(", seeded), names := {})
+    states = {trial.state.name for trial in names["study"].trials}
+    assert states == {"COMPLETE", "PRUNED"}
 
 
 def test_tensorboard_reads_each_round_once_though_some_were_replayed(run):
