@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 import subprocess
 import sys
 import time
@@ -173,3 +174,9 @@ def watched(name, **options):
 def on_quadratic(rounds, lr, clients=None, **options):
     keys = {"data.name": "quadratic", "rounds": rounds, "client.lr": lr, "server.evaluate_every": 0}
     return keys | {"partition.clients": clients} | {f"data.{k}": v for k, v in options.items()}
+
+
+def write_from_the_manual(page):
+    """Save the page's first Python example under the name that it begins with."""
+    text = (REPOSITORY / f"docs/how-to/{page}.md").read_text()
+    Path(f"{page}.py").write_text(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1])

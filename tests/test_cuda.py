@@ -8,7 +8,16 @@ import pytest
 import torch
 from fedsim.attacks import attack, infer_membership
 from stand_in_gpu import stand_in_gpu
-from support import assert_agree, assert_identical, blobs, cli, sets, untimed_metrics, write_mnist
+from support import (
+    assert_agree,
+    assert_identical,
+    blobs,
+    cli,
+    sets,
+    untimed_metrics,
+    write_from_the_manual,
+    write_mnist,
+)
 from torch import nn
 
 import fedsim
@@ -134,6 +143,16 @@ def test_replayed_steps_agree_with_the_cpu(run, replays, keys, middle):
     model = wide(middle, nn.Dropout(0.3))
     assert_as_on_the_cpu(run, keys | {"client.batch_size": 8}, model=model, data=blobs(200, 80))
     assert len(replays) > 10
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["FedDF", "FedProto"])
+def test_the_servers_samples_and_a_forward_pass_agree_with_the_cpu(run, name):
+    write_from_the_manual(name.lower())
+    keys = {"strategy.name": f"{name.lower()}.py:{name}", "data.server_fraction": 0.2}
+    keys |= {"client.momentum": 0.5, "client.nesterov": True, "partition.test_fraction": 0.2}
+    keys |= {"data.validation_fraction": 0.1, "server.keep_best": name == "FedDF"}
+    assert_as_on_the_cpu(run, keys, model=wide(nn.LayerNorm(64)), data=blobs(200, 80))
 
 
 class Tempered(nn.Module):

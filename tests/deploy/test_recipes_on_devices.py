@@ -1,17 +1,16 @@
 """A paper's recipe gives on real devices and on other runtimes what it gives in this process."""
 
-import re
 import shutil
 import subprocess
 from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-from support import COMMAND, REPOSITORY, assert_agree, invoke
+from deployments import free_port
+from support import COMMAND, assert_agree, invoke, write_from_the_manual
 
 import fedsim
 from fedsim.experiments.run_folder import RunFolder
-from fedsim.runtimes.superlink.children import free_port
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("processes")]
 
@@ -51,8 +50,7 @@ lr_schedule = "study.py:factor"
 @pytest.fixture(autouse=True)
 def files():
     for name in ("feddf", "fedproto"):
-        page = (REPOSITORY / f"docs/how-to/{name}.md").read_text()
-        Path(f"{name}.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
+        write_from_the_manual(name)
     Path("study.py").write_text(CODE)
     Path("study.toml").write_text(STUDY)
 

@@ -1,14 +1,12 @@
 """FedDF and FedProto as the manual prints them, and the parts of the interface that they show."""
 
 import copy
-import re
-from pathlib import Path
 
 import pytest
 import torch
 from fedsim.strategies.fedavg import FedAvg
 from safetensors.torch import load_file
-from support import REPOSITORY, assert_identical, blobs, checkpoint, invoke
+from support import assert_identical, blobs, checkpoint, invoke, write_from_the_manual
 from torch import nn
 from torch.nn import functional
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
@@ -36,9 +34,8 @@ def normalised():
 
 
 def printed(name):
-    page = (REPOSITORY / f"docs/how-to/{name.lower()}.md").read_text()
-    Path("method.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
-    return KEYS | {"strategy.name": f"method.py:{name}"}
+    write_from_the_manual(name.lower())
+    return KEYS | {"strategy.name": f"{name.lower()}.py:{name}"}
 
 
 def train(model, optimizer, steps, loss, *arguments):

@@ -30,7 +30,11 @@ from fedsim.experiments.runs.fingerprints import Fingerprints
 from fedsim.experiments.runs.footprint import require_room_for_training
 from fedsim.experiments.runs.pipeline import build_scheduler, stages_of
 from fedsim.experiments.runs.tensorboard import require_tensorboard
-from fedsim.experiments.runs.warm_start import earlier_spec, earlier_weights
+from fedsim.experiments.runs.warm_start import (
+    earlier_spec,
+    earlier_weights,
+    require_weights_reach_nodes,
+)
 from fedsim.experiments.scenario.scenario import Scenario
 from fedsim.experiments.scenario.unused import unused_option_notices
 from fedsim.federation.conflicts import refuse_conflicts
@@ -48,7 +52,6 @@ from fedsim.federation.trial_round import run_trial_round
 from fedsim.models.assembly import Assembled, assemble
 from fedsim.models.stored_weights import StoredWeights
 from fedsim.runtimes.superlink.apps import Blueprint
-from fedsim.runtimes.superlink.runtime import ProcessRuntime
 from fedsim.training.backends.choice import Chooser
 from fedsim.training.backends.private.mechanism import DPSGD
 from fedsim.training.noise import NoiseSource
@@ -218,12 +221,8 @@ def _prepare_model(scenario: Scenario, data: Dataset, beginning: Beginning | Non
     if source.start_from is not None and beginning is None:
         earlier = earlier_weights(source.start_from, scenario.document)
     assembled = assemble(source, scenario.loss, data, scenario.seed, start, earlier)
-    has_frozen = not all(value.requires_grad for value in assembled.model.module.parameters())
-    if source.start_from and has_frozen and isinstance(scenario.runtime, ProcessRuntime):
-        raise InputError(
-            "model.start_from: Flower's processes build their own frozen weights, and so would not "
-            'get that run\'s. Freeze nothing, or use runtime.kind = "local" or "ray".'
-        )
+    if source.start_from is not None:
+        require_weights_reach_nodes(assembled.model.module, scenario.runtime)
     assembled.model.evaluation_batch_size = scenario.client.evaluation_batch_size
     if (wanted := scenario.runtime.backend) != "auto":  # refused now, before any worker starts
         by_sample = scenario.privacy is not None and scenario.privacy.unit == "sample"

@@ -6,12 +6,16 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from fedsim.core import user_files
 from fedsim.core.errors import InputError, abridge
 from fedsim.core.storage.tensor_files import load_tensors
 from fedsim.data.spec import DataSpec
 from fedsim.experiments.run_folder import RunFolder
 from fedsim.models.stored_weights import StoredWeights
+from fedsim.runtimes.runtime import Runtime
+from fedsim.runtimes.superlink.runtime import ProcessRuntime
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +39,15 @@ def earlier_weights(path: Path, scenario: dict[str, Any]) -> StoredWeights:
             for caution in _cautions(folder, manifest, scenario):
                 logger.warning("model.start_from: %s.", caution)
             return StoredWeights(tensors, manifest.get("frozen", {}).get("sha256"))
+
+
+def require_weights_reach_nodes(module: nn.Module, runtime: Runtime) -> None:
+    has_frozen = not all(value.requires_grad for value in module.parameters())
+    if has_frozen and isinstance(runtime, ProcessRuntime):
+        raise InputError(
+            "model.start_from: Flower's processes build their own frozen weights, and so would not "
+            'get that run\'s. Freeze nothing, or use runtime.kind = "local" or "ray".'
+        )
 
 
 def _cautions(
