@@ -120,7 +120,7 @@ class DataSource(Options):
     """The share held out for testing, where the data has no test set of its own."""
     validation_fraction: float = Field(0.0, ge=0, lt=1)
     """The share of the training samples held out for validation."""
-    server_fraction: float = Field(0.0, ge=0, lt=1)
+    server_fraction: float | None = Field(None, ge=0, lt=1)
     """The share of the remaining training samples that go to the server and to no client, for a
     strategy that evaluates or trains there."""
     standardize: bool = True
