@@ -58,5 +58,9 @@ def draw_curves(
             label_rounds(axes)
             axes.set_ylabel(_PANELS[metric])
             axes.grid()
-            below = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.16), "ncols": 3}
-            axes.legend(**(below if named else {}))
+            if not named:
+                axes.legend()
+        if named:  # so many curves leave no room for a legend among them
+            lines = {line.get_label(): line for axes in grid[0] for line in axes.get_lines()}
+            columns = 3 * len(curves)
+            axes.figure.legend(handles=[*lines.values()], loc="outside lower center", ncols=columns)
