@@ -61,11 +61,13 @@ class Participation:
         folder: Path,
         rows: RunRows | None,
     ) -> "Participation":
-        """`folder` has this run's files. A simulated device has no `rows`, and stores nothing."""
+        """`folder` has this run's files. Without `rows`, it uses all the data that there is."""
         setup = app.setup(enrolment, settings, folder, rows.choose if rows else dict)
         terms, clients = enrolment.terms, enrolment.clients.tolist()
         size = len(setup.data.samples)
-        node = Node(setup, (app.scenario.runtime if rows is None else settings).device_here())
+        node = Node(setup, (app.scenario.runtime if settings.simulated else settings).device_here())
+        if not settings.simulated:
+            node.states = StoredStates(setup.client_state(), enrolment.clients, folder)
         if rows is not None:
             if not rows.are_known:
                 _require_data_of_format_2(folder, setup, app)
@@ -75,7 +77,6 @@ class Participation:
                     "The run goes on with its %s samples, and without %s new ones.",
                     *(f"{size:,}", f"{rows.waiting:,}"),
                 )
-            node.states = StoredStates(setup.client_state(), enrolment.clients, folder)
             write_atomically(folder / "terms.json", terms.model_dump_json(indent=1))
         cost = RoundCost.of(app.scenario.privacy, terms.client, size)
         recorded = recorded_clients(setup.terms.get("record", {}))
@@ -104,13 +105,14 @@ class Participation:
 
     def mention_terms(self, ledger: DeviceLedger) -> None:
         terms, most = self.terms, self.settings.max_epsilon
+        to_come = max(0, terms.rounds - ledger.last_rounds.get(terms.run, 0))
         client = terms.client.model_dump(mode="json", exclude_defaults=True)
         stated = [
             f"app {self.app.digest[:12]}",
             f"{terms.rounds:,} rounds on {self.size:,} samples",
             f"[client] {client or 'at its defaults'}",
             "secure aggregation" if terms.secure_aggregation else "the server sees its update",
-            self._describe_noise(ledger),
+            self._describe_noise(ledger, to_come),
             *(["it sends metrics without noise"] if self.app.evaluates else []),
             *([f"recorded in {len(self.recorded_rounds)} rounds"] if self.recorded_rounds else []),
         ]
@@ -120,18 +122,18 @@ class Participation:
             self.clients[0],
             "; ".join(stated),
         )
-        if 0 < (left := ledger.rounds_left(self.settings, self.cost, terms.rounds)) < terms.rounds:
-            notice = f"max_epsilon = {most:g} leaves it {left:,} of the {terms.rounds:,} rounds"
+        if 0 < (left := ledger.rounds_left(self.settings, self.cost, to_come)) < to_come:
+            notice = f"max_epsilon = {most:g} leaves it {left:,} of the {to_come:,} rounds to come"
             logger.warning("%s.", notice, extra={FOR_THE_SERVER: notice})
 
-    def _describe_noise(self, ledger: DeviceLedger) -> str:
+    def _describe_noise(self, ledger: DeviceLedger, rounds: int) -> str:
         if not self.cost.noise:
             return "it adds no noise"
         spent = ledger.epsilon(self.settings)
-        after = ledger.epsilon(self.settings, self.cost, self.terms.rounds)
+        after = ledger.epsilon(self.settings, self.cost, rounds)
         return (
-            f"noise for each {self.cost.unit}, which in all rounds would take its epsilon from "
-            f"{spent:.4g} to {after:.4g}"
+            f"noise for each {self.cost.unit}, which in the rounds to come would take its "
+            f"epsilon from {spent:.4g} to {after:.4g}"
         )
 
 

@@ -33,7 +33,8 @@ def test_a_token_works_once_before_it_expires_and_until_its_device_is_revoked(tm
     for forged in ("", "a.", "../a", token[:-1], "b" + token[1:]):
         assert "never added" in refusal(forged, key)
     assert "damaged" in refusal(token, b"no key")
-    assert tokens.redeem(bundle, token, key, bundle.devices()) == "a"
+    for _ in range(2):  # the device may not have got the first answer
+        assert tokens.redeem(bundle, token, key, bundle.devices()) == "a"
     assert bundle.devices() == {"a": key, "b": None}
     assert "has been used" in refusal(token, new_key())
     assert "another device's" in refusal(other, key)
@@ -51,13 +52,15 @@ def admission(claims, max_samples=0):
 
     names = [f"d{client}" for client in range(len(claims))]
     messenger = SimpleNamespace(names=names, exchange=exchange, forget=lambda _: None)
-    bundle = SimpleNamespace(settings=lambda: SimpleNamespace(max_samples=max_samples))
+    bundle = SimpleNamespace(
+        settings=lambda: SimpleNamespace(max_samples=max_samples), devices=lambda: names
+    )
     return Admission(messenger, bundle, None), Roster(list(names))
 
 
 @pytest.mark.parametrize(
     ("claims", "max_samples"),
-    [([300, 100], 0), ([500] + [100] * 5, 0), ([10**6, 5], 10**6), ([7], 0)],
+    [([300, 100], 0), ([500] + [100] * 5, 0), ([10**6, 5], 10**6), ([7], 0), ([10**6, 5], None)],
 )
 def test_believable_claims_are_taken_as_they_are(claims, max_samples):
     asking, roster = admission(claims, max_samples)
