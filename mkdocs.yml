@@ -42,12 +42,14 @@ nav:
       - tutorials/edge.md
   - How to experiment:
       - how-to/running.md
+      - how-to/training.md
       - how-to/sweeps.md
       - how-to/reports.md
       - how-to/notebooks.md
       - how-to/flower.md
       - how-to/ray.md
       - how-to/realistic-clients.md
+      - how-to/test-sets.md
       - how-to/personalisation.md
       - how-to/game.md
       - how-to/predictions.md
@@ -61,6 +63,8 @@ nav:
       - how-to/transformers.md
       - how-to/own-method.md
       - how-to/advanced-methods.md
+      - how-to/feddf.md
+      - how-to/fedproto.md
   - How to audit and protect privacy:
       - how-to/attacks.md
       - how-to/membership.md

@@ -11,12 +11,14 @@ import numpy as np
 import torch
 
 from fedsim.core import user_code
-from fedsim.core.errors import blame_input
+from fedsim.core.errors import InputError, blame_input
 from fedsim.core.limits import within_memory
-from fedsim.core.randomness import Integers
+from fedsim.core.named_sets import SERVER
+from fedsim.core.randomness import Integers, seeded
 from fedsim.data.augmentation import Augmentation
 from fedsim.data.client_splits import hold_out_by_client, with_supplied_parts
-from fedsim.data.dataset import Dataset, fitted, read_dataset
+from fedsim.data.dataset import Dataset, fitted, read_dataset, with_test_sets
+from fedsim.data.feature_skew import FeatureSkew
 from fedsim.data.partitions import Column
 from fedsim.data.remote import Remote
 from fedsim.data.reuse import reused
@@ -28,14 +30,21 @@ from fedsim.experiments.runs.fingerprints import Fingerprints
 from fedsim.experiments.runs.footprint import require_room_for_training
 from fedsim.experiments.runs.pipeline import build_scheduler, stages_of
 from fedsim.experiments.runs.tensorboard import require_tensorboard
+from fedsim.experiments.runs.warm_start import (
+    earlier_spec,
+    earlier_weights,
+    require_weights_reach_nodes,
+)
 from fedsim.experiments.scenario.scenario import Scenario
 from fedsim.experiments.scenario.unused import unused_option_notices
 from fedsim.federation.conflicts import refuse_conflicts
 from fedsim.federation.node.setup import NodeSetup
 from fedsim.federation.plan import Plan
 from fedsim.federation.requirements import Requirements
+from fedsim.federation.server.best_round import BestRound
 from fedsim.federation.server.coordinator import Coordinator
 from fedsim.federation.server.evaluator import Evaluator
+from fedsim.federation.server.own_samples import OwnSamples
 from fedsim.federation.server.state import ServerState
 from fedsim.federation.server.whole_set_metrics import WholeSetMetrics
 from fedsim.federation.strategy import Federation
@@ -46,6 +55,7 @@ from fedsim.runtimes.superlink.apps import Blueprint
 from fedsim.training.backends.choice import Chooser
 from fedsim.training.backends.private.mechanism import DPSGD
 from fedsim.training.noise import NoiseSource
+from fedsim.training.sharing import Sharing
 
 logger = logging.getLogger(__name__)
 
@@ -102,6 +112,8 @@ class Experiment:
         fingerprints = Fingerprints.of(scenario.document)  # before a long load leaves time to edit
         noise = private_runs.noise_source(scenario, remote is not None, noise_key)
         scenario.runtime.check()
+        if remote is not None:
+            _refuse_on_devices(scenario)
         if scenario.runtime.tensorboard:
             require_tensorboard()
         if beginning is None:  # a run that an earlier release began may go on
@@ -145,8 +157,15 @@ def split_data(
 ) -> tuple[Dataset, Integers, int]:
     """The data, the owner of each training sample, and the number of clients.
 
-    A given `spec` is only applied. Otherwise one is fitted, on no test sample.
+    A given `spec` is only applied, as is that of `model.start_from`. Otherwise one is fitted, on
+    no test sample.
     """
+    if spec is None and scenario.model.start_from is not None:
+        spec = earlier_spec(scenario.model.start_from)
+        try:
+            return split_data(scenario, spec, fits_in_public)
+        except InputError as error:
+            raise InputError(f"{error} (The data is read as in model.start_from.)") from error
     is_private = scenario.privacy is not None and scenario.privacy.adds_noise and fits_in_public
     source, wanted = scenario.data, scenario.wanted_of_data()
     wanted = replace(wanted, spec=spec, is_private=is_private)
@@ -160,12 +179,30 @@ def split_data(
     fractions = scenario.partition.fractions
     data, owners = hold_out_by_client(data, owners, clients, fractions, scenario.seed)
     data = reused("fitted", partial(fitted, data, source, wanted), (source, wanted), data)
+    data = scenario.partition.shifted(data, owners, scenario.seed)
     if data.held_owners:
         # A private run publishes what it fits on the server's samples, so those can be no client's.
         are_named = isinstance(scenario.partition, Column) and scenario.privacy is None
         splits = data.held_owners.keys() - fractions.keys() if are_named else ()
         data = with_supplied_parts(data, owners, clients, splits)
     return *scenario.selection.apply(data, owners, scenario.seed), clients
+
+
+def _refuse_on_devices(scenario: Scenario) -> None:
+    if scenario.model.start_from is not None:
+        raise InputError(
+            "model.start_from: a server's bundle does not carry that run. Leave it out, and load "
+            "the weights in a model function of your own."
+        )
+    if isinstance(scenario.partition, FeatureSkew):
+        raise InputError(
+            "partition.kind: feature skew exists only in simulation. Choose another partition."
+        )
+    if scenario.data.server_fraction:
+        raise InputError(
+            "data.server_fraction: real devices give the server none of their samples. Leave it "
+            'out, and return the server\'s own as "server" from a data function.'
+        )
 
 
 def _prepare_data(
@@ -179,8 +216,13 @@ def _prepare_data(
 
 
 def _prepare_model(scenario: Scenario, data: Dataset, beginning: Beginning | None) -> Assembled:
-    start = None if beginning is None else beginning.weights
-    assembled = assemble(scenario.model, scenario.loss, data, scenario.seed, start)
+    start, source = None if beginning is None else beginning.weights, scenario.model
+    earlier = None
+    if source.start_from is not None and beginning is None:
+        earlier = earlier_weights(source.start_from, scenario.document)
+    assembled = assemble(source, scenario.loss, data, scenario.seed, start, earlier)
+    if source.start_from is not None:
+        require_weights_reach_nodes(assembled.model.module, scenario.runtime)
     assembled.model.evaluation_batch_size = scenario.client.evaluation_batch_size
     if (wanted := scenario.runtime.backend) != "auto":  # refused now, before any worker starts
         by_sample = scenario.privacy is not None and scenario.privacy.unit == "sample"
@@ -239,6 +281,7 @@ def _plan(
         on_devices=remote is not None,
         sections=scenario.sections,
         noise=noise,
+        server_samples=_server_samples(scenario, assembled, data, sharing),
     )
     refuse_conflicts(plan)
     warn_of_division(scenario, plan, _client_parts(scenario, data))
@@ -246,12 +289,38 @@ def _plan(
     return plan
 
 
+def _server_samples(
+    scenario: Scenario, assembled: Assembled, data: Dataset, sharing: Sharing
+) -> OwnSamples | None:
+    if SERVER not in data.held_out:
+        return None
+    model, device = assembled.model, scenario.runtime.server_device()
+    return OwnSamples(
+        samples=_scaled(data, SERVER, data.held_out[SERVER], model.layout.dtype).to(device),
+        device=device,
+        model=model,
+        sharing=sharing,
+        settings=scenario.client,
+        augmentation=_augmentation(scenario, assembled),
+        seed=scenario.seed,
+    )
+
+
+def _augmentation(scenario: Scenario, assembled: Assembled) -> Augmentation | None:
+    return Augmentation.of(scenario.data.augment, assembled.spec, assembled.examples.whole())
+
+
 def _evaluator(scenario: Scenario, plan: Plan, assembled: Assembled, data: Dataset) -> Evaluator:
     model, device = assembled.model, scenario.runtime.server_device()
     dtype, given = model.layout.dtype, (model, assembled.examples, scenario.client)
-    held_out = {
-        split: _scaled(data, split, raw, dtype).to(device) for split, raw in data.held_out.items()
+    scaled = {
+        split: _scaled(data, split, raw, dtype)
+        for split, raw in data.held_out.items()
+        if split != SERVER
     }
+    attacked = scenario.adversary.test_sets(scaled.get("test"), data.spec)
+    scaled = with_test_sets(scaled, attacked, "adversary.kind")
+    held_out = {split: samples.to(device) for split, samples in scaled.items()}
     return Evaluator(
         plan=plan,
         backend=Chooser(*given).for_evaluation(scenario.runtime.backend, device),
@@ -296,9 +365,19 @@ def _server_and_node(
         data=plan.data,
         cohort_size=plan.federation.cohort_size,
         state_bytes=scenario.runtime.state_megabytes * 2**20,
-        augmentation=Augmentation.of(scenario.data.augment, plan.spec, assembled.examples.whole()),
+        augmentation=_augmentation(scenario, assembled),
     )
-    return Coordinator(plan, scheduler, tuple(halves.values()), evaluator), setup
+    best_round = _best_round(assembled, evaluator)
+    return Coordinator(plan, scheduler, tuple(halves.values()), evaluator, best_round), setup
+
+
+def _best_round(assembled: Assembled, evaluator: Evaluator) -> BestRound | None:
+    if not evaluator.plan.server.watches_validation:
+        return None
+    model = assembled.model.copy_to(assembled.model.device)
+    with seeded(0, "probe"):
+        measures = model.task.metrics(model.score(*model.read(), assembled.examples))
+    return BestRound.of(evaluator, list(measures))
 
 
 def _after_trial_round(
@@ -327,6 +406,9 @@ def _warn_of_unused_settings(scenario: Scenario, setup: NodeSetup) -> None:
 def _further_notes(scenario: Scenario, coordinator: Coordinator) -> dict[str, str]:
     notes = {name: line for half in coordinator.halves for name, line in half.notes().items()}
     notes |= coordinator.scheduler.notes()
+    notes |= coordinator.best_round.notes() if coordinator.best_round else {}
+    if scenario.model.start_from is not None:
+        notes["starts from"] = str(scenario.model.start_from)
     if given := scenario.data.augment:
         listed = [given] if isinstance(given, str) else given
         notes["augmentation"] = ", ".join(e if isinstance(e, str) else e["name"] for e in listed)

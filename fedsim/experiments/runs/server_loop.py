@@ -28,7 +28,8 @@ logger = logging.getLogger(__name__)
 _LOSSES_WITHOUT_PROGRESS = 3
 _TRIES_FOR_A_QUORUM = 3
 
-Callback = Callable[[dict[str, Any]], object]
+Listener = Callable[[dict[str, Any]], object]
+"""Gets each round's metrics, and stops the run by returning True."""
 
 
 class ServerLoop:
@@ -38,9 +39,9 @@ class ServerLoop:
         folder: RunFolder,
         display: Display,
         signals: Signals,
-        callbacks: Sequence[Callback],
+        listeners: Sequence[Listener],
     ) -> None:
-        self._callbacks = callbacks
+        self._listeners = listeners
         self._experiment = experiment
         self._folder = folder
         self._display = display
@@ -59,6 +60,10 @@ class ServerLoop:
             half.open(folder.path)
         self._saved_round = self.state.round
         self._saved_at = time.monotonic()
+
+    @property
+    def is_finished(self) -> bool:
+        return self._experiment.coordinator.is_finished(self.state)
 
     def run(self, nodes: Nodes, runtime: str, last_round: int) -> None:
         """Run up to `last_round`. However that ends, what was finished is checkpointed."""
@@ -94,13 +99,13 @@ class ServerLoop:
             seconds = time.perf_counter() - started
             self._folder.append_metrics({"round": 0, **scores, "seconds": seconds})
         try:
-            while self.state.round < last_round:
+            while self.state.round < last_round and not self.is_finished:
                 started = time.perf_counter()
                 result = self._run_round(nodes)
                 row = self._log.row(result, time.perf_counter() - started)
                 with self._signals.deferred():
                     self._commit(result, row, nodes)
-                answers = [tell(copy.deepcopy(row)) for tell in self._callbacks]
+                answers = [tell(copy.deepcopy(row)) for tell in self._listeners]
                 if result.outcome.is_divergence:
                     raise DivergedError(
                         f"The run diverged in round {row['round']}: {result.outcome.value}. The "
@@ -121,7 +126,7 @@ class ServerLoop:
                 self._save(nodes)
             raise
         self._save(nodes)
-        if self.state.round == self._experiment.scenario.rounds:
+        if self.is_finished:
             self._checkpoints.keep_only_the_one_in_use()
 
     def _evaluate_last_round(self, nodes: Nodes) -> None:

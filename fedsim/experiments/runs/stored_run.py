@@ -114,7 +114,7 @@ class StoredRun:
         draft, live = Draft(values, "model", self.folder.scenario), dict(given)
         if isinstance(live.get("model"), str):
             draft.override("model.name", live.pop("model"))
-        unused = {"model.metrics", *(LIVE_KEYS[argument] for argument in given)}
+        unused = {"model.metrics", "model.start_from", *(LIVE_KEYS[argument] for argument in given)}
         require_trust(self.document, draft, self.consent, replaced=unused)
         scenario = check_scenario(draft, live)
         used = {k: v for k, v in scenario.document["model"].items() if f"model.{k}" not in unused}
@@ -155,6 +155,8 @@ class StoredRun:
         summary, found = self.folder.read_summary(), []
         with self.folder.reading():
             status, rounds = self.folder.status(), summary.get("rounds", 0)
+            if self.document["server"].get("keep_best"):
+                rounds = summary.get("best_round", rounds)
             if status == "diverged":
                 found.append(f"The run diverged. This is its model after round {rounds}.")
             elif status != "completed":
