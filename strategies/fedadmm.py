@@ -4,17 +4,9 @@ import torch
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
-from fedsim import (
-    Aggregate,
-    Cohort,
-    Federation,
-    InputError,
-    Pull,
-    Replies,
-    Server,
-    Strategy,
-    Update,
-)
+from fedsim import Aggregate, Cohort, Federation, InputError, Replies, Server, Strategy, Update
+
+from .admm_clients import solve_locally
 
 
 class FedADMM(Strategy):
@@ -78,10 +70,7 @@ class FedADMM(Strategy):
     def train(self, cohort: Cohort, z: Tensor) -> Update:
         previous, dual, penalty = (cohort.state[name] for name in ("model", "dual", "penalty"))
         beta = penalty.to(z.dtype)
-        tolerance = self.tolerance(penalty)
-        u = cohort.descend(
-            z, Pull(z, beta), linear=-dual, tolerance=tolerance, estimate=self._estimates()
-        )
+        u = solve_locally(cohort, z, penalty, self.tolerance(penalty), self._estimates())
         moved, gap = u - previous, u - z
         primal_residual = beta * moved.norm(dim=1, keepdim=True)
         dual_residual = gap.norm(dim=1, keepdim=True)

@@ -1,11 +1,9 @@
-import math
-from typing import Literal
-
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
-from fedsim import Federation, InputError
+from fedsim import Federation
 
+from .admm_clients import Criterion, check_criterion, inexactness
 from .fedadmm import FedADMM
 
 
@@ -28,22 +26,18 @@ class FedADMMIn(FedADMM):
     """The weight of the previous model in the server's step (delta)."""
     convexity: PositiveFloat = 0.01
     """The losses' strong convexity constant (c). A larger one stops clients sooner."""
-    criterion: Literal["exact", "estimate"] | None = None
+    criterion: Criterion | None = None
     """The paper's stopping test, which takes a pass over the data before each epoch, or an estimate
     from the epochs' own gradients, which needs plain SGD. Left out: "exact"."""
 
     takes_efforts = False
 
     def check(self, federation: Federation) -> dict[str, str]:
-        if self._estimates() and not federation.settings.is_plain_sgd:
-            raise InputError(
-                "strategy.criterion: with momentum, Adam or clipping, an epoch's steps do not add "
-                'up to its gradients. Do without those, or set strategy.criterion = "exact".'
-            )
+        check_criterion(self.criterion, federation.settings)
         return super().check(federation)
 
     def _estimates(self) -> bool:
         return self.criterion == "estimate"
 
     def tolerance(self, penalty: Tensor) -> Tensor:
-        return 0.999 * math.sqrt(2) / (math.sqrt(2) + (penalty / self.convexity).sqrt())
+        return inexactness(penalty, self.convexity)

@@ -80,7 +80,9 @@ def test_deleting_the_truth_changes_no_reconstruction(method, run):
         attack(folder, labels="known")
 
 
-@pytest.mark.parametrize("strategy", ["fedprox", "fedadmm-insa"])
+@pytest.mark.parametrize(
+    "strategy", ["fedprox", "fedadmm-insa", pytest.param("fedadmm-cohort", marks=pytest.mark.slow)]
+)
 def test_a_later_round_of_a_strategy_with_its_own_terms(strategy, run):
     keys = {"strategy.name": strategy, "rounds": 3, "record.rounds": [3], "client.epochs": 3}
     result = attack(run(SMALL | keys).folder, **QUICK)

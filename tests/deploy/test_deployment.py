@@ -93,6 +93,7 @@ def test_asynchronous_rounds_go_on_while_a_device_stalls_and_take_its_stale_upda
     [
         ("fedavg", {"compression.kind": "top-k", "compression.fraction": 0.3}),
         ("fedadmm-insa", {}),
+        pytest.param("fedadmm-cohort", {}, marks=pytest.mark.slow),
         ("scaffold", {"server.secure_aggregation": True}),
         ("isgd", {"compression.bits": 5}),
     ],

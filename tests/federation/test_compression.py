@@ -85,7 +85,7 @@ def test_with_feedback_running_sums_still_lead_to_the_optimum(name, run):
     assert result.model.x.tolist() == pytest.approx([4, 4], abs=1e-3)
 
 
-@pytest.mark.parametrize("name", ["scaffold", "fedadmm", "feddyn"])
+@pytest.mark.parametrize("name", ["scaffold", "fedadmm", "fedadmm-cohort", "feddyn"])
 def test_quantised_sums_of_the_clients_state_lead_to_the_optimum_by_default(name, run):
     keys = on_quadratic(150, 0.1, centres=[0.0, 3.0, 9.0], condition=3) | {"compression.bits": 2}
     result = run(keys | {"strategy.name": name, "client.epochs": 5})

@@ -25,6 +25,7 @@ def first_round(run, keys, **arguments):
         ("fedavg", PRIVATE, WHOLE, MODEL),
         ("scaffold", TOP, WHOLE + MODEL, 2 * 6 * 8 + FLOATS + COUNTER),
         ("fedadmm-insa", {}, WHOLE, WHOLE + MODEL + 8),
+        ("fedadmm-cohort", {}, WHOLE + 2 * 4, WHOLE),
         ("flwr:FedMedian", TOP, WHOLE, 6 * 8 + FLOATS + COUNTER),
         ("isgd", {}, WHOLE, WHOLE),
         ("fedadmm", PRIVATE | TOP, WHOLE, 6 * 8),

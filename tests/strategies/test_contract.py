@@ -23,7 +23,7 @@ SLOW = {*ROUNDS, "fednova", "feddyn", "fedsam", "moon", "fedper", "fedavg-finetu
 SLOW |= {"median", "krum", "geometric-median", "centred-clipping", "power-of-choice"}
 SLOW |= {"fedprox", "fedavgm", "fedadmm", "fedadmm-in", "easgd", "langevin-nonreversible", "fedbn"}
 SLOW |= {"centralized", "local-only", "langevin-preconditioned", "ffa-lora"}
-SLOW |= {"fedrep", "flwr:FedMedian", "ditto", "fedbuff"}
+SLOW |= {"fedrep", "flwr:FedMedian", "ditto", "fedbuff", "fedadmm-cohort"}
 
 
 @pytest.mark.parametrize(

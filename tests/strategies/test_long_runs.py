@@ -29,7 +29,7 @@ MAY_DIVERGE = {
 """Top-k sends one of this problem's nine values."""
 REFUSED = {
     *itertools.product(["ffa-lora", "langevin-ensemble"], PROBLEMS),
-    *itertools.product(["fednova", "scaffold"], ["adam"]),
+    *itertools.product(["fedadmm-cohort", "fednova", "scaffold"], ["adam"]),
 }
 
 QUICK_PROBLEMS = ["separable", "ill-conditioned", "skewed-tenth"]
