@@ -49,6 +49,8 @@ class FedADMM(Strategy):
     def check(self, federation: Federation) -> dict[str, str]:
         local = federation.settings
         limit = 2 * (1 + local.momentum) / local.lr
+        if local.nesterov:
+            limit /= 1 + 2 * local.momentum
         if local.optimizer == "sgd" and local.clip_norm is None and self.penalty >= limit:
             raise InputError(
                 f"strategy.penalty: at client.lr = {local.lr:g}, local descent diverges for any "

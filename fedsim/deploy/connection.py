@@ -46,7 +46,7 @@ class Connection:
     def __init__(self, worker: Worker, heartbeat: Heartbeat) -> None:
         self._worker, self._heartbeat = worker, heartbeat
         self._pieces: dict[str, bytes] = {}
-        """Of a message that is not whole yet."""
+        """Those of the last large message, which the next may share or complete."""
         self._rate, self._last_message = float(_FIRST_RATE), -math.inf
         self._told: NodeReport | None = None
 
@@ -81,14 +81,13 @@ class Connection:
             self._told = report
 
     def _answer(self, fleet: Fleet, node: int, run: int, download: Download) -> None:
-        self._pieces = download.contents
+        if download.is_in_pieces:
+            self._pieces = download.contents
         try:
             download.advance(partial(self._repeat, fleet.pull_object, node, run))
         except MessageGoneError:  # the server has sent another in its place
             return
-        message = download.message()
-        self._pieces = download.contents = {}
-        reply = Upload(self._worker.handle(message))
+        reply = Upload(self._worker.handle(download.message()))
         # First, so that the server has it when the round ends.
         self._tell(fleet, node, self._report_at_work())
         announce = partial(fleet.announce, node, reply)

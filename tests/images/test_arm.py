@@ -119,7 +119,9 @@ def test_a_simulation_gives_the_model_of_the_loop_on_x86(fedsim_on, run, board, 
     keys = {"rounds": 2, "strategy.name": "fedavg", "client.epochs": 1}
     keys |= {"model.name": model, "runtime.backend": backend}
     subprocess.run([*fedsim_on(board), "run", "demo", *sets(keys), "--out=arm"], check=True)
-    assert_agree("arm", run(keys | {"runtime.backend": "loop"}, "demo").folder, 1e-6)
+    # Among the cnn's many ReLUs, rounding switches one or two, which moves their weights by 1e-5.
+    tolerance = 1e-4 if model == "cnn" else 1e-6
+    assert_agree("arm", run(keys | {"runtime.backend": "loop"}, "demo").folder, tolerance)
 
 
 @contextmanager

@@ -91,6 +91,12 @@ def test_absent_clients_keep_their_duals(run):
     assert (before == after).flatten().tolist() == [True, False, True]
 
 
+def test_nesterovs_momentum_lowers_the_greatest_penalty(run):
+    keys = {"strategy.name": "fedadmm", "client.momentum": 0.5, "client.nesterov": True}
+    with pytest.raises(fedsim.InputError, match="any penalty of 30 or more"):  # 2 * 1.5 / 2 / lr
+        run(keys | {"strategy.penalty": 31, "client.lr": 0.05})
+
+
 @pytest.mark.parametrize(("penalty", "reason"), [(0, "greater than 0"), (40, "diverges")])
 def test_a_penalty_that_cannot_work_is_refused(penalty, reason, run):
     with pytest.raises(fedsim.InputError, match=f"strategy.penalty: .*{reason}"):

@@ -31,7 +31,8 @@ class Download:
     def __init__(self, header: Any, tree: Any, known: Mapping[str, bytes] = {}) -> None:
         """`known` may have pieces from an earlier message or try."""
         self._header, self.id = header, str(tree.object_id)
-        nodes = inflatable.iterate_object_tree(tree) if tree.children else ()
+        self.is_in_pieces = bool(tree.children)
+        nodes = inflatable.iterate_object_tree(tree) if self.is_in_pieces else ()
         ids = dict.fromkeys(node.object_id for node in nodes)
         self.contents = {id: known[id] for id in ids if id in known}
         self._missing = [id for id in reversed(ids) if id not in known]
@@ -43,7 +44,7 @@ class Download:
         return not self._missing
 
     def message(self) -> Message:
-        if not self.contents:
+        if not self.is_in_pieces:
             return serde.message_from_proto(self._header)
         message = inflate_object_from_contents(self.id, self.contents, keep_object_contents=True)
         if not isinstance(message, Message):
