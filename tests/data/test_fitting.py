@@ -56,7 +56,7 @@ def test_a_sites_summary_leaves_out_what_its_device_holds_out():
         'data = { name = "table", path = "t.csv", categorical = ["tag"], test_fraction = 0.25 }\n'
         "partition.test_fraction = 0.5"
     )
-    assert invoke("deploy", "summarise", "s.toml", "--out=s.json").exit_code == 0
+    assert invoke("deploy", "summarise", "s.toml", "--out=s.json", "--min-rows=1").exit_code == 0
     summary = json.loads(Path("s.json").read_text())
     numbers = np.array([int(tag[3:]) for tag in summary["form"]["categories"]["tag"]])
     assert summary["samples"] == len(numbers) == 15

@@ -47,7 +47,7 @@ def on_a_device(folder, path):
     document = open_run(folder).document
     scenario = check_scenario(Draft.read({key: document[key] for key in ("data", "model")}), {})
     roles = dict.fromkeys(("evaluates", "holds_out", "splits_data", "is_simulated"), False)
-    app = InstalledApp(scenario, open_run(folder).spec, data=path, **roles)
+    app = InstalledApp("", scenario, open_run(folder).spec, data=path, **roles)
     return app.samples(np.zeros(1, np.int64), 0, torch.float32)[0].samples.in_memory()
 
 

@@ -2,7 +2,6 @@
 
 import inspect
 import itertools
-import random
 
 import pytest
 from long_runs import PROBLEMS, STAGES, summary_of
@@ -39,8 +38,6 @@ ONCE_WRONG = [
     ("scaffold", "ill-conditioned", "quantize"),
 ]
 STAGED = list(itertools.product(NAMES, QUICK_PROBLEMS, STAGES))
-CHEAP = [case for case in STAGED if case[0] != "moon" and case[2] not in ("dp-sgd", "secure")]
-SAMPLE = ONCE_WRONG + random.Random(0).sample(CHEAP, 2)
 ALL = dict.fromkeys([*itertools.product(NAMES, PROBLEMS, ["bare"]), *STAGED])
 
 
@@ -50,7 +47,7 @@ def limit_of(name):
 
 @pytest.mark.parametrize(
     ("name", "problem", "stage"),
-    [pytest.param(*case, marks=[] if case in SAMPLE else pytest.mark.slow) for case in ALL],
+    [pytest.param(*case, marks=[] if case in ONCE_WRONG else pytest.mark.slow) for case in ALL],
 )
 def test_a_method_ends_near_fedavg_or_is_refused_or_says_why_not(name, problem, stage):
     if (name, problem, stage) in MAY_DIVERGE:
