@@ -27,6 +27,12 @@ from fedsim.experiments.scenario.sections import STRATEGY
 HAS_GPU = torch.cuda.is_available()
 NEEDS_REAL_GPU = pytest.mark.skipif(not HAS_GPU, reason="needs a CUDA device")
 
+
+def on_the_stand_in_slow(*values, id=None):
+    """The stand-in takes seconds for a case, so without a GPU the quick tier has only a few."""
+    return pytest.param(*values, id=id, marks=() if HAS_GPU else pytest.mark.slow)
+
+
 SMALL = {"rounds": 3, "partition.kind": "dirichlet", "partition.clients": 6, "client.epochs": 2}
 CUDA, CPU = {"runtime.device": "cuda"}, {"runtime.device": "cpu"}
 
@@ -57,7 +63,14 @@ def assert_as_on_the_cpu(run, keys, **live):
         assert on_gpu.summary[loss] == pytest.approx(on_cpu.summary[loss], abs=1e-9)
 
 
-@pytest.mark.parametrize("name", [n for n in STRATEGY.names() if not n.startswith("langevin")])
+@pytest.mark.parametrize(
+    "name",
+    [
+        name if name in ("fedavg", "fedadmm-insa", "isgd", "ditto") else on_the_stand_in_slow(name)
+        for name in STRATEGY.names()
+        if not name.startswith("langevin")
+    ],
+)
 def test_strategies_agree_with_the_cpu(run, name):
     keys = {"strategy.name": name, "partition.test_fraction": 0.2}
     keys |= {"model.lora": {"rank": 2}} if name == "ffa-lora" else {}
@@ -127,7 +140,10 @@ def test_no_step_waits_for_the_gpu(run, backend):
     assert 0 < many_waits == few_waits
 
 
-@pytest.mark.parametrize("middle", [nn.Tanh(), nn.LayerNorm(64)], ids=["tanh", "layer norm"])
+@pytest.mark.parametrize(
+    "middle",
+    [pytest.param(nn.Tanh(), id="tanh"), on_the_stand_in_slow(nn.LayerNorm(64), id="layer norm")],
+)
 @pytest.mark.parametrize(
     "keys",
     [
@@ -206,7 +222,10 @@ class Recurrent(nn.Module):
         return self.head((state[0] if isinstance(state, tuple) else state)[-1])
 
 
-@pytest.mark.parametrize(("kind", "packs"), [(nn.LSTM, False), (nn.GRU, True), (nn.RNN, False)])
+@pytest.mark.parametrize(
+    ("kind", "packs"),
+    [on_the_stand_in_slow(nn.LSTM, False), (nn.GRU, True), on_the_stand_in_slow(nn.RNN, False)],
+)
 def test_recurrent_layers_train_and_take_a_stopping_test(run, kind, packs):
     torch.manual_seed(0)
     keys, model = {"strategy.name": "fedadmm-insa"}, Recurrent(kind, packs).double()
@@ -281,7 +300,14 @@ def test_dp_sgd_agrees_with_the_cpu(run):
 
 
 @pytest.mark.parametrize(
-    ("model", "method"), [("mlp", "auto"), ("mlp", "awa"), ("mlp", "sme"), ("cnn", "auto")]
+    ("model", "method"),
+    [
+        ("mlp", "auto"),
+        *(
+            on_the_stand_in_slow(*case)
+            for case in [("mlp", "awa"), ("mlp", "sme"), ("cnn", "auto")]
+        ),
+    ],
 )
 def test_attacks_run_on_the_gpu(model, method, run):
     keys = {"rounds": 1, "data.train_size": 8, "partition.clients": 2, "model.name": model}

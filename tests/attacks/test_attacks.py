@@ -129,6 +129,7 @@ def encoder():
     return nn.Sequential(nn.Flatten(1, 2), layer, nn.Flatten(), nn.Linear(64, 10))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", [lambda: Recurrent(nn.LSTM), lambda: Recurrent(nn.GRU), encoder])
 def test_recurrent_layers_and_attention_under_the_default_attack(build, run):
     torch.manual_seed(0)

@@ -72,6 +72,7 @@ ADAMW = {"client": {"optimizer": "adamw", "lr": 0.0005}}
 CLIPPED = {"privacy": {"noise_at": "client", "noise_multiplier": 0, "clip_norm": 0.01}}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keys", [ADAMW, ADAMW | CLIPPED])
 def test_lora_under_adamw_gives_tokens_and_members_away(keys, run):
     folder = run(keys, scenario(decoder(), texts(200), lora={"rank": 8})).folder

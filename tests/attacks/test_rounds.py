@@ -39,6 +39,7 @@ def patients(run, keys, rows=8):
     return run(keys, scenario, model=model).folder, model
 
 
+@pytest.mark.slow
 def test_rounds_of_adam_give_whole_rows_away_and_the_attacker_knows_which(run):
     folder, model = patients(run, {})
     how = {"model": model, "options": {"iterations": 500}, "quiet": True}

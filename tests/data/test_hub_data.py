@@ -62,6 +62,7 @@ def test_they_train_alike_from_the_disk_and_from_memory(femnist, run):
     assert_identical(run({"data.in_memory": False}, scenario).folder, run({}, scenario).folder)
 
 
+@pytest.mark.slow
 def test_the_next_character_of_each_speaker(run):
     """With the columns of flwrlabs/shakespeare."""
     line = "To be, or not to be. " * 9

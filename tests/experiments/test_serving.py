@@ -100,6 +100,7 @@ def test_every_text_of_the_runs_column_gets_a_row(run):
     assert invoke("predict", folder, "new.csv", "--column=review").exit_code == 0
 
 
+@pytest.mark.slow
 def test_images_are_fitted_and_scaled_as_in_training(run):
     random = np.random.default_rng(0)
     for name, channel in (("red", 0), ("=blue", 2)):

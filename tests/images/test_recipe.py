@@ -114,6 +114,8 @@ class TestEntrypoint:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 text=True,
+                # A suite that runs in the background inherits an ignored SIGINT.
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             )
             started.append(process)
             assert process.stdout.readline() == f"deploy {' '.join(arguments)}\n"

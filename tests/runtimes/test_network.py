@@ -46,7 +46,7 @@ note("watching")
 
 
 @pytest.mark.parametrize(
-    ("kind", "processes"), [pytest.param("local", 1, marks=pytest.mark.slow), ("ray", 4)]
+    ("kind", "processes"), [("local", 1), pytest.param("ray", 4, marks=pytest.mark.slow)]
 )
 def test_a_run_neither_connects_nor_listens_beyond_loopback(kind, processes, tmp_path):
     if [name for _, name in socket.if_nameindex() if name != "lo"] and _has_a_route():

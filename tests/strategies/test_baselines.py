@@ -105,6 +105,7 @@ def test_local_only_clients_find_their_own_optima_and_are_scored_by_them(run):
     assert result.summary["test_loss"] == pytest.approx(sum(losses) / 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [n for n in STRATEGY.names() if n != "langevin-ensemble"])
 def test_every_method_learns_the_digits_with_its_defaults(name, run):
     keys = {"strategy.name": name, "server.evaluate_every": 0}

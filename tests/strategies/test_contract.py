@@ -18,12 +18,12 @@ WITHOUT_RAY = [check for check in contract.CHECKS if check is not contract.local
 # Most get there in far fewer rounds than the contract allows, and are held to that.
 ROUNDS = {"fedadam": 150, "fedyogi": 150, "langevin-ensemble": 300, "flwr:FedAdam": 150}
 ROUNDS["fedasync"] = 300
-# Each of these is close to one that the quick tier checks.
+# The quick tier checks a method without state, and one with state on both sides.
 SLOW = {*ROUNDS, "fednova", "feddyn", "fedsam", "moon", "fedper", "fedavg-finetune", "ifca"}
 SLOW |= {"median", "krum", "geometric-median", "centred-clipping", "power-of-choice"}
 SLOW |= {"fedprox", "fedavgm", "fedadmm", "fedadmm-in", "easgd", "langevin-nonreversible", "fedbn"}
 SLOW |= {"centralized", "local-only", "langevin-preconditioned", "ffa-lora"}
-SLOW |= {"fedrep", "flwr:FedMedian", "ditto", "fedbuff", "fedadmm-cohort"}
+SLOW |= {"fedrep", "flwr:FedMedian", "ditto", "fedbuff", "fedadmm-cohort", "isgd", "scaffold"}
 
 
 @pytest.mark.parametrize(
@@ -68,6 +68,7 @@ class Forgetful(FedAvg):
 """
 
 
+@pytest.mark.slow
 def test_the_command_finds_a_strategys_faults(monkeypatch):
     monkeypatch.setattr(contract, "CHECKS", WITHOUT_RAY)
     Path("faulty.py").write_text(FAULTY)

@@ -26,6 +26,7 @@ TOPOLOGIES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("strength", "variance"), [(10, 0.107708), (0, 0.512821)])
 def test_stationary_variances(strength, variance, run):
     keys = on_quadratic(150, 0.05, 10, dimension=20_000, centres=0)

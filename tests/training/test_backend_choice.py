@@ -104,7 +104,8 @@ def test_dropout_is_seeded_for_each_client(run):
     assert_identical(everyone.folder, run(keys, **live).folder)
 
 
-@pytest.mark.parametrize("norm", ["batch", pytest.param("group", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("norm", ["batch", "group"])
 def test_a_resnet_trains_alike_on_every_back_end(norm, run):
     from fedsim.data.spec import DataSpec
     from fedsim.models.resnet import ResNet

@@ -56,6 +56,7 @@ def test_a_diverged_cell_is_recorded_and_does_not_stop_the_rest():
     assert "0 of 1" in result.stdout
 
 
+@pytest.mark.slow
 def test_every_method_meets_the_same_split_start_and_cohorts():
     sweep(*GRID, "--set=server.clients_per_round=4", "--set=server.log_clients=true")
 
