@@ -77,6 +77,7 @@ def test_strategies_agree_with_the_cpu(run, name):
     assert_as_on_the_cpu(run, keys, model=wide(), data=blobs(200, 80))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "keys",
     [

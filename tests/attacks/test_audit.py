@@ -20,6 +20,7 @@ def rows_of(path):
         return [{name: float(cell) for name, cell in row.items()} for row in csv.DictReader(file)]
 
 
+@pytest.mark.slow
 def test_an_audit_trades_accuracy_against_epsilon_and_the_attacks():
     Path("<b>.toml").write_text(SCENARIO + "record.most_clients = 2")
     arguments = ["audit", "<b>.toml", "--noise=0,1", "--iterations=60", "--out=out"]

@@ -32,6 +32,7 @@ def test_on_the_laplace_mechanism_the_bound_is_close_and_seldom_too_high():
     assert bounds.median() > 0.7
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kind", [pytest.param(k, marks=pytest.mark.slow if k == "server" else ()) for k in MECHANISMS]
 )

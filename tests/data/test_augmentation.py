@@ -75,6 +75,7 @@ def test_a_function_changes_training_and_not_evaluation(backend, run):
     assert result.summary["test_loss"] == pytest.approx(loss)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("augment", [["crop", "flip", "cutout"], "own.py:jitter"])
 @pytest.mark.parametrize(
     "more",

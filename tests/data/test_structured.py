@@ -280,6 +280,7 @@ def test_a_mistake_is_named_before_training(samples, model, keys, message, run):
     assert not Path("out").exists()
 
 
+@pytest.mark.slow
 def test_the_bundled_segmentation_is_a_plain_loop_and_resumes(run):
     from fedsim.scenarios import segmentation
 

@@ -65,6 +65,7 @@ def test_a_sweep_goes_on_and_its_runs_are_reported(stored):
         assert shown in Path(folder, "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_run_can_be_stopped_again_and_a_sweeps_new_runs_have_todays_format():
     fedsim.resume("run", stop_after=3, quiet=True)
     fedsim.resume("run", quiet=True)

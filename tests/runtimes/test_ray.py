@@ -372,6 +372,7 @@ def test_workers_follow_the_cpu_allocation_not_the_hosts_count():
     assert "ray, 1 worker on" in finished.stderr
 
 
+@pytest.mark.slow
 def test_the_local_runtime_needs_no_ray():
     program = (
         "import sys; sys.modules['ray'] = None; import fedsim\n"

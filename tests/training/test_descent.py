@@ -146,6 +146,7 @@ class Setting:
         return module, steps
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 @settings(max_examples=20)
 @given(

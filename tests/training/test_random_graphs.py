@@ -171,6 +171,7 @@ def test_each_kind_of_step_trains_as_in_the_loop(name, backend):
     assert_wired_as_in_the_loop(backend, 6, 3, wires, [7, 4], {"batch_size": 4})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", BACKENDS)
 @settings(max_examples=10)
 @given(

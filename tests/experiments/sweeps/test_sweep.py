@@ -38,6 +38,7 @@ def test_each_cell_is_the_run_that_its_settings_give_and_the_table_their_mean(ru
     assert Path("out/comparison.png").stat().st_size > 5000
 
 
+@pytest.mark.slow
 def test_run_again_it_does_only_what_is_missing():
     sweep(*GRID)
     before = stamps()
@@ -171,15 +172,13 @@ def test_grids_are_split_at_their_own_commas(text, values):
     assert parse_grid(text) == ("k", values)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=() if name == "fashion-methods" else pytest.mark.slow)
-        for name, path in bundled_scenarios().items()
-        if "[sweep" in path.read_text()
-    ],
+    "name", [name for name, path in bundled_scenarios().items() if "[sweep" in path.read_text()]
 )
 def test_every_bundled_sweep_runs_shortened(name):
+    if name.startswith("flamby"):
+        pytest.skip("test_named_benchmarks.py runs it in full")
     scenario = tomllib.loads(bundled_scenarios()[name].read_text())
     shorter = [f"--set=rounds={min(2, scenario.get('rounds', 2))}", "--seeds=1"]
     if "selection" in scenario:
@@ -192,6 +191,8 @@ def test_every_bundled_sweep_runs_shortened(name):
             "--set=data.path=images",
             *["--set=data.train_size=1000"] * ("train_size" in data),
         ]
+    if name == "incentive-3000":
+        shorter += ["--set=partition.clients=30", "--set=server.clients_per_round=3"]
     if name == "pfllib":
         shorter += ["--set=partition.kind=iid"]
     common, heading, variants = bundled_scenarios()[name].read_text().partition("[sweep.variants]")
