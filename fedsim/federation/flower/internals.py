@@ -1,5 +1,9 @@
 """What messages and grids need of Flower's private names. Check this file at an upgrade."""
 
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from flwr.app import Message
 from flwr.common.constant import SUPERLINK_NODE_ID, ErrorCode
 from flwr.supercore.run import Run
@@ -11,6 +15,7 @@ __all__ = [
     "OUT_OF_STEP",
     "Run",
     "begin_run",
+    "flower_logging_from",
     "set_message_id",
 ]
 
@@ -29,3 +34,15 @@ def begin_run(run_id: int) -> Run:
 
 def set_message_id(message: Message, message_id: str) -> None:
     message.metadata.__dict__["_message_id"] = message_id
+
+
+@contextmanager
+def flower_logging_from(level: int) -> Iterator[None]:
+    """Meanwhile Flower logs nothing below this level."""
+    logger = logging.getLogger("flwr")
+    before = logger.level
+    logger.setLevel(level)
+    try:
+        yield
+    finally:
+        logger.setLevel(before)

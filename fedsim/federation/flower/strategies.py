@@ -1,8 +1,6 @@
 """Flower's Message-API strategies, aggregating the updates of fedsim's clients."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,6 +12,7 @@ from fedsim.core.errors import InputError, blame_input, suggest
 from fedsim.core.options import FunctionOptions
 from fedsim.federation.cohort import Cohort
 from fedsim.federation.flower import object_state
+from fedsim.federation.flower.internals import flower_logging_from
 from fedsim.federation.flower.simulated_grid import FIRST_NODE_ID, SimulatedGrid
 from fedsim.federation.messages import TRAIN
 from fedsim.federation.replies import Replies
@@ -119,7 +118,7 @@ class FlowerStrategy(Strategy, FunctionOptions):
         )
 
     def _instance(self, state: Tensors | None = None) -> Any:
-        with _only_warnings():
+        with flower_logging_from(logging.WARNING):
             instance = self.call("strategy")
         for name in _NODE_MINIMUMS:  # else it would wait for ever for a larger cohort
             if hasattr(instance, name):
@@ -152,7 +151,7 @@ def _round(
         )
         for node, model, n in zip(nodes, models, sizes, strict=True)
     ]
-    with _only_warnings():
+    with flower_logging_from(logging.WARNING):
         list(instance.configure_train(round, _named(packing, start), config, grid))
         arrays, metrics = instance.aggregate_train(round, replies)
     log = {name: value for name, value in (metrics or {}).items() if not isinstance(value, list)}
@@ -164,14 +163,3 @@ def _round(
 
 def _named(packing: Packing, flat: Tensor) -> ArrayRecord:
     return ArrayRecord(dict(zip(packing.names, packing.split(flat), strict=True)))
-
-
-@contextmanager
-def _only_warnings() -> Iterator[None]:
-    logger = logging.getLogger("flwr")
-    level = logger.level
-    logger.setLevel(logging.WARNING)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)

@@ -16,6 +16,7 @@ from pathlib import Path
 import uvicorn
 
 from fedsim.core.errors import RunError
+from fedsim.federation.flower.internals import flower_logging_from
 from fedsim.runtimes.flower_internals.fleet import LONGEST_WAIT
 from fedsim.runtimes.flower_internals.fleet_api import FleetApi
 from fedsim.runtimes.flower_internals.link_state import LinkState
@@ -61,7 +62,8 @@ def superlink(certificates: Path | None = None) -> Iterator[SuperLink]:
         proxy_headers=False,
     )
     server = uvicorn.Server(settings)
-    with socket.create_server(("127.0.0.1", 0)) as listener, _quiet_flower():
+    # Flower would log every request, and every stranger's.
+    with socket.create_server(("127.0.0.1", 0)) as listener, flower_logging_from(logging.CRITICAL):
         thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
         link = SuperLink(listener.getsockname()[1], state, mailbox, api, thread)
         thread.start()
@@ -74,15 +76,3 @@ def superlink(certificates: Path | None = None) -> Iterator[SuperLink]:
             api.release_all()
             server.should_exit = True
             thread.join()
-
-
-@contextmanager
-def _quiet_flower() -> Iterator[None]:
-    """It would log every request, and every stranger's."""
-    logger = logging.getLogger("flwr")
-    level = logger.level
-    logger.setLevel(logging.CRITICAL)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
