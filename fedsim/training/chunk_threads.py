@@ -3,18 +3,21 @@
 Small operators gain little from a second core, and a core's cache holds one chunk best.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from queue import SimpleQueue
 from typing import TypeVar
 
+import numpy as np
 import torch
 
+from fedsim.core.randomness import Integers
 from fedsim.training.trainer import Trainer
 
-_Job = TypeVar("_Job")
 _Result = TypeVar("_Result")
+# Side by side, the strategy's own work is shared too, which is worth some idling in the kernels.
+_IDLING_ALLOWED = 1.15
 
 
 class ChunkThreads:
@@ -32,17 +35,18 @@ class ChunkThreads:
 
     @contextmanager
     def map(
-        self, work: Callable[[Trainer, _Job], _Result], jobs: Sequence[_Job]
+        self, work: Callable[[Trainer, Integers], _Result], clients: Integers
     ) -> Iterator[Iterator[_Result]]:
-        """The results in the order of `jobs`. No thread is still at work when the block ends."""
-        if self._threads == 1 or 2 * len(jobs) <= self._threads:
-            yield (work(self.trainer, job) for job in jobs)
+        """The results of `Trainer.chunks` in order. No thread is at work when the block ends."""
+        chunks = self.trainer.chunks(clients)
+        if not self._is_faster_side_by_side(clients, chunks):
+            yield (work(self.trainer, chunk) for chunk in chunks)
             return
-        while len(self._trainers) < min(self._threads, len(jobs)):
+        while len(self._trainers) < min(self._threads, len(chunks)):
             self._trainers.append(self._new_trainer() if self._trainers else self.trainer)
             self._idle.put(self._trainers[-1])
         threads = torch.get_num_threads()
-        futures = [self._pool.submit(self._run, work, job) for job in jobs][::-1]
+        futures = [self._pool.submit(self._run, work, chunk) for chunk in chunks][::-1]
 
         def results() -> Iterator[_Result]:
             while futures:
@@ -56,10 +60,25 @@ class ChunkThreads:
             wait([future for future in futures if not future.cancel()])
             torch.set_num_threads(threads)
 
-    def _run(self, work: Callable[[Trainer, _Job], _Result], job: _Job) -> _Result:
+    def _is_faster_side_by_side(self, clients: Integers, chunks: list[Integers]) -> bool:
+        """Among unequal clients, the first chunk may hold nearly all the samples."""
+        if self._threads == 1 or 2 * len(chunks) <= self._threads:
+            return False
+        if not self.trainer.backend.deals_out_clients:
+            return True
+        _, sizes = self.trainer.data.locate(clients)
+        in_turn = sum(self._duration(sizes[chunk]) for chunk in chunks)
+        side_by_side = self._duration(np.array([sizes[chunk].sum() for chunk in chunks]))
+        return side_by_side <= _IDLING_ALLOWED * in_turn
+
+    def _duration(self, samples: Integers) -> float:
+        """The least for jobs of so many samples, each on one thread."""
+        return max(float(samples.max()), float(samples.sum()) / self._threads)
+
+    def _run(self, work: Callable[[Trainer, Integers], _Result], chunk: Integers) -> _Result:
         trainer = self._idle.get()
         try:
-            return work(trainer, job)
+            return work(trainer, chunk)
         finally:
             self._idle.put(trainer)
 

@@ -211,6 +211,24 @@ def test_threads_that_share_a_chunk_give_the_bits_of_one(run, monkeypatch):
     assert_agree(one.folder, three.folder, 0)
 
 
+@pytest.mark.cpu
+def test_few_samples_give_every_thread_predictions_to_make(monkeypatch):
+    module = nn.Linear(4, 3)
+    samples = Samples(torch.randn(700, 4), torch.arange(700) % 3)
+    model = model_of(module, Classification(), samples)
+    backend = compiled(model, samples, ClientSettings())
+    weights = model.layout.read(model.with_loss)
+    counts, original = [], machine.Machine.run
+    monkeypatch.setattr(machine.Machine, "run", lambda *a: counts.append(len(a[2])) or original(*a))
+    alone = backend.score(*weights, samples)
+    torch.set_num_threads(5)
+    try:
+        assert backend.score(*weights, samples) == alone
+    finally:
+        torch.set_num_threads(1)
+    assert counts[0] < 5 <= counts[1]
+
+
 @pytest.mark.slow
 def test_runs_that_race_for_an_empty_cache_give_the_bits_of_a_warm_one(run, tmp_path, monkeypatch):
     warm = run({"rounds": 2}, "demo")

@@ -48,8 +48,17 @@ def test_channels_last_changes_nothing_and_is_left_out_where_it_fails(
     assert (chosen[-1].build is choice.with_channels_last) == channels_last
 
 
-@pytest.mark.parametrize("backend", ["compiled", "fused", "vmap", "loop"])
-def test_chunks_on_several_threads_give_the_bits_of_one(backend, run, monkeypatch):
+@pytest.mark.parametrize(
+    ("backend", "split", "side_by_side"),
+    [
+        ("compiled", "iid", True),
+        ("compiled", "quantity", False),  # the first chunk has most samples, so the cores share it
+        *((backend, "quantity", True) for backend in ("fused", "vmap", "loop")),
+    ],
+)
+def test_chunks_on_several_threads_give_the_bits_of_one(
+    backend, split, side_by_side, run, monkeypatch
+):
     monkeypatch.setitem(base.CHUNK_BYTES, "cpu", 80_000)
     monkeypatch.setattr("fedsim.training.process.allocated_cpus", lambda: 2)
     threads = set()
@@ -60,6 +69,7 @@ def test_chunks_on_several_threads_give_the_bits_of_one(backend, run, monkeypatc
             return super().train(cohort, z)
 
     keys = SMALL | {"partition.clients": 9, "runtime.backend": backend, "runtime.device": "cpu"}
+    keys["partition.kind"] = split
     one = run(keys, strategy=Watched())
     torch.set_num_threads(2)
     try:
@@ -67,7 +77,7 @@ def test_chunks_on_several_threads_give_the_bits_of_one(backend, run, monkeypatc
         assert torch.get_num_threads() == 2
     finally:
         torch.set_num_threads(1)
-    assert len(threads) > 1
+    assert (len(threads) > 1) == side_by_side
     assert_agree(one.folder, two.folder, 0)
 
 

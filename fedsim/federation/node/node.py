@@ -175,7 +175,7 @@ class Node:
             borrowed_global_generators(self.trainer.device),
             deterministic_kernels(self.trainer.device),
             self.trainer.backend.process_settings(),
-            self._threads.map(on_chunk, self.trainer.chunks(assignment.clients)) as chunks,
+            self._threads.map(on_chunk, assignment.clients) as chunks,
         ):
             for results in chunks:
                 for result in results:

@@ -30,6 +30,8 @@ _NARROWEST_SLICE = 4
 class Backend(ABC):
     shares_cores = True
     """Whether, on a CPU, each core may train a chunk with a back end of its own."""
+    deals_out_clients = False
+    """Whether it keeps all cores at work on one chunk, by giving each a client at a time."""
 
     def __init__(self, model: Model, settings: ClientSettings) -> None:
         self.model = model

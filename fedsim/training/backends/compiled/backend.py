@@ -58,6 +58,8 @@ class Compilers:
 class CompiledBackend(Backend):
     """Work that would need too many programs goes to the plain loop."""
 
+    deals_out_clients = True
+
     def __init__(
         self,
         model: Model,

@@ -24,7 +24,8 @@ _SLICES_IN_A_BATCH = 3
 _NODES_OF_ALL_SIZES, _MOST_SIZES = 1000, 12
 # Waking a thread takes as long as a pass over this many bytes.
 _WORTH_A_THREAD = 500_000
-_SLICES_PER_PREDICTION_JOB = 8
+# A job first copies the weights, so it takes several slices, but each thread needs a few jobs.
+_SLICES_PER_PREDICTION_JOB, _JOBS_PER_THREAD = 8, 4
 
 
 class Slicing(NamedTuple):
@@ -96,7 +97,8 @@ class Machine:
             )
 
     def predict(self, parameters: Tensor, buffers: Tensor, inputs: Tensor) -> Tensor:
-        rows, size = np.arange(len(inputs)), _SLICES_PER_PREDICTION_JOB * self.slice
+        slices = math.ceil(len(inputs) / (self.slice * _JOBS_PER_THREAD * torch.get_num_threads()))
+        rows, size = np.arange(len(inputs)), self.slice * min(slices, _SLICES_PER_PREDICTION_JOB)
         sizes = np.minimum(len(rows) - rows[::size], size)
         return self.predict_runs(parameters, buffers, inputs, rows, sizes)
 
