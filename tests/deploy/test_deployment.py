@@ -207,7 +207,14 @@ def assert_sums_agree(site, folder):
 PLANTING = """
 import torch
 from fedsim import Aggregate
+from fedsim.strategies.fedadmm_cohort import FedADMMCohort
 from fedsim.strategies.fedavg import FedAvg
+
+class BesideTheModel(FedADMMCohort):
+    def broadcast(self, server):
+        sent = super().broadcast(server)
+        sent["z"][5 * 32 : 6 * 32] -= 100 * (server.round > 2)
+        return sent
 
 class Planting(FedAvg):
     def aggregate(self, server, replies):
@@ -225,6 +232,11 @@ def test_a_device_refuses_planted_weights_unless_its_owner_allows_them(site):
     result, folder = site.submit("planted", keys)
     assert "looks built to copy its samples" in result.stderr
     assert rounds_of(folder) == 1
+    beside = keys | {"strategy.name": f"{site.root}/planting.py:BesideTheModel"}
+    site.trust(beside)
+    result, folder = site.submit("beside", beside)
+    assert "looks built to copy its samples" in result.stderr
+    assert rounds_of(folder) == 2
     faint = keys | {"privacy.noise_at": "client", "privacy.noise_multiplier": 1e-6}
     site.trust(faint)
     assert "looks built to copy its samples" in site.submit("faint", faint)[0].stderr

@@ -14,7 +14,7 @@ from fedsim.core.errors import InputError, RefusalError
 from fedsim.core.named_sets import SERVER, can_name_a_set
 from fedsim.core.randomness import Integers, borrowed_global_generators, seeded
 from fedsim.core.tensor_groups import flatten
-from fedsim.federation.cohort import Cohort
+from fedsim.federation.cohort import AfterDescent, Cohort, Descent
 from fedsim.federation.messages import (
     CLIENT_SECONDS,
     Assignment,
@@ -38,6 +38,7 @@ from fedsim.federation.strategy import Update
 from fedsim.federation.strategy_kinds import SelectingStrategy
 from fedsim.federation.validation import checked_update, named_tensors
 from fedsim.training.chunk_threads import ChunkThreads
+from fedsim.training.layout import Buffers
 from fedsim.training.planted_weights import sign_of_planting
 from fedsim.training.process import deterministic_kernels
 from fedsim.training.trainer import Trainer
@@ -80,7 +81,7 @@ class Node:
         down = traffic.bytes_down(broadcast, assignment)
         broadcast = broadcast.filled(*self.initial_model)
         if self._refuses_planted_weights:
-            self._require_honest_model(broadcast)
+            self._require_honest_model(broadcast.parameters, broadcast.buffers)
         singles = self._requirements.single_updates or assignment.is_poll
         singles |= any(half.needs_single_updates for half in self._halves)
         sums = UpdateAccumulator(broadcast.buffers, singles, self._requirements.single_buffers)
@@ -148,9 +149,16 @@ class Node:
         description = self.description if self._restrictions.describes_training else "withheld"
         return self.trainer.data.clients, self.trainer.data.sizes, description
 
-    def _require_honest_model(self, broadcast: Broadcast) -> None:
+    def _require_honest_start(self, sent: Broadcast, descent: Descent, result: Tensor) -> Tensor:
+        """A strategy may train from other weights of the server's than its model."""
+        for start in descent.start if descent.training.descents == 1 else ():
+            if not start.equal(sent.parameters.to(start)):
+                self._require_honest_model(start, sent.buffers)
+        return result
+
+    def _require_honest_model(self, parameters: Tensor, buffers: Buffers) -> None:
         trainer = self.trainer
-        weights = trainer.sharing.whole_model(broadcast.parameters, broadcast.buffers)
+        weights = trainer.sharing.whole_model(parameters, buffers)
         with seeded(trainer.seed, "planted weights", device=trainer.device):
             sign = sign_of_planting(trainer.model.at(*weights), trainer.data.samples)
         if sign is not None:
@@ -194,7 +202,10 @@ class Node:
         train: Callable[[Cohort], Update] = by_strategy
         for half in self._halves:
             train = partial(half.train, train)
-        update = train(chunk.cohort([half.after_descent for half in self._halves]))
+        after_descent: list[AfterDescent] = [half.after_descent for half in self._halves]
+        if self._refuses_planted_weights:
+            after_descent.append(partial(self._require_honest_start, broadcast))
+        update = train(chunk.cohort(after_descent))
         outgoing = chunk.outgoing(broadcast.parameters, update, self._requirements.sends_buffers)
         for half in self._halves:
             outgoing = half.encode(chunk.training, outgoing)
