@@ -101,8 +101,10 @@ def attack(
     consent = Consent(trust_code, accept_changes)
     with signals.handled(), training_process(), seeded(seed, "attack"):
         if path.is_file():
-            if cohort_sum or rounds is not None:
-                raise InputError(f"{path} describes one update. Leave out --sum and --rounds.")
+            if cohort_sum or any(choice is not None for choice in (round, rounds, client)):
+                raise InputError(
+                    f"{path} describes one update. Leave out --round, --rounds, --client and --sum."
+                )
             case = external_case(path, live, consent)
         else:
             found = chosen_series(path, round, rounds, client, cohort_sum)

@@ -55,8 +55,10 @@ def test_our_defaults_are_not_given_as_the_clients_settings():
     assert "lr" in result["assumed_settings"]
 
 
-@pytest.mark.parametrize("choice", [{"cohort_sum": True}, {"rounds": "all"}])
-def test_one_update_is_neither_summed_nor_combined(choice):
+@pytest.mark.parametrize(
+    "choice", [{"cohort_sum": True}, {"rounds": "all"}, {"round": 2}, {"client": 0}]
+)
+def test_one_update_is_not_chosen_summed_or_combined(choice):
     with pytest.raises(InputError, match="describes one update"):
         attack(update(), **choice)
 
