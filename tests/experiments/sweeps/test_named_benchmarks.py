@@ -93,3 +93,9 @@ def test_flamby_is_within_the_published_spread(name, folder, metric, published, 
     for variant, (mean, deviation) in published.items():
         measured = statistics.mean(own.summary[f"test_{metric}"] for own in runs[variant])
         assert measured == pytest.approx(mean, abs=deviation)
+
+
+@pytest.mark.slow
+def test_shakespeare_is_within_a_point_of_the_published_accuracy(run, reference_data):
+    result = run({"data.path": str(reference_data / "shakespeare.csv.gz")}, "shakespeare")
+    assert result.summary["test_accuracy"] == pytest.approx(0.569, abs=0.01)
