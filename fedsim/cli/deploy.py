@@ -16,6 +16,7 @@ from fedsim.cli.common import (
     print_summary,
     print_table,
 )
+from fedsim.core.errors import InputError
 from fedsim.core.systems import require_posix
 from fedsim.deploy.addresses import Address
 from fedsim.deploy.server_bundle import ServerBundle, Submission
@@ -57,8 +58,12 @@ def init(
         bool, typer.Option("--split", help="Give each device its simulated share as its data.")
     ] = False,
     test_data: Annotated[
-        bool, typer.Option(help="Give the server the test samples. If not, devices evaluate.")
-    ] = True,
+        bool | None,
+        typer.Option(
+            help="Give the server the test samples. If not, devices evaluate. Default: give them, "
+            "unless they are cut from data that devices may train on."
+        ),
+    ] = None,
     spec: Annotated[
         list[Path] | None,
         typer.Option(
@@ -87,7 +92,7 @@ def init(
         else "and put each one's data in its data/"
     )
     print(f"Copy {bundle} to {address.host}. Copy the {len(names)} in devices/ to the devices,")
-    print(f"{data}. Then, or with `docker compose up` in each bundle:\n")
+    print(f"{data}. Then, or with `docker compose up` once the images are built:\n")
     print(
         *(
             f"  fedsim deploy {step}"
@@ -98,6 +103,8 @@ def init(
     print(
         f"\nEach device must join within {token_days:g} days. Its owner's terms are in device.toml."
     )
+    if (held_out := ServerBundle(out / "server").held_out).exists():
+        print(f"The server's bundle holds samples of the data, in {held_out.name}.")
 
 
 @app.command()
@@ -310,6 +317,8 @@ def _trust_if_asked(scenario: str | None, trust_code: bool) -> None:
 
 
 def _find(folder: Path) -> tuple[ServerBundle, Submission]:
+    if folder.resolve().parent.name != "runs":
+        raise InputError(f"{folder} is no run of a server. Name its folder, as SERVER/runs/NAME.")
     bundle = ServerBundle.existing(folder.resolve().parent.parent)
     return bundle, bundle.submission(folder.resolve().name)
 

@@ -44,6 +44,8 @@ class Dataset:
     held_owners: dict[str, Integers] = field(default_factory=dict)
     """The client of each sample in `held_out`, or -1, for the splits that name their clients."""
     is_private: bool = False
+    is_carved: bool = False
+    """Whether some of `held_out` was cut from the training samples, and did not come apart."""
     group_names: tuple[str, ...] = ()
     texts: Texts | None = None
     """Until the data is `fitted`, a text's input is its number among these."""
@@ -136,6 +138,7 @@ def read_dataset(source: DataSource, wanted: Wanted) -> Dataset:
     """The samples, less the server's. Nothing has been fitted on them yet."""
     raw, seed = _read(source, wanted), wanted.seed
     rows = np.arange(len(raw.train))
+    given_apart = {split for split in ("test", "validation") if getattr(raw, split) is not None}
     held_out: dict[str, SampleStore] = {} if raw.test is None else {"test": raw.test}
     if raw.test is None and source.test_fraction:
         rows, held_out["test"] = _hold_out(raw, rows, source.test_fraction, seed, "test")
@@ -171,6 +174,7 @@ def read_dataset(source: DataSource, wanted: Wanted) -> Dataset:
         raw.objective,
         held_owners=held_owners,
         is_private=wanted.is_private,
+        is_carved=bool(held_out.keys() - given_apart),
         group_names=names,
         texts=raw.texts,
     )

@@ -228,7 +228,7 @@ class Column(Partition):
         if data.spec.kind == "objective":
             if self.column != Column().column:
                 logger.warning("partition.column has no effect: an objective has no columns.")
-        elif self.clients is not None:
+        elif self.clients not in (None, clients):
             logger.warning(
                 "partition.clients has no effect: the column '%s' gives %s clients.",
                 self.column,

@@ -54,7 +54,8 @@ class Order:
     devices: str | None
     """A number, or names between commas."""
     split: bool
-    test_data: bool
+    test_data: bool | None
+    """Whether the server gets the held-out samples. None leaves that to the data."""
     spec_from: list[Path]
     token_days: float
 
@@ -73,8 +74,12 @@ def initialise(order: Order, out: Path) -> tuple[list[str], bool]:
             scenario = check_scenario(draft, {})
         section = scenario.document["data"]
         split = order.split or not (type(scenario.data).accepts("path") or ":" in section["name"])
+        test_data = order.test_data is not False
         if not order.spec_from:
             data, owners, clients = split_data(scenario)
+            if order.test_data is None and data.is_carved and not split:
+                _leave_testing_to_the_devices(scenario)
+                test_data = False
             data = without_supplied_parts(data)  # the server could not know of them
             spec, held_out = data.spec, data.held_out
             sizes = [size for size in np.bincount(owners).tolist() if size]
@@ -93,13 +98,13 @@ def initialise(order: Order, out: Path) -> tuple[list[str], bool]:
             )
         if split:
             _require_two_tensors(data)
-        if order.test_data and not all(_fits_a_file(held, spec) for held in held_out.values()):
+        if test_data and not all(_fits_a_file(held, spec) for held in held_out.values()):
             logger.warning(
                 "The server cannot hold such test samples, so the devices will evaluate."
             )
             held_out = {}
         remote = Remote(
-            spec, held_out if order.test_data else {}, device_experiment.presumed_sizes(len(names))
+            spec, held_out if test_data else {}, device_experiment.presumed_sizes(len(names))
         )
         experiment = device_experiment.plan(scenario, remote)
         app = App.of(experiment.blueprint, experiment.setup)
@@ -115,11 +120,27 @@ def initialise(order: Order, out: Path) -> tuple[list[str], bool]:
         for name in names:
             _write_device(server, name, folder / "devices" / name, terms, order.token_days)
         if split:
-            data = replace(data, held_out={}) if order.test_data else data
+            data = replace(data, held_out={}) if test_data else data
             folders = [folder / "devices" / name for name in names]
             _deal(data, owners, experiment.assembled.model.layout.dtype, folders)
         compose.write_fleet(folder, order.address, names)
     return names, split
+
+
+def _leave_testing_to_the_devices(scenario: Scenario) -> None:
+    """A device trains on all its data, so a server's copy of some of that would be no test."""
+    overlap = "The scenario cuts its test samples from data that the devices may hold too"
+    if scenario.privacy is not None or scenario.data.server_fraction:
+        raise InputError(
+            f"{overlap}, and they would then train on them. If their samples are others, give "
+            "--test-data. If not, give --split; or --no-test-data, under which the devices "
+            "evaluate and send their metrics without noise."
+        )
+    logger.warning(
+        "%s. So the server gets no samples, and each device holds out its own. If the devices' "
+        "samples are others, --test-data gives the server its test set.",
+        overlap,
+    )
 
 
 def _fits_a_file(samples: SampleStore, spec: DataSpec) -> bool:

@@ -4,6 +4,7 @@ import logging
 import math
 import shutil
 import traceback
+from contextlib import suppress
 from datetime import datetime, timedelta
 from pathlib import Path
 
@@ -29,7 +30,8 @@ from fedsim.federation.node.node import Node
 from fedsim.federation.stages.secure.participant import ProtocolError
 from fedsim.runtimes.superlink import enrolment as enrolling
 from fedsim.runtimes.superlink.apps import App
-from fedsim.runtimes.superlink.device_bundle import DeviceBundle
+from fedsim.runtimes.superlink.device_bundle import TRUSTED, DeviceBundle
+from fedsim.runtimes.superlink.device_settings import FILE
 from fedsim.runtimes.superlink.enrolment import Enrolment
 from fedsim.runtimes.superlink.portable import write_files
 from fedsim.runtimes.superlink.presence import NodeReport
@@ -66,6 +68,7 @@ class Device:
         self._ledger, self._replies = DeviceLedger(bundle.state), ReplyStore(bundle.state)
         self._memory = MemoryGuard(self._settings.max_memory_gb, bundle.state)
         self._client_app = build_client_app(self._enrolled_node)
+        self._owners_stamps = self._stamps()
 
     def check_data(self) -> str:
         """Read the data as the bundle's own app would, so that a mistake shows before any run."""
@@ -80,6 +83,7 @@ class Device:
         return self._settings.seconds_left(datetime.now())
 
     def report(self) -> NodeReport:
+        self._notice_the_owners_changes()
         now, most = datetime.now(), self._settings.max_epsilon
         seconds_left = self._settings.seconds_left(now)
         spent = math.inf if most is None else self._ledger.epsilon(self._settings)
@@ -91,6 +95,20 @@ class Device:
             epsilon=spent if math.isfinite(spent) else None,
             max_epsilon=most,
         )
+
+    def _stamps(self) -> list[int]:
+        return [run_rows.stamp_of(self._bundle.folder / name) for name in (FILE, TRUSTED)]
+
+    def _notice_the_owners_changes(self) -> None:
+        """The last refusal may no longer hold, and the server asks again once it is gone.
+
+        A resting device gets no enrolment, at which it would read its new hours.
+        """
+        if (stamps := self._stamps()) != self._owners_stamps:
+            self._owners_stamps, self._problem = stamps, ""
+            with suppress(InputError):  # the next enrolment reports it
+                hours = self._bundle.settings().hours
+                self._settings = self._settings.model_copy(update={"hours": hours})
 
     def handle(self, message: Message) -> Message:
         if (earlier := self._replies.find(message.content)) is not None:
@@ -146,7 +164,8 @@ class Device:
             return traceback.format_exc()
         if is_out_of_memory(error):
             return "it ran out of memory"
-        fault = "its data or its app is wrong" if isinstance(error, InputError) else "it failed"
+        is_mistake = isinstance(error, InputError)
+        fault = "its data, its app or its terms are wrong" if is_mistake else "it failed"
         return f"{fault}, and its own log says how"
 
     def _enrolled_node(self, _: Context) -> Node:

@@ -39,7 +39,7 @@ logger = logging.getLogger(__name__)
 PROGRESS = logger.getChild("progress")
 
 SECONDS_TO_ASK_AGAIN = 300
-"""After a refusal."""
+"""After a refusal, unless the device reports that its problem is gone."""
 _SECONDS_BETWEEN_INTAKES = 30  # of one device's new samples, each of which plans the run anew
 # A device that takes longer gets the model while the server is idle, and then has more time.
 _DELIVERY_SECONDS, _LATE_DELIVERY_SECONDS = 60, 900
@@ -66,6 +66,7 @@ class DeviceRun:
         least = submission.start_with
         self._start_with = int(least.read_text()) if least.exists() else None
         self._not_before: dict[str, float] = {}
+        self._had_problem: set[str] = set()
 
     def carry_out(self) -> None:
         self._submission.owe_model([])
@@ -157,13 +158,17 @@ class DeviceRun:
 
     def _take_in_late_device(self, admission: Admission, round: int) -> None:
         for name, at in self._registry.presence().items():
-            if at.online and self._is_due(name) and name not in self._roster.names:
+            is_mended = name in self._had_problem and not at.has_problem
+            if at.online and (is_mended or self._is_due(name)) and name not in self._roster.names:
+                self._had_problem.discard(name)
                 size = admission.late(self._roster, name)
                 if isinstance(size, int):
                     logger.info("%s takes part from round %d on.", name, round + 1)
                     self._go_on_with(self._roster.with_late(name, size, round))
                 logger.warning("The run goes on without %s (%s).", name, size)
                 self._put_off(name, SECONDS_TO_ASK_AGAIN)
+                if self._registry.presence().get(name, at).has_problem:
+                    self._had_problem.add(name)
 
     def _take_in_new_samples(self, admission: Admission, round: int) -> None:
         grown = self._clients_whose(lambda report: report.has_new_data)

@@ -11,7 +11,7 @@ from flwr.app import ConfigRecord, Message, RecordDict
 
 from fedsim.core.errors import abridge, printable
 from fedsim.deploy.reply_store import EXCHANGE
-from fedsim.deploy.status import Awaited, ago
+from fedsim.deploy.status import Awaited, last_heard
 from fedsim.federation.flower.internals import CLIENT_APP_RAISED, OUT_OF_STEP
 from fedsim.federation.rounds import DropReason
 from fedsim.runtimes.flower_internals.mailbox import Mailbox
@@ -103,11 +103,14 @@ class DeviceMessenger:
         title: str,
         deadline: float | None,
         until_first: bool = False,
+        asks_again: bool = False,
     ) -> dict[int, Drop]:
         """Why each client that gave no usable reply did not.
 
         With `until_first` it returns once any client's part has ended. The others are still
         awaited, and a later call with the same `exchange` takes their replies.
+
+        With `asks_again`, a device that refused is asked anew if its owner mends that meanwhile.
         """
         waiting, dropped = set(clients), dict[int, Drop]()
         since, started, notice = time.time(), self._site.clock(), _FIRST_NOTICE_SECONDS
@@ -120,6 +123,10 @@ class DeviceMessenger:
                 waiting -= dropped.keys()
                 if not waiting or (until_first and len(waiting) < len(clients)):
                     return dropped
+                if asks_again and (mended := self._mended(dropped, present)):
+                    waiting |= mended
+                    dropped = {c: drop for c, drop in dropped.items() if c not in mended}
+                    continue
                 at = {client: present[self.names[client]] for client in waiting}
                 elapsed = self._site.clock() - started
                 if self._is_over(exchange, at, elapsed, deadline):
@@ -127,6 +134,8 @@ class DeviceMessenger:
                 self._site.announce(Awaited(title, [self.names[c] for c in sorted(at)], since))
                 if elapsed > notice:
                     logger.warning("%s waits for %s.", title, self._describe(at))
+                    for client, why_not in dropped.items() if asks_again else ():
+                        logger.warning("%s %s.", self.names[client], why_not)
                     notice = min(4 * notice, notice + _NOTICE_SECONDS)
                 time.sleep(_GATHERING_SECONDS * len(self.names))
                 for client, drop in self._collect(exchange).items():
@@ -134,6 +143,11 @@ class DeviceMessenger:
                     dropped |= {client: drop} if drop else {}
         finally:
             self._site.announce(None)
+
+    def _mended(self, dropped: dict[int, Drop], present: dict[str, Presence]) -> set[int]:
+        refusers = (client for client, drop in dropped.items() if drop.reason is DropReason.REFUSED)
+        at = {client: present.get(self.names[client], Presence()) for client in refusers}
+        return {client for client, own in at.items() if own.online and not own.has_problem}
 
     def _is_over(
         self, exchange: Exchange, at: dict[int, Presence], elapsed: float, deadline: float | None
@@ -157,9 +171,8 @@ class DeviceMessenger:
         return {c: Drop(DropReason.LATE if at[c].online else DropReason.OFFLINE) for c in at}
 
     def _describe(self, at: dict[int, Presence]) -> str:
-        states = {c: "at work" if at[c].online else "offline" for c in sorted(at)}
         return abridge(
-            f"{self.names[c]} ({s}; heard {ago(at[c].heard)})" for c, s in states.items()
+            f"{self.names[c]} ({_state(at[c])}; {last_heard(at[c].heard)})" for c in sorted(at)
         )
 
     def _send(self, exchange: Exchange, client: int, at: Presence | None) -> DropReason | None:
@@ -208,6 +221,12 @@ class DeviceMessenger:
             else:
                 logger.warning("Rejected a reply from %s: %s.", self.names[client], DropReason.LATE)
         return ended
+
+
+def _state(at: Presence) -> str:
+    if at.report and at.report.resting_until:
+        return f"resting until {printable(at.report.resting_until)}"
+    return "at work" if at.online else "offline"
 
 
 def _receive(exchange: Exchange, client: int, reply: Message) -> Drop | None:

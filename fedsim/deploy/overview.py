@@ -9,7 +9,7 @@ from fedsim.core.errors import printable
 from fedsim.deploy import tokens
 from fedsim.deploy.rotation import expiry
 from fedsim.deploy.server_bundle import ServerBundle
-from fedsim.deploy.status import Status, ago, duration
+from fedsim.deploy.status import Status, duration, last_heard
 from fedsim.deploy.submission import Progress, progress
 
 
@@ -50,7 +50,7 @@ class DeviceState:
         has_budget = self.epsilon is not None and self.max_epsilon is not None
         parts = (
             f"resting until {self.resting_until}" if self.resting_until else self.presence,
-            is_served and f"heard {ago(self.heard)}",
+            is_served and last_heard(self.heard),
             self.version,
             has_budget and f"epsilon {self.epsilon:.4g} of {self.max_epsilon:g}",
             self.problem,

@@ -129,7 +129,7 @@ class Admission:
         known: dict[int, int],
     ) -> dict[int, int | Drop]:
         query = _SizeQuery(self.messenger.names, wanted)
-        dropped = self.messenger.exchange(query, clients, title, deadline)
+        dropped = self.messenger.exchange(query, clients, title, deadline, asks_again=wanted > 0)
         sizes = known | query.sizes
         largest = max(sizes, key=sizes.__getitem__, default=None)  # no other can outweigh the rest
         if largest in query.sizes:

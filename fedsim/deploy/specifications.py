@@ -26,6 +26,8 @@ from fedsim.experiments.scenario.scenario import Scenario, check_scenario, valid
 
 def read_spec(paths: list[Path], scenario: Scenario) -> DataSpec:
     """From a run folder, a TOML file, or summaries."""
+    if len({path.resolve() for path in paths}) < len(paths):
+        raise InputError("--spec: a file is given twice. Give each site's summary once.")
     if all(path.suffix == ".json" for path in paths):
         spec = pooled_spec({str(path): _summary(path) for path in paths}, scenario.data)
         if spec.task == "classification" and len(spec.classes) < 2:

@@ -32,7 +32,7 @@ def duration(seconds: float) -> str:
     return f"{max(seconds, 0):.0f} s"
 
 
-def ago(moment: float | None) -> str:
-    return (
-        "not since the server began" if moment is None else f"{duration(time.time() - moment)} ago"
-    )
+def last_heard(moment: float | None) -> str:
+    if moment is None:
+        return "not heard since the server began"
+    return f"heard {duration(time.time() - moment)} ago"

@@ -43,7 +43,7 @@ def test_a_token_works_once_before_it_expires_and_until_its_device_is_revoked(tm
 
 
 def admission(claims, max_samples=0):
-    def exchange(query, clients, *_):
+    def exchange(query, clients, *_, **__):
         for client in clients:
             query.receive(
                 client, RecordDict({"roster": to_record({"sizes": tensor([claims[client]])})})

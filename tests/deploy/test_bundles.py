@@ -3,6 +3,7 @@ import runpy
 import subprocess
 import sys
 from dataclasses import replace
+from datetime import datetime, timedelta
 from pathlib import Path
 
 import numpy as np
@@ -50,6 +51,39 @@ def test_each_bundle_holds_its_own_secret_and_no_other():
     assert published == {"deployment/server": ["8443:8443"]}
     assert list(services["deployment"]) == ["server", "device-0", "device-1"]
     assert "not an empty folder" in init().stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "server_tests", "training_rows"),
+    [([], False, 16), (["--test-data"], True, 20), (["--split"], True, 16)],
+)
+def test_the_server_is_not_tested_on_rows_that_a_device_trains_on(
+    options, server_tests, training_rows
+):
+    Path("t.csv").write_text("x,y\n" + "".join(f"{n * n / 7},{'ab'[n % 2]}\n" for n in range(20)))
+    Path("s.toml").write_text('data = { name = "table", path = "t.csv", target = "y" }')
+    command = "deploy", "init", "s.toml", "--server=localhost", "--devices=a"
+    private = invoke(*command, "--set=privacy.epsilon=3", "--out=private")
+    assert "--no-test-data" in private.stderr
+    assert not Path("private").exists()
+    said = invoke(*command, *options).stdout
+    assert Path("deployment/server/held-out.safetensors").exists() == server_tests
+    assert ("holds samples" in said) == server_tests
+    Path("deployment/devices/a/data/t.csv").write_text(Path("t.csv").read_text())
+    device = Device(DeviceBundle(Path("deployment/devices/a")), None)
+    assert device.check_data().startswith(f"{training_rows} training samples")
+
+
+def test_a_device_notices_new_hours_while_it_rests():
+    init()
+    bundle = DeviceBundle(Path("deployment/devices/device-0"))
+    terms, opens = bundle.folder / "device.toml", datetime.now() + timedelta(hours=2)
+    always = terms.read_text()
+    terms.write_text(f'hours = "{opens:%H}:00-{opens:%H}:30"\n{always}')
+    device = Device(bundle, None)
+    assert device.report().resting_until
+    terms.write_text(always)
+    assert not device.report().resting_until
 
 
 def test_a_server_can_be_set_up_from_a_specification_alone(run):

@@ -50,6 +50,8 @@ def test_an_app_runs_only_once_the_owners_trust_it(site):
     assert "round 3/3" in result.stderr
     assert site.status()["runs"]["new"] == {"status": "completed", "round": 3, "rounds": 3}
     assert site.metrics()["fedsim_run_round", "new"].value == 3
+    assert invoke("report", folder).exit_code == 0
+    assert "<td>south</td>" in (folder / "report.html").read_text()
     table = site.root / "all.csv"
     on_device = invoke("predict", site.device("south") / "state/models/new", table)
     assert on_device.stdout == invoke("predict", folder, table).stdout != ""
@@ -290,6 +292,24 @@ def test_a_run_begins_without_a_device_and_takes_it_in_later(site):
     until(lambda: RunFolder(folder).read_metrics()[-1]["participants"] == NAMES)
     assert site.wind_up(folder)[0]["participants"] == ["north"]
     assert_sums_agree(site, folder)
+
+
+@pytest.mark.slow
+def test_a_device_is_asked_again_as_soon_as_its_owner_approves(site):
+    def approve_once_refused(name):
+        until(lambda: "does not trust" in str(site.status()["details"][name]["problem"]))
+        assert invoke("deploy", "approve", site.device(name), "--yes").exit_code == 0
+
+    site.processes["south"].terminate()
+    site.processes["south"].wait()
+    keys = {"strategy.name": "fedadmm-cohort", "rounds": 10_000}
+    _, folder = site.submit("unapproved", keys, "--start-with=1", "--detach")
+    approve_once_refused("north")
+    until(lambda: rounds_of(folder) >= 2)
+    site.start("south")
+    approve_once_refused("south")
+    until(lambda: RunFolder(folder).read_metrics()[-1]["participants"] == NAMES)
+    assert site.wind_up(folder)[0]["participants"] == ["north"]
 
 
 @pytest.mark.slow

@@ -34,6 +34,10 @@ class Presence(NamedTuple):
     """When, in seconds since 1970. None if not since the server began."""
     report: NodeReport | None = None
 
+    @property
+    def has_problem(self) -> bool:
+        return bool(self.report and self.report.problem)
+
 
 class AwakeClock:
     """Seconds in which this process ran. Nobody is late or silent because the server slept.
