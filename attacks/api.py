@@ -24,7 +24,7 @@ from fedsim.training.process import training_process
 from fedsim.training.tasks import Loss
 
 from .cases.case import Case, UnattackableError, combined
-from .cases.choice import Rounds, chosen_series, only_series
+from .cases.choice import Rounds, chosen_series, only_series, unseen_by_the_server
 from .cases.external import external_case
 from .cases.recorded import RecordedRun
 from .methods import METHODS
@@ -105,11 +105,13 @@ def attack(
                 raise InputError(
                     f"{path} describes one update. Leave out --round, --rounds, --client and --sum."
                 )
-            case = external_case(path, live, consent)
+            case, unseen = external_case(path, live, consent), []
         else:
             found = chosen_series(path, round, rounds, client, cohort_sum)
             series = only_series(path, found, combines_rounds=rounds is not None)
-            case = combined(list(series.cases(RecordedRun(path, live, consent))))
+            run = RecordedRun(path, live, consent)
+            case = combined(list(series.cases(run)))
+            unseen = unseen_by_the_server(run.folder, [series])
         stem = f"{case.default_folder}-{method}"
         folder = unused_path(stem) if out is None else Path(out).expanduser()
         require_empty(folder)
@@ -118,6 +120,7 @@ def attack(
         _require_attackable(case, chosen, method, labels == "known")
         is_text = case.view.space.is_text
         unmodelled = ([] if is_text else chosen.unmodelled(case.view)) + general_caveats(case.view)
+        unmodelled += unseen
         result: AttackResult = {
             "method": method,
             "options": chosen.model_dump(),
@@ -128,7 +131,7 @@ def attack(
             "threat_model": threat_model(case, labels),
             "settings": known_settings(case.view),
             "unmodelled": unmodelled,
-            "caveats": [*unmodelled, NO_PROOF],
+            "caveats": [*unmodelled, *([] if is_text else chosen.shortened()), NO_PROOF],
             "folder": str(folder),
         }
         add(result, case.origin)

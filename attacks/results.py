@@ -12,6 +12,8 @@ class Origin(TypedDict, total=False):
     """The last of `rounds`, where several were combined."""
     rounds: list[int]
     client: int
+    site: str
+    """The client's name, where the data gave one."""
     clients: list[int]
     """Those whose updates were summed."""
     update_sha256: str

@@ -42,4 +42,5 @@ def audit(
     for table in (run_table, phase_table):
         print_table(table(levels))
         print()
-    print(f"page     {folder / 'audit.html'}\npicture  {folder / 'audit.png'}")
+    files = {"with samples": "audit.html", "to hand on": "findings.html", "picture": "audit.png"}
+    print_table([[purpose, str(folder / name)] for purpose, name in files.items()])

@@ -7,6 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from fedsim.experiments.run_folder import RunFolder
+from fedsim.federation.stages.compression.codecs import codec_of
 
 from ..canaries.experiment import is_ceiling
 
@@ -52,7 +53,9 @@ class Level:
     def defence(self) -> str:
         terms = self.summary["privacy"]
         noise = "DP-SGD" if terms.get("unit") == "sample" else f"noise at the {terms['noise_at']}"
-        return "secure aggregation and " * self.is_secure + noise
+        codec = self.run.read_scenario().get("compression")
+        others = [codec_of(codec).describe()] if codec else []
+        return " and ".join([*others, *["secure aggregation"] * self.is_secure, noise])
 
     @property
     def strongest(self) -> list[Result]:

@@ -16,7 +16,7 @@ from fedsim.experiments.run_folder import RunFolder
 from ..api import attack, choose_method
 from ..canaries.experiment import empirical_epsilon
 from ..cases.case import UnattackableError, rounds_in_words
-from ..cases.choice import Series, chosen_series
+from ..cases.choice import Series, chosen_series, is_secure
 from ..membership.api import infer_membership
 from ..planting.api import plant
 from .level import Level, Result
@@ -35,19 +35,19 @@ class Measurement:
 
     def level(self) -> Level:
         run, path = self.run, self.run.path
-        is_secure = bool(run.read_scenario().get("server", {}).get("secure_aggregation"))
-        every_series = chosen_series(path, cohort_sum=is_secure)
-        if is_secure and len(every_series) > 2:  # each round had another cohort
+        sums = is_secure(run)
+        every_series = chosen_series(path, cohort_sum=sums)
+        if sums and len(every_series) > 2:  # each round had another cohort
             every_series = [every_series[0], every_series[-1]]
         attacks = [result for series in every_series for result in self._attacks_on(series)]
-        test = partial(infer_membership, path, cohort_sum=is_secure, device=self.device)
+        test = partial(infer_membership, path, cohort_sum=sums, device=self.device)
         membership = self._made("membership", "Testing membership and canaries", test, InputError)
         lie = partial(plant, path)
-        planting = self._made("plant", "Simulating a lying server", lie) if is_secure else None
+        planting = self._made("plant", "Simulating a lying server", lie) if sums else None
         shown = membership.get("empirical_epsilon") if membership else empirical_epsilon(run, 0)
         summary = run.read_summary()
         return Level(
-            run, self.noise, summary, is_secure, attacks, membership, planting, shown, self.untested
+            run, self.noise, summary, sums, attacks, membership, planting, shown, self.untested
         )
 
     def _attacks_on(self, series: Series) -> Iterator[Result]:

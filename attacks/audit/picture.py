@@ -1,4 +1,4 @@
-"""audit.png: each measure against the noise."""
+"""audit.png, with each measure against the noise, and examples.png."""
 
 import math
 from collections.abc import Callable
@@ -19,7 +19,8 @@ from .tables import label
 
 _SHOWN_IMAGES = 4
 _COLUMNS = 3
-_BLIND = {"color": COLOURS[-1], "linestyle": "--", "marker": ""}
+_BLIND = {"color": COLOURS[-1], "linestyle": "--", "marker": "_", "markersize": 12}
+_LEGEND_BELOW = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.2), "ncols": 2}
 
 
 def draw_audit(levels: list[Level], title: str, path: Path) -> None:
@@ -28,9 +29,7 @@ def draw_audit(levels: list[Level], title: str, path: Path) -> None:
     for choices in (UTILITY, ["membership_auc"], QUALITY, ["recovered"]):
         if name := next((name for name in choices if name in known), None):
             drawers.append(partial(_utility if name in UTILITY else _by_phase, levels, name))
-    if "psnr" in known:
-        drawers.append(partial(_examples, levels))
-    with panels(path, title, math.ceil(len(drawers) / _COLUMNS), _COLUMNS, (3.7, 3.1)) as grid:
+    with panels(path, title, math.ceil(len(drawers) / _COLUMNS), _COLUMNS, (3.7, 3.7)) as grid:
         for axes, draw in zip(grid.flat, drawers, strict=False):
             draw(axes)
         for axes in grid.flat[len(drawers) :]:
@@ -59,9 +58,14 @@ def _epsilons(levels: list[Level], axes: Any) -> None:
     _plot(axes, levels, measured, color=COLOURS[1], label="canaries: at least")
     arrows = {"marker": "^", "fillstyle": "none", "linestyle": ""}
     _plot(axes, levels, ceilings, color=COLOURS[-1], label="more than canaries can show", **arrows)
-    axes.set(yscale="symlog", ylabel="Epsilon (simulated)", ylim=(0, 2 * max(1, *finite)))
+    top = 10 * max(1, *finite)
+    for place, value in enumerate(proven):
+        if value == math.inf:
+            axes.text(place, top, "\u221e", color=COLOURS[0], size="xx-large", ha="center")
+    is_seeded = any(level.summary["privacy"].get("simulated") for level in levels)
+    axes.set(yscale="symlog", ylabel="Epsilon" + " (simulated)" * is_seeded, ylim=(0, 3 * top))
     axes.yaxis.set_major_formatter("{x:g}")
-    axes.legend()
+    axes.legend(**_LEGEND_BELOW | {"ncols": 1})
 
 
 def _by_phase(levels: list[Level], name: str, axes: Any) -> None:
@@ -70,6 +74,8 @@ def _by_phase(levels: list[Level], name: str, axes: Any) -> None:
         values = [level.figures_of(level.phases.get(phase, [])).get(name) for level in levels]
         _plot(axes, levels, values, color=colour, label=phase)
     if name == "recovered":
+        each = [level.figures.get(name) for level in levels]
+        _plot(axes, levels, each, color=COLOURS[-2], fillstyle="none", label="best of each")
         lies = [level.figures.get("planted_recovered") for level in levels]
         _plot(axes, levels, lies, color=COLOURS[3], marker="s", label="a lying server")
     blind = [level.figures.get(f"blind_{name}") for level in levels]
@@ -78,11 +84,17 @@ def _by_phase(levels: list[Level], name: str, axes: Any) -> None:
         _plot(axes, levels, final, color=COLOURS[-2], marker="s", label="final model")
         blind = [0.5] * len(levels)
     _plot(axes, levels, blind, label="blind guess", **_BLIND)
+    low, high = axes.get_ylim()
+    if name == "membership_auc":  # or chance's wobble would fill the panel
+        axes.set_ylim(min(low, 0.4), 1.03)
+    if name == "recovered":
+        axes.set_ylim(-0.04 * max(high, 1), max(high, 1.04))
+        axes.locator_params(axis="y", integer=True)
     axes.set_ylabel(label(name))
-    axes.legend()
+    axes.legend(**_LEGEND_BELOW)
 
 
-def _examples(levels: list[Level], axes: Any) -> None:
+def draw_examples(levels: list[Level], path: Path) -> None:
     """Some images of the last attacked update, and their partners at each level."""
     last = next(level for level in levels if level.attacks)
     shown = last.attacks[-1]
@@ -93,13 +105,16 @@ def _examples(levels: list[Level], axes: Any) -> None:
     for level in levels:
         for result in level.strongest:
             if owners_of(result) == owners_of(shown):
-                path = Path(result["folder"], "reconstruction.safetensors")
+                stored = Path(result["folder"], "reconstruction.safetensors")
                 partners = [
                     sample["guess"] for sample in result["each_sample"][: len(strips["true"])]
                 ]
-                found = load_tensors(path, "Remove its folder.")["inputs"]
+                found = load_tensors(stored, "Remove its folder.")["inputs"]
                 strips[f"noise {level.noise:g}"] = found[partners]
     framed = [functional.pad(images, (0, 1, 0, 1), value=1) for images in strips.values()]
-    show_image(axes, torch.cat([torch.cat(list(images), dim=2) for images in framed], dim=1))
-    axes.set_yticks([(n + 0.5) * framed[0].shape[2] - 1 for n in range(len(strips))], list(strips))
-    axes.set_xlabel(f"Client {client}, under the strongest attack")
+    mosaic = torch.cat([torch.cat(list(images), dim=2) for images in framed], dim=1)
+    places = [(n + 0.5) * framed[0].shape[2] - 1 for n in range(len(strips))]
+    title = f"Client {client}, under the strongest attack"
+    with panels(path, title, 1, 1, (3.7, 0.9 * len(strips))) as ((axes,),):
+        show_image(axes, mosaic)
+        axes.set_yticks(places, list(strips))

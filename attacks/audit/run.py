@@ -18,7 +18,7 @@ from .findings import findings
 from .level import Level
 from .measurement import Measurement
 from .page import write_page
-from .picture import draw_audit
+from .picture import draw_audit, draw_examples
 
 _NOISE = "privacy.noise_multiplier"
 _DEFAULT_LEVELS = [0, 0.003, 0.01, 0.1, 1]
@@ -68,6 +68,8 @@ def run_audit(
     write_atomically(out / "audit-updates.csv", to_csv(updates))
     title = f"{sweep.base.name}: {levels[0].defence}, attacked by {method}"
     draw_audit(levels, title, out / "audit.png")
+    if any("psnr" in level.figures for level in levels):
+        draw_examples(levels, out / "examples.png")
     write_page(sweep.base.name, levels, findings(levels), out)
     return levels, out
 

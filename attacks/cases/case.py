@@ -1,8 +1,9 @@
 """A case to attack. The truth is kept apart from what the attacker sees."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -49,7 +50,7 @@ class Case:
         when = rounds_in_words(origin.get("rounds", [origin["round"]]))
         if "clients" in origin:
             return f"the sum{plural} of {self.view.clients} clients' updates in {when}"
-        return f"the update{plural} of client {origin['client']} in {when}"
+        return f"the update{plural} of {client_in_words(origin)} in {when}"
 
     def views_on(self, device: torch.device) -> tuple[Observation, ...]:
         if device == self.view.start.device:
@@ -78,6 +79,10 @@ def combined(cases: Sequence[Case]) -> Case:
         origin={**last.origin, "rounds": rounds},
         default_folder=last.default_folder.with_name(name),
     )
+
+
+def client_in_words(origin: Mapping[str, Any]) -> str:
+    return f"client {origin['client']}" + (f" ({origin['site']})" if "site" in origin else "")
 
 
 def rounds_in_words(rounds: Sequence[int]) -> str:

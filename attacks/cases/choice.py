@@ -84,6 +84,24 @@ def only_series(path: Path, found: list[Series], combines_rounds: bool) -> Serie
     )
 
 
+def unseen_by_the_server(run: RunFolder, every_series: list[Series]) -> list[str]:
+    """A caveat, if secure aggregation hid these updates in a larger sum."""
+    if not is_secure(run):
+        return []
+    cohorts = {row["round"]: row["cohort"] for row in run.read_metrics()}
+    if all(len(own.clients) >= cohorts.get(r, 0) for own in every_series for r in own.rounds):
+        return []
+    return [
+        "This is more than the run's server saw: secure aggregation showed it only the sum of each "
+        "whole cohort. To test that defence, record with record.rounds and without record.clients, "
+        "and give --sum."
+    ]
+
+
+def is_secure(run: RunFolder) -> bool:
+    return bool(run.read_scenario().get("server", {}).get("secure_aggregation"))
+
+
 def _among(rounds: Rounds | None) -> Callable[[int], bool]:
     if not isinstance(rounds, str):
         return (lambda _: True) if rounds is None else set(rounds).__contains__

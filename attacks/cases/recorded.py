@@ -82,6 +82,8 @@ class RecordedRun:
                 "client": client,
                 "strategy": self._document["strategy"]["name"],
             }
+        if client < len(sites := folder.sites()):
+            origin["site"] = sites[client]
         labels = None if truth is None else sorted_labels(truth.targets)
         name = f"round-{round}-client-{client}"
         return Case((view,), origin, folder.attacks / name, truth, labels, self.reference)

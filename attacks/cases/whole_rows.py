@@ -46,6 +46,15 @@ class RowMeasure:
             counts += _category(own)[:, None] == _category(other)
         return counts
 
+    def agreement(self, rows: Tensor, partners: Tensor) -> Tensor:
+        """Whether each cell is that of the row's partner, `[rows, columns]`."""
+        (numbers, *categories), (other_numbers, *other_categories) = (
+            part.split(self.sizes, dim=1) for part in (rows, partners)
+        )
+        pairs = zip(categories, other_categories, strict=True)
+        same = [_category(own) == _category(other) for own, other in pairs]
+        return torch.column_stack([(numbers - other_numbers).abs() < self.tolerances, *same])
+
     def paired(self, rows: Tensor, candidates: Tensor) -> tuple[Tensor, Tensor]:
         """A distinct candidate for each row, and whether all its cells are right."""
         from scipy.optimize import linear_sum_assignment

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fedsim.core.errors import InputError
-
+from ..cases.case import UnattackableError
 from ..cases.observation import Observation
 from .layers import forward_with_hook, layers_of
 
@@ -32,9 +31,9 @@ def _shares_of_classes(view: Observation, inputs: Any) -> Tensor:
     ]
     head, features = calls[-1] if calls else (None, inputs)
     if not isinstance(head, nn.Linear) or outputs[0].shape[1:] != (head.out_features,):
-        raise InputError(
+        raise UnattackableError(
             "Labels can be inferred only if the model ends in a trainable dense layer. Use "
-            "--labels known."
+            "`fedsim attack` with --labels known."
         )
     parts = next(layer.parts for layer in layers_of(view) if layer.module is head)
     gradients = view.split(view.mean_gradient)

@@ -120,4 +120,5 @@ def forward_with_hook(view: Observation, parameters: Tensor, inputs: Any, hook: 
     batch = Collated(inputs, torch.zeros(0)).clone()
     model.set_mode(True, len(batch.leaves()[0]))
     with input_hooks([layer.module for layer in layers_of(view)], hook):
-        return model.task.scores(model.task.call(model.module, batch.inputs, None))
+        scores = model.task.scores(model.task.call(model.module, batch.inputs, None))
+    return scores.reshape(-1, 1) if scores.dim() < 2 else scores  # a squeezed logit

@@ -23,7 +23,7 @@ from fedsim.training.tasks import Loss
 from ..canaries.bound import CONFIDENCE
 from ..canaries.experiment import empirical_epsilon, is_ceiling
 from ..cases.case import Case, combined
-from ..cases.choice import Rounds, Series, chosen_series
+from ..cases.choice import Rounds, Series, chosen_series, unseen_by_the_server
 from ..cases.recorded import RecordedRun
 from ..cases.reference import Reference
 from ..optimisation.device import tensors_on
@@ -37,7 +37,7 @@ from .roc import Ranks
 from .trial import MembershipTrial
 from .update_scores import combined_scores, score_candidates
 
-_NOT_TESTED = "Not tested: other updates, a server that lies, and attacks that train shadow models."
+_NOT_TESTED = "This test leaves out a server that lies, and attacks that train shadow models."
 
 
 def infer_membership(
@@ -98,9 +98,10 @@ def infer_membership(
         pooled = Ranks.pooled([own.ranks for own in tested])
         result, curves = _describe(tested, pooled, seed, folder), {"updates": pooled}
         result["caveats"][:0] = skipped
+        result["findings"] += unseen_by_the_server(run.folder, every_series)
         if len(by_class := _figures_by_class(tested, run.space.spec.classes)) > 1:
             result["each_class"] = by_class
-            result["findings"].append(findings.of_classes(by_class))
+            result["findings"] += findings.of_classes(by_class)
         if run.folder.model.exists() and not reference.trained_on:
             curves["final model"] = ranks = _test_final_model(run, every_series, reference, seed)
             result["final_model"] = {**ranks.figures(), "roc": ranks.curve()}

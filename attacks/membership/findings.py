@@ -9,7 +9,8 @@ from ..results import TestFigures
 def of_test(figures: TestFigures, source: str) -> str:
     found = (
         f"an AUC of {figures['auc']:.3f}, and finds {figures['tpr_at_1_percent']:.0%} of "
-        f"{figures['members']:,} members at 1% false alarms"
+        f"{figures['members']:,} members at 1% false alarms among "
+        f"{figures['non_members']:,} non-members"
     )
     if figures["auc"] > figures["chance_auc"]:
         return f"Membership leaks from {source}: the test has {found}."
@@ -19,14 +20,16 @@ def of_test(figures: TestFigures, source: str) -> str:
     )
 
 
-def of_classes(by_class: dict[str, TestFigures]) -> str:
+def of_classes(by_class: dict[str, TestFigures]) -> list[str]:
     """A leak is often concentrated in a rare class, which the mean hides."""
     name, own = max(by_class.items(), key=lambda item: item[1]["auc"] - item[1]["chance_auc"])
-    return (
+    if own["auc"] <= own["chance_auc"]:
+        return []
+    return [
         f"Of {len(by_class):,} classes, membership shows most in '{name}': its "
         f"{own['members']:,} members have an AUC of {own['auc']:.3f}, where chance gives one "
         f"class up to {own['chance_auc']:.3f}."
-    )
+    ]
 
 
 def of_canaries(empirical: float, proven: float, confidence: float) -> str:

@@ -10,8 +10,10 @@ _LEAST_RATE = 1e-3
 
 
 def draw_roc(curves: dict[str, Ranks], title: str, path: Path) -> None:
+    non_members = min(ranks.figures()["non_members"] for ranks in curves.values())
+    measurable = min(0.1, max(_LEAST_RATE, 1 / non_members))
     with panels(path, title, 1, 2) as grid:
-        for axes, least in zip(grid[0], (0, _LEAST_RATE), strict=True):
+        for axes, least in zip(grid[0], (0, measurable), strict=True):
             for (name, ranks), colour in zip(curves.items(), COLOURS, strict=False):
                 corners = ([max(x, least / 2) for x in rates] for rates in ranks.curve().values())
                 label = f"{name}: AUC {ranks.auc:.3f}"

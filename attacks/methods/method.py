@@ -22,6 +22,16 @@ class Method(Options):
         priors = () if view.space.is_image else ("total_variation", "prior")
         return self.unused_options() | dict.fromkeys(priors, "the inputs are not images")
 
+    def shortened(self) -> list[str]:
+        """A caveat, if the search gets less than its usual budget."""
+        usual = type(self).model_fields["iterations"].default
+        if self.iterations >= usual:
+            return []
+        return [
+            f"The search was cut to {self.iterations:,} iterations, from the default of {usual:,}. "
+            "At full length it may recover far more."
+        ]
+
     def unmodelled(self, view: Observation) -> list[str]:
         """List what the attack does not model here. Raise `InputError` if it cannot run."""
         found = {

@@ -106,7 +106,7 @@ class Outcome:
         found = Samples(self.claims[partners], truth.targets)
         scores = score_pairs(found.inputs, truth.inputs, space.is_image)
         each = [own | {"guess": n, "exact": False} for n, own in enumerate(scores)]
-        draw_reconstruction(found, truth, each, space.spec, "Planted weights", path)
+        draw_reconstruction(found, truth, each, self.case, "Planted weights", path, _VERBATIM)
 
     @cached_property
     def _hits(self) -> Tensor:

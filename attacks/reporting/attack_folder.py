@@ -61,6 +61,9 @@ def write_reconstruction(folder: Path, case: Case, best: Guess, result: AttackRe
         if space.is_image:
             own, blind = result["median_psnr"], result["blind_scores"]["median_psnr"]
             title += f": median {own:.1f} dB ({result['blind_guess_name']}: {blind:.1f})"
+        else:
+            title += f": {result['recovered']:,} recovered, and by a blind guess "
+            title += f"{result['blind_scores']['recovered']:,}"
     result["findings"] = [*findings(case, result), NOT_TESTED]
     tensors = {"inputs": space.to_original_units(found.inputs), "labels": labels}
     save_tensors(folder / "reconstruction.safetensors", tensors)
@@ -71,7 +74,7 @@ def write_reconstruction(folder: Path, case: Case, best: Guess, result: AttackRe
             rows = [row | {name: int(number in sure)} for number, row in enumerate(rows)]
         write_atomically(folder / "reconstruction.csv", to_csv(rows))
     each = result.get("each_sample", [])
-    draw_reconstruction(found, truth, each, spec, title, folder / "reconstruction.png")
+    draw_reconstruction(found, truth, each, case, title, folder / "reconstruction.png")
     write_json(folder / "result.json", result)
 
 

@@ -11,6 +11,10 @@ from fedsim.core.figures import panels
 from fedsim.data.samples import Samples
 from fedsim.data.spec import DataSpec
 
+from ..cases.case import Case
+from ..cases.whole_rows import TOLERANCE, RowMeasure
+from .table_picture import MOST_ROWS, draw_table
+
 _MAX_SHOWN = 30
 _COLUMNS = 10
 _MAX_NAMED_FEATURES = 30
@@ -32,22 +36,27 @@ def draw_reconstruction(
     found: Samples,
     truth: Samples | None,
     each: list[dict[str, Any]],
-    spec: DataSpec,
+    case: Case,
     title: str,
     path: Path,
+    tolerance: float = TOLERANCE,
 ) -> None:
     """`each` has the scores of each true sample. The most exposed samples come first."""
-    sets = {"recovered": found}
-    order = np.argsort([scores["mse"] for scores in each])
+    space, sets = case.view.space, {"recovered": found}
+    spec, most = space.spec, MOST_ROWS if space.spec.kind == "table" else _MAX_SHOWN
+    order = np.lexsort(([s["mse"] for s in each], [not s.get("recovered") for s in each]))
     each = [each[place] for place in order]
     if truth is not None:
         sets = {"true": truth[order], "recovered": found[np.array([s["guess"] for s in each])]}
-    if len(found) > _MAX_SHOWN:
-        title += f" (the {'best' if each else 'first'} {_MAX_SHOWN} of {len(found):,})"
-    sets = {name: samples[:_MAX_SHOWN] for name, samples in sets.items()}
+    if len(found) > most:
+        title += f" (the {'best' if each else 'first'} {most} of {len(found):,})"
+    sets = {name: samples[:most] for name, samples in sets.items()}
     if spec.kind == "image":
         notes = ["exact" if scores["exact"] else f"{scores['psnr']:.1f} dB" for scores in each]
         _draw_images(sets, notes, spec, title, path)
+    elif spec.kind == "table":
+        measure = RowMeasure.of(space, case.public, tolerance)
+        draw_table(sets["recovered"], sets.get("true"), space, measure, title, path)
     else:
         _draw_rows(sets, spec, title, path)
 

@@ -9,7 +9,7 @@ from ..cases.observation import Observation
 
 NO_PROOF = "A failed attack proves nothing about privacy: a better one may succeed."
 NOT_TESTED = (
-    "Not tested: other updates; a server that lies, which `fedsim plant` simulates; and "
+    "This attack leaves out other updates; a server that lies, which `fedsim plant` simulates; and "
     "membership, which `fedsim membership` can show where nothing is recovered."
 )
 

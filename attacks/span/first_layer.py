@@ -42,8 +42,9 @@ class FirstLayer:
         found, loss = blind.inputs.flatten(1), math.inf
 
         def keep() -> Guess:
-            search.diagnostics["certainly_exact"] = len(self.exact)
-            search.diagnostics["sure"] = list(range(len(self.exact)))
+            if self._space.is_image:  # only whole grey levels prove a sample
+                search.diagnostics["certainly_exact"] = len(self.exact)
+                search.diagnostics["sure"] = list(range(len(self.exact)))
             left = 0.0 if len(self.exact) == count else loss
             search.best = Guess(found.view_as(blind.inputs), blind.targets, left)
             return search.best

@@ -1,7 +1,9 @@
 import csv
+import re
 from pathlib import Path
 
 import pytest
+from fedsim.attacks import attack
 from support import invoke
 
 from fedsim.federation.stages.recording.store import recorded
@@ -35,10 +37,12 @@ def test_an_audit_trades_accuracy_against_epsilon_and_the_attacks():
     attacked = [(r["client"], r["round"], r["rounds"]) for r in rows_of("out/audit-updates.csv")]
     assert attacked == [(c, *rounds) for c in (0, 1) for rounds in ((1, 1), (4, 1), (4, 4))] * 2
     page, printed = Path("out/audit.html").read_text(), " ".join(result.stdout.split())
-    for words in ("in rounds 1 to 4", "those after round 4", "Not tested", "no better"):
+    for words in ("in rounds 1 to 4", "those after round 4", "cut to 60", "no better"):
         assert (words in page, words in printed) == (True, True)
     assert "<b>" not in page
-    assert page.count("data:image/png") == 15
+    assert page.count("data:image/png") == 16
+    to_hand_on = re.findall(r'<img [^>]*title="([^"]*)"', Path("out/findings.html").read_text())
+    assert to_hand_on == ["audit.png", "roc.png", "roc.png"]
     again = invoke(*arguments)
     assert (again.stdout, "Attacking" in again.stderr) == (result.stdout, False)
 
@@ -81,3 +85,33 @@ def test_the_first_and_last_participations_are_recorded(run):
     assert recorded(run(keys | {"record": {"most_clients": 2, "last": True}}).folder) == sorted(
         wanted
     )
+
+
+def test_an_attack_says_when_it_saw_more_than_secure_aggregation_shows(run):
+    keys = {"rounds": 1, "data.train_size": 12, "partition.clients": 3}
+    folder = run(keys | {"server.secure_aggregation": True, "record.truth": True}).folder
+    for choice, is_more in (("--client=0", True), ("--sum", False)):
+        for command in (["attack", "--iterations=1"], ["membership"]):
+            printed = " ".join(invoke(*command, folder, choice).stdout.split())
+            assert "honest but curious" in printed
+            assert ("more than the run's server saw" in printed) == is_more
+
+
+def test_a_table_with_named_sites_and_a_squeezed_logit_is_attacked(run):
+    rows = [
+        f"{n * n % 17},{'ab'[n % 2]},{'xy'[n % 3 > 0]},{'east' if n < 3 else 'west'}"
+        for n in range(40)
+    ]
+    Path("t.csv").write_text("\n".join(["age,$kind$,ill,client", *rows]))
+    keys = {"rounds": 1, "data": {"name": "table", "path": "t.csv", "target": "ill"}}
+    keys |= {"partition.kind": "column", "record": {"clients": [0], "truth": True}}
+    Path("net.py").write_text(
+        "from torch import nn\n"
+        "layers = nn.LazyLinear(16), nn.ReLU(), nn.Linear(16, 1), nn.Flatten(0)\n"
+        "def net(): return nn.Sequential(*layers)\n"
+        "def loss(out, y): return nn.functional.binary_cross_entropy_with_logits(out, y.float())"
+    )
+    folder = run(keys | {"model": {"name": "net.py:net", "loss": "net.py:loss"}}).folder
+    result = attack(folder, options={"iterations": 20}, quiet=True)
+    assert (result["site"], result["label_accuracy"]) == ("east", 1)
+    assert "client 0 (east)" in result["findings"][0]

@@ -40,6 +40,8 @@ class Attack:
     title: str
     result: Mapping[str, Any]
     picture: Path
+    shows_samples: bool = False
+    """Whether a page may have what was recovered, and the truth beside it."""
 
     @property
     def scores(self) -> list[list[str]]:
@@ -71,13 +73,17 @@ def column_rows(result: Mapping[str, Any]) -> list[list[str]]:
 
 
 def find_attacks(study: Study, named: list[Path]) -> Iterator[Attack]:
-    """The attacks inside the runs, those beside the study on its updates, and `named`."""
+    """The attacks inside the runs, those beside the study on its updates, and `named`.
+
+    A report gets handed on, so only those that were asked for by name show samples.
+    """
     for folder in named:
         if not (folder / _RESULT).is_file():
             raise InputError(f"--attack {folder}: it has no {_RESULT}. Name an attack's folder.")
     runs = [run.folder.resolve() for run in study.runs]
     inside = {path: run.name for run in runs for path in _results_near(run)}
-    certain = {(folder / _RESULT).resolve(): "" for folder in named} | inside
+    asked_for = {(folder / _RESULT).resolve(): "" for folder in named}
+    certain = asked_for | inside
     for path in sorted({*certain, *_results_near(study.folder.resolve().parent)}):
         try:
             result = read_document(path)
@@ -92,7 +98,7 @@ def find_attacks(study: Study, named: list[Path]) -> Iterator[Attack]:
                 filter(None, [str(result.get("method")), *which, run * study.is_sweep])
             )
             picture = "roc.png" if "auc" in result else "reconstruction.png"
-            yield Attack(title, result, path.with_name(picture))
+            yield Attack(title, result, path.with_name(picture), path in asked_for)
 
 
 def _is_on(result: dict[str, Any], run: Path) -> bool:

@@ -175,7 +175,7 @@ def draw_labels(axes: Any, run: Record) -> None:
     counts = counts[order]
     shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
     image = axes.imshow(shares.T, cmap="Blues", vmin=0, vmax=1, aspect="auto", interpolation="none")
-    axes.figure.colorbar(image, label="Share of the client's samples")
+    axes.figure.colorbar(image, label="Share of its samples")
     classes = run.manifest["data"]["classes"]
     if len(classes) <= _MAX_NAMED_CLASSES:
         axes.set_yticks(range(len(classes)), [str(name)[:20] for name in classes])

@@ -142,9 +142,12 @@ def test_a_runs_page_has_everything_needs_no_network_and_runs_none_of_its_code(r
     assert all(address.startswith(("#", "data:")) for address in page.addresses)
     drawn = ["test_accuracy", "clients", "partition", "penalty", "primal_residual"]
     drawn += [f"test_accuracy-by-{cost}" for cost in ("work", "bytes", "time")]
-    assert {f"{name}.png" for name in (*drawn, "reconstruction")} <= set(page.pictures)
-    assert "secret.png" not in page.pictures
+    assert {f"{name}.png" for name in drawn} <= set(page.pictures)
+    assert not {"secret.png", "reconstruction.png"} & set(page.pictures)
+    assert "Mean PSNR" in Path("run/report.html").read_text()
     assert all(Path(f"run/figures/{name}.pdf").read_bytes()[:4] == b"%PDF" for name in drawn)
+    assert invoke("report", "run", "--attack=beside").exit_code == 0
+    assert "reconstruction.png" in Page("run/report.html").pictures
 
 
 @pytest.mark.parametrize(

@@ -131,7 +131,8 @@ def test_a_client_whose_buffers_are_not_finite_does_not_stand_out(replies):
 )
 def test_the_summary_names_what_passes_without_noise(keys, named, run):
     summary = run(KEYS | keys, model=gossip(), data=neighbours(1)).summary
-    form, work, *found = summary["privacy"]["uncovered"]
+    form, work, held_out, *found = summary["privacy"]["uncovered"]
+    assert "count as public" in held_out
     assert ("columns and classes" in form, "who took part" in work) == (True, True)
     assert len(found) == len(named)
     assert all(map(str.startswith, found, named))

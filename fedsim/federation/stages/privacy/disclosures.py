@@ -9,6 +9,7 @@ from fedsim.training.layout import Layout
 class Disclosure(StrEnum):
     FORM = "the data's columns and classes, and each client's number of samples"
     WORK = "who took part, counts of work, and the time that it took"
+    SERVER_SAMPLES = "the samples that the server holds out, which count as public"
     SCALING = "the statistics behind the data's scaling"
     VOCABULARY = "the data's words or categories, unless they are public"
     WARM_START = "the weights and the data specification from model.start_from"

@@ -176,6 +176,8 @@ class PrivacyPlan:
 
 def _disclosures(settings: PrivacySettings, plan: Plan, evaluator: Evaluator) -> set[Disclosure]:
     disclosed = from_clients(settings, plan.federation.layout, evaluator.reads_client_data)
+    if evaluator.held_out:
+        disclosed.add(Disclosure.SERVER_SAMPLES)
     if not plan.is_spec_public:
         disclosed |= _in_specification(plan.spec)
     if isinstance(model := plan.sections.get("model"), ModelSource) and model.start_from:

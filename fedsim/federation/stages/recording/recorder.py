@@ -115,7 +115,8 @@ class _Recorder(ClientHalf):
         if outgoing.compressed and coded is None:
             raise InputError(
                 "record: this strategy does not send its clients' step itself, so after "
-                "compression there is none to attack. Remove [record] or [compression]."
+                "compression there is none to record and attack. Remove [compression], or "
+                "choose another strategy."
             )
         for row, client in enumerate(training.clients.tolist()):
             record, kept = f"{UPDATE}/{client}", outgoing.attachments
