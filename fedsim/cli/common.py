@@ -89,10 +89,11 @@ def print_summary(summary: dict[str, Any], folder: Path) -> None:
         **model_figures(summary),
     }
     if (epochs := summary.get("local_epochs")) is not None:
-        lines["local epochs"] = f"{epochs:,.10g}"
+        lines["local epochs"] = f"{round(epochs, 2):,.10g}"
     if "bytes_up" in summary:  # a private run may withhold its counts
         up, down = summary["bytes_up"] / 1e6, summary["bytes_down"] / 1e6
-        lines["megabytes"] = f"{up:,.2f} up, {down:,.2f} down"
+        decimals = 2 if max(up, down) >= 0.1 else 4
+        lines["megabytes"] = f"{up:,.{decimals}f} up, {down:,.{decimals}f} down"
     if (simulated := summary.get("simulated_seconds")) is not None:
         lines["simulated time"] = f"{simulated:,.1f} s"
     lines["run folder"] = str(folder)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import Any, Literal, get_args
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +23,7 @@ from fedsim.experiments.scenario.scenario import check_scenario
 from fedsim.federation.cohort import Cohort
 from fedsim.federation.requirements import Requirements
 from fedsim.federation.strategy import Strategy, Update
+from fedsim.training.backends.base import CHUNK_BYTES
 from fedsim.training.backends.choice import BackendName
 from fedsim.training.parts import Part, has_patterns
 
@@ -29,6 +31,10 @@ _CLIENTS = 24
 _SIZES = [1, 2, 3, 5, 9, 12] * (_CLIENTS // 6)
 _ROUNDS_TO_OPTIMUM = 300
 _NEAR_OPTIMUM = 0.1
+_ROWS_APART = (
+    "In train, a row must depend on that client alone: reduce along dim=1, and draw noise with "
+    "cohort.normal."
+)
 
 
 class ContractError(Exception):
@@ -147,12 +153,14 @@ def copes_with_partial_participation(harness: Harness) -> None:
 
 
 def loop_equals_batched(harness: Harness) -> None:
-    results = {
-        backend: harness.classify(_network(nn.Tanh()), {"runtime.backend": backend})
-        for backend in get_args(BackendName)
-    }
-    for result in results.values():
-        _require_same(result, results["loop"], 1e-6, "Does it amplify rounding errors?")
+    """The loop has a chunk for each client, so that a method which mixes their rows shows."""
+    with patch.dict(CHUNK_BYTES, cpu=1):
+        keys = {"runtime.backend": "loop", "runtime.device": "cpu"}
+        alone = harness.classify(_network(nn.Tanh()), keys)
+    for backend in get_args(BackendName):
+        if backend != "loop":
+            together = harness.classify(_network(nn.Tanh()), {"runtime.backend": backend})
+            _require_same(together, alone, 1e-6, f"{_ROWS_APART} Or does it amplify rounding?")
 
 
 def local_equals_ray(harness: Harness) -> None:
@@ -160,8 +168,7 @@ def local_equals_ray(harness: Harness) -> None:
         harness.classify(_network(nn.BatchNorm1d(2)), {"runtime.kind": kind, "runtime.workers": 2})
         for kind in ("local", "ray")
     )
-    advice = "In train, a row must depend on that client alone; draw noise with cohort.normal."
-    _require_same(ray, local, 1e-6, advice)
+    _require_same(ray, local, 1e-6, _ROWS_APART)
 
 
 def resume_equals_unbroken(harness: Harness) -> None:

@@ -87,7 +87,7 @@ class RunFolder:
         if not folder.manifest.is_file():
             raise InputError(
                 f"{path} is not a run folder: it has no run.json. Name the folder that "
-                "`fedsim run` printed."
+                "`fedsim run` printed, or one of the runs inside a sweep's folder."
             )
         if "flower_strategy" in read_versioned(folder.manifest) and not may_be_an_apps:
             raise InputError(

@@ -62,5 +62,7 @@ def _weighted_sum(report: Report, name: str, total: int) -> Tensor:
     if name in report.means:
         mean = report.means[name].to(torch.float64, copy=True)
         return mean if report.weight == total else mean.mul_(report.weight / total)
+    if name not in report.singles:
+        raise KeyError(f"train sent no '{name}', only {sorted({*report.means, *report.singles})}")
     shares = torch.from_numpy(report.sizes[report.accepted] / total)
     return torch.einsum("i,i...", shares, report.singles[name].double())

@@ -27,7 +27,7 @@ from fedsim.models.stored_weights import (
     load_weights,
 )
 from fedsim.models.task_choice import find_call, task_for_outputs, usual_task
-from fedsim.models.token_inputs import fitted_to_tokens, masked_id
+from fedsim.models.token_inputs import fitted_to_tokens, masked_id, require_every_text_works
 from fedsim.training.calling import Call
 from fedsim.training.copying import methods_naming, reachable
 from fedsim.training.layout import Buffers, Layout
@@ -138,6 +138,8 @@ def assemble(
                 source.training_task(replace(usual, user_loss=with_loss.task.user_loss), spec)
                 or task
             )
+        if start is None and isinstance(source, ModelFunction):
+            require_every_text_works(with_loss.copy(), data)
     examples = _examples(data, spec, dtype)
     with blame_input("model.name: a training step failed", "Correct the module or its loss."):
         traits = find_traits(with_loss, examples)

@@ -23,8 +23,16 @@ from fedsim.training.tasks import Loss, output_tensors
 def outputs_on(with_loss: ModuleWithLoss, batch: Collated, spec: DataSpec) -> Any:
     if isinstance(batch.inputs, Tensor):
         shape = f"[{', '.join(map(str, ['batch', *batch.inputs.shape[1:]]))}]"
-        remedy = "Match its first layer to them; nn.Flatten() makes images into rows."
-        if not batch.inputs.is_floating_point():
+        remedy = (
+            "Match its first layer to them. nn.Flatten() makes images into rows, and "
+            "nn.LazyLinear takes rows of any width."
+        )
+        if spec.vocabulary:
+            remedy = (
+                f"Match it to data.length, and give its embedding {len(spec.vocabulary):,} rows: "
+                "one for each word, and row 0 for the padding."
+            )
+        elif not batch.inputs.is_floating_point():
             remedy += " Integer inputs stay integers, so return floats unless they are token ids."
     else:
         shape = str(tree_map_only(Tensor, lambda values: list(values.shape), batch.inputs))[:200]

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 from scipy.spatial import ConvexHull
 from support import REPOSITORY, assert_agree, checkpoint, invoke, weights, write_reviews
+from torch import nn
 
 import fedsim
 from fedsim import InputError
@@ -76,6 +77,40 @@ def test_both_learn_under_each_method_and_batched_equals_the_loop(model, strateg
     batched, loop = (run(keys | {"runtime.backend": name}) for name in ("vmap", "loop"))
     assert_agree(batched.folder, loop.folder, 1e-4)
     assert batched.metrics[-1]["test_loss"] < batched.metrics[0]["test_loss"]
+
+
+class Textbook(nn.Module):
+    """Its mean takes in the padding, which PyTorch's evaluation sets to zero."""
+
+    def __init__(self, rows=100, masks_mean=False):
+        super().__init__()
+        layer = nn.TransformerEncoderLayer(4, 2, 8, dropout=0, batch_first=True)
+        self.embedding, self.encoder = nn.Embedding(rows, 4), nn.TransformerEncoder(layer, 1)
+        self.head, self.masks_mean = nn.Linear(4, 2), masks_mean
+
+    def forward(self, ids):
+        states = self.encoder(self.embedding(ids), src_key_padding_mask=ids == 0)
+        count = (ids != 0).sum(dim=1, keepdim=True) if self.masks_mean else ids.shape[1]
+        return self.head(states.sum(dim=1) / count)
+
+
+@pytest.mark.cpu
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_an_encoder_with_a_padding_mask_is_compiled_and_scored_as_in_pytorch(texts, run):
+    keys, model = texts | {"rounds": 1}, Textbook()
+    fast, loop = (run(keys | {"runtime.backend": n}, model=model) for n in ("compiled", "loop"))
+    assert_agree(fast.folder, loop.folder, 1e-5)
+    assert fast.summary["test_loss"] == pytest.approx(loop.summary["test_loss"], abs=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_module_that_fails_on_some_text_is_refused_before_round_1(texts, run):
+    with pytest.raises(InputError, match="give its embedding 6 rows"):
+        run(texts | {"data.words": 5}, model=Textbook(rows=5))
+    with Path("reviews.csv").open("a") as file:
+        file.write(f"\nIt is what it is,{Path('reviews.csv').read_text().split(',')[-1]}")
+    with pytest.raises(InputError, match="all padding"):
+        run(texts, model=Textbook(masks_mean=True))
 
 
 def test_a_verdict_is_explained_by_the_words_that_carry_it(texts, run):

@@ -83,6 +83,19 @@ def test_the_command_finds_a_strategys_faults(monkeypatch):
         assert line in result.stdout
 
 
+def test_a_method_that_mixes_its_clients_rows_fails_without_ray(monkeypatch):
+    monkeypatch.setattr(contract, "CHECKS", [contract.loop_equals_batched])
+    Path("mixed.py").write_text(
+        "import fedsim\nfrom fedsim.strategies.fedavg import FedAvg\n"
+        "class Mixed(FedAvg):\n    def train(self, cohort, z):\n"
+        "        delta = cohort.descend(z) - z\n"
+        "        return fedsim.Update({'delta': 0.1 * delta / delta.norm()})"
+    )
+    assert "must depend on that client alone" in " ".join(
+        invoke("check", "mixed.py:Mixed").stdout.split()
+    )
+
+
 DITTO = """
 import fedsim
 from fedsim.strategies.fedavg import FedAvg

@@ -161,7 +161,7 @@ def when_scored(study: Study) -> str:
         return f"over the last {str(at).removeprefix('last-')} evaluations{within}"
     if at is None and study.settings.against:
         return f"over the second half of a run{within}"
-    if any(run.kept_round is not None for run in study.runs):
+    if at != "last-1" and any(run.kept_round is not None for run in study.runs):
         return "at the round whose model each run kept"
     return f"at the last evaluation{within}" if budget else "after the last round"
 
@@ -170,7 +170,9 @@ def about_target(study: Study) -> str:
     if study.target is None:
         return ""
     side = "at least" if study.direction(study.metrics[0]) == "higher" else "at most"
-    return f" The target for {study.metrics[0].replace('_', ' ')} is {side} {study.target:g}."
+    origin = ", about the median of the results" * (study.settings.target is None)
+    metric = study.metrics[0].replace("_", " ")
+    return f" The target for {metric} is {side} {study.target:g}{origin}."
 
 
 def about_tuning(study: Study) -> str:

@@ -35,11 +35,18 @@ def overview(experiment: Experiment) -> dict[str, str]:
         f"parameters, {str(layout.dtype).removeprefix('torch.')}",
         "local work": f"{client.optimizer}, lr {client.lr:g}, batch {client.batch_size}, "
         + ("epochs by effort" if by_effort else length)
+        + f", {'Nesterov ' * client.nesterov}momentum {client.momentum:g}" * bool(client.momentum)
+        + f", warm-up for {client.warmup_rounds:,} rounds" * bool(client.warmup_rounds)
+        + f", schedule {_schedule(client.lr_schedule)}" * (client.lr_schedule != "constant")
         + f", weight decay {client.weight_decay:g}" * bool(client.weight_decay)
         + f", autocast to {client.autocast}" * bool(client.autocast),
         "strategy": document["strategy"]["name"] + (f": {options}" if options else ""),
         **experiment.notes,
     }
+
+
+def _schedule(schedule: str | tuple[float, ...]) -> str:
+    return schedule if isinstance(schedule, str) else "of your own"
 
 
 def _data_in_words(experiment: Experiment) -> str:

@@ -29,6 +29,7 @@ def unknown_key(section: str, option: str, cls: type[Options]) -> InputError:
     elif homes := [name for name in ("", *SECTIONS) if name != section and _has(name, option)]:
         place = f"in [{homes[0]}]" if homes[0] else "before the first section"
         hint = f"It belongs {place}, as {f'{homes[0]}.{option}'.lstrip('.')}."
+        hint += f" {did_you_mean(option, own)}".rstrip()
     else:
         hint = suggest(option, own if section else [*own, *SECTIONS]) if own else "Remove it."
     return InputError(f"{key}: there is no such option here. {hint}")

@@ -99,6 +99,8 @@ class Tracer(TorchDispatchMode):
         tensors = _tensors([args, *kwargs.values()])
         if name in _NEW or all(map(self._is_constant, tensors)):
             return self._computed_now(func, args, kwargs, tensors)
+        if name == "_nested_tensor_from_mask_left_aligned" and args[0].requires_grad:
+            return False  # TransformerEncoder asks, but nests nothing that needs a gradient
         if name not in RULES and func._can_decompose():
             with self:
                 return func.decompose(*args, **kwargs)

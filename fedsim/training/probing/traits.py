@@ -358,8 +358,7 @@ def _treats_examples_alone(
         joined = torch.cat(apart)
         if not torch.equal(together, joined):
             rounding = 1e3 * torch.finfo(joined.dtype).eps if joined.is_floating_point() else 0
-            if not rounding or not torch.allclose(
-                together, joined, 0, rounding * float(joined.detach().abs().max())
-            ):
+            scale = float(joined.detach().nan_to_num(0, 0, 0).abs().max())
+            if not rounding or not torch.allclose(together, joined, 0, rounding * scale, True):
                 return False
     return True
