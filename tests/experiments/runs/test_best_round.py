@@ -4,7 +4,9 @@ from support import QUADRATIC, Point, assert_identical, blobs, quadratics, weigh
 from torch import nn
 
 import fedsim
+from fedsim.experiments.reports.options import ReportOptions
 from fedsim.experiments.reports.study import Study
+from fedsim.experiments.reports.summary import when_scored
 
 # From 0, each round halves the way to 8: 4, 6, 7, 7.5, and so on. The validation samples are at 6.
 KEYS = QUADRATIC | {"rounds": 8, "client.lr": 0.5}
@@ -21,6 +23,8 @@ def test_the_best_model_is_saved_summarised_and_reported(run):
     assert result.model.x.item() == weights(result.folder)["x"].item() == 6
     assert (summary["rounds"], summary["best_round"], summary["test_loss"]) == (8, 2, 0.5)
     assert Study.read(result.folder).compared[0].values("test_loss") == [0.5]
+    for at, caption in (("last", "whose model each run kept"), ("last-1", "after the last round")):
+        assert caption in when_scored(Study.read(result.folder, ReportOptions(at=at)))
 
 
 @pytest.mark.parametrize(("every", "rounds", "last"), [(1, 5, 7.75), (2, 6, 7.875)])

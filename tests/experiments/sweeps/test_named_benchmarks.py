@@ -96,6 +96,12 @@ def test_flamby_is_within_the_published_spread(name, folder, metric, published, 
 
 
 @pytest.mark.slow
-def test_shakespeare_is_within_a_point_of_the_published_accuracy(run, reference_data):
-    result = run({"data.path": str(reference_data / "shakespeare.csv.gz")}, "shakespeare")
-    assert result.summary["test_accuracy"] == pytest.approx(0.569, abs=0.01)
+@pytest.mark.parametrize(
+    ("name", "data", "published"),
+    [("shakespeare", "shakespeare.csv.gz", 0.569), ("insa-mnist-cnn", "mnist", 0.886)],
+)
+def test_a_full_run_is_within_a_point_of_the_published_one(
+    name, data, published, run, reference_data
+):
+    result = run({"data.path": str(reference_data / data)}, name)
+    assert result.summary["test_accuracy"] == pytest.approx(published, abs=0.01)
