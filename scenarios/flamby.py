@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from sklearn.model_selection import train_test_split
 from torch import Tensor, nn
 
 from fedsim import InputError
@@ -60,8 +61,6 @@ def _patients(file: Path) -> Pair:
 
 
 def _split(inputs: Tensor, labels: Tensor) -> tuple[Pair, Pair]:
-    from sklearn.model_selection import train_test_split
-
     strata = labels.numpy() if labels.bincount(minlength=2).min() > 2 else None
     rows = np.arange(len(labels))
     parts = train_test_split(

@@ -27,6 +27,9 @@ from fedsim.runtimes.shipping import pack
 
 logger = logging.getLogger(__name__)
 
+# Each takes up to seconds to import, and can be forked from afterwards.
+_SLOW_LIBRARIES = ("pandas", "scipy.stats", "sklearn.model_selection", "sklearn", "torchvision")
+
 
 def can_be_sent(objects: object) -> bool:
     try:
@@ -44,8 +47,15 @@ def _context() -> Any:
     if "forkserver" not in multiprocessing.get_all_start_methods():
         return multiprocessing.get_context("spawn")
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__])  # PyTorch is then imported once for all workers
+    context.set_forkserver_preload(_shared_imports())
     return context
+
+
+def _shared_imports() -> list[str]:
+    """Made once for all workers, of which a sweep with the user's code has one for each cell."""
+    of_her_files = [name for name in _SLOW_LIBRARIES if name in sys.modules]
+    # PyTorch imports SymPy when the capture of a step first takes an operator apart.
+    return [__name__, *of_her_files, *["sympy"] * user_code.has_run()]
 
 
 class _Worker:
