@@ -136,7 +136,7 @@ def test_the_recorded_update_is_the_compressed_one_that_the_server_got(run):
     ("keys", "remedy"),
     [
         ({"privacy.noise_multiplier": 1.0}, 'noise_at = "client"'),
-        ({"strategy.name": "fedadmm", "record.clients": [0]}, r"Remove \[record\] or"),
+        ({"strategy.name": "fedadmm", "record.clients": [0]}, r"Remove \[compression\], or"),
     ],
 )
 def test_what_compression_would_make_unsound_is_refused(keys, remedy, run):
