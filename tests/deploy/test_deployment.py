@@ -302,7 +302,7 @@ def test_a_device_is_asked_again_as_soon_as_its_owner_approves(site):
 
     site.processes["south"].terminate()
     site.processes["south"].wait()
-    keys = {"strategy.name": "fedadmm-cohort", "rounds": 10_000}
+    keys = {"strategy.name": "fedadmm-cohort", "strategy.strength": 0.25, "rounds": 10_000}
     _, folder = site.submit("unapproved", keys, "--start-with=1", "--detach")
     approve_once_refused("north")
     until(lambda: rounds_of(folder) >= 2)
