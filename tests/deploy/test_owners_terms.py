@@ -85,6 +85,17 @@ def test_init_and_add_write_the_scenarios_protection_as_the_least():
         assert 0 <= stated["max_epsilon"] - opacus((1, 3, 4)) < 0.011
 
 
+def test_a_target_epsilon_becomes_the_apps_noise_and_the_devices_budget():
+    keys = ["rounds=4", "privacy.noise_at=client", "privacy.epsilon=3", "strategy.name=fedavg"]
+    where = ["--server=localhost", "--devices=2", *(f"--set={key}" for key in keys)]
+    assert invoke("deploy", "init", "demo", *where).exit_code == 0
+    bundle = Path("deployment/devices/device-0")
+    noise = tomllib.loads((bundle / "app/app.toml").read_text())["privacy"]["noise_multiplier"]
+    assert opacus((1, noise / 2, 4)) == pytest.approx(3, abs=0.02)
+    budget = tomllib.loads((bundle / "device.toml").read_text())["max_epsilon"]
+    assert budget == pytest.approx(3, abs=0.02)
+
+
 @pytest.mark.parametrize(
     ("hours", "time", "left"),
     [

@@ -28,6 +28,7 @@ _MOST_BYTES = 16 * 2**20
 _BUILT_IN_STAGES = "adversary", "privacy", "compression", "record", "secure"
 # The device puts its own path there, and an owner should see what protects the data.
 _ALWAYS_STATED = {"data.path", "privacy.clip_norm", "privacy.noise_at", "privacy.buffers"}
+_ALWAYS_STATED |= {"privacy.noise_multiplier"}  # also where it was derived from an epsilon
 
 
 @dataclass(frozen=True)
