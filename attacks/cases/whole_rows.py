@@ -1,5 +1,6 @@
 """When two rows of a table count as the same, as in Vero et al., "TabLeak", ICML 2023."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -36,24 +37,20 @@ class RowMeasure:
 
     def right_cells(self, rows: Tensor, candidates: Tensor) -> Tensor:
         """How many cells each row shares with each candidate."""
+        counts = torch.zeros(len(rows), len(candidates), dtype=torch.int32)
+        for is_right in self.by_column(rows, candidates):
+            counts += is_right
+        return counts
+
+    def by_column(self, rows: Tensor, candidates: Tensor) -> Iterator[Tensor]:
+        """For each column, whether each row shares its cell with each candidate."""
         (numbers, *categories), (other_numbers, *other_categories) = (
             part.split(self.sizes, dim=1) for part in (rows, candidates)
         )
-        counts = torch.zeros(len(rows), len(candidates), dtype=torch.int32)
         for own, other, tolerance in zip(numbers.T, other_numbers.T, self.tolerances, strict=True):
-            counts += (own[:, None] - other).abs() < tolerance
+            yield (own[:, None] - other).abs() < tolerance
         for own, other in zip(categories, other_categories, strict=True):
-            counts += _category(own)[:, None] == _category(other)
-        return counts
-
-    def agreement(self, rows: Tensor, partners: Tensor) -> Tensor:
-        """Whether each cell is that of the row's partner, `[rows, columns]`."""
-        (numbers, *categories), (other_numbers, *other_categories) = (
-            part.split(self.sizes, dim=1) for part in (rows, partners)
-        )
-        pairs = zip(categories, other_categories, strict=True)
-        same = [_category(own) == _category(other) for own, other in pairs]
-        return torch.column_stack([(numbers - other_numbers).abs() < self.tolerances, *same])
+            yield _category(own)[:, None] == _category(other)
 
     def paired(self, rows: Tensor, candidates: Tensor) -> tuple[Tensor, Tensor]:
         """A distinct candidate for each row, and whether all its cells are right."""

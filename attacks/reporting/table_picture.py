@@ -1,6 +1,7 @@
 """A table's recovered rows as text, each under its true row."""
 
 import math
+from itertools import islice
 from pathlib import Path
 
 from fedsim.core.figures import COLOURS, new_figure, save_figure
@@ -34,7 +35,8 @@ def draw_table(
         pairs = zip(as_rows(space, truth.inputs), rows, strict=True)
         kinds, rows = ["true", "found"] * len(rows), [row for pair in pairs for row in pair]
         colours = []
-        for right in measure.agreement(truth.inputs, found.inputs)[:, : len(names)]:
+        compared = islice(measure.by_column(truth.inputs, found.inputs), len(names))
+        for right in zip(*(column.diagonal() for column in compared), strict=True):
             shades = [_RIGHT if is_right else _WRONG for is_right in right]
             colours += [["white"] * (1 + len(names)), ["white", *shades]]
     columns = [_texts([row[name] for row in rows]) for name in names]

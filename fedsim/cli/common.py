@@ -76,7 +76,7 @@ def parse_overrides(overrides: list[str] | None) -> dict[str, Any]:
 
 
 def print_summary(summary: dict[str, Any], folder: Path) -> None:
-    from fedsim.experiments.runs.display import headline_metrics, model_figures
+    from fedsim.experiments.runs.display import device_table, headline_metrics, model_figures
 
     seconds, void_rounds = summary.get("seconds"), summary.get("void_rounds")
     lines = {
@@ -99,16 +99,10 @@ def print_summary(summary: dict[str, Any], folder: Path) -> None:
     lines["run folder"] = str(folder)
     print_table([*map(list, lines.items())])
     if devices := summary.get("devices"):
-        names = list(dict.fromkeys(name for own in devices.values() for name in own))
-        rows = [[device, *(_figure(own.get(n)) for n in names)] for device, own in devices.items()]
         print()
-        print_table([["device", *(name.replace("_", " ") for name in names)], *rows])
+        print_table(device_table(devices))
     if absent := summary.get("unevaluated"):
         print(f"\nThe pooled metrics above lack the samples of {', '.join(absent)}.")
-
-
-def _figure(value: float | None) -> str:
-    return "-" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
 
 
 def print_table(rows: list[list[str]]) -> None:

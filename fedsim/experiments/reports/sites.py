@@ -4,6 +4,7 @@ from statistics import fmean
 
 from fedsim.experiments.reports.records import Record
 from fedsim.experiments.reports.study import Study
+from fedsim.experiments.runs.display import device_table
 
 _MOST_SITES = 100
 _METRICS = [prefix + name for prefix in ("personal_", "") for name in ("accuracy", "rmse", "loss")]
@@ -12,7 +13,7 @@ _METRICS = [prefix + name for prefix in ("personal_", "") for name in ("accuracy
 def site_rows(study: Study) -> list[list[str]]:
     """A heading, and a row for each site with a column for each setting. Empty without sites."""
     if not study.is_sweep and (devices := study.runs[0].summary.get("devices")):
-        return _device_rows(study, devices)
+        return device_table(devices)[: 1 + _MOST_SITES]
     settings = [(s, runs) for s in study.compared if (runs := list(filter(_has_sites, s.counted)))]
     if not settings:
         return []
@@ -30,16 +31,6 @@ def site_rows(study: Study) -> list[list[str]]:
     return [heading, *rows]
 
 
-def _device_rows(study: Study, devices: dict[str, dict[str, float]]) -> list[list[str]]:
-    """Its number of rounds shows a device that came late, or was away."""
-    names = list(dict.fromkeys(name for own in devices.values() for name in own))
-    rows = [
-        [device, *(_figure(own.get(name)) for name in names)]
-        for device, own in list(devices.items())[:_MOST_SITES]
-    ]
-    return [["Device", *map(study.metric_label, names)], *rows]
-
-
 def _has_sites(run: Record) -> bool:
     return "site" in run.population
 
@@ -51,7 +42,3 @@ def _by_site(run: Record, metric: str) -> dict[str, float | None]:
 def _mean(by_seed: list[dict[str, float | None]], site: str) -> str:
     known = [value for scores in by_seed if (value := scores.get(site)) is not None]
     return f"{fmean(known):.3g}" if known else ""
-
-
-def _figure(value: float | None) -> str:
-    return "" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.3g}"

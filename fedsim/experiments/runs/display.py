@@ -16,6 +16,17 @@ _MOST_NAMED_SCORES = 6
 _PERSONAL = [f"personal_{name}{of}" for name in ("accuracy", "rmse") for of in ("", "_worst_tenth")]
 
 
+def device_table(devices: dict[str, dict[str, float]]) -> list[list[str]]:
+    """A heading and a row for each device, from a deployed run's summary."""
+
+    def figure(value: float | None) -> str:
+        return "-" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
+
+    names = list(dict.fromkeys(name for own in devices.values() for name in own))
+    rows = [[device, *(figure(own.get(n)) for n in names)] for device, own in devices.items()]
+    return [["device", *(name.replace("_", " ") for name in names)], *rows]
+
+
 def headline_metrics(row: dict[str, Any]) -> dict[str, str]:
     """The loss and accuracy on the best data that the row was evaluated on."""
     split = next((s for s in _HELD_OUT if f"{s}_loss" in row), "local")
