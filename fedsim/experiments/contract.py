@@ -153,14 +153,13 @@ def copes_with_partial_participation(harness: Harness) -> None:
 
 
 def loop_equals_batched(harness: Harness) -> None:
-    """The loop has a chunk for each client, so that a method which mixes their rows shows."""
+    """The reference has a chunk for each client, so that a method which mixes their rows shows."""
     with patch.dict(CHUNK_BYTES, cpu=1):
         keys = {"runtime.backend": "loop", "runtime.device": "cpu"}
         alone = harness.classify(_network(nn.Tanh()), keys)
     for backend in get_args(BackendName):
-        if backend != "loop":
-            together = harness.classify(_network(nn.Tanh()), {"runtime.backend": backend})
-            _require_same(together, alone, 1e-6, f"{_ROWS_APART} Or does it amplify rounding?")
+        together = harness.classify(_network(nn.Tanh()), {"runtime.backend": backend})
+        _require_same(together, alone, 1e-6, f"{_ROWS_APART} Or does it amplify rounding?")
 
 
 def local_equals_ray(harness: Harness) -> None:

@@ -139,7 +139,7 @@ def assemble(
                 or task
             )
         if start is None and isinstance(source, ModelFunction):
-            require_every_text_works(with_loss.copy(), data)
+            require_every_text_works(with_loss, data)
     examples = _examples(data, spec, dtype)
     with blame_input("model.name: a training step failed", "Correct the module or its loss."):
         traits = find_traits(with_loss, examples)

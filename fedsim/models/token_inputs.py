@@ -46,6 +46,7 @@ def require_every_text_works(with_loss: ModuleWithLoss, data: Dataset) -> None:
     """Try the two that a few examples miss: one with the highest id, and one without a word."""
     if not data.spec.vocabulary:
         return
+    module = with_loss.copy().module.eval()
     stores = [s for s in (data.train, *data.held_out.values()) if isinstance(s, Samples) and len(s)]
     for store in stores:
         highest, empty = store.inputs.amax(dim=1), (store.inputs == PADDING).all(dim=1)
@@ -56,7 +57,7 @@ def require_every_text_works(with_loss: ModuleWithLoss, data: Dataset) -> None:
             "Ids count from 1, and 0 is the padding, so give its embedding "
             f"{len(data.spec.vocabulary):,} rows.",
         ):
-            outputs = output_tensors(with_loss.task.call(with_loss.module.eval(), *batch))
+            outputs = output_tensors(with_loss.task.call(module, *batch))
         if empty.any() and not all(values.isfinite().all() for values in outputs):
             raise InputError(
                 "model.name: a text has no word of the vocabulary, and so is all padding, on which "

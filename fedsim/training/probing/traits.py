@@ -357,8 +357,10 @@ def _treats_examples_alone(
             return False
         joined = torch.cat(apart)
         if not torch.equal(together, joined):
-            rounding = 1e3 * torch.finfo(joined.dtype).eps if joined.is_floating_point() else 0
+            if not joined.is_floating_point():
+                return False
             scale = float(joined.detach().nan_to_num(0, 0, 0).abs().max())
-            if not rounding or not torch.allclose(together, joined, 0, rounding * scale, True):
+            rounding = 1e3 * torch.finfo(joined.dtype).eps * scale
+            if not torch.allclose(together, joined, rtol=0, atol=rounding, equal_nan=True):
                 return False
     return True
